@@ -1,0 +1,1 @@
+"""Measurements that compare Headrace with other software. Run each with `python -m`."""

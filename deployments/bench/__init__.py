@@ -1,0 +1,1 @@
+"""`headrace bench`: the engine measured against its physical limits."""

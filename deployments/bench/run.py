@@ -1,0 +1,68 @@
+"""One benchmark run: the limits, then the engine, in the same process."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from random import Random
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from deployments.bench.peaks import MemoryPeaks
+from deployments.bench.workloads import Timing, Workload, time_passes
+from engine.core.plan import Plan
+from engine.core.settings import EngineSettings
+from engine.device import probe
+from engine.device.discovery import find_device, open_device
+from engine.planning.cost import pass_time_s
+from engine.planning.summary import summarise
+from engine.startup import load_engine
+
+
+def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Workload]) -> dict[str, Any]:
+    for workload in workloads:
+        workload.check_fits(plan)
+    where = find_device(settings.device)
+    with MemoryPeaks(where) as peaks:
+        device = open_device(where, plan.hardware)
+        measured = replace(
+            plan.hardware,
+            link_bytes_per_s=probe.link_bytes_per_s(device),
+            vram_bytes_per_s=probe.vram_bytes_per_s(device, plan.budget_bytes),
+        )
+        device.release()
+        began_s = perf_counter()
+        engine = load_engine(settings, plan)
+        load_s = perf_counter() - began_s
+        random = Random(0)
+        timings = [time_passes(engine, workload, random) for workload in workloads]
+    engine.close()
+    return {
+        "weights": "synthetic" if settings.synthetic else "checkpoint",
+        "torch": torch.__version__,
+        "plan": summarise(plan),
+        "link_bytes_per_s": measured.link_bytes_per_s,
+        "vram_bytes_per_s": measured.vram_bytes_per_s,
+        "load_s": load_s,
+        "peak_vram_bytes": peaks.vram_bytes,
+        "peak_host_bytes": peaks.host_bytes,
+        "workloads": [
+            _row(replace(plan, hardware=measured), workload, timing)
+            for workload, timing in zip(workloads, timings, strict=True)
+        ],
+    }
+
+
+def _row(plan: Plan, workload: Workload, timing: Timing) -> dict[str, Any]:
+    link_s = plan.streamed_bytes / plan.hardware.link_bytes_per_s
+    vram_s = sum(tile.nbytes for tile in plan.tiles) / plan.hardware.vram_bytes_per_s
+    context = workload.prompt_tokens + workload.output_tokens // 2
+    return {
+        **asdict(workload),
+        **asdict(timing),
+        "decode_tokens_per_s": workload.streams / timing.pass_s,
+        "limit": "link" if link_s > vram_s else "VRAM",
+        "limit_s": max(link_s, vram_s),
+        "pass_over_limit": timing.pass_s / max(link_s, vram_s),
+        "predicted_s": pass_time_s(plan, workload.streams, context, workload.prefill_tokens),
+    }

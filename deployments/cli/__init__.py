@@ -1,0 +1,1 @@
+"""The `headrace` command. Commands import their heavy dependencies late, so that `--help` is quick."""

@@ -1,0 +1,25 @@
+"""The entry point."""
+
+import sys
+
+from typer import Typer
+
+from deployments.cli.bench import bench
+from deployments.cli.plan import plan
+from engine.core.errors import HeadraceError
+
+app = Typer(
+    help="Serve language models larger than their GPU, with the checkpoint's exact weights.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (plan, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="headrace")
+    except HeadraceError as error:
+        sys.exit(f"Error: {error}")

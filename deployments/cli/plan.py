@@ -1,0 +1,79 @@
+"""`headrace plan`"""
+
+import json
+from dataclasses import replace
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from deployments.cli import options
+from deployments.cli.tables import print_plan
+from engine.core.errors import PlanError
+from engine.core.sizes import parse_size
+from engine.planning.host_memory import check_host_memory, usable_host_memory
+from engine.planning.planner import make_plan
+from engine.planning.presets import GPUS, preset
+from engine.planning.summary import summarise
+
+
+def plan(
+    model: options.Model,
+    gpu: Annotated[str | None, Option(help=f"Plan for a card that is not here: {', '.join(GPUS)}.")] = None,
+    device: options.Device = "auto",
+    dtype: options.DType = "auto",
+    vram: options.Vram = None,
+    max_model_len: options.MaxModelLen = None,
+    kv_tokens: options.KvTokens = None,
+    resident_layers: options.ResidentLayers = None,
+    link_speed: Annotated[
+        str | None, Option(metavar="RATE", help="Host-to-GPU speed, such as 14.7GB/s. A bare number is GB/s.")
+    ] = None,
+    kernel_efficiency: Annotated[
+        float | None, Option(help="The share of VRAM bandwidth that decoding reaches, up to 1.")
+    ] = None,
+    no_overlap: Annotated[
+        bool, Option("--no-overlap", help="Predict as if compute waited for each copy.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how a model would fit and how fast it would run. Needs only its config.json."""
+    settings = options.engine_settings(locals())
+    if gpu is not None and device != "auto":
+        raise BadParameter("give either --gpu or --device", param_hint="--gpu")
+    if kernel_efficiency is not None and not 0 < kernel_efficiency <= 1:
+        raise BadParameter("must be above 0 and at most 1", param_hint="--kernel-efficiency")
+
+    from engine.device.discovery import describe, find_device
+    from engine.models.config import read_spec
+
+    hardware = describe(find_device(device)) if gpu is None else preset(gpu)
+    hardware = replace(
+        hardware,
+        # A preset's free memory is only a guess, so --vram may exceed it.
+        vram_bytes=hardware.vram_bytes if gpu is None else settings.vram or hardware.vram_bytes,
+        link_bytes_per_s=hardware.link_bytes_per_s if link_speed is None else _bytes_per_s(link_speed),
+        kernel_efficiency=kernel_efficiency or hardware.kernel_efficiency,
+        overlap=hardware.overlap and not no_overlap,
+    )
+    made = make_plan(read_spec(model), hardware, settings)
+    summary = summarise(made)
+    if gpu is None:
+        try:
+            check_host_memory(made, *usable_host_memory())
+        except PlanError as error:
+            summary["notes"].append(f"`headrace serve` would refuse this plan here. {error}")
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print_plan(summary)
+
+
+def _bytes_per_s(text: str) -> float:
+    size = text.strip().removesuffix("/s")
+    try:
+        rate = parse_size(size + "GB" if size[-1:].isdigit() else size)
+    except ValueError:
+        rate = 0
+    if rate == 0:
+        raise BadParameter(f"{text!r} is not a speed; write it like 14.7GB/s", param_hint="--link-speed")
+    return rate

@@ -1,0 +1,91 @@
+"""Plans and benchmark results, for people."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from engine.core.sizes import format_size
+
+# Model names and paths are text, never markup.
+console = Console(markup=False, highlight=False, emoji=False)
+
+_BAR_CELLS = 30
+_MEMORY_ROWS = {
+    "resident_bytes": "Resident weights",
+    "ring_bytes": "Streaming ring",
+    "kv_bytes": "KV cache",
+    "activation_bytes": "Activations",
+    "logit_bytes": "Logits",
+    "scratch_bytes": "Scratch",
+    "runtime_bytes": "CUDA runtime",
+}
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    """`plan` comes from `engine.planning.summary`."""
+    hardware, predicted, budget_bytes = plan["hardware"], plan["predicted"], plan["budget_bytes"]
+    on_cpu = hardware["vram_bytes"] is None
+    console.print(f"{plan['model']} in {plan['dtype']} on {hardware['name']}", style="bold", soft_wrap=True)
+
+    memory = Table(box=None)
+    memory.add_column("Device pool" if on_cpu else "VRAM")
+    memory.add_column(format_size(budget_bytes), justify="right")
+    memory.add_column()
+    sizes = {label: plan[key] for key, label in _MEMORY_ROWS.items()}
+    for label, nbytes in (sizes | {"Unused": budget_bytes - sum(sizes.values())}).items():
+        if nbytes:
+            memory.add_row(label, format_size(nbytes), "#" * round(_BAR_CELLS * nbytes / budget_bytes))
+    console.print(memory)
+
+    streamed = "nothing"
+    if plan["streamed_bytes"]:
+        streamed = (
+            f"{format_size(plan['streamed_bytes'])} a pass ({plan['streamed_tiles']} of {plan['tiles']} tiles), "
+            f"at {hardware['link_bytes_per_s'] / 1e9:.1f} GB/s"
+        )
+    decode = ", ".join(f"{rate:,.1f} with {n}" for n, rate in predicted["decode_tokens_per_s"].items())
+    facts = Table(box=None, show_header=False)
+    facts.add_row("Streamed", streamed)
+    facts.add_row("Host RAM", f"{format_size(plan['host_bytes'])}, for the embedding and streamed weights")
+    facts.add_row("KV", f"{plan['kv_tokens']:,} tokens; context of {plan['max_model_len']:,}")
+    facts.add_row(
+        "Concurrency",
+        f"{plan['max_sequences']} sequences, or {plan['full_context_sequences']} at full context",
+    )
+    facts.add_row("Decode", f"predicted tok/s by streams: {decode}")
+    facts.add_row(
+        "Prefill",
+        f"predicted {predicted['prefill_tokens_per_s']:,.0f} tok/s, in chunks of {plan['step_tokens']:,}",
+    )
+    console.print()
+    console.print(facts)
+    for note in plan["notes"] + ["CPU speeds are rough; `headrace bench` measures them."] * on_cpu:
+        console.print(f"Note: {note}", style="yellow", soft_wrap=True)
+
+
+def print_benchmark(result: dict[str, Any]) -> None:
+    """`result` comes from `deployments.bench.run`."""
+    console.print(
+        f"\nMeasured with {result['weights']} weights: link {result['link_bytes_per_s'] / 1e9:.1f} GB/s, "
+        f"VRAM {result['vram_bytes_per_s'] / 1e9:,.0f} GB/s",
+        style="bold",
+    )
+    table = Table(box=None)
+    for title in ("Streams", "Prefill", "tok/s", "Pass ms", "Predicted", "Limit ms", "Pass / limit"):
+        table.add_column(title, justify="right")
+    for row in result["workloads"]:
+        table.add_row(
+            str(row["streams"]),
+            str(row["prefill_tokens"]),
+            f"{row['decode_tokens_per_s']:,.1f}",
+            f"{row['pass_s'] * 1000:.2f}",
+            f"{row['predicted_s'] * 1000:.2f}",
+            f"{row['limit']} {row['limit_s'] * 1000:.2f}",
+            f"{row['pass_over_limit']:.3f}",
+        )
+    console.print(table)
+    vram = f"{format_size(result['peak_vram_bytes'])} of VRAM, " if result["peak_vram_bytes"] else ""
+    console.print(
+        f"Loaded in {result['load_s']:.1f} s. Peak: {vram}{format_size(result['peak_host_bytes'])} of host RAM."
+    )

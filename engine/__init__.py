@@ -1,0 +1,1 @@
+"""One model on one device. Start reading at `engine.engine`."""

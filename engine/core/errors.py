@@ -1,0 +1,31 @@
+"""Errors whose message is written for the person who must fix them."""
+
+
+class HeadraceError(Exception):
+    """A failure with a known cause. The CLI prints it without a traceback."""
+
+
+class ModelError(HeadraceError):
+    """The model is missing, damaged or of a kind that Headrace does not run."""
+
+
+class PlanError(HeadraceError):
+    """The settings ask for what the hardware cannot give."""
+
+
+class GenerationError(HeadraceError):
+    """A valid request failed while it ran."""
+
+
+class InvalidRequest(HeadraceError, ValueError):
+    """One field of a request is wrong."""
+
+    def __init__(self, field: str, problem: str, code: str | None = None) -> None:
+        # Every argument goes to the base class so that the error survives pickling.
+        super().__init__(field, problem, code)
+        self.field = field
+        self.problem = problem
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"

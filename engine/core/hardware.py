@@ -1,0 +1,24 @@
+"""What the planner knows of a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    name: str
+    vram_bytes: int | None
+    """Free device memory. None on the CPU, whose stand-in pool is as large as the plan asks."""
+    link_bytes_per_s: float
+    vram_bytes_per_s: float
+    flops: float
+    """Dense 16-bit matrix rate with 32-bit accumulation."""
+    kernel_efficiency: float = 0.8
+    """The share of VRAM bandwidth that a whole decode step reaches; see docs/performance.md."""
+    overlap: bool = True
+    """Whether copies run while the device computes."""
+    fused: bool = True
+    """Whether the Triton kernels and CUDA graphs run here. Otherwise the reference ops do."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.vram_bytes is None

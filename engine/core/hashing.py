@@ -1,0 +1,17 @@
+"""Block hashes that are the same in every process. Each covers all the tokens up to its block's end."""
+
+import json
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+_DIGEST_BYTES = 16
+
+
+def root_hash(model: str, salt: str | None) -> bytes:
+    """The parent of a sequence's first block."""
+    return blake2b(json.dumps([model, salt]).encode(), digest_size=_DIGEST_BYTES, person=b"root").digest()
+
+
+def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+    return blake2b(parent + struct.pack(f"<{len(tokens)}I", *tokens), digest_size=_DIGEST_BYTES).digest()

@@ -1,0 +1,107 @@
+"""A request as the engine takes it: token ids, and how to continue them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from engine.core.errors import InvalidRequest
+
+MAX_TOP_LOGPROBS = 20
+
+# Each numeric field's type and inclusive range.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 1, inf),
+    "temperature": (float, 0, 2),
+    "top_k": (int, -1, inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
+}
+_OPTIONAL = {"max_tokens", "seed", "logprobs"}
+
+
+def _check_number(name: str, value: object, kind: type, low: float, high: float) -> None:
+    if isinstance(value, int | float) and isinstance(value, int | kind) and low <= value <= high:
+        return
+    noun = "an integer" if kind is int else "a number"
+    span = f"of at least {low}" if high == inf else f"from {low} to {high}"
+    raise InvalidRequest(name, f"must be {noun} {span}, not {value!r:.40}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. docs/api.md describes each field."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    logprobs: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name not in _OPTIONAL:
+                _check_number(name, value, *limits)
+        for bias in self.logit_bias.values():
+            _check_number("logit_bias", bias, float, -100, 100)
+        if not all(isinstance(text, str) and text for text in self.stop_strings):
+            raise InvalidRequest("stop", "must hold only strings that are not empty")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: list[int]
+    sampling: SamplingParams
+    seed: int
+    """Always set, so that a reply can be rebuilt from its request."""
+    stop_ids: frozenset[int] = frozenset()
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What a loaded engine can take."""
+
+    max_model_len: int
+    vocabulary: int
+
+    def check(self, request: Request, prompt_field: str = "prompt") -> None:
+        length = len(request.prompt)
+        if length == 0:
+            raise InvalidRequest(prompt_field, "must hold at least one token")
+        if length >= self.max_model_len:
+            raise InvalidRequest(
+                prompt_field,
+                f"this model's maximum context length is {self.max_model_len} tokens, and a prompt of "
+                f"{length} tokens leaves no room for a reply",
+                code="context_length_exceeded",
+            )
+        for name, ids in (
+            (prompt_field, request.prompt),
+            ("logit_bias", request.sampling.logit_bias),
+            ("stop_token_ids", request.sampling.stop_token_ids),
+        ):
+            for token in ids:
+                if not (isinstance(token, int) and 0 <= token < self.vocabulary):
+                    raise InvalidRequest(
+                        name, f"{token!r:.40} is not a token id; they run from 0 to {self.vocabulary - 1}"
+                    )

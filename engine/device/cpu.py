@@ -1,0 +1,38 @@
+"""The CPU as a device: ordinary RAM stands in for VRAM, and queued work runs at once."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from engine.device.base import Device, Mark
+from engine.device.reference import Ops
+
+
+@dataclass(frozen=True, slots=True)
+class _Instant:
+    at_s: float = field(default_factory=perf_counter)
+
+    def synchronize(self) -> None:
+        return
+
+    def elapsed_time(self, later: "_Instant") -> float:
+        return (later.at_s - self.at_s) * 1000
+
+
+class CpuDevice(Device):
+    def __init__(self) -> None:
+        self.where = torch.device("cpu")
+        self.ops = Ops()
+
+    def mark(self) -> Mark:
+        return _Instant()
+
+    def wait(self, mark: Mark) -> None:
+        return
+
+    def copy(self, source: Tensor, target: Tensor, after: Mark) -> tuple[Mark, Mark]:
+        began = _Instant()
+        target.copy_(source)
+        return began, _Instant()

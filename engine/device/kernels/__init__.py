@@ -1,0 +1,1 @@
+"""Triton kernels. Each has a plain counterpart in `engine.device.reference`."""

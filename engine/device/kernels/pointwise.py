@@ -1,0 +1,46 @@
+"""The residual add with its RMS norm, and the MLP's gate.
+
+Layout: contiguous [token, width]. The residual and branch are float32, and so is all arithmetic.
+`gate_up` is [token, 2 * width], gates first.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_GATE_BLOCK = 1024
+
+
+@triton.jit
+def _add_norm(residual, branch, scale, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0) * WIDTH + column
+    weight = tl.load(scale + column, mask=inside).to(tl.float32)
+    x = tl.load(residual + at, mask=inside, other=0.0)
+    if branch is not None:
+        x += tl.load(branch + at, mask=inside, other=0.0)
+        tl.store(residual + at, x, mask=inside)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight, mask=inside)
+
+
+def add_norm(residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor) -> None:
+    tokens, width = residual.shape
+    block = triton.next_power_of_2(width)
+    _add_norm[(tokens,)](
+        residual, branch, scale, out, epsilon, width, block, num_warps=16 if block > 2048 else 4
+    )
+
+
+@triton.jit
+def _gate(gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = gate_up + tl.program_id(0).to(tl.int64) * 2 * WIDTH + column
+    x = tl.load(at, mask=column < WIDTH).to(tl.float32)
+    up = tl.load(at + WIDTH, mask=column < WIDTH).to(tl.float32)
+    tl.store(at, x * tl.sigmoid(x) * up, mask=column < WIDTH)
+
+
+def gate(gate_up: Tensor) -> None:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    _gate[(tokens, triton.cdiv(width, _GATE_BLOCK))](gate_up, width, _GATE_BLOCK)

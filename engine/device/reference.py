@@ -1,0 +1,161 @@
+"""The operations of a pass in plain torch. They define what the kernels must compute.
+
+They serve on the CPU and on GPUs too old for Triton. Each writes into `out` or works in place.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.device.batch import Batch, Draws
+
+_LOW_32 = 0xFFFFFFFF
+
+
+class Ops:
+    def move(self, source: Tensor, out: Tensor) -> None:
+        """Copy a small contiguous tensor between pinned host memory and the device."""
+        out.copy_(source, non_blocking=True)
+
+    def gather_rows(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
+        """`table` is on the device or in pinned host memory."""
+        self.gather_on_host(table, rows, out)
+
+    def gather_on_host(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
+        """Like `gather_rows`, for a table that the device cannot read."""
+        out.copy_(table.index_select(0, rows.to(table.device)))
+
+    def ignores_tiling(self, x: Tensor) -> bool:
+        """Whether `linear` gives this input the same bits however the matrix is cut into rows."""
+        return False
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        """out = x @ weight.T + bias, where `out` has the type of `x` or is float32."""
+        if out.dtype != x.dtype and x.is_cuda:
+            torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+            if bias is not None:
+                out += bias
+        elif out.dtype != x.dtype:
+            product = functional.linear(x, weight, bias)
+            if x.dtype == torch.float16 and not product.isfinite().all():  # the CPU has no wider output
+                product = functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
+            out.copy_(product)
+        elif bias is None:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.addmm(bias, x, weight.T, out=out)
+
+    def add_norm(
+        self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
+    ) -> None:
+        """Add `branch` to `residual`, and write the sum's RMS norm."""
+        if branch is not None:
+            residual += branch
+        out.copy_(_norm(residual, scale, epsilon))
+
+    def gate(self, gate_up: Tensor) -> None:
+        """Replace the first half of each row with silu(first half) * second half."""
+        gate, up = gate_up.chunk(2, dim=1)
+        functional.silu(gate, inplace=True).mul_(up)
+
+    def rotations(self, positions: Tensor, frequencies: Tensor, factor: float, out: Tensor) -> None:
+        """out[token] = factor * (cosines, sines)"""
+        angles = positions[:, None] * frequencies
+        torch.cos(angles, out=out[:, 0])
+        torch.sin(angles, out=out[:, 1])
+        if factor != 1:
+            out *= factor
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotations: Tensor, norms: Tensor | None, epsilon: float, slots: Tensor, kv: Tensor
+    ) -> None:
+        """Apply head norms and RoPE to queries, in place, and to keys. Write keys and values to their slots.
+
+        `norms` is the queries' scale followed by the keys'. `kv` is [block, 2, KV head, token, head size].
+        """
+        _, _, kv_heads, _, size = kv.shape
+        heads = qkv.view(len(qkv), -1, size)
+        query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if norms is not None:
+            key = _norm(key.float(), norms[size:], epsilon)
+        query.copy_(
+            _rotate(query if norms is None else _norm(query.float(), norms[:size], epsilon), rotations)
+        )
+        key = _rotate(key, rotations).to(kv.dtype)
+        real = slots >= 0
+        slots = slots[real]
+        kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = torch.stack([key, value], dim=1)[real]
+
+    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, out: Tensor) -> None:
+        """Causal attention of each chunk's queries over its sequence's blocks."""
+        _, _, kv_heads, _, size = kv.shape
+        columns = (batch.last_rows, batch.counts, batch.lengths, batch.table_starts)
+        for last_row, count, length, table_start in zip(*(each.tolist() for each in columns), strict=True):
+            rows = slice(last_row + 1 - count, last_row + 1)
+            if length == 0:
+                out[rows] = 0
+                continue
+            blocks = batch.block_tables[table_start : table_start + blocks_for(length)]
+            # The query heads that share a KV head form one batch entry: [KV head, group, token, size].
+            query = qkv[rows, : out.shape[1]].view(count, kv_heads, -1, size).permute(1, 2, 0, 3)
+            cached = kv.index_select(0, blocks).permute(1, 2, 0, 3, 4).reshape(2, kv_heads, 1, -1, size)
+            key, value = cached[:, :, :, :length].expand(-1, -1, query.shape[1], -1, -1)
+            visible = torch.ones(count, length, dtype=torch.bool, device=kv.device).tril_(length - count)
+            if window is not None:
+                visible.triu_(length - count - window + 1)
+            attended = functional.scaled_dot_product_attention(query, key, value, visible)
+            out[rows] = attended.permute(2, 0, 1, 3).reshape(count, -1)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """Each row's token, or -1 if the row holds NaN or +inf.
+
+        The token is the best of logit + temperature * Gumbel noise, which samples the softmax exactly.
+        """
+        tokens = []
+        for row, key, (temperature, *filters) in zip(
+            logits, draws.keys, draws.controls.tolist(), strict=True
+        ):
+            scores = row
+            if temperature > 0:
+                scores = row + temperature * gumbel_noise(key, len(row))
+                scores.masked_fill_(row < _cutoff(row, temperature, *filters), -torch.inf)
+            tokens.append(torch.where(row.max() < torch.inf, scores.argmax(), -1))
+        return torch.stack(tokens)
+
+
+def gumbel_noise(key: Tensor, count: int) -> Tensor:
+    """One value for each token id, a pure function of the key and that id."""
+    bits = torch.arange(count, device=key.device)
+    for word in key.long():
+        # MurmurHash3's 32-bit finaliser.
+        bits = (bits ^ word) & _LOW_32
+        bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW_32
+        bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & _LOW_32
+        bits ^= bits >> 16
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp_(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def _cutoff(row: Tensor, temperature: float, top_k: float, top_p: float, log_min_p: float) -> Tensor:
+    """The lowest logit that top-k, then top-p, then min-p keep. Equal logits share their fate."""
+    cutoff = row.max() + temperature * log_min_p
+    if top_k >= len(row) and top_p >= 1:
+        return cutoff
+    ranked = row.sort(descending=True).values
+    ranked = ranked.masked_fill(ranked < ranked[int(top_k) - 1], -torch.inf)
+    last = torch.tensor(int(top_k) - 1, device=row.device)
+    if top_p < 1:
+        mass = torch.softmax((ranked - ranked[0]) / temperature, dim=0).cumsum(0)
+        last = last.minimum((mass < top_p).sum())
+    return cutoff.maximum(ranked.take(last))
+
+
+def _norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * scale
+
+
+def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+    cos, sin = rotations.chunk(2, dim=1)
+    low, high = heads.chunk(2, dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)

@@ -1,0 +1,1 @@
+"""One decoder, and the model families as data."""

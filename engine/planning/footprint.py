@@ -1,0 +1,46 @@
+"""The device memory that a pass needs besides weights and KV."""
+
+from engine.core.hardware import Hardware
+from engine.core.plan import SAMPLING_SLICE_ROWS, Buffer, input_sizes
+from engine.core.sizes import ITEM_BYTES, DType, MiB
+from engine.core.spec import ModelSpec
+
+# By NVML on an H100, whose many multiprocessors make its context larger than a 16 GB card's.
+_CUDA_RUNTIME_BYTES = 960 * MiB
+# The loader's staged tile, split attention's partial sums, and the slack of torch's allocator.
+_CUDA_SCRATCH_BYTES = 96 * MiB
+
+
+def step_buffers(
+    spec: ModelSpec, dtype: DType, tokens: int, sequences: int, context: int
+) -> dict[str, Buffer]:
+    """Every tensor that a pass reads or writes. Fixed addresses make passes replayable as graphs."""
+    return {
+        "inputs": Buffer((sum(input_sizes(tokens, sequences, context)),), "int32"),
+        "frequencies": Buffer((spec.head_size // 2,), "float32"),
+        "rotations": Buffer((tokens, 2, spec.head_size // 2), "float32"),
+        # The residual and what is added to it can pass float16's largest value.
+        "residual": Buffer((tokens, spec.hidden), "float32"),
+        "branch": Buffer((tokens, spec.hidden), "float32"),
+        "normed": Buffer((tokens, spec.hidden), dtype),
+        "qkv": Buffer((tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_size), dtype),
+        "attended": Buffer((tokens, spec.heads * spec.head_size), dtype),
+        "gate_up": Buffer((tokens, 2 * spec.mlp), dtype),
+        "last": Buffer((sequences, spec.hidden), dtype),
+        "logits": Buffer((sequences, spec.vocabulary), "float32"),
+    }
+
+
+def scratch_bytes(spec: ModelSpec, hardware: Hardware, dtype: DType, tokens: int, context: int) -> int:
+    nbytes = 3 * SAMPLING_SLICE_ROWS * spec.vocabulary * 4
+    if not hardware.is_cpu:
+        nbytes += _CUDA_SCRATCH_BYTES
+    if not hardware.fused:
+        # The reference ops make an attention mask, one layer's gathered KV and float32 copies of activations.
+        gathered_bytes = 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]
+        nbytes += context * (6 * tokens + gathered_bytes) + 16 * tokens * spec.heads * spec.head_size
+    return nbytes
+
+
+def runtime_bytes(hardware: Hardware) -> int:
+    return 0 if hardware.is_cpu else _CUDA_RUNTIME_BYTES

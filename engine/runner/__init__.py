@@ -1,0 +1,1 @@
+"""Runs a step: batch building, the forward pass and sampling."""

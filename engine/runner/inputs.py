@@ -1,0 +1,69 @@
+"""Turns a step's chunks into the integer tensors that the ops read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for, input_sizes
+from engine.core.step import Chunk
+from engine.device.base import Device
+from engine.device.batch import Batch
+
+
+class StepInputs:
+    """One flat buffer, laid out alike on the host and the device, so that a step needs one upload.
+
+    It holds three arrays with an entry for each token, four with one for each chunk, then the block tables.
+    """
+
+    def __init__(self, plan: Plan, device: Device, buffer: Tensor) -> None:
+        self._device = device
+        self._buffer = buffer
+        self._host = np.zeros(len(buffer), np.int32)
+        sizes = input_sizes(plan.step_tokens, plan.max_sequences, plan.max_model_len)
+        self._fields = buffer.split(sizes)
+        self._host_fields = np.split(self._host, np.cumsum(sizes[:-1]))
+        self._tables_offset = sum(sizes[:-1])
+
+    def batch(self, tokens: int, chunks: int, decodes: int, longest: int) -> Batch:
+        """A view of whatever was, or will be, uploaded."""
+        token_ids, positions, slots, last_rows, counts, lengths, table_starts, block_tables = self._fields
+        return Batch(
+            *(token_ids[:tokens], positions[:tokens], slots[:tokens]),
+            *(last_rows[:chunks], counts[:chunks], lengths[:chunks], table_starts[:chunks]),
+            *(block_tables, decodes, longest),
+        )
+
+    def upload(self, chunks: Sequence[Chunk], padding: int = 0) -> None:
+        """`padding` adds chunks of one token that touch no KV, to fill a captured batch size."""
+        tokens, positions, slots, last_rows, counts, lengths, table_starts, block_tables = self._host_fields
+        row = table_end = 0
+        for index, chunk in enumerate(chunks):
+            count, end = len(chunk.tokens), chunk.end
+            blocks = chunk.blocks[: blocks_for(end)]
+            block_tables[table_end : table_end + len(blocks)] = blocks
+            # Scalars are several times cheaper than arrays of one, and most chunks are decodes.
+            if count == 1:
+                tokens[row], positions[row] = chunk.tokens[0], chunk.start
+                slots[row] = blocks[-1] * BLOCK_TOKENS + chunk.start % BLOCK_TOKENS
+            else:
+                rows, span = slice(row, row + count), np.arange(chunk.start, end)
+                tokens[rows], positions[rows] = chunk.tokens, span
+                slots[rows] = (
+                    block_tables[table_end + span // BLOCK_TOKENS] * BLOCK_TOKENS + span % BLOCK_TOKENS
+                )
+            row += count
+            last_rows[index], counts[index], lengths[index], table_starts[index] = (
+                row - 1,
+                count,
+                end,
+                table_end,
+            )
+            table_end += len(blocks)
+        if padding:
+            rows, extra = slice(row, row + padding), slice(len(chunks), len(chunks) + padding)
+            tokens[rows], positions[rows], slots[rows] = 0, 0, -1
+            last_rows[extra], counts[extra], lengths[extra] = np.arange(row, row + padding), 1, 0
+        used = self._tables_offset + table_end
+        self._device.upload(self._host[:used], self._buffer[:used])

@@ -1,0 +1,81 @@
+"""Runs one step on the device: a forward pass, then sampling."""
+
+from functools import partial
+
+from torch import Tensor
+
+from engine.core.plan import BLOCK_TOKENS, Buffer, Plan, blocks_for
+from engine.core.request import Request, SamplingParams
+from engine.core.step import Chunk, Step, StepResult
+from engine.device.base import Device, Work
+from engine.models.decoder import Decoder
+from engine.runner.inputs import StepInputs
+from engine.runner.sampler import sample
+from engine.weights.arena import DeviceArena
+from engine.weights.loader import Progress, WeightSource, load_weights
+
+
+class Runner:
+    def __init__(self, plan: Plan, device: Device, source: WeightSource, progress: Progress) -> None:
+        self._plan = plan
+        self._device = device
+        self._replays: dict[int, Work] = {}
+        spec = plan.spec
+        with device.active():
+            # KV comes last, next to the weights, so that the boundary between them is one offset.
+            arena = DeviceArena(device, plan.memory.arena_bytes)
+            buffers = {name: arena.take(buffer) for name, buffer in plan.buffers.items()}
+            self._weights = load_weights(plan, source, device, arena, progress)
+            kv_shape = (plan.kv_blocks, len(spec.layers), 2, spec.kv_heads, BLOCK_TOKENS, spec.head_size)
+            kv = arena.take(Buffer(kv_shape, plan.dtype))
+            assert arena.free_bytes == 0, "the plan and the runner disagree about the arena"
+            self._decoder = Decoder(plan, device.ops, self._weights, buffers, kv)
+            self._inputs = StepInputs(plan, device, buffers["inputs"])
+            self._logits = buffers["logits"]
+        device.release()
+        if plan.graph_batches:
+            self._warm_up()
+
+    def run(self, step: Step, time_transfers: bool = False) -> StepResult:
+        with self._device.active():
+            logits = self._forward(step.chunks)
+            tokens = sample(self._device, logits, step.chunks)
+            return StepResult(tokens, *self._weights.ring.settle(time_transfers))
+
+    def last_logits(self, rows: int) -> Tensor:
+        """A host copy of the model's logits for the latest step's first chunks."""
+        return self._logits[:rows].to("cpu", copy=True)
+
+    def close(self) -> None:
+        self._weights.host.close()
+
+    def _forward(self, chunks: list[Chunk]) -> Tensor:
+        counts = [len(chunk.tokens) for chunk in chunks]
+        decodes = counts.count(1)
+        size = min((size for size in self._replays if size >= decodes), default=None)
+        if size is not None and decodes == len(chunks):
+            self._inputs.upload(chunks, padding=size - decodes)
+            self._replays[size]()
+        else:
+            self._inputs.upload(chunks)
+            self._decoder.forward(self._inputs.batch(sum(counts), len(chunks), decodes, max(counts)))
+        return self._logits[: len(chunks)]
+
+    def _warm_up(self) -> None:
+        """Compile every kernel and capture every graph now, so that no request waits for that."""
+        plan = self._plan
+
+        def chunk(length: int, params: SamplingParams) -> Chunk:
+            prompt = [0] * length
+            return Chunk(
+                Request("warm-up", prompt, params, 0), 0, prompt, list(range(blocks_for(length))), []
+            )
+
+        everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
+        self.run(Step([chunk(min(plan.step_tokens, plan.max_model_len), everything)]))
+        self.run(Step([chunk(2, SamplingParams())]))
+        for size in reversed(plan.graph_batches):
+            self.run(Step([chunk(1, everything if size > 1 else SamplingParams())] * size))
+            with self._device.active():
+                forward = partial(self._decoder.forward, self._inputs.batch(size, size, size, 1))
+                self._replays[size] = self._device.capture(forward)

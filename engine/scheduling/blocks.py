@@ -1,0 +1,63 @@
+"""The pool of KV blocks, which is also the prefix cache."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """A block is held by sequences, or idle but still cached under its hash, or empty."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.holders = [0] * size
+        self._empty = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        blocks = []
+        for digest in hashes:
+            if digest not in self._block_of:
+                break
+            blocks.append(self._block_of[digest])
+        return blocks
+
+    def count_held(self, blocks: Sequence[int]) -> int:
+        return sum(self.holders[block] > 0 for block in blocks)
+
+    def share(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self.holders[block] += 1
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self.holders[block] = 1
+        return block
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Offer a full block to later requests. Of two blocks with the same content, the first serves."""
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._hash_of[block] = digest
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Tail first, because a cached block is useless once one before it is evicted.
+        for block in reversed(blocks):
+            self.holders[block] -= 1
+            if self.holders[block] > 0:
+                continue
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)

@@ -1,0 +1,53 @@
+"""A request's progress through the scheduler."""
+
+from dataclasses import dataclass, field
+
+from engine.core.events import FinishReason
+from engine.core.hashing import block_hash
+from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.core.request import Request
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: Request
+    max_length: int
+    root_hash: bytes
+    output: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0
+    """Tokens whose KV is committed. Tokens in a running step count only once it returns."""
+    cached_tokens: int | None = None
+    """Prompt tokens found in the cache when first admitted."""
+    _hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    @property
+    def pending(self) -> int:
+        return self.length - self.computed
+
+    @property
+    def may_outgrow_blocks(self) -> bool:
+        # A reply's last token is never fed back, so it needs no KV.
+        return blocks_for(self.max_length - 1) > blocks_for(self.length)
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        prompt = self.request.prompt
+        return prompt[start:end] + self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+
+    def hash_of(self, index: int) -> bytes:
+        """The chained hash of a full block."""
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * BLOCK_TOKENS
+            parent = self._hashes[-1] if self._hashes else self.root_hash
+            self._hashes.append(block_hash(parent, self.tokens(start, start + BLOCK_TOKENS)))
+        return self._hashes[index]
+
+    def append(self, token: int) -> FinishReason | None:
+        self.output.append(token)
+        if token in self.request.stop_ids:
+            return "stop"
+        return "length" if self.length >= self.max_length else None

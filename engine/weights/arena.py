@@ -1,0 +1,92 @@
+"""The two allocations that hold nearly everything: one on the device, one in pinned host RAM."""
+
+import logging
+import weakref
+from math import prod
+
+import torch
+from torch import Tensor
+
+from engine.core.plan import Buffer, Manifest
+from engine.core.sizes import ITEM_BYTES, format_size
+from engine.device.base import Device, host_bytes
+
+logger = logging.getLogger(__name__)
+
+
+def view_as(memory: Tensor, buffer: Buffer) -> Tensor:
+    """The start of a tensor of bytes, seen as the buffer."""
+    nbytes = prod(buffer.shape) * ITEM_BYTES[buffer.dtype]
+    return memory[:nbytes].view(getattr(torch, buffer.dtype)).view(buffer.shape)
+
+
+class DeviceArena:
+    """Hands out the plan's bytes front to back."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._rest = device.allocate(nbytes)
+
+    @property
+    def free_bytes(self) -> int:
+        return len(self._rest)
+
+    def take_bytes(self, nbytes: int) -> Tensor:
+        assert nbytes <= self.free_bytes, "the plan left no room for this"
+        taken, self._rest = self._rest[:nbytes], self._rest[nbytes:]
+        return taken
+
+    def take(self, buffer: Buffer) -> Tensor:
+        return view_as(self.take_bytes(buffer.nbytes), buffer)
+
+
+class HostArena:
+    """The manifest's bytes, pinned in place: torch's pinned allocator would round up to a power of two."""
+
+    def __init__(self, device: Device, manifest: Manifest) -> None:
+        self._device = device
+        self._manifest = manifest
+        self._memory = host_bytes(manifest.nbytes)
+        self._pinned: list[Tensor] = []
+        # Memory must be unpinned before it is unmapped, also when nobody calls `close`.
+        self.close = weakref.finalize(self, _unpin, device, self._pinned)
+        self.close.atexit = False
+
+        for region in manifest.regions:
+            if not self._pin(self._memory[region.start : region.stop]):
+                if self._pinned:
+                    device.unpin(self._pinned.pop())  # leaves room to pin staging buffers
+                break
+        self._pinned_bytes = sum(map(len, self._pinned))
+        if not self.all_pinned:
+            logger.warning(
+                "Only %s of %s of host weights could be pinned. The rest go through staging buffers, "
+                "which is slower.",
+                format_size(self._pinned_bytes),
+                format_size(manifest.nbytes),
+            )
+
+    @property
+    def all_pinned(self) -> bool:
+        return self._pinned_bytes == self._manifest.nbytes
+
+    def is_pinned(self, name: str) -> bool:
+        return self._manifest.offsets[name] < self._pinned_bytes
+
+    def bytes_of(self, name: str, nbytes: int) -> Tensor:
+        offset = self._manifest.offsets[name]
+        return self._memory[offset : offset + nbytes]
+
+    def staging_buffer(self, nbytes: int) -> Tensor:
+        buffer = host_bytes(nbytes)
+        self._pin(buffer)  # if even this is refused, copies from it still work, synchronously
+        return buffer
+
+    def _pin(self, memory: Tensor) -> bool:
+        if pinned := self._device.pin(memory):
+            self._pinned.append(memory)
+        return pinned
+
+
+def _unpin(device: Device, pinned: list[Tensor]) -> None:
+    while pinned:
+        device.unpin(pinned.pop())

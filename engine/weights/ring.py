@@ -1,0 +1,82 @@
+"""The ring of device buffers through which streamed tiles pass.
+
+Every pass uses the same tiles in the same order. So the moment a slot is returned, the copy of the next
+tile that has none is queued into it, whether that tile belongs to this pass or the next.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle
+from time import time
+
+from torch import Tensor
+
+from engine.core.events import Transfer
+from engine.core.plan import Tile
+from engine.device.base import Device, Mark, seconds_between
+from engine.weights.arena import HostArena
+
+
+@dataclass(frozen=True, slots=True)
+class _Copy:
+    tile: Tile
+    slot: int
+    began: Mark
+    done: Mark
+
+
+class Ring:
+    def __init__(
+        self, device: Device, host: HostArena, tiles: Sequence[Tile], slots: Sequence[Tensor]
+    ) -> None:
+        self._device = device
+        self._host = host
+        self._slots = slots
+        self._staging = [] if host.all_pinned else [host.staging_buffer(len(slot)) for slot in slots]
+        self._upcoming = cycle([(tile, host.bytes_of(tile.name, tile.nbytes)) for tile in tiles])
+        self._queued: deque[_Copy] = deque()
+        self._leased: list[tuple[_Copy, Mark]] = []
+        for slot in range(len(slots)):
+            self._refill(slot, previous=None)
+
+    @contextmanager
+    def lease(self, tile: Tile) -> Iterator[Tensor]:
+        """The slot that holds the tile, for compute queued inside the block. The host does not wait."""
+        copy = self._queued.popleft()
+        assert copy.tile is tile, f"{tile.name} was leased where the plan has {copy.tile.name}"
+        self._leased.append((copy, self._device.mark()))
+        self._device.wait(copy.done)
+        yield self._slots[copy.slot]
+        self._refill(copy.slot, previous=copy)
+
+    def settle(self, timed: bool) -> tuple[int, list[Transfer]]:
+        """The bytes leased since the last call and, if `timed`, each transfer. That waits for compute."""
+        leased, self._leased = self._leased, []
+        nbytes = sum(copy.tile.nbytes for copy, _ in leased)
+        if not timed:
+            return nbytes, []
+        anchor = self._device.mark()
+        anchor.synchronize()
+        now_s = time()
+        return nbytes, [
+            Transfer(
+                tile=copy.tile.name,
+                nbytes=copy.tile.nbytes,
+                start_s=now_s - seconds_between(copy.began, anchor),
+                duration_s=seconds_between(copy.began, copy.done),
+                wait_s=max(seconds_between(needed, copy.done), 0.0),
+            )
+            for copy, needed in leased
+        ]
+
+    def _refill(self, slot: int, previous: _Copy | None) -> None:
+        tile, source = next(self._upcoming)
+        freed = self._device.mark()
+        if self._staging and not self._host.is_pinned(tile.name):
+            if previous is not None:
+                previous.done.synchronize()  # it may still be reading this staging buffer
+            source = self._staging[slot][: tile.nbytes].copy_(source)
+        began, done = self._device.copy(source, self._slots[slot][: tile.nbytes], after=freed)
+        self._queued.append(_Copy(tile, slot, began, done))

@@ -1,0 +1,3 @@
+from deployments.cli.main import main
+
+main()

@@ -1,0 +1,181 @@
+"""Each Triton kernel against its reference op: on the GPU if there is one, else in Triton's interpreter."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.device.batch import Batch, Draws
+from engine.device.reference import Ops
+from tests.support.models import WHERE, load, logits_of_every_step, prompt, request, save_tiny_model
+
+pytest.importorskip("triton")
+from engine.device.cpu import CpuDevice
+from engine.device.fused import FusedOps
+
+FUSED, REFERENCE = FusedOps(multiprocessors=6), Ops()
+# The interpreter computes with NumPy, which has no bfloat16.
+HALVES = [torch.float16, torch.bfloat16] if WHERE.type == "cuda" else [torch.float16]
+DTYPES = [torch.float32, *HALVES]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(WHERE, dtype)
+
+
+def poisoned(*shape, dtype):
+    return torch.full(shape, torch.nan, dtype=dtype, device=WHERE)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=WHERE)
+
+
+def assert_ops_agree(dtype, op, *arguments):
+    """Run both on their own copies, and compare every tensor afterwards."""
+    ours, theirs = ([a.clone() if torch.is_tensor(a) else a for a in arguments] for _ in range(2))
+    getattr(FUSED, op)(*ours)
+    getattr(REFERENCE, op)(*theirs)
+    for got, expected in zip(ours, theirs, strict=True):
+        if torch.is_tensor(got):
+            torch.testing.assert_close(got, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm(dtype, adds):
+    branch = random(3, 200) if adds else None
+    scale, out = random(200, dtype=dtype), poisoned(3, 200, dtype=dtype)
+    assert_ops_agree(dtype, "add_norm", random(3, 200), branch, scale, 1e-5, out)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gate(dtype):
+    assert_ops_agree(dtype, "gate", random(3, 2 * 1100, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gather_rows_and_move(dtype):
+    table, out = random(50, 1100, dtype=dtype), poisoned(3, 1100, dtype=torch.float32)
+    assert_ops_agree(dtype, "gather_rows", table, integers([49, 0, 7]), out)
+    assert_ops_agree(dtype, "move", table[:2], poisoned(2, 1100, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("tokens", [1, 2, 16])
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear_is_right_and_gives_the_same_bits_tile_by_tile(dtype, tokens, biased):
+    x = random(tokens, 2 * 1104, dtype=dtype)[:, :1104]
+    weight, bias = random(150, 1104, dtype=dtype) / 32, random(150, dtype=dtype) if biased else None
+    assert FUSED.ignores_tiling(x)
+    whole, tiled = poisoned(2, tokens, 150, dtype=torch.float32)
+    FUSED.linear(x, weight, bias, whole)
+    for rows in (slice(0, 128), slice(128, 150)):
+        FUSED.linear(x, weight[rows], bias[rows] if biased else None, tiled[:, rows])
+    expected = x.double() @ weight.double().T + (bias if biased else 0)
+    torch.testing.assert_close(whole, expected.float(), atol=1e-4, rtol=1e-4)
+    assert torch.equal(tiled, whole)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("size", "normed"), [(32, False), (24, True)])
+def test_rotate_and_store(dtype, size, normed):
+    qkv, kv = random(4, (7 + 2 * 2) * size, dtype=dtype), random(3, 2, 2, BLOCK_TOKENS, size, dtype=dtype)
+    angles = random(4, size // 2)
+    rotations = torch.stack([angles.cos(), angles.sin()], dim=1)
+    norms = random(2 * size, dtype=dtype) if normed else None
+    assert_ops_agree(dtype, "rotate_and_store", qkv, rotations, norms, 1e-6, integers([47, 0, -1, 17]), kv)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "size", "window"), [(2, 7, 32, None), (1, 1, 24, 40), (1, 20, 128, 150)]
+)
+def test_attention_over_mixed_chunks_and_scattered_blocks(dtype, kv_heads, group, size, window):
+    chunks = [
+        (1, 1),
+        (1, 333),
+        (1, 0),
+        (1, 64),
+        (23, 23),
+        (41, 210),
+    ]  # (tokens, sequence length); 0 is padding
+    counts, lengths = zip(*chunks, strict=True)
+    sizes = [blocks_for(length) for length in lengths]
+    tables = torch.randperm(sum(sizes)).tolist()
+    starts = [sum(sizes[:index]) for index in range(len(sizes))]
+    # Blocks are strided, as one layer's are, and unwritten slots hold NaN.
+    kv = poisoned(len(tables), 2, 2, kv_heads, BLOCK_TOKENS, size, dtype=dtype)[:, 1]
+    for start, length in zip(starts, lengths, strict=True):
+        for index in range(blocks_for(length)):
+            filled = min(length - index * BLOCK_TOKENS, BLOCK_TOKENS)
+            kv[tables[start + index], :, :, :filled] = random(2, kv_heads, filled, size, dtype=dtype)
+    last_rows = (torch.tensor(counts).cumsum(0) - 1).tolist()
+    batch = Batch(
+        None, None, None, *map(integers, (last_rows, counts, lengths, starts, tables)), 4, max(counts)
+    )
+    qkv = random(sum(counts), (group + 2) * kv_heads * size, dtype=dtype)
+
+    ours, theirs = poisoned(2, sum(counts), kv_heads * group * size, dtype=dtype)
+    FUSED.attend(qkv, kv, batch, window, ours)
+    REFERENCE.attend(qkv, kv, batch, window, theirs)
+    torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def test_sampling_picks_the_reference_tokens():
+    vocabulary, off = 9000, -math.inf
+    kinds = [
+        (0, vocabulary, 1, off),
+        (1, vocabulary, 1, off),
+        (2, 1, 1, off),
+        (2, 5, 1, off),
+        (1.5, vocabulary, 0.3, off),
+        (1, vocabulary, 0, off),
+        (2, 40, 0.5, off),
+        (2, vocabulary, 1, math.log(0.2)),
+        (1e-6, 50, 0.9, math.log(0.01)),
+    ]
+    controls = torch.tensor(kinds * 4, device=WHERE)
+    logits = 3 * random(len(controls), vocabulary)
+    logits[len(kinds) : 2 * len(kinds)].round_()  # ties
+    logits[-1, 8999], logits[-3, 5], logits[-9, 4000] = torch.nan, torch.inf, torch.nan
+    keys = torch.randint(-(2**31), 2**31, (len(controls), 2), dtype=torch.int32, device=WHERE)
+    draws = Draws(controls, keys, filtered=True)
+    tokens = FUSED.sample(logits, draws).tolist()
+    assert tokens == REFERENCE.sample(logits, draws).tolist()
+    assert [row - len(tokens) for row, token in enumerate(tokens) if token < 0] == [-9, -3, -1]
+    assert FUSED.sample(logits[:2], Draws(controls, keys, filtered=False)).tolist() == tokens[:2]
+
+
+@pytest.mark.skipif(WHERE.type == "cuda", reason="on a GPU, every test of the engine runs the kernels")
+def test_a_whole_pass_through_the_kernels_matches_the_reference(tmp_path):
+    folder = save_tiny_model(tmp_path, "qwen3", num_hidden_layers=1, head_dim=16)
+    results = []
+    for ops in (FUSED, REFERENCE):
+        device = CpuDevice()
+        device.ops, device.captures = ops, False
+        requests = [request(str(n), prompt(n), max_tokens=2) for n in (1, 19)]
+        results.append(logits_of_every_step(load(folder, on=device, resident_layers=0), *requests))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("capability", [86, 89, 120])
+def test_every_kernel_compiles_for_16_gb_cards_within_their_shared_memory(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert set(report["shared_bytes"]) == set(report["kernels"])
+    assert max(report["shared_bytes"].values()) <= 99 * 1024

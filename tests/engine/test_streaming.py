@@ -1,0 +1,125 @@
+"""Streamed weights give the same bits as resident ones, however copies and compute interleave."""
+
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.core.sizes import ITEM_BYTES
+from engine.device.cpu import CpuDevice
+from engine.planning import placement
+from tests.support.hostile_device import HostileDevice, QueueMark
+from tests.support.models import load, logits_of_every_step, prompt, request, save_tiny_model
+
+
+def workload(engine):
+    lengths = (37, 5, 90)
+    requests = [request(str(n), prompt(n, seed=n), max_tokens=4 + index) for index, n in enumerate(lengths)]
+    return logits_of_every_step(engine, *requests)
+
+
+def cpu(slow=None, **options):
+    if slow:
+        return HostileDevice(slow, **options)
+    device = CpuDevice()
+    device.captures = False
+    return device
+
+
+def streaming(count):
+    """Rewrites a plan that streams every layer so that `count` tiles stream, the last of the head among them."""
+
+    def adjust(plan):
+        chosen = {plan.tiles[-1], *plan.tiles[:: len(plan.tiles) // count][: count - 1]}
+        tiles = tuple(replace(tile, streamed=tile in chosen) for tile in plan.tiles)
+        resident = plan.memory.resident_bytes + plan.streamed_bytes - sum(tile.nbytes for tile in chosen)
+        return replace(
+            plan,
+            tiles=tiles,
+            memory=replace(plan.memory, resident_bytes=resident),
+            manifest=placement.lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], tiles),
+        )
+
+    return adjust
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_streamed_logits_equal_resident_ones(tmp_path, dtype, tied):
+    folder = save_tiny_model(tmp_path, "qwen2", tie_word_embeddings=tied)
+    resident = workload(load(folder, dtype=dtype))
+    for adjust in (lambda plan: plan, streaming(7)):
+        engine = load(folder, dtype=dtype, resident_layers=0, adjust=adjust)
+        assert torch.equal(workload(engine), resident)
+        totals = engine.stats().totals
+        assert totals.streamed_bytes == totals.passes * engine.plan.streamed_bytes > 0
+
+
+@pytest.mark.parametrize("slow", ["copies", "compute"])
+@pytest.mark.parametrize("slots", [2, 3])
+@pytest.mark.parametrize("tiles", [1, 5, 7])
+def test_the_ring_is_exact_for_any_count_of_tiles_and_slots(tiny, slow, slots, tiles):
+    engine = load(tiny, on=cpu(slow), resident_layers=0, ring_slots=slots, adjust=streaming(tiles))
+    assert sum(tile.streamed for tile in engine.plan.tiles) == tiles
+    assert torch.equal(workload(engine), workload(load(tiny, on=cpu())))
+
+
+class SkipsWaitingForCopies(HostileDevice):
+    def wait(self, mark):
+        pass
+
+
+class SkipsWaitingForReaders(HostileDevice):
+    def copy(self, source, target, after):
+        return super().copy(source, target, QueueMark(after.queue, 0))
+
+
+@pytest.mark.parametrize("faulty", [SkipsWaitingForCopies("copies"), SkipsWaitingForReaders("compute")])
+def test_the_hostile_device_exposes_a_missing_wait(tiny, faulty):
+    engine = load(tiny, on=faulty, resident_layers=0)
+    assert not torch.equal(workload(engine), workload(load(tiny, on=cpu())))
+
+
+def test_padding_decodes_to_a_captured_size_changes_no_logits(tiny):
+    engine = load(tiny, on=cpu("copies", captures=True), resident_layers=1)
+    assert 4 in engine.plan.graph_batches
+    torch.testing.assert_close(workload(engine), workload(load(tiny, on=cpu())), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("slow", ["copies", "compute"])
+@pytest.mark.parametrize("pinnable_bytes", [140_000, 500_000])
+def test_weights_that_cannot_be_pinned_go_through_staging(tiny, slow, pinnable_bytes, caplog, monkeypatch):
+    monkeypatch.setattr(placement, "_REGION_BYTES", 130_000)
+    device = cpu(slow, pinnable_bytes=pinnable_bytes)
+    engine = load(tiny, on=device, resident_layers=0)
+    assert "could be pinned" in caplog.text
+    assert torch.equal(workload(engine), workload(load(tiny, on=cpu())))
+    engine.close()
+    assert not device.pinned
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_that_refuses_to_pin_still_gives_the_same_logits(tiny, caplog, monkeypatch):
+    resident = workload(load(tiny))
+    runtime = torch.cuda.cudart()
+    register = runtime.cudaHostRegister
+
+    def refuse_large(address, nbytes, flags):
+        return register(address, nbytes, flags if nbytes < 100_000 else 0xFFFF)
+
+    monkeypatch.setattr(runtime, "cudaHostRegister", refuse_large)
+    assert torch.equal(workload(load(tiny, resident_layers=0)), resident)
+    assert "could be pinned" in caplog.text
+
+
+def test_a_step_reports_each_transfer_in_wall_time(tiny):
+    began_s = time.time()
+    engine = load(tiny, resident_layers=1)
+    engine.add(request("a", prompt(9)))
+    assert engine.step().transfers == []
+    transfers = engine.step(time_transfers=True).transfers
+    assert [(each.tile, each.nbytes) for each in transfers] == [
+        (tile.name, tile.nbytes) for tile in engine.plan.tiles if tile.streamed
+    ]
+    assert all(began_s < each.start_s < time.time() and each.duration_s > 0 for each in transfers)

@@ -1,0 +1,108 @@
+"""A device that runs queued work in the worst order that its marks allow."""
+
+from collections import deque
+from functools import partial
+
+from engine.device.cpu import CpuDevice
+from engine.device.reference import Ops
+
+POISON = 0xFF  # NaN in every float type
+
+
+class Queue:
+    def __init__(self):
+        self.items = deque()  # each is work to call, or a mark to wait for
+        self.finished = 0
+
+    def mark(self):
+        return QueueMark(self, self.finished + len(self.items))
+
+    def run_one(self):
+        item = self.items[0]
+        item.synchronize() if isinstance(item, QueueMark) else item()
+        self.items.popleft()
+        self.finished += 1
+
+
+class QueueMark:
+    def __init__(self, queue, position):
+        self.queue, self.position = queue, position
+
+    @property
+    def reached(self):
+        return self.queue.finished >= self.position
+
+    def synchronize(self):
+        while not self.reached:
+            self.queue.run_one()
+
+
+class QueuedOps:
+    """The reference ops, deferred. Those that return a value first drain the queue, as a stream would."""
+
+    def __init__(self, queue):
+        self._queue, self._ops = queue, Ops()
+
+    def ignores_tiling(self, x):
+        return False
+
+    def sample(self, *arguments):
+        self._queue.mark().synchronize()
+        return self._ops.sample(*arguments)
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: self._queue.items.append(
+            partial(getattr(self._ops, name), *args, **kwargs)
+        )
+
+
+class HostileDevice(CpuDevice):
+    """Compute never runs before something needs its result. A copy poisons its target as soon as it may start.
+
+    With `slow="copies"` the data then lands only when something waits for it, so a missing wait for a copy
+    reads NaN. With `slow="compute"` it lands at once, so a missing wait for a slot's reader corrupts it.
+    """
+
+    def __init__(self, slow, pinnable_bytes=None, captures=False):
+        super().__init__()
+        self._compute, self._copies = Queue(), Queue()
+        self.ops = QueuedOps(self._compute)
+        self.captures = captures  # whether plans should pad decodes to graph sizes
+        self.pinned = {}
+        self._slow = slow
+        self._pinnable_bytes = pinnable_bytes
+
+    def pin(self, memory):
+        limit = self._pinnable_bytes
+        if limit is not None and sum(self.pinned.values()) + memory.nbytes > limit:
+            return False
+        self.pinned[memory.data_ptr()] = memory.nbytes
+        return True
+
+    def unpin(self, memory):
+        del self.pinned[memory.data_ptr()]
+
+    def mark(self):
+        return self._compute.mark()
+
+    def wait(self, mark):
+        self._compute.items.append(mark)
+
+    def copy(self, source, target, after):
+        address = source.data_ptr()
+        assert any(
+            start <= address and address + source.nbytes <= start + n for start, n in self.pinned.items()
+        )
+        land = partial(target.copy_, source)
+        start = land if self._slow == "compute" else partial(target.fill_, POISON)
+        start() if after.reached else self._compute.items.append(start)
+        # The copy queue passes this point only once the copy has started.
+        self._copies.items.append(after if after.reached else self._compute.mark())
+        began = self._copies.mark()
+        if self._slow == "copies":
+            self._copies.items.append(land)
+        return began, self._copies.mark()
+
+    def upload(self, values, out=None):
+        self._compute.mark().synchronize()
+        return super().upload(values, out)

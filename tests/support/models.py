@@ -1,0 +1,98 @@
+"""Tiny random checkpoints, and ways to run them through the engine and through transformers."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+import torch
+from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from engine.core.request import Request, SamplingParams
+from engine.core.settings import EngineSettings
+from engine.device.discovery import describe, find_device, open_device
+from engine.engine import Engine
+from engine.models.config import read_spec
+from engine.planning.planner import make_plan
+from engine.runner.runner import Runner
+from engine.weights.checkpoint import Checkpoint
+
+VOCABULARY = 600
+WHERE = find_device("auto")
+"""With a GPU present, the engine's tests run on it."""
+
+
+def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=None, **fields):
+    shape = {
+        "hidden_size": 64,
+        "intermediate_size": 160,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": 2048,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(shape | fields)))
+    with torch.no_grad():
+        # transformers starts norms at one and biases at zero, which would hide their omission.
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.12)
+        if edit:
+            edit(model)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def load(folder, *, on=None, tile_bytes=16384, ring_slots=3, adjust=lambda plan: plan, **settings):
+    """An engine on the device `on`, or on this machine's own. `adjust` may rewrite the plan."""
+    settings = EngineSettings(model=str(folder), **({"kv_tokens": 512} | settings))
+    spec = read_spec(settings.model)
+    hardware = describe(on.where if on else WHERE)
+    if on:
+        hardware = replace(hardware, fused=on.captures)
+    plan = adjust(make_plan(spec, hardware, settings, tile_bytes=tile_bytes, ring_slots=ring_slots))
+    device = on or open_device(WHERE, hardware)
+    return Engine(plan, Runner(plan, device, Checkpoint(settings.model, spec), partial(tqdm, disable=True)))
+
+
+def prompt(length, seed=0):
+    return torch.randint(VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def request(name, tokens, seed=0, cache_salt=None, **sampling):
+    params = SamplingParams(**({"temperature": 0, "max_tokens": 8} | sampling))
+    return Request(name, tokens, params, seed, frozenset(params.stop_token_ids), cache_salt)
+
+
+def run(engine, *requests):
+    """Each request's updates, by its id."""
+    for each in requests:
+        engine.add(each)
+    updates = defaultdict(list)
+    while engine.has_work:
+        for update in engine.step().updates:
+            updates[update.request_id].append(update)
+    return updates
+
+
+def generate(engine, *requests):
+    """Each request's token ids, in the order given."""
+    updates = run(engine, *requests)
+    return [[token.id for update in updates[each.id] for token in update.tokens] for each in requests]
+
+
+def logits_of_every_step(engine, *requests):
+    for each in requests:
+        engine.add(each)
+    steps = []
+    while engine.has_work:
+        steps.append(engine.runner.last_logits(len(engine.step().updates)))
+    return torch.cat(steps)
+
+
+def oracle_logits(folder, tokens):
+    """transformers' logits at every position, in float32."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
