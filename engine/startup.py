@@ -26,6 +26,7 @@ def plan_here(settings: EngineSettings) -> Plan:
 
 
 def load_engine(settings: EngineSettings, plan: Plan, progress: Progress = tqdm) -> Engine:
+    check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
     where = find_device(settings.device)
     source: WeightSource
     source = SyntheticWeights(where) if settings.synthetic else Checkpoint(settings.model, plan.spec)

@@ -1,5 +1,7 @@
 """Watches peak memory from a thread."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from threading import Event, Thread
 from typing import Self
@@ -12,19 +14,23 @@ from engine.device.discovery import used_vram_bytes
 _PERIOD_S = 0.05
 
 
-def _host_bytes() -> int:
-    """This process's resident memory, file cache aside."""
-    status = Path("/proc/self/status")
-    if not status.exists():
-        return psutil.Process().memory_info().rss
-    fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
-    return sum(int(fields[name].split()[0]) * 1024 for name in ("RssAnon", "RssShmem"))
+def _host_bytes(process: psutil.Process) -> int:
+    """Resident memory, file cache aside. A process that has just ended has none."""
+    try:
+        if not psutil.LINUX:
+            return process.memory_info().rss
+        status = Path(f"/proc/{process.pid}/status").read_text()
+    except (OSError, psutil.Error):
+        return 0
+    return 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", status, re.MULTILINE)))
 
 
 class MemoryPeaks:
-    """VRAM is the card's growth since entry, by NVML. Enter before any CUDA work, so that the context counts."""
+    """VRAM is the card's growth since creation, by NVML, so create this before any CUDA context exists."""
 
-    def __init__(self, where: torch.device) -> None:
+    def __init__(self, where: torch.device, processes: Callable[[], list[psutil.Process]]) -> None:
+        """Host RAM is the sum over `processes`."""
+        self._processes = processes
         self.host_bytes = 0
         self.vram_bytes: int | None = None
         self._where = where
@@ -46,7 +52,7 @@ class MemoryPeaks:
             self._sample()
 
     def _sample(self) -> None:
-        self.host_bytes = max(self.host_bytes, _host_bytes())
+        self.host_bytes = max(self.host_bytes, sum(map(_host_bytes, self._processes())))
         used_bytes = used_vram_bytes(self._where)
         if used_bytes is not None and self._vram_before_bytes is not None:
             self.vram_bytes = max(self.vram_bytes or 0, used_bytes - self._vram_before_bytes)

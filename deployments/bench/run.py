@@ -6,6 +6,7 @@ from random import Random
 from time import perf_counter
 from typing import Any
 
+import psutil
 import torch
 
 from deployments.bench.peaks import MemoryPeaks
@@ -23,7 +24,7 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
     for workload in workloads:
         workload.check_fits(plan)
     where = find_device(settings.device)
-    with MemoryPeaks(where) as peaks:
+    with MemoryPeaks(where, lambda: [psutil.Process()]) as peaks:
         device = open_device(where, plan.hardware)
         measured = replace(
             plan.hardware,

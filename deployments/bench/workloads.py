@@ -34,9 +34,9 @@ class Workload:
     def check_fits(self, plan: Plan) -> None:
         if self.prefill_tokens > self.prefill_room(plan):
             raise PlanError(
-                f"{self.streams} streams of {self.prompt_tokens} + {self.output_tokens} tokens and a chunk of "
-                f"{self.prefill_tokens} do not fit: the plan has {plan.kv_tokens} tokens of KV, a context of "
-                f"{plan.max_model_len}, and passes of {plan.step_tokens} tokens and {plan.max_sequences} "
+                f"{self.streams} streams of {self.prompt_tokens} + {self.output_tokens} tokens and a chunk "
+                f"of {self.prefill_tokens} do not fit: the plan has {plan.kv_tokens} tokens of KV, a context "
+                f"of {plan.max_model_len}, and passes of {plan.step_tokens} tokens and {plan.max_sequences} "
                 "sequences. Raise --kv-tokens, or lower --streams or --prefill-tokens."
             )
 

@@ -10,6 +10,7 @@ from typer import BadParameter, Option
 from deployments.cli import options
 from deployments.cli.tables import console, print_benchmark, print_plan
 from engine.core.request import SamplingParams
+from engine.core.settings import EngineSettings
 from engine.planning.summary import summarise
 
 _STREAMS, _PREFILL_TOKENS = (1, 8, 32), 1024
@@ -43,7 +44,7 @@ def bench(
     output: Annotated[Path, Option(dir_okay=False, help="Where to write the JSON.")] = Path("bench.json"),
 ) -> None:
     """Measure the link, VRAM bandwidth and the engine in one run."""
-    settings = options.engine_settings(locals())
+    settings = options.checked(EngineSettings, locals())
     SamplingParams(temperature=temperature, top_p=top_p)  # refuses a bad value before the long load
     if not output.parent.is_dir():
         raise BadParameter(f"the folder {output.parent} does not exist", param_hint="--output")

@@ -6,6 +6,7 @@ from typer import Typer
 
 from deployments.cli.bench import bench
 from deployments.cli.plan import plan
+from deployments.cli.serve import serve
 from engine.core.errors import HeadraceError
 
 app = Typer(
@@ -14,7 +15,7 @@ app = Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (plan, bench):
+for command in (serve, plan, bench):
     app.command()(command)
 
 

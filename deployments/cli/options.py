@@ -1,11 +1,13 @@
 """The flags that several commands share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import ValidationError
 from typer import Argument, BadParameter, Option
 
 from engine.core.settings import EngineSettings
+
+Settings = TypeVar("Settings", bound=EngineSettings)
 
 Model = Annotated[str, Argument(help="A model on the Hugging Face hub, a folder, or a built-in shape.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
@@ -27,10 +29,10 @@ ResidentLayers = Annotated[
 Synthetic = Annotated[bool, Option("--synthetic", help="Use seeded Gaussian weights, to measure speed.")]
 
 
-def engine_settings(arguments: dict[str, Any]) -> EngineSettings:
+def checked(schema: type[Settings], arguments: dict[str, Any]) -> Settings:
     """Settings from those of a command's arguments that name one. A bad value is reported by its flag."""
     try:
-        return EngineSettings(**{k: v for k, v in arguments.items() if k in EngineSettings.model_fields})
+        return schema(**{name: value for name, value in arguments.items() if name in schema.model_fields})
     except ValidationError as error:
         first = error.errors()[0]
         flag = "--" + str(first["loc"][0]).replace("_", "-")

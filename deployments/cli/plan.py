@@ -9,6 +9,7 @@ from typer import BadParameter, Option
 from deployments.cli import options
 from deployments.cli.tables import print_plan
 from engine.core.errors import PlanError
+from engine.core.settings import EngineSettings
 from engine.core.sizes import parse_size
 from engine.planning.host_memory import check_host_memory, usable_host_memory
 from engine.planning.planner import make_plan
@@ -37,7 +38,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show how a model would fit and how fast it would run. Needs only its config.json."""
-    settings = options.engine_settings(locals())
+    settings = options.checked(EngineSettings, locals())
     if gpu is not None and device != "auto":
         raise BadParameter("give either --gpu or --device", param_hint="--gpu")
     if kernel_efficiency is not None and not 0 < kernel_efficiency <= 1:

@@ -40,10 +40,9 @@ def print_plan(plan: dict[str, Any]) -> None:
 
     streamed = "nothing"
     if plan["streamed_bytes"]:
-        streamed = (
-            f"{format_size(plan['streamed_bytes'])} a pass ({plan['streamed_tiles']} of {plan['tiles']} tiles), "
-            f"at {hardware['link_bytes_per_s'] / 1e9:.1f} GB/s"
-        )
+        tiles = f"{plan['streamed_tiles']} of {plan['tiles']} tiles"
+        link = f"{hardware['link_bytes_per_s'] / 1e9:.1f} GB/s"
+        streamed = f"{format_size(plan['streamed_bytes'])} a pass ({tiles}), at {link}"
     decode = ", ".join(f"{rate:,.1f} with {n}" for n, rate in predicted["decode_tokens_per_s"].items())
     facts = Table(box=None, show_header=False)
     facts.add_row("Streamed", streamed)
@@ -53,7 +52,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Concurrency",
         f"{plan['max_sequences']} sequences, or {plan['full_context_sequences']} at full context",
     )
-    facts.add_row("Decode", f"predicted tok/s by streams: {decode}")
+    facts.add_row("Decode", f"predicted tok/s: {decode} streams")
     facts.add_row(
         "Prefill",
         f"predicted {predicted['prefill_tokens_per_s']:,.0f} tok/s, in chunks of {plan['step_tokens']:,}",
@@ -85,7 +84,7 @@ def print_benchmark(result: dict[str, Any]) -> None:
             f"{row['pass_over_limit']:.3f}",
         )
     console.print(table)
-    vram = f"{format_size(result['peak_vram_bytes'])} of VRAM, " if result["peak_vram_bytes"] else ""
-    console.print(
-        f"Loaded in {result['load_s']:.1f} s. Peak: {vram}{format_size(result['peak_host_bytes'])} of host RAM."
-    )
+    peaks = f"{format_size(result['peak_host_bytes'])} of host RAM"
+    if result["peak_vram_bytes"]:
+        peaks += f", {format_size(result['peak_vram_bytes'])} of VRAM"
+    console.print(f"Loaded in {result['load_s']:.1f} s. Peak: {peaks}.")

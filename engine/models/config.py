@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from engine.core.errors import ModelError
 from engine.core.spec import ModelSpec
 from engine.models.families import FAMILIES, build_spec
-from engine.weights.files import fetch, read_json
+from engine.weights.files import read_json, require
 
 
 def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
@@ -41,10 +41,7 @@ def is_shape(model: str) -> bool:
 
 
 def read_config(model: str) -> PreTrainedConfig:
-    if is_shape(model):
-        fields = dict(SHAPES[model.lower()])
-    else:
-        fields = read_json(fetch(model, ["config.json"]) / "config.json")
+    fields = dict(SHAPES[model.lower()]) if is_shape(model) else read_json(require(model, "config.json"))
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise ModelError(

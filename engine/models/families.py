@@ -43,7 +43,8 @@ def build_spec(name: str, config: Any) -> ModelSpec:
     _check_supported(name, config)
     family = FAMILIES[config.model_type]
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    matrices, vectors = [], []
+    matrices: list[Weight] = []
+    vectors: list[Weight] = []
     for layer in range(config.num_hidden_layers):
         for weight in _layer_weights(config, family, layer, head_size):
             (matrices if len(weight.shape) == 2 else vectors).append(weight)

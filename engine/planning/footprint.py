@@ -1,12 +1,13 @@
 """The device memory that a pass needs besides weights and KV."""
 
 from engine.core.hardware import Hardware
-from engine.core.plan import SAMPLING_SLICE_ROWS, Buffer, input_sizes
-from engine.core.sizes import ITEM_BYTES, DType, MiB
+from engine.core.plan import SAMPLING_SLICE_ROWS, Buffer, Tile, input_sizes
+from engine.core.sizes import ITEM_BYTES, DType, KiB, MiB
 from engine.core.spec import ModelSpec
 
-# By NVML on an H100, whose many multiprocessors make its context larger than a 16 GB card's.
-_CUDA_RUNTIME_BYTES = 960 * MiB
+# By NVML on an H200, whose many multiprocessors make its context larger than a 16 GB card's.
+_CUDA_RUNTIME_BYTES = 880 * MiB
+_GRAPH_BYTES = 128 * KiB
 # The loader's staged tile, split attention's partial sums, and the slack of torch's allocator.
 _CUDA_SCRATCH_BYTES = 96 * MiB
 
@@ -42,5 +43,7 @@ def scratch_bytes(spec: ModelSpec, hardware: Hardware, dtype: DType, tokens: int
     return nbytes
 
 
-def runtime_bytes(hardware: Hardware) -> int:
-    return 0 if hardware.is_cpu else _CUDA_RUNTIME_BYTES
+def runtime_bytes(hardware: Hardware, tiles: tuple[Tile, ...], captures: int) -> int:
+    """Each captured pass is one graph, and one more for every matrix that streams."""
+    graphs = captures * (1 + len({tile.matrix for tile in tiles if tile.streamed}))
+    return 0 if hardware.is_cpu else _CUDA_RUNTIME_BYTES + graphs * _GRAPH_BYTES

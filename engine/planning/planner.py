@@ -16,6 +16,8 @@ from engine.planning.placement import TILE_BYTES, cut_tiles, lay_out_host, strea
 RING_SLOTS = 4
 _MAX_SEQUENCES = 128
 _GRAPH_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+# A link this slow hides the launch of a layer's kernels several times over, so graphs would only take VRAM.
+_LAUNCHES_HIDDEN_S_PER_LAYER = 0.003
 _STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 # A prefill chunk may stretch a pass to this even when it does not ride free.
 _TOLERABLE_PASS_S = 0.1
@@ -107,11 +109,14 @@ class _Planner:
         spec, dtype = self.spec, self.dtype
         kv_tokens = kv_blocks * BLOCK_TOKENS
         context = min(self.context, kv_tokens)
-        step_tokens = self._step_tokens(tiles, kv_tokens)
+        link_s = sum(tile.nbytes for tile in tiles if tile.streamed) / self.hardware.link_bytes_per_s
+        step_tokens = self._step_tokens(tiles, link_s, kv_tokens)
         sequences = min(_MAX_SEQUENCES, kv_blocks, step_tokens)
         if self.budget_bytes is not None:
             sequences = min(sequences, max(self.budget_bytes // 32 // (4 * spec.vocabulary), 1))
         buffers = footprint.step_buffers(spec, dtype, step_tokens, sequences, context)
+        captures = self.hardware.fused and link_s < len(spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
+        graph_batches = tuple(size for size in _GRAPH_BATCHES if captures and size <= sequences)
 
         slot_bytes = max((_aligned(tile) for tile in tiles if tile.streamed), default=0)
         memory = MemoryMap(
@@ -122,7 +127,7 @@ class _Planner:
             activation_bytes=sum(buffer.nbytes for name, buffer in buffers.items() if name != "logits"),
             logit_bytes=buffers["logits"].nbytes,
             scratch_bytes=footprint.scratch_bytes(spec, self.hardware, dtype, step_tokens, context),
-            runtime_bytes=footprint.runtime_bytes(self.hardware),
+            runtime_bytes=footprint.runtime_bytes(self.hardware, tiles, len(graph_batches)),
         )
         return Plan(
             spec=spec,
@@ -138,12 +143,11 @@ class _Planner:
             max_model_len=context,
             step_tokens=step_tokens,
             max_sequences=sequences,
-            graph_batches=tuple(n for n in _GRAPH_BATCHES if n <= sequences and self.hardware.fused),
+            graph_batches=graph_batches,
         )
 
-    def _step_tokens(self, tiles: tuple[Tile, ...], kv_tokens: int) -> int:
+    def _step_tokens(self, tiles: tuple[Tile, ...], link_s: float, kv_tokens: int) -> int:
         """As many tokens as compute while the link is busy anyway, within a 32nd of the budget."""
-        link_s = sum(tile.nbytes for tile in tiles if tile.streamed) / self.hardware.link_bytes_per_s
         layer_bytes = sum(tile.nbytes for tile in tiles if tile.layer is not None)
         token_s = matrix_time_s(self.hardware, self.dtype, layer_bytes, 1)
         # Rounding down to a power of two would waste up to half of each pass, so round to the nearest.

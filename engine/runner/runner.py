@@ -33,12 +33,16 @@ class Runner:
             self._inputs = StepInputs(plan, device, buffers["inputs"])
             self._logits = buffers["logits"]
         device.release()
-        if plan.graph_batches:
+        if plan.hardware.fused:
             self._warm_up()
 
     def run(self, step: Step, time_transfers: bool = False) -> StepResult:
         with self._device.active():
-            logits = self._forward(step.chunks)
+            try:
+                logits = self._forward(step.chunks)
+            except KeyboardInterrupt:
+                self._weights.ring.rewind()  # in a notebook, the engine outlives Ctrl-C
+                raise
             tokens = sample(self._device, logits, step.chunks)
             return StepResult(tokens, *self._weights.ring.settle(time_transfers))
 
@@ -47,7 +51,11 @@ class Runner:
         return self._logits[:rows].to("cpu", copy=True)
 
     def close(self) -> None:
+        """Free the device's and the host's memory now, whoever still refers to this runner."""
         self._weights.host.close()
+        self._replays.clear()
+        del self._weights, self._decoder, self._inputs, self._logits
+        self._device.release()
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         counts = [len(chunk.tokens) for chunk in chunks]
@@ -74,8 +82,9 @@ class Runner:
         everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
         self.run(Step([chunk(min(plan.step_tokens, plan.max_model_len), everything)]))
         self.run(Step([chunk(2, SamplingParams())]))
+        self.run(Step([chunk(1, SamplingParams())]))
         for size in reversed(plan.graph_batches):
-            self.run(Step([chunk(1, everything if size > 1 else SamplingParams())] * size))
+            self.run(Step([chunk(1, everything)] * size))
             with self._device.active():
                 forward = partial(self._decoder.forward, self._inputs.batch(size, size, size, 1))
                 self._replays[size] = self._device.capture(forward)

@@ -30,10 +30,7 @@ def sample(device: Device, logits: Tensor, chunks: Sequence[Chunk]) -> list[list
     vocabulary = logits.shape[1]
     draws = _draws(device, chunks, vocabulary)
     edits = [(row, chunk) for row, chunk in enumerate(chunks) if chunk.samples and _edits_logits(chunk)]
-    if edits:
-        chosen = _sample_edited(device, logits, draws, edits)
-    else:
-        chosen = device.ops.sample(logits, draws)
+    chosen = _sample_edited(device, logits, draws, edits) if edits else device.ops.sample(logits, draws)
 
     scored = [row for row, c in enumerate(chunks) if c.samples and c.request.sampling.logprobs is not None]
     ids, *scores = device.download(chosen, *_logprobs(device, logits, chosen, scored))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.core.errors import ModelError
 from engine.core.spec import ModelSpec, Part
-from engine.weights.files import fetch, read_json
+from engine.weights.files import fetch, read_json, require
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,6 @@ class Checkpoint:
     def _open(self, path: Path) -> Any:
         """One shard is mapped at a time, so pages already read can leave the process."""
         if self._opened is None or self._opened[0] != path:
-            if not path.is_file():
-                raise ModelError(f"The checkpoint's file {path} is missing.")
             try:
                 self._opened = (path, safe_open(path, framework="pt"))
             except (SafetensorError, OSError) as error:
@@ -86,15 +84,15 @@ class Checkpoint:
 
 
 def _shards(model: str) -> list[Path]:
-    # Some repositories hold their weights twice, so only the files that the index names are fetched.
-    folder = fetch(model, [_INDEX, _SINGLE])
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).exists():
-        raise ModelError(f"{model} has neither {_SINGLE} nor {_INDEX}; only safetensors checkpoints load.")
-    weight_map = read_json(folder / _INDEX).get("weight_map")
+    if single := fetch(model, _SINGLE):
+        return [single]
+    index = fetch(model, _INDEX)
+    if index is None:
+        raise ModelError(
+            f"Found neither {_SINGLE} nor {_INDEX} for {model}; only safetensors checkpoints load."
+        )
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
-        raise ModelError(f"{folder / _INDEX} has no weight_map.")
-    names = sorted({str(name) for name in weight_map.values()})
-    folder = fetch(model, names)
-    return [folder / name for name in names]
+        raise ModelError(f"{index} has no weight_map.")
+    # Some repositories hold their weights twice, so only the files that the index names are fetched.
+    return [require(model, name) for name in sorted(set(map(str, weight_map.values())))]

@@ -4,25 +4,41 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
 from engine.core.errors import ModelError
 
 
-def fetch(model: str, patterns: list[str]) -> Path:
-    """The folder that holds the model's files, after downloading those that match, if it is on the hub."""
+def fetch(model: str, name: str) -> Path | None:
+    """The path of one of the model's files, downloaded first if need be. None if it is not to be had."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        return folder.absolute()
+        return folder / name if (folder / name).is_file() else None
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        return Path(hf_hub_download(model, name))
+    except EntryNotFoundError:
+        return None
     except HFValidationError:
         raise ModelError(f"{model!r} is neither a folder nor the name of a model on the hub.") from None
     except Exception as error:  # the hub's client raises its HTTP library's errors beside its own
         raise ModelError(
-            f"{model!r} is not a folder, and fetching it from the hub failed: {error}"
+            f"{model!r} is not a folder, and the hub did not give its {name}: {error}"
         ) from error
+
+
+def require(model: str, name: str) -> Path:
+    path = fetch(model, name)
+    if path is None:
+        unreachable = "" if Path(model).expanduser().is_dir() else ", or the hub is out of reach"
+        raise ModelError(f"{model} lacks the file {name}{unreachable}.")
+    return path
+
+
+def anchored(model: str) -> str:
+    """The same model, named so that it can be found from any working directory."""
+    folder = Path(model).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else model
 
 
 def read_json(path: Path) -> dict[str, Any]:

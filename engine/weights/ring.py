@@ -35,10 +35,19 @@ class Ring:
         self._host = host
         self._slots = slots
         self._staging = [] if host.all_pinned else [host.staging_buffer(len(slot)) for slot in slots]
-        self._upcoming = cycle([(tile, host.bytes_of(tile.name, tile.nbytes)) for tile in tiles])
+        self._sources = [(tile, host.bytes_of(tile.name, tile.nbytes)) for tile in tiles]
         self._queued: deque[_Copy] = deque()
         self._leased: list[tuple[_Copy, Mark]] = []
-        for slot in range(len(slots)):
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Prefetch from the first tile: at the start, and after a pass that was cut short."""
+        if self._queued:
+            self._queued[-1].done.synchronize()
+        self._queued.clear()
+        self._leased.clear()
+        self._upcoming = cycle(self._sources)
+        for slot in range(len(self._slots)):
             self._refill(slot, previous=None)
 
     @contextmanager

@@ -28,7 +28,7 @@ def cpu(slow=None, **options):
 
 
 def streaming(count):
-    """Rewrites a plan that streams every layer so that `count` tiles stream, the last of the head among them."""
+    """Rewrites a plan that has a ring so that `count` tiles stream, the head's last among them."""
 
     def adjust(plan):
         chosen = {plan.tiles[-1], *plan.tiles[:: len(plan.tiles) // count][: count - 1]}

@@ -57,7 +57,7 @@ class QueuedOps:
 
 
 class HostileDevice(CpuDevice):
-    """Compute never runs before something needs its result. A copy poisons its target as soon as it may start.
+    """Compute runs only when its result is needed. A copy spoils its target as soon as it may start.
 
     With `slow="copies"` the data then lands only when something waits for it, so a missing wait for a copy
     reads NaN. With `slow="compute"` it lands at once, so a missing wait for a slot's reader corrupts it.

@@ -44,7 +44,7 @@ def _attend(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ):
-    """With `log_sums`, axis 0 splits keys, and `out` is [chunk, head, split, size]. Without, it splits rows."""
+    """Axis 0 splits rows or, given `log_sums`, keys. `out` is then [chunk, head, split, size]."""
     part, parts = tl.program_id(0), tl.num_programs(0)
     kv_head = tl.program_id(1)
     chunk = first_chunk + tl.program_id(2)

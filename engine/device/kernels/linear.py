@@ -71,6 +71,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     _few_tokens[(triton.cdiv(rows, 32),)](
         *(x, weight, bias, out, tokens, rows, columns, x.stride(0), out.stride(0)),
         *(16, 32, 256),
-        num_warps=2,
+        num_warps=4,
         num_stages=4,
     )

@@ -1,0 +1,1 @@
+"""What spans requests and replicas. Nothing here imports torch or Ray."""

@@ -1,0 +1,83 @@
+"""A private Ray instance that stays on loopback and leaves no process behind.
+
+Left alone, Ray binds the machine's own address and asks cloud metadata services who hosts it. Preventing
+that takes two patches to its private code. Both are here, and tests/deployments/test_serve.py guards them.
+Ray is imported only inside functions, because it reads its environment on import.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from ipaddress import ip_address
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+from engine.core.sizes import MiB
+
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",  # a third of the CPU time per streamed token
+}
+# Ray's default is 30% of RAM, which pinned weights need more.
+_OBJECT_STORE_BYTES = 128 * MiB
+_EXIT_TIMEOUT_S = 5
+
+
+@contextmanager
+def local_ray(gpus: int) -> Iterator[None]:
+    assert "ray" not in sys.modules, "Ray has already read its environment"
+    os.environ.update(_ENVIRONMENT)
+    os.environ.setdefault(
+        "PYTHONWARNINGS", "ignore:This API is deprecated"
+    )  # Serve warns about its own calls
+    import ray
+    from ray._private.node import Node
+
+    # Workers import from the driver's working directory first, where a user's engine.py would shadow ours.
+    with TemporaryDirectory(prefix="headrace-") as empty:
+        try:
+            # The dashboard's head process is what queries the metadata services, even when it is turned off.
+            with chdir(empty), patch.object(Node, "start_api_server"):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    num_cpus=1,
+                    num_gpus=gpus,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                )
+            yield
+        finally:
+            descendants = psutil.Process().children(recursive=True)
+            try:
+                ray.shutdown()
+            finally:
+                _end(descendants + psutil.Process().children(recursive=True))
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, _EXIT_TIMEOUT_S)
+
+
+def keep_replica_on_loopback() -> None:
+    """Call from a replica's constructor. Serve then opens a gRPC port, by default on every interface."""
+    import ray
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    address = ray.util.get_node_ip_address()
+
+    def add_loopback_port(server: Any, _everywhere: str) -> Any:
+        return add_port_to_grpc_server(server, f"[{address}]:0" if ":" in address else f"{address}:0")
+
+    if ip_address(address).is_loopback:
+        patch.object(replica, "add_port_to_grpc_server", add_loopback_port).start()
