@@ -85,6 +85,8 @@ def _deploy(config: ServeConfig, plan: Plan, host: str, port: int) -> None:
         serve.run(bind_application(config, plan), name="headrace", logging_config=logging_config)
     except RuntimeError as error:
         # Serve reports a constructor's failure only as the text of its traceback.
-        if known := re.findall(r"^engine\.core\.errors\.\w+: (.*)$", str(error), re.MULTILINE):
+        deployments = serve.status().applications["headrace"].deployments.values()
+        messages = "\n".join(each.message for each in deployments)
+        if known := re.findall(r"^engine\.core\.errors\.\w+: (.*)$", messages, re.MULTILINE):
             raise HeadraceError(known[-1]) from error
         raise

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support.models import save_tiny_model
+from tests.support.models import save_tiny_chat_model, save_tiny_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
@@ -17,3 +17,8 @@ settings.load_profile("seeded")
 def tiny(tmp_path_factory):
     """The folder of a small random Qwen2 checkpoint."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), "qwen2")
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory):
+    return save_tiny_chat_model(tmp_path_factory.mktemp("tiny-chat"))

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from typing import Any
 from uuid import uuid4
 
@@ -29,6 +30,12 @@ class Codec:
         if not self.encode("a", special=False):
             raise ModelError(f"{model} has no tokenizer files.")
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        # transformers would take these as its own arguments, one of which replaces the template.
+        self._reserved_variables = {
+            "self",
+            "messages",
+            *signature(self._tokenizer.apply_chat_template).parameters,
+        }
         self.eos_ids = frozenset({*_configured_eos_ids(model), self._tokenizer.eos_token_id} - {None})
 
     def encode(self, text: str, special: bool = True) -> list[int]:
@@ -41,13 +48,14 @@ class Codec:
             raise InvalidRequest(
                 "messages", "this model has no chat template; send it a plain prompt instead"
             )
+        if reserved := sorted(variables.keys() & self._reserved_variables):
+            raise InvalidRequest("chat_template_kwargs", f"{reserved[0]} is not a variable of the template")
         try:
             text = self._tokenizer.apply_chat_template(
                 list(messages), add_generation_prompt=True, tokenize=False, **variables
             )
         except Exception as error:  # a template may raise anything
-            field = "chat_template_kwargs" if variables and isinstance(error, TypeError) else "messages"
-            raise InvalidRequest(field, f"the model's chat template refused them: {error}") from error
+            raise InvalidRequest("messages", f"the model's chat template refused them: {error}") from error
         return self.encode(text, special=False)  # the template writes its own BOS
 
     def request(self, prompt: list[int], sampling: SamplingParams, cache_salt: str | None = None) -> Request:

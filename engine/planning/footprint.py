@@ -32,10 +32,12 @@ def step_buffers(
     }
 
 
-def scratch_bytes(spec: ModelSpec, hardware: Hardware, dtype: DType, tokens: int, context: int) -> int:
+def scratch_bytes(
+    spec: ModelSpec, hardware: Hardware, dtype: DType, tiles: tuple[Tile, ...], tokens: int, context: int
+) -> int:
     nbytes = 3 * SAMPLING_SLICE_ROWS * spec.vocabulary * 4
-    if not hardware.is_cpu:
-        nbytes += _CUDA_SCRATCH_BYTES
+    # The CPU's BLAS repacks the tile that it multiplies by.
+    nbytes += 2 * max(tile.nbytes for tile in tiles) if hardware.is_cpu else _CUDA_SCRATCH_BYTES
     if not hardware.fused:
         # The reference ops make an attention mask, one layer's gathered KV and float32 copies of activations.
         gathered_bytes = 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]

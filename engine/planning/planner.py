@@ -126,7 +126,7 @@ class _Planner:
             kv_bytes=round_up(kv_tokens * self.kv_bytes_per_token, DEVICE_ALIGNMENT_BYTES),
             activation_bytes=sum(buffer.nbytes for name, buffer in buffers.items() if name != "logits"),
             logit_bytes=buffers["logits"].nbytes,
-            scratch_bytes=footprint.scratch_bytes(spec, self.hardware, dtype, step_tokens, context),
+            scratch_bytes=footprint.scratch_bytes(spec, self.hardware, dtype, tiles, step_tokens, context),
             runtime_bytes=footprint.runtime_bytes(self.hardware, tiles, len(graph_batches)),
         )
         return Plan(

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
@@ -96,3 +96,13 @@ def oracle_logits(folder, tokens):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0]
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def save_tiny_chat_model(folder, **fields):
+    """Random weights under a real tokenizer and chat template."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.save_pretrained(folder)
+    return save_tiny_model(folder, "llama", vocab_size=len(tokenizer) + 64, eos_token_id=2, **fields)

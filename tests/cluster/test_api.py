@@ -1,0 +1,255 @@
+"""The HTTP API over a real engine and a real socket, without Ray."""
+
+import asyncio
+import json
+import socket
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import openai
+import pytest
+import uvicorn
+
+from cluster.api.app import build_api
+from cluster.replica import Replica
+from cluster.text.codec import Codec
+from tests.support.http import fetch, metrics, open_completion, wait_until
+from tests.support.models import load
+
+CONTEXT = 512
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@contextmanager
+def serve(folder, step_deadline_s=600):
+    """`before_step` runs on the engine's thread, so a test can pace or break the engine."""
+    engine = load(folder, tile_bytes=2**26, kv_tokens=CONTEXT, resident_layers=1)
+    served = SimpleNamespace(before_step=lambda: None, replica=Replica(lambda: engine, step_deadline_s))
+    step = engine.step
+    engine.step = lambda: served.before_step() or step()
+    server = uvicorn.Server(
+        uvicorn.Config(
+            build_api("tiny", Codec(str(folder)), engine.limits, served.replica), log_level="warning"
+        )
+    )
+
+    async def main(listener):
+        await served.replica.start()
+        await server.serve([listener])
+        await served.replica.stop()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        served.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        served.client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
+        thread = threading.Thread(target=asyncio.run, args=(main(listener),), daemon=True)
+        thread.start()
+        wait_until(lambda: server.started)
+        try:
+            yield served
+        finally:
+            server.should_exit = True
+            thread.join(30)
+
+
+@pytest.fixture(scope="module")
+def served(tiny_chat):
+    with serve(tiny_chat) as served:
+        yield served
+
+
+def test_a_streamed_chat_equals_the_whole_one_and_keeps_openais_order(served):
+    ask = {
+        "model": "tiny",
+        "messages": HELLO,
+        "seed": 3,
+        "max_tokens": 12,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    whole = served.client.chat.completions.create(**ask)
+    opening, *middle, finish, usage = served.client.chat.completions.create(
+        **ask, stream=True, stream_options={"include_usage": True}
+    )
+    assert opening.choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in middle) == whole.choices[0].message.content
+    streamed = [entry for chunk in middle for entry in chunk.choices[0].logprobs.content]
+    assert [entry.bytes for entry in streamed] == [entry.bytes for entry in whole.choices[0].logprobs.content]
+    assert (
+        b"".join(bytes(e.bytes) for e in streamed).decode(errors="replace")
+        == whole.choices[0].message.content
+    )
+    assert {len(entry.top_logprobs) for entry in streamed} == {2}
+    assert finish.choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+    assert usage.choices == [] and usage.usage.completion_tokens == whole.usage.completion_tokens == 12
+    assert usage.usage.prompt_tokens_details.cached_tokens == 16
+
+
+def test_completions_take_text_ids_and_batches_of_either(served, tiny_chat):
+    def complete(prompt):
+        return served.client.completions.create(model="tiny", prompt=prompt, temperature=0, logprobs=1)
+
+    texts = ["Once upon a time", "def main():"]
+    ids = [Codec(str(tiny_chat)).encode(text) for text in texts]
+    expected = [complete(text).choices[0].text for text in texts]
+    assert complete(ids[0]).choices[0].text == expected[0] != expected[1]
+    for batch in (complete(texts), complete(ids)):
+        assert [(choice.index, choice.text) for choice in batch.choices] == list(enumerate(expected))
+        assert (batch.usage.prompt_tokens, batch.usage.completion_tokens) == (sum(map(len, ids)), 32)
+    logprobs = batch.choices[0].logprobs
+    assert logprobs.top_logprobs == [
+        dict([pair]) for pair in zip(logprobs.tokens, logprobs.token_logprobs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_cuts_the_reply_and_frees_the_request(served, stream):
+    ask = {"model": "tiny", "prompt": "Once", "temperature": 0}
+    text = served.client.completions.create(**ask).choices[0].text
+    stop = text[15:24]
+    reply = served.client.completions.create(**ask, max_tokens=500, stop=stop, stream=stream)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    assert "".join(choice.text for choice in choices) == text[: text.index(stop)]
+    assert choices[-1].finish_reason == "stop"
+    wait_until(lambda: metrics(served.url)["kv_cache_usage_perc"] == 0)
+
+
+def test_eos_ends_a_reply_unless_ignored_and_max_tokens_is_clamped(served):
+    ask = {"model": "tiny", "prompt": [5] * (CONTEXT - 9), "max_tokens": 30_000, "logit_bias": {"2": 100}}
+    stopped = served.client.completions.create(**ask)
+    ignoring = served.client.completions.create(**ask, extra_body={"ignore_eos": True})
+    assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == ("", "stop")
+    assert (ignoring.choices[0].finish_reason, ignoring.usage.total_tokens) == ("length", CONTEXT)
+    assert ignoring.usage.prompt_tokens_details.cached_tokens == CONTEXT - 16
+
+
+def test_nulls_unknown_fields_content_parts_and_the_developer_role_are_accepted(served):
+    def ask(messages, **extra):
+        body = {"messages": messages, "temperature": 0, "max_completion_tokens": 4} | extra
+        return json.loads(fetch(f"{served.url}/v1/chat/completions", body)[1])["choices"][0]["message"]
+
+    parts = [{"role": "developer", "content": [{"type": "text", "text": "Be brief"}], "name": None}, *HELLO]
+    odd = {"stop": None, "stream": None, "n": 1, "tools": [], "user": "x", "novel": {"a": 1}}
+    assert ask(parts, **odd) == ask([{"role": "system", "content": "Be brief"}, *HELLO])
+
+
+BAD_REQUESTS = [
+    ("completions", {"prompt": [49216]}, "prompt"),
+    ("completions", {"prompt": [1, "a"]}, "prompt"),
+    ("completions", {"prompt": [True]}, "prompt"),
+    ("completions", {"prompt": []}, "prompt"),
+    ("completions", {"prompt": ["fine", ""]}, "prompt"),
+    ("completions", {}, "prompt"),
+    ("completions", {"prompt": "a", "temperature": "hot"}, "temperature"),
+    ("completions", {"prompt": "a", "temperature": float("nan")}, "temperature"),
+    ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
+    ("completions", {"prompt": "a", "seed": 10**30}, "seed"),
+    ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
+    ("completions", {"prompt": "a", "logit_bias": {"99999": 1}}, "logit_bias"),
+    ("completions", {"prompt": "a", "stop": [3]}, "stop[0]"),
+    ("completions", {"prompt": "a", "echo": True}, "echo"),
+    ("completions", {"prompt": "\ud800"}, "body"),
+    ("completions", b"{", "body"),
+    ("completions", b"[" * 5000, "body"),
+    ("completions", [], "body"),
+    ("chat/completions", {"messages": []}, "messages"),
+    ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0]"),
+    ("chat/completions", {"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
+    (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        "messages[0].content",
+    ),
+    ("chat/completions", {"messages": HELLO, "n": 2}, "n"),
+    ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
+    ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
+    (
+        "chat/completions",
+        {"messages": HELLO, "chat_template_kwargs": {"tokenize": True}},
+        "chat_template_kwargs",
+    ),
+    (
+        "chat/completions",
+        {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}},
+        "chat_template_kwargs",
+    ),
+]
+
+
+def test_bad_input_gets_a_400_that_names_the_field_and_disturbs_nobody(served):
+    ask = {"model": "tiny", "prompt": "Once", "temperature": 0, "max_tokens": len(BAD_REQUESTS) + 1}
+    expected = served.client.completions.create(**ask).choices[0].text
+    turns = threading.Semaphore(0)
+    served.before_step = lambda: turns.acquire(timeout=30) and None
+    try:
+        healthy = served.client.completions.create(**ask, stream=True)
+        for route, body, field in BAD_REQUESTS:
+            turns.release()
+            status, text = fetch(f"{served.url}/v1/{route}", body)
+            error = json.loads(text)["error"]
+            assert (status, error["param"], error["type"]) == (400, field, "invalid_request_error"), body
+            assert field in error["message"]
+    finally:
+        served.before_step = lambda: None
+        turns.release()
+    assert "".join(chunk.choices[0].text for chunk in healthy) == expected
+
+
+def test_an_overlong_streamed_chat_is_refused_before_any_event_with_both_sizes(served):
+    messages = [{"role": "user", "content": " word" * 670}]
+    with pytest.raises(
+        openai.BadRequestError, match=r"maximum context length is 512 .* 700 tokens"
+    ) as refusal:
+        served.client.chat.completions.create(model="tiny", messages=messages, stream=True)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_the_model_is_listed_with_its_real_context_and_others_are_not_found(served):
+    assert [(model.id, model.max_model_len) for model in served.client.models.list()] == [("tiny", CONTEXT)]
+    with pytest.raises(openai.NotFoundError, match="other"):
+        served.client.completions.create(model="other", prompt="a")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_client_that_hangs_up_is_aborted_within_two_steps(served, stream, queued):
+    turns = threading.Semaphore(0)
+    served.before_step = lambda: turns.acquire(timeout=30) and None
+    try:
+        # Two of these cannot share the pool, so the second one queues.
+        ask = {"stream": stream, "max_tokens": 200, "ignore_eos": True}
+        connections = [open_completion(served.url, prompt=[8 + n] * 300, **ask) for n in range(1 + queued)]
+        wait_until(lambda: len(served.replica._streams) == len(connections))
+        passes = metrics(served.url)["passes_total"] + 3
+        turns.release(3)
+        wait_until(lambda: metrics(served.url)["passes_total"] == passes)
+        assert metrics(served.url)["num_requests_waiting"] == queued
+        for connection in connections:
+            connection.close()
+        wait_until(lambda: not served.replica._streams)
+    finally:
+        served.before_step = lambda: None
+        turns.release()
+    wait_until(lambda: metrics(served.url)["kv_cache_usage_perc"] == 0)
+    after = metrics(served.url)
+    assert after["passes_total"] <= passes + 2 and after["num_requests_waiting"] == 0
+
+
+def test_an_engine_that_fails_ends_its_requests_with_an_error_and_reports_unhealthy(tiny_chat):
+    with serve(tiny_chat) as served:
+        assert fetch(f"{served.url}/health")[0] == 200
+        served.before_step = lambda: 1 / 0
+        with pytest.raises(openai.APIError, match="division by zero"):
+            list(served.client.completions.create(model="tiny", prompt="a", stream=True))
+        assert fetch(f"{served.url}/v1/completions", {"prompt": "a"})[0] == 500
+        assert fetch(f"{served.url}/health")[0] == 503
+
+
+def test_an_engine_frozen_in_a_pass_is_unhealthy_until_it_moves(tiny_chat):
+    with serve(tiny_chat, step_deadline_s=0.3) as served:
+        thawed = threading.Event()
+        served.before_step = lambda: thawed.wait(60) and None
+        with open_completion(served.url, prompt="a"):
+            wait_until(lambda: fetch(f"{served.url}/health")[0] == 503)
+            thawed.set()
+            wait_until(lambda: fetch(f"{served.url}/health")[0] == 200)

@@ -1,0 +1,122 @@
+"""From ids to text and back."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoTokenizer
+
+from cluster.text.codec import Codec
+from cluster.text.detokenizer import Detokenizer
+from cluster.text.reply import Reply
+from cluster.text.stops import StopScanner
+from engine.core.errors import InvalidRequest, ModelError
+from engine.core.events import Token, Update
+from engine.core.request import SamplingParams
+
+
+@pytest.fixture(scope="module")
+def codec(tiny_chat):
+    return Codec(str(tiny_chat))
+
+
+@pytest.fixture(scope="module")
+def byte_ids(codec):
+    return {raw[0]: token for token in range(1000) if len(raw := codec.token_bytes(token)) == 1}
+
+
+@pytest.fixture(scope="module")
+def sentencepiece():
+    """Decodes as Llama 2's and Mistral's tokenizers do. Ids below 256 are bytes."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["\u2581red", "\u2581green"]
+    tokenizer = Tokenizer(
+        models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True)
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return tokenizer
+
+
+def pieces_of(tokenizer, tokens, context=()):
+    detokenizer = Detokenizer(tokenizer, context)
+    return [*map(detokenizer.push, tokens), detokenizer.flush()]
+
+
+FRAGMENTS = st.sampled_from([b"a", b" ", "é".encode(), "🦊".encode(), "🦊".encode()[:2], b"\x80", b"\xbf"])
+
+
+@given(st.lists(FRAGMENTS).map(b"".join), st.lists(FRAGMENTS).map(b"".join))
+@example(prompt="x🦊".encode()[:3], output="🦊".encode()[2:] + b"a")
+def test_any_bytes_decode_as_python_does_and_never_include_the_prompt(codec, byte_ids, prompt, output):
+    context, tokens = ([byte_ids[byte] for byte in raw] for raw in (prompt, output))
+    assert "".join(pieces_of(codec.backend, tokens, context)) == output.decode(errors="replace")
+
+
+def test_an_emoji_is_held_until_it_is_whole(codec, byte_ids):
+    assert pieces_of(codec.backend, [byte_ids[byte] for byte in "🦊".encode()]) == ["", "", "", "🦊", ""]
+
+
+def test_a_stray_byte_after_sent_text_does_not_break_a_byte_fallback_decoder(sentencepiece):
+    assert "".join(pieces_of(sentencepiece, [256, *"é".encode(), 0x80, 257, 256])) == "redé\ufffd green red"
+
+
+def test_a_completion_keeps_its_leading_space(sentencepiece):
+    assert "".join(pieces_of(sentencepiece, [257], context=[256])) == " green"
+
+
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+def test_stop_strings_cut_at_the_same_place_however_the_text_is_split(pieces, stops):
+    scanner, text, sent = StopScanner(stops), "".join(pieces), ""
+    for piece in pieces:
+        sent += "" if scanner.stopped else scanner.push(piece)
+    ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))]
+    if ends:
+        text = text[: ends[0] - max(len(stop) for stop in stops if text[: ends[0]].endswith(stop))]
+    assert (sent + scanner.flush(), scanner.stopped) == (text, bool(ends))
+
+
+@pytest.mark.parametrize(
+    ("stop", "texts", "finish"),
+    [("green bl", ["red", " ", ""], "stop"), ("green bx", ["red", " ", "green blue", " sky"], "length")],
+)
+def test_text_that_may_start_a_stop_string_is_held_then_dropped_or_released(codec, stop, texts, finish):
+    reply = Reply(codec, codec.request([1], SamplingParams(stop=stop)), continues_prompt=False)
+    tokens, sent = codec.encode("red green blue sky"), []
+    while reply.finish is None:
+        token = Token(tokens.pop(0))
+        sent.append(reply.advance(Update("a", [token], finish=None if tokens else "length")).text)
+    assert (sent, reply.finish, reply.whole.text) == (texts, finish, "".join(texts))
+
+
+def test_a_template_that_writes_bos_gets_no_second_one(tiny_chat, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_chat)
+    tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    tokenizer.save_pretrained(tmp_path)
+    codec, messages = Codec(str(tmp_path)), [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
+    assert codec.encode("Hi")[0] == 1
+    ids = codec.encode_chat(messages, {})
+    assert ids == tokenizer.apply_chat_template(messages, return_dict=False) and ids.count(1) == 1
+    assert tokenizer.decode(ids).endswith("{{ 1 + 1 }}")
+
+
+def test_every_configured_eos_id_stops_unless_ignored(tiny_chat, tmp_path):
+    shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 77]}))
+    codec = Codec(str(tmp_path))
+    assert codec.request([1], SamplingParams()).stop_ids == {2, 77}
+    assert codec.request([1], SamplingParams(ignore_eos=True, stop_token_ids=[5])).stop_ids == {5}
+
+
+def test_a_missing_tokenizer_or_template_is_named(tiny, tiny_chat, tmp_path):
+    with pytest.raises(ModelError, match="tokenizer"):
+        Codec(str(tiny))
+    shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.jinja"))
+    with pytest.raises(InvalidRequest, match="no chat template"):
+        Codec(str(tmp_path)).encode_chat([{"role": "user", "content": "Hi"}], {})

@@ -1,0 +1,61 @@
+"""`from headrace import LLM`"""
+
+import subprocess
+import sys
+
+import pytest
+from pydantic import ValidationError
+
+from headrace import LLM, HeadraceError, SamplingParams
+from tests.support.models import SMOL
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+
+
+def python(folder, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, check=False
+    )
+
+
+def test_a_real_model_answers_in_a_pool_smaller_than_itself_without_ray(tmp_path):
+    program = f"""
+import sys
+from headrace import LLM, SamplingParams
+llm = LLM({SMOL!r}, device="cpu", dtype="float32", vram="210MiB", kv_tokens=512)
+question = [{{"role": "user", "content": "What is the capital of France?"}}]
+print(llm.chat(question, SamplingParams(temperature=0, max_tokens=12))[0].text)
+assert llm.plan.streamed_bytes > 0 and "ray" not in sys.modules
+"""
+    done = python(tmp_path, "-c", program)
+    assert done.returncode == 0 and "Paris" in done.stdout, done.stderr
+
+
+def test_generate_takes_text_ids_batches_and_a_setting_for_each(tiny_chat):
+    with LLM(tiny_chat) as llm:
+        (alone,) = llm.generate("Once upon a time", GREEDY)
+        stopping = SamplingParams(temperature=0, stop=alone.text[10:16])
+        by_ids, stopped = llm.generate([alone.prompt_token_ids, "Once upon a time"], [GREEDY, stopping])
+        assert (by_ids.token_ids, by_ids.finish_reason) == (alone.token_ids, "length")
+        assert (stopped.text, stopped.finish_reason) == (alone.text[:10], "stop")
+        assert llm.generate([]) == []
+    with pytest.raises(HeadraceError, match="closed"):
+        llm.generate("Once")
+
+
+def test_one_bad_prompt_refuses_the_batch_and_leaves_nothing_queued(tiny_chat):
+    llm = LLM(tiny_chat)
+    with pytest.raises(HeadraceError, match="prompt"):
+        llm.generate(["fine", [10**9]], GREEDY)
+    assert len(llm.generate("fine", GREEDY)[0].tokens) == 12
+
+
+def test_an_unknown_setting_is_refused(tiny_chat):
+    with pytest.raises(ValidationError, match="kv_token"):
+        LLM(tiny_chat, kv_token=512)
+
+
+def test_a_users_own_engine_module_is_named_on_import_and_harmless_to_the_command(tmp_path):
+    (tmp_path / "engine.py").touch()
+    assert "engine.py hides Headrace's" in python(tmp_path, "-c", "from headrace import LLM").stderr
+    assert "serve" in python(tmp_path, "-m", "headrace", "--help").stdout

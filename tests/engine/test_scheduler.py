@@ -1,0 +1,177 @@
+"""The scheduler over a stand-in runner that keeps token ids where the real one keeps KV."""
+
+from collections import Counter, defaultdict
+from zlib import crc32
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.core.events import Token
+from engine.core.hashing import block_hash, root_hash
+from engine.core.plan import BLOCK_TOKENS
+from engine.core.step import StepResult
+from engine.scheduling.scheduler import Scheduler
+from tests.support.models import request
+
+
+def next_token(history):
+    return crc32(repr(history).encode()) % 50
+
+
+def reply_alone(each, max_model_len):
+    tokens = list(each.prompt)
+    while len(tokens) < min(len(each.prompt) + each.sampling.max_tokens, max_model_len):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in each.stop_ids:
+            break
+    return tokens[len(each.prompt) :]
+
+
+class Harness:
+    """Checks the invariants at every step. A token is a function of all that its blocks hold."""
+
+    def __init__(self, blocks, step_tokens=64, max_sequences=8):
+        self.limits = (blocks * BLOCK_TOKENS, step_tokens, min(max_sequences, step_tokens))
+        self.scheduler = Scheduler("model", blocks, *self.limits)
+        self.slots = {}
+        self.replies, self.last = defaultdict(list), {}
+
+    def step(self):
+        scheduler = self.scheduler
+        step = scheduler.schedule()
+        assert 0 < step.token_count <= self.limits[1] and len(step.chunks) <= self.limits[2]
+        sizes = [len(chunk.tokens) for chunk in step.chunks]
+        assert min(sizes) > 0 and sizes == sorted(sizes, key=lambda size: size > 1)
+        assert len(step.chunks) == len(scheduler.running)  # nobody running is ever left out
+        self.check_blocks()
+
+        for chunk in step.chunks:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                assert scheduler.pool.holders[chunk.blocks[position // BLOCK_TOKENS]] == 1
+                self.slots[self.slot(chunk, position)] = token
+        histories = [[self.slots[self.slot(c, position)] for position in range(c.end)] for c in step.chunks]
+        tokens = [[Token(next_token(h))] * c.samples for c, h in zip(step.chunks, histories, strict=True)]
+        for update in scheduler.commit(step, StepResult(tokens, 0, [])):
+            self.replies[update.request_id] += [token.id for token in update.tokens]
+            self.last[update.request_id] = update
+        self.check_blocks()
+        return step
+
+    def slot(self, chunk, position):
+        return chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+    def check_blocks(self):
+        pool = self.scheduler.pool
+        held = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
+        assert pool.holders == [held[block] for block in range(pool.size)]
+        assert pool.available + len(held) == pool.size
+
+    def finish(self, *requests):
+        for each in requests:
+            self.scheduler.add(each)
+        for _ in range(20_000):
+            if not self.scheduler.has_work:
+                return
+            self.step()
+        raise AssertionError("livelock")
+
+
+@settings(max_examples=300)
+@given(st.data(), st.integers(1, 12), st.integers(1, 70), st.integers(1, 8))
+def test_any_workload_conserves_blocks_keeps_budgets_and_gets_its_own_replies(
+    data, blocks, step_tokens, max_sequences
+):
+    harness = Harness(blocks, step_tokens, max_sequences)
+    context = blocks * BLOCK_TOKENS
+    requests, aborted = [], set()
+    for index in range(data.draw(st.integers(1, 12))):
+        # Few stems and long shared runs make prefixes meet often.
+        stem, length = data.draw(st.integers(0, 1)), data.draw(st.integers(1, context - 1))
+        shared = data.draw(st.integers(0, length))
+        requests.append(
+            request(
+                str(index),
+                [stem] * shared + [100 + index] * (length - shared),
+                max_tokens=data.draw(st.integers(1, 2 * context)),
+                stop_token_ids=data.draw(st.sampled_from([(), (7,)])),
+            )
+        )
+        harness.scheduler.add(requests[-1])
+        for _ in range(data.draw(st.integers(0, 6))):
+            if harness.scheduler.has_work:
+                harness.step()
+        if data.draw(st.integers(0, 4)) == 4:
+            victim = data.draw(st.sampled_from(requests)).id
+            harness.scheduler.remove(victim)
+            aborted.add(victim)
+    harness.finish()
+
+    assert harness.scheduler.pool.available == blocks
+    for each in requests:
+        expected, got = reply_alone(each, context), harness.replies[each.id]
+        if each.id in aborted:
+            assert got == expected[: len(got)]
+        else:
+            assert got == expected
+            assert harness.last[each.id].finish == ("stop" if got[-1] in each.stop_ids else "length")
+
+
+def test_a_long_prompt_is_chunked_into_the_same_passes_as_a_decode():
+    harness = Harness(blocks=32, step_tokens=64)
+    harness.scheduler.add(request("decoding", [1], max_tokens=20))
+    harness.step()
+    harness.scheduler.add(request("long", [2] * 150))
+    sizes = [[len(chunk.tokens) for chunk in harness.step().chunks] for _ in range(4)]
+    assert sizes == [[1, 63], [1, 63], [1, 24], [1, 1]]
+
+
+def test_two_requests_that_outgrow_the_pool_finish_with_few_preemptions():
+    harness = Harness(blocks=20)
+    requests = [request(str(n), [n] * 20, max_tokens=188) for n in (1, 2)]  # each ends at 65% of the pool
+    harness.finish(*requests)
+    assert [harness.replies[each.id] for each in requests] == [reply_alone(each, 320) for each in requests]
+    assert 1 <= harness.scheduler.stats().totals.preemptions <= 2
+
+
+def test_a_huge_max_tokens_holds_no_blocks_in_advance():
+    harness = Harness(blocks=512)
+    harness.scheduler.add(request("a", [1] * 50, max_tokens=30_000))
+    harness.step()
+    assert harness.scheduler.pool.available == 512 - 4
+
+
+def test_the_cache_hits_only_under_the_same_salt_and_parent():
+    harness = Harness(blocks=64)
+    first, second = [1] * 16, [2] * 16
+    cases = [
+        (first + second, None, 0),
+        (first + second, None, 32),
+        (first + second, "a", 0),
+        (first + second, "b", 0),
+        (first + second, "", 0),
+        (first + second, "a", 32),
+        ([3] * 16 + second, None, 0),
+        (first + [4] * 16, None, 16),
+    ]
+    for index, (tokens, salt, cached) in enumerate(cases):
+        harness.finish(request(str(index), [*tokens, 9], cache_salt=salt))
+        assert harness.last[str(index)].cached_tokens == cached
+
+
+def test_a_fully_cached_prompt_still_computes_its_last_token():
+    harness = Harness(blocks=8)
+    for name in "ab":
+        harness.finish(request(name, [1] * 32))
+    assert harness.last["b"].cached_tokens == 16
+
+
+def test_eviction_takes_a_prefix_from_its_tail():
+    harness = Harness(blocks=5)
+    for name, tokens in (("old", [1] * 65), ("other", [2] * 40), ("again", [1] * 65)):
+        harness.finish(request(name, tokens, max_tokens=1))
+    assert harness.last["again"].cached_tokens == 32
+
+
+def test_block_hashes_are_stable_and_differ_between_models():
+    assert block_hash(root_hash("model", None), range(16)).hex() == "06cc411be545e928d6a1e9c9d0c7a194"
+    assert root_hash("model", None) != root_hash("other", None)
