@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Measures every figure in docs/performance.md, one after another on one GPU.
+# Usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]    Run from the repository root.
+# Needs an otherwise idle 80 GB card (for the float32 reference), 64 GB of RAM and 30 GB in TMPDIR.
+set -euo pipefail
+out=${1:?usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]}
+tokenizer=${2:-HuggingFaceTB/SmolLM2-135M-Instruct}
+card=(--vram 15.5GiB --kv-tokens 4096)
+mkdir -p "$out"
+
+bench() { python -m headrace bench --synthetic "${card[@]}" --output "$out/$1.json" "${@:2}"; }
+
+bench 14b qwen2.5-14b --streams 1 --streams 32
+python -m benchmarks.accelerate_baseline qwen2.5-14b | tee "$out/14b-accelerate.json"
+
+bench 7b qwen2.5-7b --dtype float16
+for layers in 20 24 26; do
+  bench "7b-$layers-layers" qwen2.5-7b --dtype float16 --resident-layers "$layers" --streams 1 --prefill-tokens 0
+done
+
+checkpoint=$(mktemp -d)
+trap 'rm -r "$checkpoint"' EXIT
+python -m benchmarks.write_checkpoint qwen2.5-14b "$checkpoint"
+python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" "${card[@]}" | tee "$out/14b-http.json"
+
+python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"
