@@ -1,64 +1,86 @@
 """A private Ray instance that stays on loopback and leaves no process behind.
 
 Left alone, Ray binds the machine's own address and asks cloud metadata services who hosts it. Preventing
-that takes two patches to its private code. Both are here, and tests/deployments/test_serve.py guards them.
+that takes patches to its private code. All are here, and tests/deployments/test_serve.py guards them.
 Ray is imported only inside functions, because it reads its environment on import.
 """
 
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 from typing import Any
 from unittest.mock import patch
 
 import psutil
 
-from engine.core.sizes import MiB
+from engine.core.errors import HeadraceError
+from engine.core.sizes import GiB, MiB
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",  # a third of the CPU time per streamed token
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(GiB),  # a whole reply with logprobs can pass 4 MiB
+    "RAY_SERVE_SLOW_STARTUP_WARNING_S": "3600",  # loading takes minutes, and shows its own progress
+    "no_grpc_proxy": "127.0.0.1,localhost",  # an http_proxy is for the hub alone
 }
 # Ray's default is 30% of RAM, which pinned weights need more.
 _OBJECT_STORE_BYTES = 128 * MiB
 _EXIT_TIMEOUT_S = 5
+# Ray's socket paths add some 70 characters to this folder's, and may have 107 in all.
+_LONGEST_TEMP_PATH = 32
 
 
 @contextmanager
-def local_ray(gpus: int) -> Iterator[None]:
+def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
+    """Yields a function that raises if Ray has died."""
     assert "ray" not in sys.modules, "Ray has already read its environment"
     os.environ.update(_ENVIRONMENT)
     os.environ.setdefault(
         "PYTHONWARNINGS", "ignore:This API is deprecated"
     )  # Serve warns about its own calls
+    if len(gettempdir()) > _LONGEST_TEMP_PATH:
+        os.environ.setdefault("RAY_TMPDIR", "/tmp")
     import ray
     from ray._private.node import Node
+    from ray.job_config import JobConfig
 
-    # Workers import from the driver's working directory first, where a user's engine.py would shadow ours.
-    with TemporaryDirectory(prefix="headrace-") as empty:
-        try:
+    try:
+        with (
             # The dashboard's head process is what queries the metadata services, even when it is turned off.
-            with chdir(empty), patch.object(Node, "start_api_server"):
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    num_cpus=1,
-                    num_gpus=gpus,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    logging_level=logging.ERROR,
-                )
-            yield
+            patch.object(Node, "start_api_server"),
+            # Or workers would import from the working directory, where a user's engine.py would hide ours.
+            patch.object(JobConfig, "_runtime_env_has_working_dir", return_value=True),
+        ):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=1,
+                num_gpus=gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+            )
+        yield _check_alive
+    finally:
+        descendants = psutil.Process().children(recursive=True)
+        try:
+            ray.shutdown()
         finally:
-            descendants = psutil.Process().children(recursive=True)
-            try:
-                ray.shutdown()
-            finally:
-                _end(descendants + psutil.Process().children(recursive=True))
+            _end(descendants + psutil.Process().children(recursive=True))
+
+
+def _check_alive() -> None:
+    missing = {"gcs_server", "raylet"}
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if child.status() != psutil.STATUS_ZOMBIE:
+                missing.discard(child.name())
+    if missing:
+        raise HeadraceError(f"Ray's {min(missing)} process has died, so the server has stopped.")
 
 
 def _end(processes: list[psutil.Process]) -> None:

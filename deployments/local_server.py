@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,11 +15,14 @@ from deployments.config import ServeConfig
 from deployments.local_ray import local_ray
 from engine.core.errors import HeadraceError
 from engine.core.plan import Plan
+from engine.core.sizes import MiB
 from engine.device.discovery import find_device
+from engine.planning.host_memory import check_host_memory, usable_host_memory
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.files import anchored
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Ray's processes, the ingress, and the replica's Python before it loads a weight.
+_CPU_SERVER_BYTES, _GPU_SERVER_BYTES = 768 * MiB, 1536 * MiB
 
 
 def check_address(host: str, port: int) -> int:
@@ -35,8 +38,11 @@ def check_address(host: str, port: int) -> int:
 
 
 @contextmanager
-def serving(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[None]:
-    """The server answers for as long as the block runs."""
+def serving(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[Callable[[], None]]:
+    """The server answers while the block runs. Yields a function that raises once it no longer can."""
+    check_host_memory(
+        plan, *usable_host_memory(), _CPU_SERVER_BYTES if plan.hardware.is_cpu else _GPU_SERVER_BYTES
+    )
     # Download and check everything here, where progress bars and errors reach the user directly.
     Codec(config.tokenizer or config.model)
     if not config.synthetic:
@@ -48,27 +54,21 @@ def serving(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[N
     if where.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[where.index] if visible else str(where.index)
-    for_workers = {
-        "device": where.type,
-        "model": anchored(config.model),
-        "tokenizer": anchored(config.tokenizer or config.model),
-        "served_model_name": config.served_model_name or config.model,
-    }
-    with local_ray(gpus=int(where.type == "cuda")):
+    with local_ray(gpus=int(where.type == "cuda")) as check_alive:
         interrupt_on_stop_signals()  # Ray has replaced a handler
-        _deploy(config.model_copy(update=for_workers), plan, host, port)
-        yield
+        _deploy(config.model_copy(update={"device": where.type}), plan, host, port)
+        yield check_alive
 
 
 def interrupt_on_stop_signals() -> None:
     """The first signal raises KeyboardInterrupt. Later ones are ignored, so that the clean-up finishes."""
 
     def interrupt(*_: object) -> None:
-        for each in STOP_SIGNALS:
+        for each in _STOP_SIGNALS:
             signal.signal(each, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    for each in STOP_SIGNALS:
+    for each in _STOP_SIGNALS:
         if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # respect nohup
             signal.signal(each, interrupt)
 

@@ -1,10 +1,14 @@
 """Generation inside the caller's own process, with no Ray and no server."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Self, cast
 
 from cluster.text.codec import Codec
+from cluster.text.messages import Conversation
+from cluster.text.prompts import Prompter
 from cluster.text.reply import Reply
 from engine.core.errors import HeadraceError, InvalidRequest
 from engine.core.events import FinishReason, Token
@@ -14,7 +18,7 @@ from engine.engine import Engine
 from engine.startup import load_engine, plan_here
 
 Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -38,27 +42,29 @@ class LLM:
     def __init__(self, model: str, *, tokenizer: str | None = None, **settings: Any) -> None:
         checked = EngineSettings(model=str(model), **settings)
         self.plan = plan_here(checked)
-        self._codec = Codec(tokenizer or checked.model)
+        codec = Codec(str(tokenizer or model))
         self._engine: Engine | None = load_engine(checked, self.plan)
+        self._prompter = Prompter(codec, self._engine.limits)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling: Sampling = None) -> list[Completion]:
         """Continue one prompt or a batch. `sampling` is for all, or a list with one for each."""
-        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        batch = cast(Sequence[Prompt], [prompts] if single else prompts)
-        ids = [self._codec.encode(each) if isinstance(each, str) else list(each) for each in batch]
-        return self._run(ids, sampling, continues_prompt=True)
+        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        batch = [_plain(each) for each in ([prompts] if single else prompts)]
+        return self._run(map(self._prompter.complete, batch, _one_each(sampling, len(batch))))
 
     def chat(
         self,
-        conversations: Conversation | Sequence[Conversation],
+        conversations: Messages | Sequence[Messages],
         sampling: Sampling = None,
-        **variables: Any,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[Completion]:
-        """Answer one list of messages or several. Other keywords go to the chat template."""
+        """Answer one list of messages or a batch of them."""
         single = len(conversations) > 0 and isinstance(conversations[0], Mapping)
-        batch = cast(Sequence[Conversation], [conversations] if single else conversations)
-        ids = [self._codec.encode_chat(each, variables) for each in batch]
-        return self._run(ids, sampling, continues_prompt=False)
+        batch = [
+            Conversation.check({"messages": messages, "chat_template_kwargs": chat_template_kwargs})
+            for messages in ([conversations] if single else conversations)
+        ]
+        return self._run(map(self._prompter.chat, batch, _one_each(sampling, len(batch))))
 
     def close(self) -> None:
         """Free the model's memory."""
@@ -72,21 +78,14 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[list[int]], sampling: Sampling, continues_prompt: bool) -> list[Completion]:
+    def _run(self, batch: Iterable[Reply]) -> list[Completion]:
         engine = self._engine
         if engine is None:
             raise HeadraceError("This LLM is closed.")
-        if not isinstance(sampling, Sequence):
-            sampling = [sampling or SamplingParams()] * len(prompts)
-        if len(sampling) != len(prompts):
-            raise InvalidRequest("sampling", f"has {len(sampling)} entries for {len(prompts)} prompts")
-
-        replies: dict[str, Reply] = {}
+        replies = {reply.request.id: reply for reply in batch}
         try:
-            for request in map(self._codec.request, prompts, sampling):
-                engine.limits.check(request)
-                replies[request.id] = Reply(self._codec, request, continues_prompt)
-                engine.add(request)
+            for reply in replies.values():
+                engine.add(reply.request)
             while engine.has_work:
                 for update in engine.step().updates:
                     if replies[update.request_id].advance(update).finish:
@@ -100,3 +99,20 @@ class LLM:
             )
             for r in replies.values()
         ]
+
+
+def _plain(prompt: Any) -> str | list[int]:
+    """Ids may also come as a NumPy array."""
+    try:
+        return prompt if isinstance(prompt, str) else list(map(operator.index, prompt))
+    except TypeError:
+        raise InvalidRequest("prompt", f"must be text or token ids, not {prompt!r:.40}") from None
+
+
+def _one_each(sampling: Sampling, count: int) -> Sequence[SamplingParams]:
+    each = sampling if isinstance(sampling, Sequence) else [sampling or SamplingParams()] * count
+    if len(each) != count or not all(isinstance(params, SamplingParams) for params in each):
+        raise InvalidRequest(
+            "sampling", f"must be one SamplingParams, or one for each of the {count} prompts"
+        )
+    return each

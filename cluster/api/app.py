@@ -16,7 +16,7 @@ from cluster.api.schemas import Body, ChatBody, CompletionBody
 from cluster.backend import Backend
 from cluster.metrics import render_metrics
 from cluster.text.codec import Codec
-from cluster.text.reply import Reply
+from cluster.text.prompts import Prompter
 from engine.core.errors import GenerationError, HeadraceError, InvalidRequest
 from engine.core.events import Stats
 from engine.core.request import Limits
@@ -32,7 +32,7 @@ def build_api(model: str, codec: Codec, limits: Limits, backend: Backend) -> Fas
     """`model` is the name that clients ask for."""
     # FastAPI's documentation pages load scripts from other hosts, and its telemetry would export by itself.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "auto_configure": False})
-    started = int(time())
+    started, prompter = int(time()), Prompter(codec, limits)
     for kind in (HeadraceError, HTTPException):
         app.add_exception_handler(kind, lambda request, error: error_response(error))
 
@@ -51,23 +51,6 @@ def build_api(model: str, codec: Codec, limits: Limits, backend: Backend) -> Fas
         check_model(body.model)
         return body
 
-    def chat_replies(body: ChatBody) -> list[Reply]:
-        sampling = body.sampling()
-        prompt = codec.encode_chat([each.for_template() for each in body.messages], body.chat_template_kwargs)
-        request = codec.request(prompt, sampling, body.cache_salt)
-        limits.check(request, "messages")
-        return [Reply(codec, request, continues_prompt=False)]
-
-    def completion_replies(body: CompletionBody) -> list[Reply]:
-        sampling, replies = body.sampling(), []
-        for prompt in body.prompt:
-            request = codec.request(
-                codec.encode(prompt) if isinstance(prompt, str) else prompt, sampling, body.cache_salt
-            )
-            limits.check(request)
-            replies.append(Reply(codec, request, continues_prompt=True))
-        return replies
-
     async def engine_stats() -> Stats:
         try:
             return await asyncio.wait_for(backend.stats(), _STATS_TIMEOUT_S)
@@ -77,13 +60,16 @@ def build_api(model: str, codec: Codec, limits: Limits, backend: Backend) -> Fas
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read(request, ChatBody)
-        replies = await asyncio.to_thread(chat_replies, body)
-        return GeneratedResponse(backend, model, body, ChatFormat(codec), replies)
+        reply = await asyncio.to_thread(prompter.chat, body, body.sampling(), body.cache_salt)
+        return GeneratedResponse(backend, model, body, ChatFormat(codec), [reply])
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read(request, CompletionBody)
-        replies = await asyncio.to_thread(completion_replies, body)
+        sampling = body.sampling()
+        replies = await asyncio.to_thread(
+            lambda: [prompter.complete(prompt, sampling, body.cache_salt) for prompt in body.prompt]
+        )
         return GeneratedResponse(backend, model, body, CompletionFormat(codec), replies)
 
     @app.get("/v1/models")

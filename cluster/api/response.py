@@ -16,6 +16,9 @@ from cluster.backend import Backend
 from cluster.text.reply import Delta, Reply
 from engine.core.errors import HeadraceError
 
+# A batch of thousands of prompts must not fill the queue ahead of everyone else.
+_PROMPTS_AT_ONCE = 128
+
 
 class GeneratedResponse(Response):
     """Generation runs only while the client is connected, even if nothing has been sent to it yet."""
@@ -82,10 +85,11 @@ class GeneratedResponse(Response):
     async def _deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
         """Every reply's deltas as they come, each with its reply's index."""
         queue: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
+        turns = asyncio.Semaphore(_PROMPTS_AT_ONCE)
 
         async def follow(index: int, reply: Reply) -> None:
             try:
-                async with aclosing(self._backend.generate(reply.request)) as updates:
+                async with turns, aclosing(self._backend.generate(reply.request)) as updates:
                     while reply.finish is None:
                         queue.put_nowait((index, reply.advance(await anext(updates))))
             except Exception as error:

@@ -1,15 +1,16 @@
 """Request bodies. Types are checked here, and ranges by SamplingParams.
 
-Null means absent. Unknown fields are ignored, as clients expect, but a field that asks for something
-Headrace does not do is refused.
+Unknown fields are ignored, as clients expect. A field that asks for what Headrace does not do is refused.
 """
 
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
+from cluster.text.messages import Conversation
+from cluster.validation import Checked
 from engine.core.errors import InvalidRequest
 from engine.core.request import MAX_TOP_LOGPROBS, SamplingParams
 
@@ -48,31 +49,11 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(each) is int for each in value)
 
 
-def _text(content: Any) -> Any:
-    """A message's content as one string."""
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(f'parts must be {{"type": "text", "text": ...}}, and one has type {kind!r:.40}')
-    return "\n".join(part["text"] for part in content)
-
-
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-
-class StreamOptions(_Object):
+class StreamOptions(Checked):
     include_usage: bool = False
 
 
-class Body(_Object):
+class Body(Checked):
     """What both routes take."""
 
     model: str | None = None
@@ -91,7 +72,7 @@ class Body(_Object):
     repetition_penalty: float | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[str, float] = {}
+    logit_bias: dict[str, float] = Field(default_factory=dict)
     stop: Annotated[list[Annotated[str, Field(max_length=1024)]], BeforeValidator(_listed)] = Field(
         [], max_length=64
     )
@@ -108,12 +89,7 @@ class Body(_Object):
         for name, harmless in _UNSUPPORTED.items():
             if data.get(name) is not None and data[name] not in harmless:
                 raise InvalidRequest(name, "is not supported", code="unsupported_parameter")
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            first = error.errors()[0]
-            path = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.40}" for key in first["loc"])
-            raise InvalidRequest(path[1:], first["msg"].removeprefix("Value error, ")) from None
+        return cls.check(data)
 
     def _sampling(self, **settled: Any) -> SamplingParams:
         given = {each.name: getattr(self, each.name) for each in fields(SamplingParams)} | settled
@@ -133,28 +109,10 @@ class CompletionBody(Body):
         return self._sampling()
 
 
-class Message(_Object):
-    model_config = ConfigDict(extra="allow")  # templates may read other keys, such as `name`
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text)] = ""
-
-    @model_validator(mode="after")
-    def _needs_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump() | {"role": "system" if self.role == "developer" else self.role}
-
-
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+class ChatBody(Body, Conversation):
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    chat_template_kwargs: dict[str, Any] = {}
 
     def sampling(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:

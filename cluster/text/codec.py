@@ -1,19 +1,17 @@
 """A model's tokenizer, chat template and end-of-sequence ids."""
 
 import re
-import secrets
-from collections.abc import Mapping, Sequence
 from inspect import signature
+from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from cluster.text.messages import Conversation
 from engine.core.errors import InvalidRequest, ModelError
-from engine.core.request import Request, SamplingParams
-from engine.weights.files import anchored, fetch, read_json
+from engine.weights.files import fetch, read_json
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -22,7 +20,9 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 class Codec:
     def __init__(self, model: str) -> None:
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(anchored(model), trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                str(Path(model).expanduser()), trust_remote_code=False
+            )
             self.backend: Tokenizer = self._tokenizer.backend_tokenizer
         except Exception as error:  # transformers raises many kinds for missing or unfit files
             raise ModelError(f"Cannot load the tokenizer of {model}: {error}") from error
@@ -43,7 +43,9 @@ class Codec:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
+    def render_chat(self, conversation: Conversation) -> str:
+        """The prompt's text, in which the template has written any BOS itself."""
+        variables = conversation.chat_template_kwargs
         if self._tokenizer.chat_template is None:
             raise InvalidRequest(
                 "messages", "this model has no chat template; send it a plain prompt instead"
@@ -51,18 +53,12 @@ class Codec:
         if reserved := sorted(variables.keys() & self._reserved_variables):
             raise InvalidRequest("chat_template_kwargs", f"{reserved[0]} is not a variable of the template")
         try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False, **variables
+            text: str = self._tokenizer.apply_chat_template(
+                conversation.for_template(), add_generation_prompt=True, tokenize=False, **variables
             )
         except Exception as error:  # a template may raise anything
             raise InvalidRequest("messages", f"the model's chat template refused them: {error}") from error
-        return self.encode(text, special=False)  # the template writes its own BOS
-
-    def request(self, prompt: list[int], sampling: SamplingParams, cache_salt: str | None = None) -> Request:
-        """Settle what the engine leaves to its caller: the seed, and the ids that end the reply."""
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.eos_ids)
-        return Request(uuid4().hex, prompt, sampling, seed, stop_ids, cache_salt)
+        return text
 
     def token_bytes(self, token: int) -> bytes:
         """One token's own bytes, which need not be valid UTF-8. Ids that pad the vocabulary have none."""

@@ -32,6 +32,7 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
             vram_bytes_per_s=probe.vram_bytes_per_s(device, plan.budget_bytes),
         )
         device.release()
+        peaks.host_bytes = 0  # the probe's buffers are not the engine's
         began_s = perf_counter()
         engine = load_engine(settings, plan)
         load_s = perf_counter() - began_s

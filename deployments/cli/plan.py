@@ -75,6 +75,6 @@ def _bytes_per_s(text: str) -> float:
         rate = parse_size(size + "GB" if size[-1:].isdigit() else size)
     except ValueError:
         rate = 0
-    if rate == 0:
+    if rate == 0 or size.endswith(("Gb", "Mb")):  # which would be bits
         raise BadParameter(f"{text!r} is not a speed; write it like 14.7GB/s", param_hint="--link-speed")
     return rate

@@ -1,6 +1,6 @@
 """`headrace serve`"""
 
-import signal
+import time
 from contextlib import suppress
 from typing import Annotated
 
@@ -43,7 +43,7 @@ def serve(
         raise BadParameter(f"{model} is a built-in shape, which needs one", param_hint="--tokenizer")
     print_plan(summarise(plan))
     interrupt_on_stop_signals()
-    with suppress(KeyboardInterrupt), serving(config, plan, host, port):
+    with suppress(KeyboardInterrupt), serving(config, plan, host, port) as check_alive:
         address = f"[{host}]" if ":" in host else host
         weights = " with synthetic weights" if synthetic else ""
         name = served_model_name or model
@@ -51,4 +51,5 @@ def serve(
             f"\nServing {name}{weights} at http://{address}:{port}/v1", style="bold", soft_wrap=True
         )
         while True:
-            signal.pause()
+            time.sleep(1)
+            check_alive()

@@ -103,8 +103,10 @@ class Plan:
     step_tokens: int
     """The most tokens in one pass, and so the longest prefill chunk."""
     max_sequences: int
-    graph_batches: tuple[int, ...]
-    """The decode batch sizes to capture, ascending."""
+    decode_batches: tuple[int, ...]
+    """Sizes that a pass of only decodes is padded to, with or without graphs, so that both round alike."""
+    graphs: bool
+    """Whether those passes are captured."""
     notes: tuple[str, ...] = ()
     """What a user should know before relying on this plan."""
 

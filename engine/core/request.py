@@ -56,6 +56,11 @@ class SamplingParams:
             value = getattr(self, name)
             if value is not None or name not in _OPTIONAL:
                 _check_number(name, value, *limits)
+        for name, kind in (("logit_bias", Mapping), ("stop", Sequence), ("stop_token_ids", Sequence)):
+            if not isinstance(getattr(self, name), kind):
+                raise InvalidRequest(
+                    name, f"must be a {kind.__name__.lower()}, not {getattr(self, name)!r:.40}"
+                )
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, float, -100, 100)
         if not all(isinstance(text, str) and text for text in self.stop_strings):
@@ -84,17 +89,19 @@ class Limits:
     max_model_len: int
     vocabulary: int
 
+    def overflow(self, prompt_field: str, length: str) -> InvalidRequest:
+        problem = (
+            f"this model's maximum context length is {self.max_model_len} tokens, and a prompt of "
+            f"{length} tokens leaves no room for a reply"
+        )
+        return InvalidRequest(prompt_field, problem, code="context_length_exceeded")
+
     def check(self, request: Request, prompt_field: str = "prompt") -> None:
         length = len(request.prompt)
         if length == 0:
             raise InvalidRequest(prompt_field, "must hold at least one token")
         if length >= self.max_model_len:
-            raise InvalidRequest(
-                prompt_field,
-                f"this model's maximum context length is {self.max_model_len} tokens, and a prompt of "
-                f"{length} tokens leaves no room for a reply",
-                code="context_length_exceeded",
-            )
+            raise self.overflow(prompt_field, str(length))
         for name, ids in (
             (prompt_field, request.prompt),
             ("logit_bias", request.sampling.logit_bias),

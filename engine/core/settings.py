@@ -5,11 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from engine.core.sizes import DType, parse_size
+from engine.core.sizes import DType, KiB, parse_size
 
 
 def _size(value: object) -> object:
-    return parse_size(value) if isinstance(value, str) else value
+    nbytes = parse_size(value) if isinstance(value, str) else value
+    if isinstance(nbytes, int | float) and nbytes < KiB:
+        raise ValueError(f"{value} is read as bytes; give a unit, as in 15.5GiB")
+    return nbytes
 
 
 def _device(name: str) -> str:
@@ -24,7 +27,7 @@ class EngineSettings(BaseModel):
     model: str = Field(min_length=1)
     device: Annotated[str, AfterValidator(_device)] = "auto"
     dtype: Literal["auto", DType] = "auto"
-    vram: Annotated[int | None, BeforeValidator(_size)] = Field(default=None, gt=0)
+    vram: Annotated[int | None, BeforeValidator(_size)] = None
     max_model_len: int | None = Field(default=None, ge=2)
     kv_tokens: int | None = Field(default=None, ge=2)
     resident_layers: int | None = Field(default=None, ge=0)

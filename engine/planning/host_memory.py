@@ -45,9 +45,10 @@ def usable_host_memory(root: Path = Path("/")) -> tuple[int, str]:
     return min(bounds)
 
 
-def check_host_memory(plan: Plan, usable_bytes: int, bound: str) -> None:
-    needed_bytes = plan.host_bytes + _PROCESS_BYTES
-    advice = "Keep more weights on the GPU with a larger --vram or a smaller --kv-tokens"
+def check_host_memory(plan: Plan, usable_bytes: int, bound: str, other_bytes: int = 0) -> None:
+    """`other_bytes` is for processes that have yet to start."""
+    needed_bytes = plan.host_bytes + _PROCESS_BYTES + other_bytes
+    advice = "Keep more weights on the GPU (raise --vram or any --resident-layers, or lower --kv-tokens)"
     if plan.hardware.is_cpu:
         needed_bytes += plan.memory.total_bytes
         advice = "On the CPU the device pool is RAM too: lower --kv-tokens or use a 16-bit --dtype"

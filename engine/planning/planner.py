@@ -7,7 +7,7 @@ from engine.core.errors import PlanError
 from engine.core.hardware import Hardware
 from engine.core.plan import BLOCK_TOKENS, Buffer, MemoryMap, Plan, Tile, blocks_for
 from engine.core.settings import EngineSettings
-from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, GiB, format_size, round_up
+from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, GiB, MiB, format_size, round_up
 from engine.core.spec import HEAD, ModelSpec
 from engine.planning import footprint
 from engine.planning.cost import matrix_time_s
@@ -15,7 +15,7 @@ from engine.planning.placement import TILE_BYTES, cut_tiles, lay_out_host, strea
 
 RING_SLOTS = 4
 _MAX_SEQUENCES = 128
-_GRAPH_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+_DECODE_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 # A link this slow hides the launch of a layer's kernels several times over, so graphs would only take VRAM.
 _LAUNCHES_HIDDEN_S_PER_LAYER = 0.003
 _STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -45,6 +45,8 @@ def make_plan(
     if settings.resident_layers is not None:
         tiles = stream_layers(tiles, len(spec.layers), len(spec.layers) - settings.resident_layers)
     plan = planner.unbounded(tiles) if budget_bytes is None else planner.within(budget_bytes, tiles)
+    if not _fits(plan):
+        raise planner.refusal(plan, tiles)
     return replace(plan, notes=_notes(plan))
 
 
@@ -71,6 +73,7 @@ class _Planner:
         )
 
     def within(self, budget_bytes: int, tiles: tuple[Tile, ...]) -> Plan:
+        """The best plan that fits, or else the smallest."""
         least_tokens = min(_LEAST_KV_TOKENS, budget_bytes // 4 // self.kv_bytes_per_token)
         plan = self._build(tiles, self._kv_blocks(least_tokens))
         over_bytes = plan.memory.total_bytes - budget_bytes
@@ -85,8 +88,8 @@ class _Planner:
         for tokens in (max(least_tokens, roomy_tokens), least_tokens, least_tokens // 4):
             plan = self._stream_until_it_fits(tiles, self._kv_blocks(tokens))
             if _fits(plan):
-                return plan
-        raise PlanError(self._refusal(plan))
+                break
+        return plan
 
     def _kv_blocks(self, default_tokens: int) -> int:
         useful_tokens = min(default_tokens, _MAX_SEQUENCES * self.context)
@@ -114,9 +117,10 @@ class _Planner:
         sequences = min(_MAX_SEQUENCES, kv_blocks, step_tokens)
         if self.budget_bytes is not None:
             sequences = min(sequences, max(self.budget_bytes // 32 // (4 * spec.vocabulary), 1))
+        sequences = 1 << (sequences.bit_length() - 1)  # so that any batch has room for its padding
         buffers = footprint.step_buffers(spec, dtype, step_tokens, sequences, context)
-        captures = self.hardware.fused and link_s < len(spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
-        graph_batches = tuple(size for size in _GRAPH_BATCHES if captures and size <= sequences)
+        decode_batches = tuple(size for size in _DECODE_BATCHES if self.hardware.fused and size <= sequences)
+        graphs = self.hardware.fused and link_s < len(spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
 
         slot_bytes = max((_aligned(tile) for tile in tiles if tile.streamed), default=0)
         memory = MemoryMap(
@@ -127,7 +131,7 @@ class _Planner:
             activation_bytes=sum(buffer.nbytes for name, buffer in buffers.items() if name != "logits"),
             logit_bytes=buffers["logits"].nbytes,
             scratch_bytes=footprint.scratch_bytes(spec, self.hardware, dtype, tiles, step_tokens, context),
-            runtime_bytes=footprint.runtime_bytes(self.hardware, tiles, len(graph_batches)),
+            runtime_bytes=footprint.runtime_bytes(self.hardware, tiles, graphs * len(decode_batches)),
         )
         return Plan(
             spec=spec,
@@ -143,7 +147,8 @@ class _Planner:
             max_model_len=context,
             step_tokens=step_tokens,
             max_sequences=sequences,
-            graph_batches=graph_batches,
+            decode_batches=decode_batches,
+            graphs=graphs,
         )
 
     def _step_tokens(self, tiles: tuple[Tile, ...], link_s: float, kv_tokens: int) -> int:
@@ -159,8 +164,12 @@ class _Planner:
             most = min(most, 64 * self.budget_bytes / 32 / token_bytes)
         return min(max((n for n in _STEP_TOKENS if n <= most), default=_STEP_TOKENS[0]), kv_tokens)
 
-    def _refusal(self, plan: Plan) -> str:
-        memory, settings = plan.memory, self.settings
+    def refusal(self, plan: Plan, tiles: tuple[Tile, ...]) -> PlanError:
+        settings, budget_bytes = self.settings, plan.budget_bytes
+        while not _fits(plan):  # defaults grow with the budget, so search for one that is really enough
+            enough_bytes = round_up(plan.memory.total_bytes, MiB)
+            plan = replace(self, budget_bytes=enough_bytes).within(enough_bytes, tiles)
+        memory = plan.memory
         other_bytes = memory.total_bytes - memory.kv_bytes - memory.resident_bytes
         given = {
             "--resident-layers": settings.resident_layers,
@@ -168,12 +177,12 @@ class _Planner:
             "--max-model-len": settings.max_model_len,
         }
         lower = " or ".join(flag for flag, value in given.items() if value)
-        return (
+        return PlanError(
             f"{self.spec.name} needs {format_size(memory.total_bytes)} of VRAM and the budget is "
-            f"{format_size(plan.budget_bytes)}: {format_size(memory.resident_bytes)} of resident weights, "
+            f"{format_size(budget_bytes)}: {format_size(memory.resident_bytes)} of resident weights, "
             f"{format_size(memory.kv_bytes)} for {plan.kv_tokens} tokens of KV, and "
             f"{format_size(other_bytes)} for the ring, activations and runtime. "
-            f"Raise --vram{f', or lower {lower}' if lower else ''}."
+            f"Raise --vram to {plan.budget_bytes // MiB}MiB{f', or lower {lower}' if lower else ''}."
         )
 
 

@@ -35,8 +35,8 @@ class StepInputs:
             *(block_tables, decodes, longest),
         )
 
-    def upload(self, chunks: Sequence[Chunk], padding: int = 0) -> None:
-        """`padding` adds chunks of one token that touch no KV, to fill a captured batch size."""
+    def upload(self, chunks: Sequence[Chunk], padding: int) -> None:
+        """`padding` adds chunks of one token that touch no KV, to fill one of the plan's batch sizes."""
         tokens, positions, slots, last_rows, counts, lengths, table_starts, block_tables = self._host_fields
         row = table_end = 0
         for index, chunk in enumerate(chunks):

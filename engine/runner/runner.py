@@ -60,13 +60,15 @@ class Runner:
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         counts = [len(chunk.tokens) for chunk in chunks]
         decodes = counts.count(1)
-        size = min((size for size in self._replays if size >= decodes), default=None)
-        if size is not None and decodes == len(chunks):
-            self._inputs.upload(chunks, padding=size - decodes)
-            self._replays[size]()
+        padding = 0
+        if decodes == len(chunks):
+            padding = next((size - decodes for size in self._plan.decode_batches if size >= decodes), 0)
+        self._inputs.upload(chunks, padding)
+        if decodes == len(chunks) and decodes + padding in self._replays:
+            self._replays[decodes + padding]()
         else:
-            self._inputs.upload(chunks)
-            self._decoder.forward(self._inputs.batch(sum(counts), len(chunks), decodes, max(counts)))
+            sizes = (sum(counts) + padding, len(chunks) + padding, decodes + padding)
+            self._decoder.forward(self._inputs.batch(*sizes, max(counts)))
         return self._logits[: len(chunks)]
 
     def _warm_up(self) -> None:
@@ -81,10 +83,10 @@ class Runner:
 
         everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
         self.run(Step([chunk(min(plan.step_tokens, plan.max_model_len), everything)]))
-        self.run(Step([chunk(2, SamplingParams())]))
-        self.run(Step([chunk(1, SamplingParams())]))
-        for size in reversed(plan.graph_batches):
-            self.run(Step([chunk(1, everything)] * size))
+        for size in plan.decode_batches if plan.graphs else plan.decode_batches[:2]:
+            self.run(Step([chunk(1, SamplingParams())] * size))
+            if not plan.graphs:
+                continue
             with self._device.active():
                 forward = partial(self._decoder.forward, self._inputs.batch(size, size, size, 1))
                 self._replays[size] = self._device.capture(forward)

@@ -15,6 +15,8 @@ def fetch(model: str, name: str) -> Path | None:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
+    if folder.exists():
+        raise ModelError(f"{model} is a file; name the folder that holds the model.")
     try:
         return Path(hf_hub_download(model, name))
     except EntryNotFoundError:
@@ -33,12 +35,6 @@ def require(model: str, name: str) -> Path:
         unreachable = "" if Path(model).expanduser().is_dir() else ", or the hub is out of reach"
         raise ModelError(f"{model} lacks the file {name}{unreachable}.")
     return path
-
-
-def anchored(model: str) -> str:
-    """The same model, named so that it can be found from any working directory."""
-    folder = Path(model).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else model
 
 
 def read_json(path: Path) -> dict[str, Any]:

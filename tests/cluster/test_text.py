@@ -11,11 +11,14 @@ from transformers import AutoTokenizer
 
 from cluster.text.codec import Codec
 from cluster.text.detokenizer import Detokenizer
-from cluster.text.reply import Reply
+from cluster.text.messages import Conversation
+from cluster.text.prompts import Prompter
 from cluster.text.stops import StopScanner
 from engine.core.errors import InvalidRequest, ModelError
 from engine.core.events import Token, Update
-from engine.core.request import SamplingParams
+from engine.core.request import Limits, SamplingParams
+
+LIMITS = Limits(max_model_len=40_000, vocabulary=49152)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +87,7 @@ def test_stop_strings_cut_at_the_same_place_however_the_text_is_split(pieces, st
     [("green bl", ["red", " ", ""], "stop"), ("green bx", ["red", " ", "green blue", " sky"], "length")],
 )
 def test_text_that_may_start_a_stop_string_is_held_then_dropped_or_released(codec, stop, texts, finish):
-    reply = Reply(codec, codec.request([1], SamplingParams(stop=stop)), continues_prompt=False)
+    reply = Prompter(codec, LIMITS).complete([1], SamplingParams(stop=stop))
     tokens, sent = codec.encode("red green blue sky"), []
     while reply.finish is None:
         token = Token(tokens.pop(0))
@@ -101,7 +104,7 @@ def test_a_template_that_writes_bos_gets_no_second_one(tiny_chat, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     codec, messages = Codec(str(tmp_path)), [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
     assert codec.encode("Hi")[0] == 1
-    ids = codec.encode_chat(messages, {})
+    ids = Prompter(codec, LIMITS).chat(Conversation(messages=messages), SamplingParams()).request.prompt
     assert ids == tokenizer.apply_chat_template(messages, return_dict=False) and ids.count(1) == 1
     assert tokenizer.decode(ids).endswith("{{ 1 + 1 }}")
 
@@ -109,9 +112,21 @@ def test_a_template_that_writes_bos_gets_no_second_one(tiny_chat, tmp_path):
 def test_every_configured_eos_id_stops_unless_ignored(tiny_chat, tmp_path):
     shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 77]}))
-    codec = Codec(str(tmp_path))
-    assert codec.request([1], SamplingParams()).stop_ids == {2, 77}
-    assert codec.request([1], SamplingParams(ignore_eos=True, stop_token_ids=[5])).stop_ids == {5}
+    complete = Prompter(Codec(str(tmp_path)), LIMITS).complete
+    assert complete([1], SamplingParams()).request.stop_ids == {2, 77}
+    assert complete([1], SamplingParams(ignore_eos=True, stop_token_ids=[5])).request.stop_ids == {5}
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_it_and_a_long_one_is_exact(codec, monkeypatch):
+    complete, long = Prompter(codec, LIMITS).complete, " headrace" * 19_000
+    assert complete(long, SamplingParams()).request.prompt == codec.encode(long)
+    encode, lengths = codec.encode, []
+    monkeypatch.setattr(
+        codec, "encode", lambda text, special: lengths.append(len(text)) or encode(text, special)
+    )
+    with pytest.raises(InvalidRequest, match=r"maximum context length is 40000 .* about 15000000 tokens"):
+        complete("1 2 3 4 5 " * 1_500_000, SamplingParams())
+    assert sum(lengths) < 200_000
 
 
 def test_a_missing_tokenizer_or_template_is_named(tiny, tiny_chat, tmp_path):
@@ -119,4 +134,4 @@ def test_a_missing_tokenizer_or_template_is_named(tiny, tiny_chat, tmp_path):
         Codec(str(tiny))
     shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.jinja"))
     with pytest.raises(InvalidRequest, match="no chat template"):
-        Codec(str(tmp_path)).encode_chat([{"role": "user", "content": "Hi"}], {})
+        Codec(str(tmp_path)).render_chat(Conversation(messages=[{"role": "user", "content": "Hi"}]))

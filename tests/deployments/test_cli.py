@@ -53,6 +53,9 @@ def test_plans_flags_reach_the_cost_model(headrace):
     ("arguments", "cause"),
     [
         (["plan", "qwen2.5-7b", "--vram", "lots"], "--vram"),
+        (["plan", "qwen2.5-7b", "--vram", "15.5"], "give a unit"),
+        (["plan", "qwen2.5-7b", "--link-speed", "128Gb/s"], "--link-speed"),
+        (["plan", __file__], "is a file"),
         (["plan", "qwen2.5-7b", "--dtype", "int4"], "--dtype"),
         (["plan", "qwen2.5-7b", "--kv-tokens", "0"], "--kv-tokens"),
         (["plan", "qwen2.5-7b", "--gpu", "voodoo"], "rtx-5060-ti"),

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy
 import pytest
 from pydantic import ValidationError
 
@@ -48,6 +49,18 @@ def test_one_bad_prompt_refuses_the_batch_and_leaves_nothing_queued(tiny_chat):
     with pytest.raises(HeadraceError, match="prompt"):
         llm.generate(["fine", [10**9]], GREEDY)
     assert len(llm.generate("fine", GREEDY)[0].tokens) == 12
+
+
+def test_chat_reads_messages_as_the_server_does_and_ignores_no_argument(tiny_chat):
+    llm = LLM(tiny_chat)
+    parts = [{"role": "developer", "content": [{"type": "text", "text": "Be brief"}]}]
+    by_parts, plain = llm.chat([parts, [{"role": "system", "content": "Be brief"}]], GREEDY)
+    assert by_parts.prompt_token_ids == plain.prompt_token_ids
+    assert llm.generate(numpy.array(plain.prompt_token_ids), GREEDY)[0].token_ids == plain.token_ids
+    with pytest.raises(TypeError, match="max_tokens"):
+        llm.chat(parts, max_tokens=2)
+    with pytest.raises(HeadraceError, match="sampling"):
+        llm.chat(parts, {"max_tokens": 2})
 
 
 def test_an_unknown_setting_is_refused(tiny_chat):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
@@ -119,14 +120,39 @@ def test_sigterm_in_mid_stream_leaves_no_process_behind(server):
     assert server.processes() == []
 
 
-def test_a_relative_folder_serves_under_its_given_name_until_ctrl_c(tmp_path):
-    save_tiny_chat_model(tmp_path / "weights")
-    with Server(tmp_path, "weights", "--served-model-name", "mine", "--max-model-len", 99) as server:
-        client = openai.OpenAI(base_url=f"{server.wait_for_url()}/v1", api_key="none")
-        assert [(model.id, model.max_model_len) for model in client.models.list()] == [("mine", 99)]
+def test_a_relative_folder_serves_huge_replies_beside_a_dead_proxy_until_ctrl_c(tmp_path):
+    save_tiny_chat_model(tmp_path / "weights", max_position_embeddings=4096, num_hidden_layers=1)
+    flags = ("--served-model-name", "mine", "--max-model-len", 3500)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        Server(
+            tmp_path,
+            "weights",
+            *flags,
+            http_proxy=f"http://127.0.0.1:{silent.getsockname()[1]}",
+            no_proxy="",
+            TMPDIR=str(tmp_path),  # too long for Ray's sockets
+        ) as server,
+    ):
+        url = server.wait_for_url()
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        assert [(model.id, model.max_model_len) for model in client.models.list()] == [("mine", 3500)]
+        ask = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
+        status, text = fetch(
+            f"{url}/v1/chat/completions", ask | {"ignore_eos": True, "ignored": " " * 5 * 2**20}
+        )
+        assert status == 200 and len(text) > 4 * 2**20  # both ways, more than gRPC's default limit
         os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
         assert server.process.wait(60) == 0
         assert server.processes() == [] and "Traceback" not in server.output
+
+
+def test_the_command_fails_when_ray_dies_under_it(tiny_chat, tmp_path):
+    with Server(tmp_path, tiny_chat) as server:
+        server.wait_for_url()
+        next(process for process in server.processes() if process.name() == "raylet").kill()
+        assert server.process.wait(60) == 1 and "raylet process has died" in server.output
+        wait_until(lambda: server.processes() == [])
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process_behind(tiny_chat, tmp_path):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from engine.core.errors import ModelError
+from engine.device.cuda import CudaDevice
 from engine.models.config import read_spec
-from tests.support.models import generate, load, oracle_logits, prompt, request, run, save_tiny_model
+from tests.support.models import WHERE, generate, load, oracle_logits, prompt, request, run, save_tiny_model
 
 FAMILIES = {
     "llama": ("llama", {}),
@@ -71,6 +72,17 @@ def test_half_precision_checkpoints_run_in_their_own_type(tmp_path, dtype, toler
     ours, theirs = decode_beside_oracle(engine, folder, prompt(61))
     assert getattr(torch, engine.plan.dtype) == dtype
     assert (ours - theirs).norm() / theirs.norm() < tolerance
+
+
+@pytest.mark.skipif(WHERE.type != "cuda", reason="needs a GPU")
+def test_a_gpu_without_triton_matches_transformers_and_samples(tiny):
+    device = CudaDevice(WHERE, fused=False)
+    device.captures = False
+    engine = load(tiny, on=device, dtype="float16", resident_layers=1)
+    ours, theirs = decode_beside_oracle(engine, tiny, prompt(61))
+    assert (ours - theirs).norm() / theirs.norm() < 0.004
+    narrow = request("narrow", prompt(61), temperature=1, top_p=0, logprobs=1)
+    assert generate(engine, narrow) == [ours.argmax(1).tolist()]
 
 
 @pytest.mark.parametrize(

@@ -80,8 +80,9 @@ def test_the_prefill_chunk_grows_with_the_time_that_the_link_leaves_free():
 
 
 def test_graphs_are_captured_unless_the_link_hides_every_launch():
-    assert plan_for("qwen2.5-7b").graph_batches and plan_for("qwen2.5-7b", resident_layers=26).graph_batches
-    assert not plan_for("qwen2.5-14b").graph_batches
+    assert plan_for("qwen2.5-7b").graphs and plan_for("qwen2.5-7b", resident_layers=26).graphs
+    assert not plan_for("qwen2.5-14b").graphs
+    assert plan_for("qwen2.5-14b").decode_batches == plan_for("qwen2.5-7b").decode_batches
 
 
 def test_the_cpu_defaults_to_the_whole_model_and_a_modest_kv_pool():
@@ -99,7 +100,10 @@ def test_a_lossy_dtype_is_labelled():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"vram": "1GiB"}, r"needs 1\.\d+ GiB of VRAM and the budget is 1\.00 GiB.*Raise --vram\.$"),
+        (
+            {"vram": "1GiB"},
+            r"needs 1\.\d+ GiB of VRAM and the budget is 1\.00 GiB.*Raise --vram to \d+MiB\.$",
+        ),
         ({"vram": "20GiB"}, r"--vram is 20\.00 GiB.*15\.50 GiB free"),
         ({"kv_tokens": 100_000}, r"18\.31 GiB for 100000 tokens.*lower --kv-tokens"),
         ({"resident_layers": 40}, "lower --resident-layers"),
@@ -111,6 +115,13 @@ def test_a_lossy_dtype_is_labelled():
 def test_what_cannot_fit_is_refused_with_the_numbers_and_the_flag(flags, message):
     with pytest.raises(PlanError, match=message):
         plan_for("qwen2.5-14b", **flags)
+
+
+def test_the_budget_that_a_refusal_asks_for_is_enough():
+    with pytest.raises(PlanError) as refusal:
+        plan_for("qwen2.5-14b", vram="100MiB")
+    asked = str(refusal.value).split()[-1].rstrip(".")
+    assert plan_for("qwen2.5-14b", vram=asked).budget_bytes < 2 * GiB
 
 
 def write_files(root, files):

@@ -114,6 +114,8 @@ def test_a_seeded_reply_does_not_depend_on_its_batch(tiny):
         ("repetition_penalty", 0),
         ("logit_bias", {1: 101}),
         ("stop", [""]),
+        ("stop", None),
+        ("stop_token_ids", 2),
     ],
 )
 def test_a_bad_parameter_is_refused_by_name(field, value):

@@ -49,7 +49,7 @@ def streaming(count):
 def test_streamed_logits_equal_resident_ones(tmp_path, dtype, tied):
     folder = save_tiny_model(tmp_path, "qwen2", tie_word_embeddings=tied)
     resident = workload(load(folder, dtype=dtype))
-    for adjust in (lambda plan: plan, streaming(7)):
+    for adjust in (lambda plan: plan, lambda plan: replace(plan, graphs=False), streaming(7)):
         engine = load(folder, dtype=dtype, resident_layers=0, adjust=adjust)
         assert torch.equal(workload(engine), resident)
         totals = engine.stats().totals
@@ -81,10 +81,14 @@ def test_the_hostile_device_exposes_a_missing_wait(tiny, faulty):
     assert not torch.equal(workload(engine), workload(load(tiny, on=cpu())))
 
 
-def test_padding_decodes_to_a_captured_size_changes_no_logits(tiny):
-    engine = load(tiny, on=cpu("copies", captures=True), resident_layers=1)
-    assert 4 in engine.plan.graph_batches
+@pytest.mark.parametrize("graphs", [False, True])
+def test_decodes_are_padded_with_or_without_graphs_and_that_changes_no_logits(tiny, graphs, monkeypatch):
+    device = cpu("copies", captures=True)
+    engine = load(tiny, on=device, resident_layers=1, adjust=lambda plan: replace(plan, graphs=graphs))
+    gate, heights = device.ops.gate, set()
+    monkeypatch.setattr(device.ops, "gate", lambda gate_up: heights.add(len(gate_up)) or gate(gate_up))
     torch.testing.assert_close(workload(engine), workload(load(tiny, on=cpu())), atol=1e-5, rtol=1e-5)
+    assert heights == {37 + 5 + 90, 4, 2, 1}
 
 
 @pytest.mark.parametrize("slow", ["copies", "compute"])

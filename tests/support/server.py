@@ -17,7 +17,7 @@ HEADRACE = str(Path(sys.executable).with_name("headrace"))
 class Server:
     """Runs in `folder`, beside modules of the user's own that have the names of Headrace's packages."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, **variables):
         for name in ("engine", "cluster", "deployments"):
             (folder / f"{name}.py").write_text(f"raise SystemExit('imported the user\\'s {name}.py')")
         # Whatever keeps Ray private around this test is taken away, so that only the product does it.
@@ -27,7 +27,7 @@ class Server:
             self.process = subprocess.Popen(
                 [HEADRACE, "serve", *map(str, arguments), "--port", "0"],
                 cwd=folder,
-                env=environment,
+                env=environment | variables,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
