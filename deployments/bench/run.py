@@ -26,11 +26,8 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
     where = find_device(settings.device)
     with MemoryPeaks(where, lambda: [psutil.Process()]) as peaks:
         device = open_device(where, plan.hardware)
-        measured = replace(
-            plan.hardware,
-            link_bytes_per_s=probe.link_bytes_per_s(device),
-            vram_bytes_per_s=probe.vram_bytes_per_s(device, plan.budget_bytes),
-        )
+        link_bytes_per_s = probe.link_bytes_per_s(device)
+        vram_bytes_per_s = probe.vram_bytes_per_s(device, plan.budget_bytes)
         device.release()
         peaks.host_bytes = 0  # the probe's buffers are not the engine's
         began_s = perf_counter()
@@ -43,21 +40,25 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
         "weights": "synthetic" if settings.synthetic else "checkpoint",
         "torch": torch.__version__,
         "plan": summarise(plan),
-        "link_bytes_per_s": measured.link_bytes_per_s,
-        "vram_bytes_per_s": measured.vram_bytes_per_s,
+        "link_bytes_per_s": link_bytes_per_s,
+        "vram_bytes_per_s": vram_bytes_per_s,
         "load_s": load_s,
         "peak_vram_bytes": peaks.vram_bytes,
         "peak_host_bytes": peaks.host_bytes,
         "workloads": [
-            _row(replace(plan, hardware=measured), workload, timing)
+            _row(plan, workload, timing, link_bytes_per_s, vram_bytes_per_s)
             for workload, timing in zip(workloads, timings, strict=True)
         ],
     }
 
 
-def _row(plan: Plan, workload: Workload, timing: Timing) -> dict[str, Any]:
-    link_s = plan.streamed_bytes / plan.hardware.link_bytes_per_s
-    vram_s = sum(tile.nbytes for tile in plan.tiles) / plan.hardware.vram_bytes_per_s
+def _row(
+    plan: Plan, workload: Workload, timing: Timing, link_bytes_per_s: float, vram_bytes_per_s: float
+) -> dict[str, Any]:
+    link_s = plan.streamed_bytes / link_bytes_per_s
+    vram_s = sum(tile.nbytes for tile in plan.tiles) / vram_bytes_per_s
+    # The prediction keeps the rated VRAM bandwidth, of which its kernel efficiency is a share.
+    plan = replace(plan, hardware=replace(plan.hardware, link_bytes_per_s=link_bytes_per_s))
     context = workload.prompt_tokens + workload.output_tokens // 2
     return {
         **asdict(workload),

@@ -12,8 +12,8 @@ class Hardware:
     vram_bytes_per_s: float
     flops: float
     """Dense 16-bit matrix rate with 32-bit accumulation."""
-    kernel_efficiency: float = 0.78
-    """The share of VRAM bandwidth that a whole decode step reaches; see docs/performance.md."""
+    kernel_efficiency: float = 0.8
+    """The share of rated VRAM bandwidth that a whole decode step reaches; see docs/performance.md."""
     overlap: bool = True
     """Whether copies run while the device computes."""
     fused: bool = True

@@ -6,7 +6,7 @@ from engine.core.hardware import Hardware
 from engine.core.plan import Plan
 from engine.core.sizes import ITEM_BYTES, DType
 
-# The share of the peak matrix rate that a whole prefill pass reaches.
+# The share of the peak matrix rate assumed for a whole prefill pass. docs/performance.md has its error.
 _MATRIX_EFFICIENCY = 0.6
 # Float32 products do not run on tensor cores.
 _FLOAT32_SLOWDOWN = 4

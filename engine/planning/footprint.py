@@ -5,7 +5,7 @@ from engine.core.plan import SAMPLING_SLICE_ROWS, Buffer, Tile, input_sizes
 from engine.core.sizes import ITEM_BYTES, DType, KiB, MiB
 from engine.core.spec import ModelSpec
 
-# By NVML on an H200, whose many multiprocessors make its context larger than a 16 GB card's.
+# By NVML on an H200, whose many multiprocessors should make its context larger than a 16 GB card's.
 _CUDA_RUNTIME_BYTES = 880 * MiB
 _GRAPH_BYTES = 128 * KiB
 # The loader's staged tile, split attention's partial sums, and the slack of torch's allocator.
