@@ -40,9 +40,8 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
     """Yields a function that raises if Ray has died."""
     assert "ray" not in sys.modules, "Ray has already read its environment"
     os.environ.update(_ENVIRONMENT)
-    os.environ.setdefault(
-        "PYTHONWARNINGS", "ignore:This API is deprecated"
-    )  # Serve warns about its own calls
+    # Serve warns about its own calls.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")
     if len(gettempdir()) > _LONGEST_TEMP_PATH:
         os.environ.setdefault("RAY_TMPDIR", "/tmp")
     import ray

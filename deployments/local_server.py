@@ -15,14 +15,11 @@ from deployments.config import ServeConfig
 from deployments.local_ray import local_ray
 from engine.core.errors import HeadraceError
 from engine.core.plan import Plan
-from engine.core.sizes import MiB
 from engine.device.discovery import find_device
 from engine.planning.host_memory import check_host_memory, usable_host_memory
 from engine.weights.checkpoint import Checkpoint
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# Ray's processes, the ingress, and the replica's Python before it loads a weight.
-_CPU_SERVER_BYTES, _GPU_SERVER_BYTES = 768 * MiB, 1536 * MiB
 
 
 def check_address(host: str, port: int) -> int:
@@ -40,9 +37,7 @@ def check_address(host: str, port: int) -> int:
 @contextmanager
 def serving(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[Callable[[], None]]:
     """The server answers while the block runs. Yields a function that raises once it no longer can."""
-    check_host_memory(
-        plan, *usable_host_memory(), _CPU_SERVER_BYTES if plan.hardware.is_cpu else _GPU_SERVER_BYTES
-    )
+    check_host_memory(plan, *usable_host_memory(), with_server=True)
     # Download and check everything here, where progress bars and errors reach the user directly.
     Codec(config.tokenizer or config.model)
     if not config.synthetic:

@@ -60,7 +60,7 @@ def plan(
     summary = summarise(made)
     if gpu is None:
         try:
-            check_host_memory(made, *usable_host_memory())
+            check_host_memory(made, *usable_host_memory(), with_server=True)
         except PlanError as error:
             summary["notes"].append(f"`headrace serve` would refuse this plan here. {error}")
     if as_json:

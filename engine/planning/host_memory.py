@@ -11,6 +11,8 @@ from engine.core.sizes import MiB, format_size
 
 # Beyond what is already in use: library pages, tokenizers and the loader's passing copies.
 _PROCESS_BYTES = 512 * MiB
+# A server's other processes, and its replica's Python before that loads a weight.
+_CPU_SERVER_BYTES, _GPU_SERVER_BYTES = 768 * MiB, 1536 * MiB
 
 # Mount point, limit file, usage file and the prefix of memory.stat's keys.
 _CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -45,9 +47,11 @@ def usable_host_memory(root: Path = Path("/")) -> tuple[int, str]:
     return min(bounds)
 
 
-def check_host_memory(plan: Plan, usable_bytes: int, bound: str, other_bytes: int = 0) -> None:
-    """`other_bytes` is for processes that have yet to start."""
-    needed_bytes = plan.host_bytes + _PROCESS_BYTES + other_bytes
+def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, with_server: bool = False) -> None:
+    """`with_server` also counts the processes that a server has yet to start."""
+    needed_bytes = plan.host_bytes + _PROCESS_BYTES
+    if with_server:
+        needed_bytes += _CPU_SERVER_BYTES if plan.hardware.is_cpu else _GPU_SERVER_BYTES
     advice = "Keep more weights on the GPU (raise --vram or any --resident-layers, or lower --kv-tokens)"
     if plan.hardware.is_cpu:
         needed_bytes += plan.memory.total_bytes

@@ -1,9 +1,12 @@
 """The commands that need no Ray."""
 
 import json
+import signal
 import socket
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from deployments.cli.main import main
@@ -17,6 +20,7 @@ def headrace(monkeypatch, capsys):
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["headrace", *map(str, arguments)])
+        monkeypatch.setattr(signal, "signal", lambda *_: None)  # the test process keeps its own handlers
         monkeypatch.setenv("COLUMNS", "200")
         with pytest.raises(SystemExit) as ended:
             main()
@@ -69,6 +73,15 @@ def test_plans_flags_reach_the_cost_model(headrace):
 def test_a_bad_argument_is_refused_by_name(headrace, arguments, cause):
     code, printed = headrace(*arguments, *["--port", 0] * (arguments[0] == "serve"))
     assert code != 0 and cause in printed
+
+
+def test_plan_warns_of_host_ram_that_serve_refuses(headrace, tiny_chat, monkeypatch):
+    # Enough for the engine alone, but not for the server's processes.
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=GiB))
+    code, refusal = headrace("serve", tiny_chat, "--device", "cpu", "--port", 0)
+    _, printed = headrace("plan", tiny_chat, "--device", "cpu", "--json")
+    assert code == 1 and "of host RAM" in refusal
+    assert json.loads(printed)["notes"][-1].endswith(refusal.removeprefix("Error: "))
 
 
 def test_a_port_in_use_is_refused_before_anything_loads(headrace, tiny_chat):
