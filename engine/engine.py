@@ -1,11 +1,10 @@
 """The step loop."""
 
-from time import perf_counter, time
-
 from engine.core.events import Stats, StepReport
 from engine.core.plan import Plan
 from engine.core.request import Limits, Request
 from engine.runner.runner import Runner
+from engine.scheduling.admission import Refusal
 from engine.scheduling.scheduler import Scheduler
 
 
@@ -25,19 +24,27 @@ class Engine:
         return self._scheduler.has_work
 
     def add(self, request: Request) -> None:
+        """Take a request, which waits here until there is room for it."""
         self.limits.check(request)
         self._scheduler.add(request)
+
+    def offer(self, request: Request) -> Refusal | None:
+        """Take a request only if it can start now."""
+        self.limits.check(request)
+        return self._scheduler.offer(request)
 
     def abort(self, request_id: str) -> None:
         self._scheduler.remove(request_id)
 
-    def step(self, time_transfers: bool = False) -> StepReport:
-        """Run one pass. Call it only while the engine has work."""
-        start_s, began_s = time(), perf_counter()
-        step = self._scheduler.schedule()
-        result = self.runner.run(step, time_transfers)
+    def step(self, most_tokens: int | None = None) -> StepReport:
+        """Run one pass, which `most_tokens` may keep below the plan's size. The engine must have work."""
+        step = self._scheduler.schedule(most_tokens)
+        prefills = {c.request.id: range(c.start, c.end) for c in step.chunks if not c.is_decode}
+        result = self.runner.run(step)
         updates = self._scheduler.commit(step, result)
-        return StepReport(updates, step.token_count, start_s, perf_counter() - began_s, result.transfers)
+        return StepReport(
+            updates, step.token_count, prefills, self._scheduler.pool.take_changes(), result.times
+        )
 
     def stats(self) -> Stats:
         return self._scheduler.stats()

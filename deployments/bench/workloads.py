@@ -47,7 +47,7 @@ class Timing:
     pass_s: float
     """The mean, by the host's clock, with scheduling and sampling."""
     stall_s: float
-    """How long compute waited for the link in one further pass, by the device's clock."""
+    """The mean time that compute waited for the link, by the device's clock."""
 
 
 def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
@@ -58,13 +58,13 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         params = SamplingParams(max_tokens=max_tokens, temperature=workload.temperature, top_p=workload.top_p)
         engine.add(Request(name, prompt, params, seed=random.getrandbits(63)))
 
-    def step(time_transfers: bool = False) -> tuple[float, float]:
+    def step() -> tuple[float, float]:
         if workload.prefill_tokens:
             add("prefill", workload.prefill_tokens, 1)
-        report = engine.step(time_transfers)
+        report = engine.step()
         assert report.token_count == workload.streams + workload.prefill_tokens
         assert not any(update.error for update in report.updates)
-        return perf_counter(), sum(transfer.wait_s for transfer in report.transfers)
+        return perf_counter(), report.times.stall_s
 
     names = [f"stream-{index}" for index in range(workload.streams)]
     for name in names:
@@ -75,14 +75,11 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         started.update(update.request_id for update in engine.step().updates)
         lead += bool(started)
 
-    # One pass settles the ring, and one is kept for the device's timers.
-    passes = workload.output_tokens - lead - 2
+    passes = workload.output_tokens - lead - 1  # one settles the ring
     if passes < 1:
         raise PlanError("The streams would end before all have started. Raise --output-tokens.")
     began_s, _ = step()
-    for _ in range(passes):
-        ended_s, _ = step()
-    _, stall_s = step(time_transfers=True)
+    ends_s, stalls_s = zip(*(step() for _ in range(passes)), strict=True)
     for name in names:
         engine.abort(name)
-    return Timing(passes, (ended_s - began_s) / passes, stall_s)
+    return Timing(passes, (ends_s[-1] - began_s) / passes, sum(stalls_s) / passes)

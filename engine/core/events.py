@@ -24,6 +24,11 @@ class Update:
     finish: FinishReason | None = None
     error: str | None = None
 
+    def followed_by(self, later: "Update") -> "Update":
+        return Update(
+            self.request_id, self.tokens + later.tokens, later.cached_tokens, later.finish, later.error
+        )
+
     @property
     def is_last(self) -> bool:
         return self.finish is not None or self.error is not None
@@ -40,6 +45,10 @@ class Transfer:
     duration_s: float
     wait_s: float
     """How long compute stood still for it."""
+    used_s: float
+    """When compute began to multiply by it, in Unix time."""
+    compute_s: float
+    """How long compute then ran, until it needed the next streamed tile."""
 
 
 @dataclass(slots=True)
@@ -59,15 +68,33 @@ class Stats:
     running: int
     waiting: int
     kv_usage: float
+    spare_blocks: int
+    """What admission can still give, after the room that it leaves the running to grow."""
+    prefills: tuple[int, ...]
+    """For each running sequence that is not yet decoding, the tokens that it has left to compute."""
     totals: Totals
+
+
+@dataclass(frozen=True, slots=True)
+class PassTimes:
+    """From the moment that the idle device got a pass, until it had finished."""
+
+    start_s: float
+    """Unix time."""
+    duration_s: float
+    transfers: list[Transfer]
+
+    @property
+    def stall_s(self) -> float:
+        return sum(transfer.wait_s for transfer in self.transfers)
 
 
 @dataclass(frozen=True, slots=True)
 class StepReport:
     updates: list[Update]
     token_count: int
-    start_s: float
-    """Unix time."""
-    duration_s: float
-    transfers: list[Transfer]
-    """Empty unless the step was asked to time them."""
+    prefills: dict[str, range]
+    """The positions computed for each request whose chunk was not a decode."""
+    cache_changes: dict[bytes, bool]
+    """Hashes that entered the prefix cache (True) or left it (False) since the last report."""
+    times: PassTimes

@@ -5,6 +5,8 @@ import struct
 from collections.abc import Sequence
 from hashlib import blake2b
 
+from engine.core.plan import BLOCK_TOKENS
+
 _DIGEST_BYTES = 16
 
 
@@ -15,3 +17,11 @@ def root_hash(model: str, salt: str | None) -> bytes:
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     return blake2b(parent + struct.pack(f"<{len(tokens)}I", *tokens), digest_size=_DIGEST_BYTES).digest()
+
+
+def prefix_hashes(root: bytes, tokens: Sequence[int]) -> list[bytes]:
+    """The hashes of the blocks that a cache could supply. The last token is always computed."""
+    hashes = [root]
+    for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
+        hashes.append(block_hash(hashes[-1], tokens[start : start + BLOCK_TOKENS]))
+    return hashes[1:]

@@ -80,6 +80,12 @@ class Request:
     """Always set, so that a reply can be rebuilt from its request."""
     stop_ids: frozenset[int] = frozenset()
     cache_salt: str | None = None
+    output: Sequence[int] = ()
+    """The reply so far, if it began on another engine. It counts toward `max_tokens`."""
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +103,10 @@ class Limits:
         return InvalidRequest(prompt_field, problem, code="context_length_exceeded")
 
     def check(self, request: Request, prompt_field: str = "prompt") -> None:
-        length = len(request.prompt)
-        if length == 0:
+        if not request.prompt:
             raise InvalidRequest(prompt_field, "must hold at least one token")
-        if length >= self.max_model_len:
-            raise self.overflow(prompt_field, str(length))
+        if request.length >= self.max_model_len:
+            raise self.overflow(prompt_field, str(request.length))
         for name, ids in (
             (prompt_field, request.prompt),
             ("logit_bias", request.sampling.logit_bias),

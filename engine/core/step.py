@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.core.events import Token, Transfer
+from engine.core.events import PassTimes, Token
 from engine.core.request import Request
 
 
@@ -26,6 +26,10 @@ class Chunk:
         """Whether the chunk reaches the sequence's end, so that a new token follows it."""
         return self.end == len(self.request.prompt) + len(self.output)
 
+    @property
+    def is_decode(self) -> bool:
+        return len(self.tokens) == 1 and bool(self.output) and self.samples
+
 
 @dataclass(slots=True)
 class Step:
@@ -42,4 +46,4 @@ class StepResult:
     tokens: list[list[Token] | None]
     """For each chunk its new tokens: none inside a prompt, and None if its logits were not finite."""
     streamed_bytes: int
-    transfers: list[Transfer]
+    times: PassTimes

@@ -42,6 +42,8 @@ class Device(ABC):
 
     where: torch.device
     ops: Ops
+    overlaps = True
+    """Whether copies run beside compute. If not, compute stands still for the whole of each."""
 
     @abstractmethod
     def mark(self) -> Mark:

@@ -22,6 +22,8 @@ class _Instant:
 
 
 class CpuDevice(Device):
+    overlaps = False
+
     def __init__(self) -> None:
         self.where = torch.device("cpu")
         self.ops = Ops()

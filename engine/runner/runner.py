@@ -1,9 +1,11 @@
 """Runs one step on the device: a forward pass, then sampling."""
 
 from functools import partial
+from time import perf_counter, time
 
 from torch import Tensor
 
+from engine.core.events import PassTimes
 from engine.core.plan import BLOCK_TOKENS, Buffer, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk, Step, StepResult
@@ -36,15 +38,20 @@ class Runner:
         if plan.hardware.fused:
             self._warm_up()
 
-    def run(self, step: Step, time_transfers: bool = False) -> StepResult:
+    def run(self, step: Step) -> StepResult:
+        ring = self._weights.ring
         with self._device.active():
+            start_s, began_s = time(), perf_counter()
+            ring.begin_pass()
             try:
                 logits = self._forward(step.chunks)
+                transfers = ring.end_pass()
             except KeyboardInterrupt:
-                self._weights.ring.rewind()  # in a notebook, the engine outlives Ctrl-C
+                ring.rewind()  # in a notebook, the engine outlives Ctrl-C
                 raise
             tokens = sample(self._device, logits, step.chunks)
-            return StepResult(tokens, *self._weights.ring.settle(time_transfers))
+        times = PassTimes(start_s, perf_counter() - began_s, transfers)
+        return StepResult(tokens, sum(transfer.nbytes for transfer in transfers), times)
 
     def last_logits(self, rows: int) -> Tensor:
         """A host copy of the model's logits for the latest step's first chunks."""

@@ -14,6 +14,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}
 
     @property
     def available(self) -> int:
@@ -41,7 +42,9 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            digest = self._hash_of.pop(block)
+            del self._block_of[digest]
+            self._note(digest, cached=False)
         self.holders[block] = 1
         return block
 
@@ -50,6 +53,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
+            self._note(digest, cached=True)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Tail first, because a cached block is useless once one before it is evicted.
@@ -61,3 +65,12 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The hashes that have come (True) or gone (False) since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _note(self, digest: bytes, cached: bool) -> None:
+        if self._changes.pop(digest, None) is None:  # else it undoes a change that nobody has seen
+            self._changes[digest] = cached

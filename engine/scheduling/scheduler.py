@@ -1,7 +1,7 @@
 """Continuous batching over paged KV.
 
-Requests are admitted in order, and preemption takes the youngest. The oldest sequence therefore never
-loses its blocks, and since the context is no larger than the pool it always finishes: there is no livelock.
+Preempted requests are readmitted first, and preemption takes the youngest. The oldest sequence therefore
+never loses its blocks, and since the context is no larger than the pool it always finishes: no livelock.
 """
 
 from collections import deque
@@ -12,8 +12,10 @@ from engine.core.hashing import root_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
 from engine.core.step import Chunk, Step, StepResult
+from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.shares import share_pass
 
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16 or float32"
 
@@ -41,16 +43,20 @@ class Scheduler:
 
     def stats(self) -> Stats:
         usage = 1 - self.pool.available / self.pool.size
-        return Stats(len(self.running), len(self.waiting), usage, replace(self._totals))
+        counts = len(self.running), len(self.waiting)
+        return Stats(*counts, usage, self._spare_blocks(), self._prefills(), replace(self._totals))
 
     def add(self, request: Request) -> None:
-        assert request.id not in self._sequences
-        wanted = len(request.prompt) + (request.sampling.max_tokens or self._max_model_len)
-        sequence = Sequence(
-            request, min(wanted, self._max_model_len), root_hash(self._model, request.cache_salt)
-        )
-        self._sequences[request.id] = sequence
+        sequence = self._sequences[request.id] = self._new_sequence(request)
         self.waiting.append(sequence)
+
+    def offer(self, request: Request) -> Refusal | None:
+        """Admit a request now, or say why not. Sequences that were preempted come first."""
+        sequence = self._new_sequence(request)
+        refusal = "kv" if self.waiting else self._admit(sequence)
+        if refusal is None:
+            self._sequences[request.id] = sequence
+        return refusal
 
     def remove(self, request_id: str) -> None:
         """Drop a request and free its blocks. One that has already ended is ignored."""
@@ -59,22 +65,21 @@ class Scheduler:
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self.pool.release(sequence.blocks)
 
-    def schedule(self) -> Step:
+    def schedule(self, most_tokens: int | None = None) -> Step:
         self._grow_running()
-        spare = self._step_tokens - sum(sequence.pending for sequence in self.running)
-        while spare > 0 and self.waiting and self._admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
-            spare -= self.running[-1].pending
+        while self.waiting and self._admit(self.waiting[0]) is None:
+            self.waiting.popleft()
 
-        # Every running sequence gets one token, so a long prompt never stalls a decode.
-        extra = self._step_tokens - len(self.running)
-        chunks = []
-        for sequence in self.running:
-            count = min(sequence.pending, 1 + extra)
-            extra -= count - 1
-            start = sequence.computed
-            tokens = sequence.tokens(start, start + count)
-            chunks.append(Chunk(sequence.request, start, tokens, sequence.blocks, sequence.output))
+        counts = {sequence: 1 for sequence in self.running if sequence.is_decoding}
+        if prompts := [sequence for sequence in self.running if sequence not in counts]:
+            for sequence in prompts:
+                self._take_cached(sequence, self.pool.match(sequence.uncomputed_hashes()))
+            budget = min(most_tokens or self._step_tokens, self._step_tokens)
+            counts |= share_pass(prompts, max(budget - len(counts), 1))
+        chunks = [
+            Chunk(s.request, s.computed, s.tokens(s.computed, s.computed + count), s.blocks, s.output)
+            for s, count in counts.items()
+        ]
         chunks.sort(key=lambda chunk: len(chunk.tokens) > 1)
         return Step(chunks)
 
@@ -97,6 +102,12 @@ class Scheduler:
                 self.remove(update.request_id)
         return updates
 
+    def _new_sequence(self, request: Request) -> Sequence:
+        assert request.id not in self._sequences
+        wanted = len(request.prompt) + (request.sampling.max_tokens or self._max_model_len)
+        root = root_hash(self._model, request.cache_salt)
+        return Sequence(request, min(wanted, self._max_model_len), root, list(request.output))
+
     def _extend(self, sequence: Sequence, tokens: list[Token]) -> Update:
         kept, finish = [], None
         for token in tokens:
@@ -104,7 +115,7 @@ class Scheduler:
             if finish := sequence.append(token.id):
                 break
         self._totals.generated_tokens += len(kept)
-        return Update(sequence.request.id, kept, sequence.cached_tokens or 0, finish)
+        return Update(sequence.request.id, kept, sequence.cached_tokens, finish)
 
     def _grow_running(self) -> None:
         """Give each sequence blocks for all its tokens, taking them from the youngest if need be."""
@@ -120,26 +131,44 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed, sequence.is_new = [], 0, False
         self.waiting.appendleft(sequence)
         self._totals.preemptions += 1
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Reserve the uncached tokens, if that leaves a spare block for each sequence that may need one."""
-        if len(self.running) >= self._max_sequences:
-            return False
-        # The last token is always computed, for its logits.
-        hits = self.pool.match(map(sequence.hash_of, range((sequence.length - 1) // BLOCK_TOKENS)))
-        needed = blocks_for(sequence.length)
-        headroom = sum(each.may_outgrow_blocks for each in (*self.running, sequence))
-        if needed - self.pool.count_held(hits) + headroom > self.pool.available:
-            return False
+    def _prefills(self) -> tuple[int, ...]:
+        return tuple(sequence.pending for sequence in self.running if not sequence.is_decoding)
 
+    def _spare_blocks(self) -> int:
+        return self.pool.available - sum(each.wanted_blocks - len(each.blocks) for each in self.running)
+
+    def _admit(self, sequence: Sequence) -> Refusal | None:
+        """Start a sequence with blocks for all its tokens, if the batch, the pool and the backlog allow."""
+        if len(self.running) >= self._max_sequences:
+            return "sequences"
+        hits = self.pool.match(sequence.uncomputed_hashes())
+        if sequence.wanted_blocks - self.pool.count_held(hits) > self._spare_blocks():
+            return "kv"
+        uncached = sequence.length - len(hits) * BLOCK_TOKENS
+        if backlog_tokens(self._prefills(), uncached, self._step_tokens) >= backlog_limit(self._step_tokens):
+            return "backlog"
+
+        self._take_cached(sequence, hits)
+        sequence.blocks += [self.pool.allocate() for _ in range(blocks_for(sequence.length) - len(hits))]
+        self._totals.prompt_tokens += sequence.length if sequence.is_new else 0
+        self.running.append(sequence)
+        return None
+
+    def _take_cached(self, sequence: Sequence, hits: list[int]) -> None:
+        """Skip ahead over cached blocks, which take the place of any that the sequence had set aside."""
+        if not hits:
+            return
+        first = sequence.computed // BLOCK_TOKENS
+        replaced = slice(first, first + len(hits))
         self.pool.share(hits)
-        sequence.blocks = hits + [self.pool.allocate() for _ in range(needed - len(hits))]
-        sequence.computed = len(hits) * BLOCK_TOKENS
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-            self._totals.prompt_tokens += sequence.length
-            self._totals.cached_tokens += sequence.computed
-        return True
+        self.pool.release(sequence.blocks[replaced])
+        sequence.blocks[replaced] = hits
+        gained = replaced.stop * BLOCK_TOKENS - sequence.computed
+        sequence.computed += gained
+        if sequence.is_new:
+            sequence.cached_tokens += gained
+            self._totals.cached_tokens += gained

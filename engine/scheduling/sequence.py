@@ -1,11 +1,13 @@
 """A request's progress through the scheduler."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from engine.core.events import FinishReason
 from engine.core.hashing import block_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
+from engine.scheduling.admission import GROWTH_TOKENS
 
 
 @dataclass(slots=True, eq=False)
@@ -13,12 +15,14 @@ class Sequence:
     request: Request
     max_length: int
     root_hash: bytes
-    output: list[int] = field(default_factory=list)
+    output: list[int]
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """Tokens whose KV is committed. Tokens in a running step count only once it returns."""
-    cached_tokens: int | None = None
-    """Prompt tokens found in the cache when first admitted."""
+    cached_tokens: int = 0
+    """Prompt tokens that the cache supplied."""
+    is_new: bool = True
+    """Until its first token or preemption. After that, hits on its own blocks are not counted as savings."""
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -30,9 +34,17 @@ class Sequence:
         return self.length - self.computed
 
     @property
-    def may_outgrow_blocks(self) -> bool:
-        # A reply's last token is never fed back, so it needs no KV.
-        return blocks_for(self.max_length - 1) > blocks_for(self.length)
+    def is_decoding(self) -> bool:
+        return bool(self.output) and self.pending == 1
+
+    @property
+    def wanted_blocks(self) -> int:
+        """Blocks for its tokens and some growth. A reply's last token is never fed back, so needs no KV."""
+        return blocks_for(min(self.length + GROWTH_TOKENS, self.max_length - 1))
+
+    def uncomputed_hashes(self) -> Iterator[bytes]:
+        """Of the blocks that a cache could supply. The last token is always computed, for its logits."""
+        return map(self.hash_of, range(self.computed // BLOCK_TOKENS, (self.length - 1) // BLOCK_TOKENS))
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.request.prompt
@@ -48,6 +60,7 @@ class Sequence:
 
     def append(self, token: int) -> FinishReason | None:
         self.output.append(token)
+        self.is_new = False
         if token in self.request.stop_ids:
             return "stop"
         return "length" if self.length >= self.max_length else None

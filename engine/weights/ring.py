@@ -60,25 +60,33 @@ class Ring:
         yield self._slots[copy.slot]
         self._refill(copy.slot, previous=copy)
 
-    def settle(self, timed: bool) -> tuple[int, list[Transfer]]:
-        """The bytes leased since the last call and, if `timed`, each transfer. That waits for compute."""
+    def begin_pass(self) -> None:
+        """Tie the device's clock to the wall's. Compute must be idle, so that it reaches a mark at once."""
+        if self._slots:
+            self._anchor, self._anchor_s = self._device.mark(), time()
+
+    def end_pass(self) -> list[Transfer]:
+        """Every transfer of the pass just queued. Each is read while the device works on the next."""
         leased, self._leased = self._leased, []
-        nbytes = sum(copy.tile.nbytes for copy, _ in leased)
-        if not timed:
-            return nbytes, []
-        anchor = self._device.mark()
-        anchor.synchronize()
-        now_s = time()
-        return nbytes, [
-            Transfer(
-                tile=copy.tile.name,
-                nbytes=copy.tile.nbytes,
-                start_s=now_s - seconds_between(copy.began, anchor),
-                duration_s=seconds_between(copy.began, copy.done),
-                wait_s=max(seconds_between(needed, copy.done), 0.0),
+        if not leased:
+            return []
+        ends = [needed for _, needed in leased[1:]] + [self._device.mark()]
+        leased[0][1].synchronize()
+        needed_s, transfers = self._time_of(leased[0][1]), []
+        for (copy, _), end in zip(leased, ends, strict=True):
+            end.synchronize()
+            began_s, done_s, end_s = map(self._time_of, (copy.began, copy.done, end))
+            used_s = max(needed_s, done_s)
+            wait_s = used_s - needed_s if self._device.overlaps else done_s - began_s
+            name, nbytes = copy.tile.name, copy.tile.nbytes
+            transfers.append(
+                Transfer(name, nbytes, began_s, done_s - began_s, wait_s, used_s, end_s - used_s)
             )
-            for copy, needed in leased
-        ]
+            needed_s = end_s
+        return transfers
+
+    def _time_of(self, mark: Mark) -> float:
+        return self._anchor_s + seconds_between(self._anchor, mark)
 
     def _refill(self, slot: int, previous: _Copy | None) -> None:
         tile, source = next(self._upcoming)

@@ -1,12 +1,13 @@
 """The scheduler over a stand-in runner that keeps token ids where the real one keeps KV."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from zlib import crc32
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.core.events import Token
+from engine.core.events import PassTimes, Token
 from engine.core.hashing import block_hash, root_hash
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.step import StepResult
@@ -33,7 +34,7 @@ class Harness:
     def __init__(self, blocks, step_tokens=64, max_sequences=8):
         self.limits = (blocks * BLOCK_TOKENS, step_tokens, min(max_sequences, step_tokens))
         self.scheduler = Scheduler("model", blocks, *self.limits)
-        self.slots = {}
+        self.slots, self.mirror = {}, set()
         self.replies, self.last = defaultdict(list), {}
 
     def step(self):
@@ -42,7 +43,8 @@ class Harness:
         assert 0 < step.token_count <= self.limits[1] and len(step.chunks) <= self.limits[2]
         sizes = [len(chunk.tokens) for chunk in step.chunks]
         assert min(sizes) > 0 and sizes == sorted(sizes, key=lambda size: size > 1)
-        assert len(step.chunks) == len(scheduler.running)  # nobody running is ever left out
+        served = {chunk.request.id for chunk in step.chunks}
+        assert all(each.request.id in served for each in scheduler.running if each.is_decoding)
         self.check_blocks()
 
         for chunk in step.chunks:
@@ -51,7 +53,7 @@ class Harness:
                 self.slots[self.slot(chunk, position)] = token
         histories = [[self.slots[self.slot(c, position)] for position in range(c.end)] for c in step.chunks]
         tokens = [[Token(next_token(h))] * c.samples for c, h in zip(step.chunks, histories, strict=True)]
-        for update in scheduler.commit(step, StepResult(tokens, 0, [])):
+        for update in scheduler.commit(step, StepResult(tokens, 0, PassTimes(0, 0, []))):
             self.replies[update.request_id] += [token.id for token in update.tokens]
             self.last[update.request_id] = update
         self.check_blocks()
@@ -65,6 +67,9 @@ class Harness:
         held = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
         assert pool.holders == [held[block] for block in range(pool.size)]
         assert pool.available + len(held) == pool.size
+        for digest, cached in pool.take_changes().items():
+            (self.mirror.add if cached else self.mirror.remove)(digest)
+        assert self.mirror == pool._block_of.keys()
 
     def finish(self, *requests):
         for each in requests:
@@ -175,3 +180,55 @@ def test_eviction_takes_a_prefix_from_its_tail():
 def test_block_hashes_are_stable_and_differ_between_models():
     assert block_hash(root_hash("model", None), range(16)).hex() == "06cc411be545e928d6a1e9c9d0c7a194"
     assert root_hash("model", None) != root_hash("other", None)
+
+
+def test_an_offer_is_refused_by_the_name_of_what_it_lacks_and_leaves_nothing_behind():
+    def refusal(harness, *lengths):
+        *others, last = [request(str(n), [n] * length) for n, length in enumerate(lengths)]
+        assert [harness.scheduler.offer(each) for each in others] == [None] * len(others)
+        before = harness.scheduler.stats()
+        answer = harness.scheduler.offer(last)
+        assert answer is None or harness.scheduler.stats() == before
+        return answer
+
+    assert refusal(Harness(blocks=8), 100, 30) == "kv"
+    assert refusal(Harness(blocks=64, max_sequences=2), 5, 5, 5) == "sequences"
+    assert refusal(Harness(blocks=64), 64, 64, 64, 5) == "backlog"
+    assert refusal(Harness(blocks=64), 500, 200) == "backlog"
+    assert refusal(Harness(blocks=64), 500, 5) is None  # it will overtake
+
+
+def test_short_prompts_overtake_a_long_one_which_keeps_half_of_every_pass():
+    harness = Harness(blocks=128, step_tokens=64)
+    harness.scheduler.offer(request("long", [1] * 320, max_tokens=1))
+    for index in range(10):
+        for name in (f"{index}a", f"{index}b"):
+            harness.scheduler.offer(request(name, [index + 2] * 30, max_tokens=1, cache_salt=name))
+        harness.step()
+        assert len(harness.last) >= index + 1
+    assert "long" in harness.last
+
+
+def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
+    harness = Harness(blocks=128, step_tokens=64)
+    requests = [request(str(n), [1] * 160 + [n + 2] * 5) for n in range(2)]
+    harness.finish(*requests)
+    assert [harness.last[each.id].cached_tokens >= 128 for each in requests] == [False, True]
+    assert [harness.replies[each.id] for each in requests] == [reply_alone(each, 2048) for each in requests]
+
+
+def test_a_reply_begun_elsewhere_continues_and_counts_toward_max_tokens():
+    whole = request("a", [1] * 20, max_tokens=30)
+    expected = reply_alone(whole, 128)
+    harness = Harness(blocks=8)
+    harness.finish(replace(whole, output=expected[:11]))
+    assert harness.replies["a"] == expected[11:]
+
+
+def test_a_smaller_pass_still_decodes_everyone_and_moves_a_prompt():
+    harness = Harness(blocks=64)
+    for name in "abc":
+        harness.scheduler.add(request(name, [1]))
+    harness.step()
+    harness.scheduler.add(request("long", [2] * 150))
+    assert [harness.scheduler.schedule(most).token_count for most in (2, 20, 999)] == [4, 20, 64]

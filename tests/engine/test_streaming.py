@@ -121,9 +121,11 @@ def test_a_step_reports_each_transfer_in_wall_time(tiny):
     began_s = time.time()
     engine = load(tiny, resident_layers=1)
     engine.add(request("a", prompt(9)))
-    assert engine.step().transfers == []
-    transfers = engine.step(time_transfers=True).transfers
-    assert [(each.tile, each.nbytes) for each in transfers] == [
+    engine.step()
+    times = engine.step().times
+    assert [(each.tile, each.nbytes) for each in times.transfers] == [
         (tile.name, tile.nbytes) for tile in engine.plan.tiles if tile.streamed
     ]
-    assert all(began_s < each.start_s < time.time() and each.duration_s > 0 for each in transfers)
+    for each in times.transfers:
+        assert began_s < each.start_s < each.start_s + each.duration_s <= each.used_s + 1e-5
+        assert times.start_s <= each.used_s < each.used_s + each.compute_s < time.time()

@@ -36,6 +36,10 @@ class QueueMark:
         while not self.reached:
             self.queue.run_one()
 
+    def elapsed_time(self, later):
+        assert self.reached and later.reached  # CUDA raises otherwise
+        return 0.0
+
 
 class QueuedOps:
     """The reference ops, deferred. Those that return a value first drain the queue, as a stream would."""
