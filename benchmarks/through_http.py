@@ -4,8 +4,6 @@ Usage: python -m benchmarks.through_http MODEL [FLAG...]
 """
 
 import json
-import re
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,6 +13,7 @@ from urllib.request import Request, urlopen
 
 import psutil
 
+from benchmarks.served import serving
 from deployments.bench.peaks import MemoryPeaks
 from engine.device.discovery import find_device
 
@@ -40,35 +39,21 @@ def _stream(url: str, first_token: int) -> float:
     return (_OUTPUT_TOKENS - arrivals[0][1]) / (arrivals[-1][0] - arrivals[0][0])
 
 
-def _measure(server: subprocess.Popen[str]) -> dict[str, Any]:
-    began_s = perf_counter()
-    for line in server.stdout or ():
-        print(line, end="", file=sys.stderr)
-        if found := re.match(r"Serving .* at (\S+)", line):
-            break
-    else:
-        sys.exit("The server did not start.")
-    url, ready_s = found[1], perf_counter() - began_s
+def _measure(url: str) -> dict[str, Any]:
     with _post(
         f"{url}/chat/completions", messages=[{"role": "user", "content": "Hello"}], max_tokens=4
     ) as reply:
         usage = json.load(reply)["usage"]
     with ThreadPoolExecutor(32) as pool:
         rates = {n: sum(pool.map(partial(_stream, url), range(100 * n, 101 * n))) for n in (1, 32)}
-    return {"ready_s": ready_s, "chat_usage": usage, "decode_tokens_per_s": rates}
+    return {"chat_usage": usage, "decode_tokens_per_s": rates}
 
 
 def main(arguments: list[str]) -> None:
-    command = [sys.executable, "-m", "headrace", "serve", *arguments, "--port", "0"]
-    with (
-        MemoryPeaks(find_device("auto"), partial(psutil.Process().children, recursive=True)) as peaks,
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
-    ):
-        try:
-            result = _measure(server)
-        finally:
-            server.terminate()
-            server.communicate()
+    with MemoryPeaks(find_device("auto"), partial(psutil.Process().children, recursive=True)) as peaks:
+        began_s = perf_counter()
+        with serving([*arguments, "--replicas", "1"]) as url:
+            result = {"ready_s": perf_counter() - began_s} | _measure(url)
     print(json.dumps(result | {"peak_vram_bytes": peaks.vram_bytes, "peak_host_bytes": peaks.host_bytes}))
 
 

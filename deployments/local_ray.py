@@ -1,7 +1,7 @@
-"""A private Ray instance that stays on loopback and leaves no process behind.
+"""Connections to Ray: a private instance that stays on loopback and leaves no process behind, or a cluster.
 
 Left alone, Ray binds the machine's own address and asks cloud metadata services who hosts it. Preventing
-that takes patches to its private code. All are here, and tests/deployments/test_serve.py guards them.
+that takes its private code. Every such use is here, and tests/deployments/ guards them.
 Ray is imported only inside functions, because it reads its environment on import.
 """
 
@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from ipaddress import ip_address
 from tempfile import gettempdir
 from typing import Any
@@ -20,11 +20,15 @@ import psutil
 from engine.core.errors import HeadraceError
 from engine.core.sizes import GiB, MiB
 
-_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
-    "RAY_USAGE_STATS_ENABLED": "0",
+TRANSPORT = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",  # a third of the CPU time per streamed token
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(GiB),  # a whole reply with logprobs can pass 4 MiB
+}
+_ENVIRONMENT = TRANSPORT | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",  # or Ray holds back a replica's line when another has printed a similar one
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen one has nothing to drain, and holds a GPU
     "RAY_SERVE_SLOW_STARTUP_WARNING_S": "3600",  # loading takes minutes, and shows its own progress
     "no_grpc_proxy": "127.0.0.1,localhost",  # an http_proxy is for the hub alone
 }
@@ -46,15 +50,10 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
         os.environ.setdefault("RAY_TMPDIR", "/tmp")
     import ray
     from ray._private.node import Node
-    from ray.job_config import JobConfig
 
     try:
-        with (
-            # The dashboard's head process is what queries the metadata services, even when it is turned off.
-            patch.object(Node, "start_api_server"),
-            # Or workers would import from the working directory, where a user's engine.py would hide ours.
-            patch.object(JobConfig, "_runtime_env_has_working_dir", return_value=True),
-        ):
+        # The dashboard's head process is what queries the metadata services, even when it is turned off.
+        with patch.object(Node, "start_api_server"), _without_working_directory():
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -70,6 +69,39 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
             ray.shutdown()
         finally:
             _end(descendants + psutil.Process().children(recursive=True))
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    """A connection to a cluster that someone else started, and whose network settings are theirs."""
+    if address == "local" or "://" in address:
+        raise HeadraceError(f"--address is {address}. Give the head's HOST:PORT, or auto.")
+    import ray
+
+    try:
+        with _without_working_directory():
+            ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise HeadraceError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def serve_address() -> tuple[str, int] | None:
+    """Where Serve listens, if it already runs on the cluster."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return None if client is None else (str(client.http_config.host), client.http_config.port)
+
+
+def _without_working_directory() -> AbstractContextManager[object]:
+    """Or workers would import from it, where a user's engine.py would hide ours."""
+    from ray.job_config import JobConfig
+
+    return patch.object(JobConfig, "_runtime_env_has_working_dir", return_value=True)
 
 
 def _check_alive() -> None:

@@ -16,11 +16,11 @@ from engine.weights.loader import Progress, WeightSource
 from engine.weights.synthetic import SyntheticWeights
 
 
-def plan_here(settings: EngineSettings) -> Plan:
+def plan_here(settings: EngineSettings, card_share: float = 1) -> Plan:
     """The plan for this machine. Reads only config.json, and refuses what cannot load."""
     if is_shape(settings.model) and not settings.synthetic:
         raise ModelError(f"{settings.model} is a built-in shape with no weights; add --synthetic.")
-    plan = make_plan(read_spec(settings.model), describe(find_device(settings.device)), settings)
+    plan = make_plan(read_spec(settings.model), describe(find_device(settings.device), card_share), settings)
     check_host_memory(plan, *usable_host_memory())
     return plan
 

@@ -7,10 +7,11 @@ from headrace import _shadowing
 
 if TYPE_CHECKING:
     from deployments.offline import LLM, Completion
+    from deployments.serve.application import build_app
     from engine.core.errors import HeadraceError
     from engine.core.request import SamplingParams
 
-__all__ = ["LLM", "Completion", "HeadraceError", "SamplingParams"]
+__all__ = ["LLM", "Completion", "HeadraceError", "SamplingParams", "build_app"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Completion": "deployments.offline",
     "HeadraceError": "engine.core.errors",
     "SamplingParams": "engine.core.request",
+    "build_app": "deployments.serve.application",
 }
 
 

@@ -1,38 +1,46 @@
 """The routes. A request is checked and tokenized whole before any byte of a reply is sent."""
 
 import asyncio
-from time import time
+from collections.abc import Awaitable, Callable, Iterable
+from time import monotonic, time
 from typing import TypeVar
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from cluster.api.errors import error_response
-from cluster.api.formats import ChatFormat, CompletionFormat, Json
+from cluster.api.exchange import Exchange
+from cluster.api.formats import ChatFormat, CompletionFormat, Format, Json
 from cluster.api.response import GeneratedResponse
 from cluster.api.schemas import Body, ChatBody, CompletionBody
-from cluster.backend import Backend
-from cluster.metrics import render_metrics
+from cluster.gateway.gateway import Gateway
+from cluster.telemetry.exposition import ingress_metrics, render, replica_metrics
+from cluster.telemetry.tracing import Tracing
 from cluster.text.codec import Codec
 from cluster.text.prompts import Prompter
-from engine.core.errors import GenerationError, HeadraceError, InvalidRequest
-from engine.core.events import Stats
-from engine.core.request import Limits
+from cluster.text.reply import Reply
+from engine.core.errors import HeadraceError, InvalidRequest
 from engine.core.sizes import MiB, format_size
 
 _MAX_BODY_BYTES = 16 * MiB
-_STATS_TIMEOUT_S = 5
 
 B = TypeVar("B", bound=Body)
 
 
-def build_api(model: str, codec: Codec, limits: Limits, backend: Backend) -> FastAPI:
+def build_api(
+    model: str,
+    codec: Codec,
+    gateway: Gateway,
+    tracing: Tracing,
+    other_ingresses: Callable[[], Awaitable[Iterable[Metric]]] | None = None,
+) -> FastAPI:
     """`model` is the name that clients ask for."""
     # FastAPI's documentation pages load scripts from other hosts, and its telemetry would export by itself.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "auto_configure": False})
-    started, prompter = int(time()), Prompter(codec, limits)
+    started = int(time())
     for kind in (HeadraceError, HTTPException):
         app.add_exception_handler(kind, lambda request, error: error_response(error))
 
@@ -51,26 +59,38 @@ def build_api(model: str, codec: Codec, limits: Limits, backend: Backend) -> Fas
         check_model(body.model)
         return body
 
-    async def engine_stats() -> Stats:
-        try:
-            return await asyncio.wait_for(backend.stats(), _STATS_TIMEOUT_S)
-        except (GenerationError, TimeoutError) as error:
-            raise HTTPException(503, str(error) or "the engine does not answer") from error
+    def answer(
+        request: Request, body: Body, form: Format, replies: list[Reply], arrived_s: float
+    ) -> Response:
+        exchange = Exchange(
+            gateway,
+            tracing,
+            operation=form.operation,
+            model=model,
+            response_id=f"{form.id_prefix}-{replies[0].request.id}",
+            replies=replies,
+            client=body.user or (request.client.host if request.client else ""),
+            arrived_s=arrived_s,
+            headers=request.headers,
+        )
+        return GeneratedResponse(exchange, body, form)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
+        arrived_s, prompter = monotonic(), Prompter(codec, gateway.limits)
         body = await read(request, ChatBody)
         reply = await asyncio.to_thread(prompter.chat, body, body.sampling(), body.cache_salt)
-        return GeneratedResponse(backend, model, body, ChatFormat(codec), [reply])
+        return answer(request, body, ChatFormat(codec), [reply], arrived_s)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
+        arrived_s, prompter = monotonic(), Prompter(codec, gateway.limits)
         body = await read(request, CompletionBody)
         sampling = body.sampling()
         replies = await asyncio.to_thread(
             lambda: [prompter.complete(prompt, sampling, body.cache_salt) for prompt in body.prompt]
         )
-        return GeneratedResponse(backend, model, body, CompletionFormat(codec), replies)
+        return answer(request, body, CompletionFormat(codec), replies, arrived_s)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -80,15 +100,21 @@ def build_api(model: str, codec: Codec, limits: Limits, backend: Backend) -> Fas
     async def show_model(name: str) -> Json:
         check_model(name)
         owner = {"object": "model", "created": started, "owned_by": "headrace"}
-        return {"id": model, **owner, "max_model_len": limits.max_model_len}
+        return {"id": model, **owner, "max_model_len": gateway.limits.max_model_len}
 
     @app.get("/health")
     async def health() -> Json:
-        await engine_stats()
-        return {"status": "ok"}
+        if not gateway.views:
+            raise HTTPException(503, f"no replica is running: {gateway.last_loss}")
+        return {"status": "ok", "replicas": len(gateway.views)}
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(render_metrics(await engine_stats()), media_type=CONTENT_TYPE_LATEST)
+        page = [
+            *(await other_ingresses() if other_ingresses else ()),
+            *replica_metrics(gateway.views.values(), model),
+            *ingress_metrics(gateway.dispatcher, gateway.metrics),
+        ]
+        return Response(await asyncio.to_thread(render, page), media_type=CONTENT_TYPE_LATEST)
 
     return app

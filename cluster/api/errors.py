@@ -5,6 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from cluster.errors import Overloaded, Rejected
 from engine.core.errors import InvalidRequest
 
 
@@ -15,10 +16,15 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
         status, field, code = 404 if error.code == "model_not_found" else 400, error.field, error.code
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    elif isinstance(error, Rejected):
+        status, code = (429, "overloaded") if isinstance(error, Overloaded) else (503, "no_replica")
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
     return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
 def error_response(error: Exception) -> JSONResponse:
     status, body = describe_error(error)
-    return JSONResponse(body, status)
+    headers = {"Retry-After": str(error.retry_after_s)} if isinstance(error, Rejected) else None
+    return JSONResponse(body, status, headers)

@@ -12,6 +12,8 @@ Json = dict[str, Any]
 
 
 class Format(Protocol):
+    operation: str
+    """As OpenTelemetry names it."""
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -25,6 +27,7 @@ class Format(Protocol):
 
 
 class ChatFormat:
+    operation = "chat"
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, codec: Codec) -> None:
@@ -59,6 +62,7 @@ class ChatFormat:
 
 
 class CompletionFormat:
+    operation = "text_completion"
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, codec: Codec) -> None:

@@ -60,6 +60,7 @@ class Body(Checked):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = Field(default=None, max_length=1024)
+    user: str | None = Field(default=None, max_length=1024)
 
     # Passed on to SamplingParams, which has the defaults.
     max_tokens: int | None = None

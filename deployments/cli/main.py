@@ -5,6 +5,7 @@ import sys
 from typer import Typer
 
 from deployments.cli.bench import bench
+from deployments.cli.doctor import doctor
 from deployments.cli.plan import plan
 from deployments.cli.serve import serve
 from engine.core.errors import HeadraceError
@@ -15,7 +16,7 @@ app = Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, plan, bench):
+for command in (serve, plan, bench, doctor):
     app.command()(command)
 
 

@@ -35,7 +35,7 @@ def plan(
     no_overlap: Annotated[
         bool, Option("--no-overlap", help="Predict as if compute waited for each copy.")
     ] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Show how a model would fit and how fast it would run. Needs only its config.json."""
     settings = options.checked(EngineSettings, locals())
@@ -60,7 +60,7 @@ def plan(
     summary = summarise(made)
     if gpu is None:
         try:
-            check_host_memory(made, *usable_host_memory(), with_server=True)
+            check_host_memory(made, *usable_host_memory(), replicas=1)
         except PlanError as error:
             summary["notes"].append(f"`headrace serve` would refuse this plan here. {error}")
     if as_json:

@@ -2,20 +2,34 @@
 
 import time
 from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
+from cluster.replica.worker import describe_missed_itl
 from deployments.cli import options
 from deployments.cli.tables import console, print_plan
-from deployments.config import ServeConfig
+from deployments.serve.config import ServeConfig
+from deployments.signals import Terminated, ignore_stop_signals, interrupt_on_stop_signals
+from engine.planning.cost import pass_time_s
 from engine.planning.summary import summarise
+
+if TYPE_CHECKING:
+    from deployments.server import Server
+
+
+def _cluster(help: str, **more: Any) -> Any:
+    return Option(help=help, rich_help_panel="Replicas", **more)
+
+
+def _time(help: str, panel: str = "Admission") -> Any:
+    return Option(help=help, rich_help_panel=panel, metavar="TIME")
 
 
 def serve(
     model: options.Model,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str | None, Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="0 picks a free one. Default: 8000.")] = None,
     device: options.Device = "auto",
     dtype: options.DType = "auto",
     vram: options.Vram = None,
@@ -29,27 +43,74 @@ def serve(
         str | None, Option(help="Take the tokenizer from this model or folder instead.")
     ] = None,
     synthetic: options.Synthetic = False,
+    replicas: Annotated[int | None, _cluster("Engines to run. Default: one on every GPU.")] = None,
+    gpu_fraction: Annotated[float | None, _cluster("Each replica's share of a card. Default: 1.")] = None,
+    address: Annotated[str | None, _cluster("Join the Ray cluster at HOST:PORT, or at auto.")] = None,
+    ingress_replicas: Annotated[
+        int | None, _cluster("Processes that tokenize and route. Default: 1.")
+    ] = None,
+    max_replicas: Annotated[int | None, _cluster("Autoscale between --replicas and this.")] = None,
+    scale_up_delay: Annotated[
+        str | None, _time("How long pressure lasts before a replica is added. Default: 15s.", "Replicas")
+    ] = None,
+    scale_down_delay: Annotated[
+        str | None, _time("How long a lull lasts before one is removed. Default: 10m.", "Replicas")
+    ] = None,
+    drain_timeout: Annotated[
+        str | None, _time("How long a stopping replica may finish its replies. Default: 5m.", "Replicas")
+    ] = None,
+    hang_timeout: Annotated[
+        str | None, _time("A pass this long counts as a hang. Default: by the plan, 30s or more.", "Replicas")
+    ] = None,
+    max_itl: Annotated[
+        str | None, _time("The target gap between tokens, such as 100ms. Prefill chunks shrink to keep it.")
+    ] = None,
+    max_queue: Annotated[
+        int | None,
+        Option(help="Requests that may wait at an ingress. Default: 256.", rich_help_panel="Admission"),
+    ] = None,
+    queue_timeout: Annotated[str | None, _time("How long one may wait before a 429. Default: 60s.")] = None,
 ) -> None:
     """Serve a model to OpenAI clients."""
     config = options.checked(ServeConfig, locals())
 
-    from deployments.local_server import check_address, interrupt_on_stop_signals, serving
+    from cluster.telemetry.tracing import exporter_classes
+    from deployments.server import free_address, serving_here, serving_on
     from engine.models.config import is_shape
     from engine.startup import plan_here
 
-    port = check_address(host, port)
-    plan = plan_here(config)
-    if is_shape(model) and tokenizer is None:
+    exporter_classes()  # refuses bad OTEL_* variables before the long load
+    if synthetic and is_shape(model) and tokenizer is None:
         raise BadParameter(f"{model} is a built-in shape, which needs one", param_hint="--tokenizer")
-    print_plan(summarise(plan))
+    if address is None:
+        host, port = free_address(host, port)
+        plan = plan_here(config, config.gpu_fraction)
+        summary = summarise(plan)
+        if config.max_itl and config.max_itl < pass_time_s(plan):
+            summary["notes"].append(describe_missed_itl(config.max_itl, pass_time_s(plan)))
+        print_plan(summary)
+        serving = serving_here(config, plan, host, port)
+    else:
+        serving = serving_on(address, config, host, port)
     interrupt_on_stop_signals()
-    with suppress(KeyboardInterrupt), serving(config, plan, host, port) as check_alive:
-        address = f"[{host}]" if ":" in host else host
-        weights = " with synthetic weights" if synthetic else ""
-        name = served_model_name or model
+    with suppress(KeyboardInterrupt), serving as server:
+        _serve_until_stopped(server, config)
+
+
+def _serve_until_stopped(server: "Server", config: ServeConfig) -> None:
+    host = f"[{server.host}]" if ":" in server.host else server.host
+    weights = " with synthetic weights" if config.synthetic else ""
+    replicas = f" on {server.replicas} replicas" if server.replicas > 1 else ""
+    url = f"http://{host}:{server.port}/v1"
+    try:
         console.print(
-            f"\nServing {name}{weights} at http://{address}:{port}/v1", style="bold", soft_wrap=True
+            f"\nServing {config.model_name}{weights}{replicas} at {url}", style="bold", soft_wrap=True
         )
         while True:
             time.sleep(1)
-            check_alive()
+            server.check_alive()
+    except Terminated:
+        console.print("Finishing the replies under way. Another signal stops at once.", soft_wrap=True)
+        interrupt_on_stop_signals()
+        server.drain()
+        ignore_stop_signals()

@@ -46,7 +46,8 @@ def print_plan(plan: dict[str, Any]) -> None:
     decode = ", ".join(f"{rate:,.1f} with {n}" for n, rate in predicted["decode_tokens_per_s"].items())
     facts = Table(box=None, show_header=False)
     facts.add_row("Streamed", streamed)
-    facts.add_row("Host RAM", f"{format_size(plan['host_bytes'])}, for the embedding and streamed weights")
+    pinned, server = format_size(plan["host_bytes"]), format_size(plan["server_host_bytes"])
+    facts.add_row("Host RAM", f"{pinned} for the embedding and streamed weights; {server} to serve")
     facts.add_row("KV", f"{plan['kv_tokens']:,} tokens; context of {plan['max_model_len']:,}")
     facts.add_row(
         "Concurrency",
@@ -88,3 +89,26 @@ def print_benchmark(result: dict[str, Any]) -> None:
     if result["peak_vram_bytes"]:
         peaks += f", {format_size(result['peak_vram_bytes'])} of VRAM"
     console.print(f"Loaded in {result['load_s']:.1f} s. Peak: {peaks}.")
+
+
+def print_load(result: dict[str, Any]) -> None:
+    """`result` comes from `deployments.bench.load`."""
+    console.print(f"{result['model']}; times in ms as p50/p95/p99", style="bold", soft_wrap=True)
+    table = Table("Workload", box=None, pad_edge=False, collapse_padding=True)
+    for title in ("Load", "OK/429/error", "First token", "Between tokens", "tok/s", "Cached"):
+        table.add_column(title, justify="right", overflow="fold")
+    for row in result["workloads"]:
+        table.add_row(
+            row["traffic"]["pattern"],
+            f"{row['rate']:g}/s" if row["rate"] else str(row["streams"]),
+            f"{row['served']}/{row['rejected']}/{row['failed']}",
+            *(
+                "/".join(f"{s * 1000:.0f}" for s in row[key].values())
+                for key in ("first_token_s", "inter_token_s")
+            ),
+            f"{row['output_tokens_per_s']:,.1f}",
+            f"{row['cached_share']:.0%}",
+        )
+    console.print(table)
+    if not result["fixed_lengths"]:
+        console.print("Note: the server refuses ignore_eos, so replies may be shorter.", style="yellow")

@@ -22,6 +22,13 @@ def matrix_time_s(hardware: Hardware, dtype: DType, weight_bytes: int, tokens: i
     return 2 * tokens * weight_bytes / ITEM_BYTES[dtype] / _flops(hardware, dtype)
 
 
+def compute_bound_tokens(plan: Plan) -> float:
+    """The size of pass from which multiplying by the weights takes longer than reading them."""
+    hardware = plan.hardware
+    read_s = 1 / (hardware.vram_bytes_per_s * hardware.kernel_efficiency)
+    return read_s / matrix_time_s(hardware, plan.dtype, 1, 1)
+
+
 def pass_time_s(plan: Plan, streams: int = 1, context: int = 0, prefill_tokens: int = 0) -> float:
     """The steady time of a pass that decodes `streams` sequences of `context` tokens and starts a prompt."""
     hardware, spec = plan.hardware, plan.spec

@@ -11,8 +11,9 @@ from engine.core.sizes import MiB, format_size
 
 # Beyond what is already in use: library pages, tokenizers and the loader's passing copies.
 _PROCESS_BYTES = 512 * MiB
-# A server's other processes, and its replica's Python before that loads a weight.
-_CPU_SERVER_BYTES, _GPU_SERVER_BYTES = 768 * MiB, 1536 * MiB
+# A server's Ray processes and ingress, and each replica's Python before that loads a weight.
+_SERVER_BYTES = 512 * MiB
+_CPU_REPLICA_BYTES, _GPU_REPLICA_BYTES = 256 * MiB, 1024 * MiB
 
 # Mount point, limit file, usage file and the prefix of memory.stat's keys.
 _CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -47,17 +48,23 @@ def usable_host_memory(root: Path = Path("/")) -> tuple[int, str]:
     return min(bounds)
 
 
-def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, with_server: bool = False) -> None:
-    """`with_server` also counts the processes that a server has yet to start."""
-    needed_bytes = plan.host_bytes + _PROCESS_BYTES
-    if with_server:
-        needed_bytes += _CPU_SERVER_BYTES if plan.hardware.is_cpu else _GPU_SERVER_BYTES
+def host_need_bytes(plan: Plan, replicas: int = 0) -> int:
+    """The RAM for a server with so many replicas or, with none, for an engine in this process."""
+    on_cpu = plan.hardware.is_cpu
+    engine_bytes = plan.host_bytes + _PROCESS_BYTES + on_cpu * plan.memory.total_bytes
+    if not replicas:
+        return engine_bytes
+    return _SERVER_BYTES + replicas * (engine_bytes + (_CPU_REPLICA_BYTES if on_cpu else _GPU_REPLICA_BYTES))
+
+
+def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, replicas: int = 0) -> None:
+    needed_bytes = host_need_bytes(plan, replicas)
     advice = "Keep more weights on the GPU (raise --vram or any --resident-layers, or lower --kv-tokens)"
     if plan.hardware.is_cpu:
-        needed_bytes += plan.memory.total_bytes
         advice = "On the CPU the device pool is RAM too: lower --kv-tokens or use a 16-bit --dtype"
+    each = f" for {replicas} replicas" if replicas > 1 else ""
     if needed_bytes > usable_bytes:
         raise PlanError(
-            f"{plan.spec.name} needs {format_size(needed_bytes)} of host RAM, and {bound} leaves "
+            f"{plan.spec.name} needs {format_size(needed_bytes)} of host RAM{each}, and {bound} leaves "
             f"{format_size(usable_bytes)}. {advice}, or make more RAM available."
         )

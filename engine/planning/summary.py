@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.core.plan import BLOCK_TOKENS, Plan
 from engine.planning.cost import pass_time_s
+from engine.planning.host_memory import host_need_bytes
 
 _STREAMS = (1, 8, 32)
 _SHORT_CONTEXT = 128
@@ -22,6 +23,7 @@ def summarise(plan: Plan) -> dict[str, Any]:
         **asdict(plan.memory),
         "streamed_bytes": plan.streamed_bytes,
         "host_bytes": plan.host_bytes,
+        "server_host_bytes": host_need_bytes(plan, replicas=1),
         "tiles": len(plan.tiles),
         "streamed_tiles": sum(tile.streamed for tile in plan.tiles),
         "kv_tokens": plan.kv_tokens,

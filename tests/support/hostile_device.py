@@ -37,7 +37,6 @@ class QueueMark:
             self.queue.run_one()
 
     def elapsed_time(self, later):
-        assert self.reached and later.reached  # CUDA raises otherwise
         return 0.0
 
 

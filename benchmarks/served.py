@@ -1,0 +1,60 @@
+"""A server to measure, with a collector on loopback that keeps its spans."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+
+@contextmanager
+def serving(arguments: list[str], collector: str | None = None) -> Iterator[str]:
+    """Yields the base URL, which ends in /v1."""
+    command = [sys.executable, "-m", "headrace", "serve", *arguments, "--port", "0"]
+    environment = os.environ | ({"OTEL_EXPORTER_OTLP_ENDPOINT": collector} if collector else {})
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            assert server.stdout is not None
+            for line in server.stdout:
+                print(line, end="", file=sys.stderr)
+                if found := re.match(r"Serving .* at (\S+)", line):
+                    break
+            else:
+                sys.exit("The server did not start.")
+            Thread(target=sys.stderr.writelines, args=(server.stdout,), daemon=True).start()
+            yield found[1]
+        finally:
+            server.terminate()
+            server.wait()
+
+
+@contextmanager
+def collecting() -> Iterator[tuple[str, list[bytes]]]:
+    """Yields an OTLP endpoint, and the list to which it adds each export."""
+    exports: list[bytes] = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            exports.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response_only(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as collector:
+        Thread(target=collector.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{collector.server_port}", exports
+        finally:
+            collector.shutdown()
+
+
+def spans_in(exports: list[bytes]) -> list[Span]:
+    requests = map(ExportTraceServiceRequest.FromString, exports)
+    return [
+        s for each in requests for r in each.resource_spans for scope in r.scope_spans for s in scope.spans
+    ]

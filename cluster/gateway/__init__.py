@@ -1,0 +1,1 @@
+"""Carries requests from an ingress to the replicas, and their tokens back."""

@@ -1,0 +1,63 @@
+"""One reply on its way, which outlives any replica that works on it."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from cluster.routing.ticket import Ticket
+from cluster.telemetry.spans import ReplyTrace
+from engine.core.errors import HeadraceError
+from engine.core.events import Update
+from engine.core.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    client: str
+    """Who shares the queue fairly with others."""
+    arrived_s: float
+    """By `time.monotonic`."""
+    follows: bool = False
+    """An earlier prompt of the same batch was admitted, so this one may not be turned away."""
+    trace: ReplyTrace | None = None
+
+
+class Flight:
+    def __init__(self, request: Request, caller: Caller, ticket: Ticket) -> None:
+        self.request, self.caller, self.ticket = request, caller, ticket
+        self.output: list[int] = []
+        self.admitted = False
+        self.resumes = 0
+        self.replica = ""
+        """The last that admitted it."""
+        self.last_token_s: float | None = None
+        self._cached_tokens = 0
+        self._unread: Update | None = None
+        self._error: HeadraceError | None = None
+        self._news = asyncio.Event()
+
+    def deliver(self, update: Update) -> None:
+        """A slow reader gets fewer, larger updates."""
+        if not self.output:  # what a later replica finds cached includes the reply itself
+            self._cached_tokens = update.cached_tokens
+        self.output += [token.id for token in update.tokens]
+        update = Update(self.request.id, update.tokens, self._cached_tokens, update.finish, update.error)
+        self._unread = update if self._unread is None else self._unread.followed_by(update)
+        self._news.set()
+
+    def fail(self, error: HeadraceError) -> None:
+        self._error = error
+        self._news.set()
+
+    async def next(self) -> Update:
+        while self._unread is None:
+            if self._error is not None:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        update, self._unread = self._unread, None
+        return update
+
+    def resumed_request(self) -> Request:
+        """Under a new id, since a replica that only seemed lost may still know the old one."""
+        self.resumes += 1
+        return replace(self.request, id=f"{self.request.id}.{self.resumes}", output=tuple(self.output))

@@ -1,0 +1,201 @@
+"""Joins the dispatcher to real replicas and real time, and moves replies off a replica that is lost."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from functools import partial
+from math import inf
+from time import monotonic
+
+from cluster.errors import Rejected
+from cluster.gateway.flight import Caller, Flight
+from cluster.gateway.link import Link
+from cluster.protocol import Abort, Offer, Peer, Queued, Report
+from cluster.routing.dispatcher import Dispatcher
+from cluster.routing.ticket import Ticket
+from cluster.settings import ClusterSettings
+from cluster.telemetry.request_metrics import RequestMetrics
+from engine.core.errors import GenerationError
+from engine.core.events import FinishReason, Update
+from engine.core.hashing import prefix_hashes, root_hash
+from engine.core.request import Limits, Request
+from engine.scheduling.admission import Refusal
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+_SILENCE_S = 10.0
+# A request that itself brings replicas down must not go on to all of them.
+_MOST_RESUMES = 3
+
+
+class Gateway:
+    """Create and use it on one event loop."""
+
+    def __init__(self, model: str, settings: ClusterSettings, metrics: RequestMetrics) -> None:
+        self.dispatcher = Dispatcher(settings)
+        self.views = self.dispatcher.router.views
+        self.metrics = metrics
+        self.links: dict[str, Link] = {}
+        self.flights: dict[str, Flight] = {}
+        """By their present ticket's id."""
+        self.last_loss = ""
+        self._model, self._settings = model, settings
+        self._members: set[str] = set()
+        self._joined = asyncio.Event()
+        self._told_queued: dict[str, float] = {}
+        self._ticker = asyncio.create_task(self._tick())
+
+    @property
+    def limits(self) -> Limits:
+        """What every replica can take, so that any of them can resume any reply."""
+        if self.views:
+            self._limits = min((v.card.limits for v in self.views.values()), key=lambda e: e.max_model_len)
+        return self._limits
+
+    async def ready(self) -> None:
+        await self._joined.wait()
+
+    def set_replicas(self, peers: Mapping[str, Peer]) -> None:
+        """A replica that is no longer listed drains: it finishes what it has, and then its link closes."""
+        self._members = set(peers)
+        silence_s = min(_SILENCE_S, self._settings.hang_timeout or inf)
+        for name in peers.keys() - self.links.keys():
+            callbacks = partial(self._observe, name), partial(self._lose, name)
+            self.links[name] = Link(peers[name], silence_s, *callbacks)
+        for name, view in self.views.items():
+            view.closed_s = inf if name in peers else min(view.closed_s, monotonic())
+
+    def take_off(self, request: Request, caller: Caller) -> Flight:
+        """The flight's first update comes on admission, and may be empty. Always `land` it."""
+        deadline_s = inf if caller.follows else monotonic() + self._settings.queue_timeout
+        flight = Flight(request, caller, self._ticket(request, caller, deadline_s, caller.follows))
+        self._submit(flight)
+        self._pump()
+        return flight
+
+    def land(self, flight: Flight, finish: FinishReason | None) -> None:
+        """Free whatever the flight still holds. `finish` is how its reply ended, if it did."""
+        self._withdraw(flight)
+        self._pump()
+        if finish is not None:
+            self.metrics.finished(flight.replica, finish, monotonic() - flight.caller.arrived_s)
+        if flight.caller.trace:
+            flight.caller.trace.end()
+
+    def _ticket(self, request: Request, caller: Caller, deadline_s: float, promised: bool) -> Ticket:
+        hashes = prefix_hashes(root_hash(self._model, request.cache_salt), [*request.prompt, *request.output])
+        return Ticket(request, hashes, caller.client, caller.arrived_s, deadline_s, promised)
+
+    def _submit(self, flight: Flight) -> None:
+        self.flights[flight.ticket.id] = flight
+        self.dispatcher.submit(flight.ticket)
+        if flight.caller.trace:
+            flight.caller.trace.queued()
+
+    def _withdraw(self, flight: Flight, abort: bool = True) -> None:
+        ticket = flight.ticket
+        if self.flights.pop(ticket.id, None):
+            if abort and ticket.replica is not None:
+                self.links[ticket.replica].send(Abort(ticket.id))
+            self.dispatcher.withdraw(ticket)
+
+    def _pump(self) -> None:
+        placements, shed = self.dispatcher.pump(monotonic())
+        for placement in placements:
+            ticket = placement.ticket
+            if trace := self.flights[ticket.id].caller.trace:
+                trace.routed(placement)
+            self.metrics.routed(placement.replica, placement.reason)
+            offer = Offer(ticket.request, hold=placement.reason == "reserved", traced=trace is not None)
+            self.links[placement.replica].send(offer)
+        self._reject(shed)
+
+    def _reject(self, rejections: list[tuple[Ticket, Rejected]]) -> None:
+        for ticket, rejection in rejections:
+            flight = self.flights[ticket.id]
+            self._withdraw(flight)
+            self.metrics.rejected(type(rejection).__name__.lower())
+            if flight.admitted:
+                flight.fail(GenerationError(f"the reply lost its replica ({self.last_loss}): {rejection}"))
+            else:
+                flight.fail(rejection)
+
+    def _observe(self, name: str, report: Report) -> None:
+        now_s = monotonic()
+        if report.card is not None:
+            # While an application is updated, replicas of its old and its new model run side by side.
+            if report.card.model != self._model or name not in self._members:
+                raise GenerationError("the replica is not one of this application's")
+            self._limits = report.card.limits
+            self._joined.set()
+        self.dispatcher.observe(name, report, now_s)
+        for request_id, refusal in report.verdicts.items():
+            if flight := self.flights.get(request_id):
+                self._hear_verdict(flight, name, refusal, now_s)
+        for each in report.passes:
+            for request_id in (*each.prefills, *each.decodes):
+                if (flight := self.flights.get(request_id)) and flight.caller.trace:
+                    flight.caller.trace.passed(each, each.prefills.get(request_id))
+        for update in report.updates:
+            if flight := self.flights.get(update.request_id):
+                self._hear_update(flight, update, now_s)
+        self._pump()
+
+    def _hear_verdict(self, flight: Flight, replica: str, refusal: Refusal | None, now_s: float) -> None:
+        if flight.caller.trace:
+            flight.caller.trace.answered(refusal, flight.ticket.blocked_by)
+        if refusal is None:
+            if not flight.admitted:
+                self.metrics.admitted(replica, now_s - flight.caller.arrived_s)
+            flight.admitted, flight.replica = True, replica
+            flight.deliver(Update(flight.request.id, []))
+
+    def _hear_update(self, flight: Flight, update: Update, now_s: float) -> None:
+        if update.tokens:
+            is_first = flight.last_token_s is None
+            waited_s = now_s - (flight.last_token_s or flight.caller.arrived_s)
+            self.metrics.tokens_came(flight.replica, len(update.tokens), waited_s, is_first)
+            flight.last_token_s = now_s
+        flight.deliver(update)
+        if update.is_last:
+            self._withdraw(flight, abort=False)
+
+    def _lose(self, name: str, cause: str) -> None:
+        if name not in self.views:
+            return
+        self.last_loss = cause
+        self._told_queued.pop(name, None)
+        tickets = self.dispatcher.router.forget(name)
+        if tickets or name in self._members:
+            logger.warning("Lost replica %s with %d requests: %s", name, len(tickets), cause)
+        for ticket in tickets:
+            flight = self.flights[ticket.id]
+            self._withdraw(flight)
+            if flight.caller.trace:
+                flight.caller.trace.lost(name)
+            if flight.resumes == _MOST_RESUMES:
+                flight.fail(GenerationError(f"{_MOST_RESUMES + 1} replicas failed under this reply: {cause}"))
+                continue
+            deadline_s = monotonic() + self._settings.queue_timeout if flight.admitted else ticket.deadline_s
+            promised = flight.admitted or ticket.promised
+            flight.ticket = self._ticket(flight.resumed_request(), flight.caller, deadline_s, promised)
+            self.metrics.resumed(name)
+            self._submit(flight)
+        self._pump()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._reject(self.dispatcher.expire(monotonic()))
+            self._pump()
+            for name in self.links.keys() - self._members:
+                if not (name in self.views and self.views[name].tickets):
+                    self._lose(name, "it was drained")
+                    self.links.pop(name).close()
+                    self.metrics.retire(name)
+            for name in self.views:
+                share = len(self.dispatcher.queue) / len(self.views)
+                if self._told_queued.get(name, 0) != share:
+                    self._told_queued[name] = share
+                    self.links[name].send(Queued(share))

@@ -1,0 +1,1 @@
+"""One engine as a member of the cluster."""

@@ -1,0 +1,172 @@
+"""Picks the replica that should give a request its first token soonest."""
+
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal, NamedTuple
+
+from cluster.protocol import Report
+from cluster.routing.prefixes import PrefixIndex
+from cluster.routing.ticket import Ticket
+from cluster.routing.view import Claim, View
+from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.scheduling.admission import GROWTH_TOKENS
+
+Reason = Literal["cached_prefix", "least_loaded", "spill", "reserved"]
+
+# Predictions this close are a tie, which goes to the cache, then to the lighter load.
+_TIE = 1.25
+# Every chat begins with the same few blocks of template, which must not draw all of them to one replica.
+_TRIVIAL_TOKENS, _TRIVIAL_SHARE = 2 * BLOCK_TOKENS, 1 / 8
+
+
+class _Option(NamedTuple):
+    view: View
+    cached_tokens: int
+    blocks: int
+    first_token_s: float
+    cost_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    ticket: Ticket
+    replica: str
+    reason: Reason
+    cached_tokens: int
+    first_token_s: float
+    """Predicted."""
+    candidates: int
+
+
+class Router:
+    def __init__(self) -> None:
+        self.views: dict[str, View] = {}
+        self._version = 0
+        self._cached = PrefixIndex()
+        # The prompts of requests in flight. Their blocks are cached or soon will be, and are free to share.
+        self._in_use = PrefixIndex()
+
+    def observe(self, name: str, report: Report, now_s: float) -> list[Ticket]:
+        """Returns the tickets that the replica refused."""
+        if report.card is not None:
+            taken = {view.bit for view in self.views.values()}
+            bit = next(1 << n for n in count() if 1 << n not in taken)
+            self.views[name] = View(name, bit, report.card, report.load)
+        view = self.views[name]
+        view.observe(report.load, now_s)
+        self._touch(view)
+        if changes := report.cache_changes:
+            self._cached.add(view.bit, (digest for digest, cached in changes.items() if cached))
+            self._cached.remove(view.bit, (digest for digest, cached in changes.items() if not cached))
+        refused = []
+        for request_id, refusal in report.verdicts.items():
+            view.settle(request_id)
+            if refusal is not None and (ticket := view.tickets.get(request_id)):
+                self.release(ticket)
+                ticket.blocked_by, ticket.refused_at[name], ticket.seen_version = refusal, view.eased, -1
+                refused.append(ticket)
+        return refused
+
+    def forget(self, name: str) -> list[Ticket]:
+        """Returns the tickets that were on the replica."""
+        view = self.views.pop(name)
+        self._cached.drop(view.bit)
+        self._in_use.drop(view.bit)
+        for ticket in view.tickets.values():
+            ticket.replica = None
+        return list(view.tickets.values())
+
+    def release(self, ticket: Ticket) -> None:
+        if ticket.replica is not None:
+            view, ticket.replica = self.views[ticket.replica], None
+            del view.tickets[ticket.id]
+            view.settle(ticket.id)
+            self._in_use.remove(view.bit, ticket.hashes)
+
+    def place(self, ticket: Ticket, now_s: float) -> Placement | None:
+        """On the best replica that has room. If none has, the ticket says what it lacks."""
+        views = [
+            view
+            for view in self.views.values()
+            if view.version > ticket.seen_version
+            and ticket.arrived_s < view.closed_s
+            and ticket.refused_at.get(view.name) != view.eased
+        ]
+        ticket.seen_version = self._version
+        options = self._weigh(ticket, views, now_s)
+        length, roomy, doubtful = ticket.request.length, [], []
+        for option in options:
+            view, uncached = option.view, length - option.cached_tokens
+            if (refusal := view.refusal(length, uncached, option.blocks)) is None:
+                roomy.append(option)
+                continue
+            ticket.blocked_by = refusal
+            # Its cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
+            if (
+                view.is_shared
+                and view.refusal(length, uncached, blocks_for(uncached + GROWTH_TOKENS)) is None
+            ):
+                doubtful.append(option)
+        if not (open_options := roomy or doubtful):
+            return None
+
+        trivial = max(_TRIVIAL_TOKENS, length * _TRIVIAL_SHARE)
+        best = _choose(open_options, trivial)
+        reason: Reason = "cached_prefix" if best.cached_tokens > trivial else "least_loaded"
+        if max(option.cached_tokens for option in options) > best.cached_tokens + trivial:
+            reason = "spill"
+        return self._take(ticket, best, reason, len(open_options), now_s)
+
+    def reserve(self, ticket: Ticket, now_s: float) -> Placement | None:
+        """On the replica that is nearest to having room, which will admit nobody else meanwhile."""
+        views = [
+            view
+            for view in self.views.values()
+            if not view.is_blocked
+            and ticket.arrived_s < view.closed_s
+            and ticket.request.length < view.card.limits.max_model_len
+        ]
+        if not (options := self._weigh(ticket, views, now_s)):
+            return None
+        best = min(options, key=lambda each: (max(each.blocks - each.view.spare_blocks, 0), each.cost_s))
+        return self._take(ticket, best, "reserved", len(options), now_s)
+
+    def _weigh(self, ticket: Ticket, views: list[View], now_s: float) -> list[_Option]:
+        if not views:
+            return []
+        request, among = ticket.request, sum(view.bit for view in views)
+        cached, in_use = (index.match(ticket.hashes, among) for index in (self._cached, self._in_use))
+        length, max_tokens = request.length, request.sampling.max_tokens
+        growth = min(GROWTH_TOKENS, max_tokens - len(request.output) - 1) if max_tokens else GROWTH_TOKENS
+        options = []
+        for view in views:
+            shared = in_use.get(view.bit, 0)
+            cached_tokens = max(cached.get(view.bit, 0), shared) * BLOCK_TOKENS
+            blocks = blocks_for(min(length + growth, view.card.limits.max_model_len - 1)) - shared
+            first_token_s = view.first_token_s(length - cached_tokens, now_s)
+            cost_s = first_token_s + view.work_s(length - cached_tokens)
+            options.append(_Option(view, cached_tokens, blocks, first_token_s, cost_s))
+        return options
+
+    def _take(self, ticket: Ticket, option: _Option, reason: Reason, among: int, now_s: float) -> Placement:
+        view, uncached = option.view, ticket.request.length - option.cached_tokens
+        view.tickets[ticket.id], ticket.replica = ticket, view.name
+        view.claim(ticket.id, Claim(uncached, option.blocks, hold=reason == "reserved"), now_s)
+        self._in_use.add(view.bit, ticket.hashes)
+        self._touch(view)
+        if reason != "cached_prefix":
+            view.chosen = self._version
+        return Placement(ticket, view.name, reason, option.cached_tokens, option.first_token_s, among)
+
+    def _touch(self, view: View) -> None:
+        view.version = self._version = self._version + 1
+
+
+def _choose(options: list[_Option], trivial_tokens: float) -> _Option:
+    tied_s = _TIE * min(option.cost_s for option in options)
+    tied = [option for option in options if option.cost_s <= tied_s]
+    enough_tokens = max(option.cached_tokens for option in tied) - trivial_tokens
+    return min(
+        (option for option in tied if option.cached_tokens >= enough_tokens),
+        key=lambda option: (option.view.running, option.view.chosen),
+    )

@@ -1,0 +1,32 @@
+"""A request's place in line."""
+
+from dataclasses import dataclass, field
+
+from engine.core.request import Request
+from engine.scheduling.admission import Refusal
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    request: Request
+    hashes: list[bytes]
+    client: str
+    arrived_s: float
+    deadline_s: float
+    promised: bool = False
+    """Its client has been told that it will be served, so a full queue does not shed it."""
+
+    turn: float | None = None
+    """Its rank in the fair queue, which it keeps if a replica refuses it."""
+    replica: str | None = None
+    blocked_by: Refusal | None = None
+    overtaken_s: float | None = None
+    """When a ticket behind it first went ahead, because that one fitted."""
+    seen_version: int = -1
+    """No replica had room at this version of the router's knowledge."""
+    refused_at: dict[str, int] = field(default_factory=dict)
+    """For each replica that refused it, `View.eased` at the time."""
+
+    @property
+    def id(self) -> str:
+        return self.request.id

@@ -1,0 +1,103 @@
+"""One replica as a router sees it: its last report, plus the offers that it has not answered yet."""
+
+from math import inf
+from typing import NamedTuple
+
+from cluster.protocol import Card, Load
+from cluster.routing.ticket import Ticket
+from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
+
+
+class Claim(NamedTuple):
+    """What a request will take from the replica."""
+
+    uncached_tokens: int
+    blocks: int
+    hold: bool = False
+
+
+class View:
+    def __init__(self, name: str, bit: int, card: Card, load: Load) -> None:
+        self.name, self.bit, self.card, self.load = name, bit, card, load
+        self.tickets: dict[str, Ticket] = {}
+        """This router's requests here, offered or running."""
+        self.closed_s = inf
+        """When it began to drain. It takes no request that arrived later."""
+        self.version = 0
+        """The router's, when this last changed."""
+        self.eased = 0
+        """Counts the reports that showed more room."""
+        self.chosen = 0
+        """The router's version when it last placed a new prefix here."""
+        self._claims: dict[str, Claim] = {}
+        self._pass_began_s = 0.0
+        self._add_up()
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it also runs requests of another ingress."""
+        return self.running > len(self.tickets)
+
+    def observe(self, load: Load, now_s: float) -> None:
+        old, new = self.load.stats, load.stats
+        self.eased += (
+            new.spare_blocks > old.spare_blocks
+            or new.running + new.waiting + load.holding < old.running + old.waiting + self.load.holding
+            or new.totals.prompt_tokens - sum(new.prefills) > old.totals.prompt_tokens - sum(old.prefills)
+            or new.waiting + load.holding < old.waiting + self.load.holding
+        )
+        if new.totals.passes != old.totals.passes or not old.running:
+            self._pass_began_s = now_s
+        self.load = load
+        self._add_up()
+
+    def claim(self, request_id: str, claim: Claim, now_s: float) -> None:
+        if not self.running:
+            self._pass_began_s = now_s
+        self._claims[request_id] = claim
+        self._add_up()
+
+    def settle(self, request_id: str) -> None:
+        if self._claims.pop(request_id, None):
+            self._add_up()
+
+    def refusal(self, length: int, uncached_tokens: int, blocks: int) -> Refusal | None:
+        """The answer that its scheduler would give."""
+        card = self.card
+        if length >= card.limits.max_model_len:
+            return "context"
+        if self.running >= card.max_sequences:
+            return "sequences"
+        if self.is_blocked or blocks > self.spare_blocks:
+            return "kv"
+        if backlog_tokens(self._prefills, uncached_tokens, card.step_tokens) >= backlog_limit(
+            card.step_tokens
+        ):
+            return "backlog"
+        return None
+
+    def first_token_s(self, uncached_tokens: int, now_s: float) -> float:
+        """The rest of the pass under way, then passes until the prompts ahead and this one are done."""
+        wait_s = self._pass_s and self._pass_s - (now_s - self._pass_began_s) % self._pass_s
+        ahead = (
+            backlog_tokens(self._prefills, uncached_tokens + self._under_way, self._room) - self._under_way
+        )
+        full_passes, rest = divmod(max(ahead, 0) + uncached_tokens - 1, self._room)
+        return wait_s + full_passes * self._full_pass_s + self.load.costs.time_s(self._decodes + rest + 1)
+
+    def work_s(self, uncached_tokens: int) -> float:
+        """The replica's time that these tokens use up, which later requests cannot have."""
+        return uncached_tokens / self._room * self._full_pass_s
+
+    def _add_up(self) -> None:
+        load, stats, claims = self.load, self.load.stats, self._claims.values()
+        self.running = stats.running + len(claims)
+        self.spare_blocks = stats.spare_blocks - sum(claim.blocks for claim in claims)
+        self.is_blocked = bool(stats.waiting) or load.holding or any(claim.hold for claim in claims)
+        self._prefills = [*stats.prefills, *(claim.uncached_tokens for claim in claims)]
+        self._decodes = stats.running - len(stats.prefills)
+        self._room = max(load.chunk_tokens - self._decodes, 1)
+        # An idle replica starts a pass as soon as the first offer reaches it.
+        self._under_way = min(sum(stats.prefills if stats.running else self._prefills[:1]), self._room)
+        self._pass_s = load.costs.time_s(self._decodes + self._under_way) if self.running else 0.0
+        self._full_pass_s = load.costs.time_s(load.chunk_tokens)

@@ -1,0 +1,1 @@
+"""Metrics and traces, made at the ingress from what replicas report."""

@@ -1,0 +1,101 @@
+"""The page at /metrics: every replica's last report, and what each ingress has measured."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+
+from cluster.routing.dispatcher import Dispatcher
+from cluster.routing.view import View
+from cluster.telemetry.request_metrics import RequestMetrics
+from engine.core.plan import BLOCK_TOKENS
+
+# A name that ends in _total is a counter, and any other a gauge.
+MEANINGS = {
+    "num_requests_running": "Requests that hold KV blocks.",
+    "num_requests_waiting": "Requests in an ingress's queue, or preempted or held on a replica.",
+    "kv_cache_usage_perc": "The share of KV blocks held by requests, from 0 to 1.",
+    "kv_cache_tokens": "The size of the KV pool.",
+    "prefill_backlog_tokens": "Prompt tokens admitted and not yet computed.",
+    "chunk_tokens": "The most tokens in a pass, at present.",
+    "weight_bytes": "The weights that each pass multiplies by.",
+    "link_rated_bytes_per_second": "What the host link should carry.",
+    "vram_rated_bytes_per_second": "The device's memory bandwidth, by its maker.",
+    "passes_total": "Exact forward passes.",
+    "streamed_bytes_total": "Bytes of weights that passes took over the link.",
+    "prompt_tokens_total": "Prompt tokens admitted.",
+    "generation_tokens_total": "Tokens generated.",
+    "prefix_cache_queries_total": "Prompt tokens looked up in the prefix cache.",
+    "prefix_cache_hits_total": "Prompt tokens found in the prefix cache.",
+    "num_preemptions_total": "Times that a request gave up its KV blocks.",
+    "link_busy_seconds_total": "Time that the link spent copying weights.",
+    "stall_seconds_total": "Time that compute waited for the link.",
+    "engine_seconds_total": "A replica's time: in passes by what bound them, on the host, or idle.",
+    "queue_blocked_seconds_total": "Time that the front of an ingress's queue waited, by what it lacked.",
+}
+
+
+def replica_metrics(views: Iterable[View], model_name: str) -> Iterator[Metric]:
+    for view in views:
+        card, load, stats = view.card, view.load, view.load.stats
+        totals, clocks, labels = stats.totals, load.clocks, {"model_name": model_name, "replica": view.name}
+        for name, value in {
+            "num_requests_running": stats.running,
+            "num_requests_waiting": stats.waiting + load.holding,
+            "kv_cache_usage_perc": stats.kv_usage,
+            "kv_cache_tokens": card.kv_blocks * BLOCK_TOKENS,
+            "prefill_backlog_tokens": sum(stats.prefills),
+            "chunk_tokens": load.chunk_tokens,
+            "weight_bytes": card.weight_bytes,
+            "link_rated_bytes_per_second": card.hardware.link_bytes_per_s,
+            "vram_rated_bytes_per_second": card.hardware.vram_bytes_per_s,
+            "passes_total": totals.passes,
+            "streamed_bytes_total": totals.streamed_bytes,
+            "prompt_tokens_total": totals.prompt_tokens,
+            "generation_tokens_total": totals.generated_tokens,
+            "prefix_cache_queries_total": totals.prompt_tokens,
+            "prefix_cache_hits_total": totals.cached_tokens,
+            "num_preemptions_total": totals.preemptions,
+            "link_busy_seconds_total": clocks.link_busy_s,
+            "stall_seconds_total": clocks.stall_s,
+        }.items():
+            yield _sample(name, labels, value)
+        for state, spent_s in {
+            "link": clocks.link_bound_s,
+            "compute": clocks.compute_bound_s,
+            "vram": clocks.vram_bound_s,
+            "host": clocks.host_s,
+            "idle": clocks.idle_s,
+        }.items():
+            yield _sample("engine_seconds_total", labels | {"state": state}, spent_s)
+
+
+def ingress_metrics(dispatcher: Dispatcher, requests: RequestMetrics) -> Iterator[Metric]:
+    yield _sample("num_requests_waiting", requests.labels, len(dispatcher.queue))
+    for cause, blocked_s in dispatcher.blocked_s.items():
+        yield _sample("queue_blocked_seconds_total", requests.labels | {"cause": cause}, blocked_s)
+    yield from requests.collect()
+
+
+def render(metrics: Iterable[Metric]) -> bytes:
+    families: dict[str, Metric] = {}
+    for metric in metrics:
+        family = families.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+        family.samples += [sample for sample in metric.samples if not sample.name.endswith("_created")]
+    return generate_latest(_Page(families.values()))
+
+
+@dataclass(frozen=True)
+class _Page:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def _sample(name: str, labels: dict[str, str], value: float) -> Metric:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    metric = Metric(f"headrace_{name.removesuffix('_total')}", MEANINGS[name], kind)
+    metric.add_sample(f"headrace_{name}", labels, value)
+    return metric

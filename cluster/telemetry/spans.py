@@ -1,0 +1,151 @@
+"""One reply's spans, written after the fact from the times that its replica measured.
+
+However long the prompt and the reply, their number is bounded: late chunks share a span, each decode span
+covers twice the passes of the one before, and only two passes show their transfers.
+"""
+
+from dataclasses import dataclass
+from time import time
+
+from opentelemetry.trace import Span, Tracer, set_span_in_context
+from opentelemetry.util.types import AttributeValue
+
+from cluster.protocol import Pass
+from cluster.routing.router import Placement
+from engine.core.events import Transfer
+from engine.scheduling.admission import Refusal
+
+_MOST_ROUTES, _MOST_CHUNKS, _MOST_TRANSFERS = 8, 32, 32
+
+
+@dataclass(slots=True)
+class _Run:
+    """Consecutive passes that will make one span."""
+
+    name: str
+    first: Pass
+    position: int | None
+    end_s: float = 0
+    passes: int = 0
+    tokens: int = 0
+    batch_tokens: int = 0
+    streamed_bytes: int = 0
+    stall_s: float = 0
+
+
+class ReplyTrace:
+    def __init__(self, tracer: Tracer, parent: Span, index: int | None = None) -> None:
+        """`index` is the prompt's, in a batch."""
+        self._tracer, self._parent = tracer, parent
+        self._common: dict[str, AttributeValue] = {} if index is None else {"prompt_index": index}
+        self._queued_s: float | None = None
+        self._placement: Placement | None = None
+        self._placed_s = 0.0
+        self._run: _Run | None = None
+        self._written = {"route": 0, "prefill": 0, "decode": 0}
+
+    def queued(self) -> None:
+        self._queued_s = time()
+
+    def routed(self, placement: Placement) -> None:
+        self._placement, self._placed_s = placement, time()
+
+    def answered(self, refusal: Refusal | None, waited_for: Refusal | None) -> None:
+        """`route` lasts from an offer to its verdict, and `queue` until the offer that was taken."""
+        placement = self._placement
+        assert placement is not None and self._queued_s is not None
+        if refusal is None:
+            self._common["replica"] = placement.replica
+            self._write("queue", self._queued_s, self._placed_s, waited_for=waited_for or "nothing")
+            self._queued_s = None
+        if refusal is None or self._written["route"] < _MOST_ROUTES:
+            self._written["route"] += 1
+            self._write(
+                "route",
+                self._placed_s,
+                time(),
+                replica=placement.replica,
+                reason=placement.reason,
+                candidates=placement.candidates,
+                cached_tokens=placement.cached_tokens,
+                predicted_first_token_ms=_ms(placement.first_token_s),
+                verdict=refusal or "admitted",
+            )
+
+    def passed(self, one: Pass, positions: range | None) -> None:
+        """`positions` are those of a prefill chunk."""
+        name = "decode" if positions is None else "prefill"
+        if self._run is not None and self._run.name != name:
+            self._close_run()
+        run = self._run = self._run or _Run(name, one, None if positions is None else positions.start)
+        run.end_s = one.times.start_s + one.times.duration_s
+        run.passes += 1
+        run.tokens += 1 if positions is None else len(positions)
+        run.batch_tokens += one.token_count
+        run.streamed_bytes += sum(transfer.nbytes for transfer in one.times.transfers)
+        run.stall_s += one.times.stall_s
+        written = self._written[name]
+        if written < _MOST_CHUNKS if name == "prefill" else run.passes >= 2**written:
+            self._close_run()
+
+    def lost(self, replica: str) -> None:
+        self._close_run()
+        self._common.pop("replica", None)
+        self._parent.add_event("replica_lost", {"headrace.replica": replica})
+
+    def end(self) -> None:
+        self._close_run()
+        if self._queued_s is not None:  # it was rejected, or its client left
+            self._write("queue", self._queued_s, time())
+
+    def _close_run(self) -> None:
+        run, self._run = self._run, None
+        if run is None:
+            return
+        span = self._write(
+            run.name,
+            run.first.times.start_s,
+            run.end_s,
+            passes=run.passes,
+            tokens=run.tokens,
+            mean_batch_tokens=round(run.batch_tokens / run.passes, 1),
+            streamed_bytes=run.streamed_bytes,
+            stall_ms=_ms(run.stall_s),
+            **({} if run.position is None else {"position": run.position}),
+        )
+        if not self._written[run.name]:
+            transfers = run.first.times.transfers
+            for transfer in transfers[:_MOST_TRANSFERS]:
+                self._write_transfers(span, [transfer])
+                end_s = transfer.used_s + transfer.compute_s
+                self._write("compute", transfer.used_s, end_s, span, tensor=transfer.tile)
+            if rest := transfers[_MOST_TRANSFERS:]:
+                self._write_transfers(span, rest)
+        self._written[run.name] += 1
+
+    def _write_transfers(self, parent: Span, transfers: list[Transfer]) -> None:
+        first, last = transfers[0], transfers[-1]
+        nbytes, busy_s = sum(each.nbytes for each in transfers), sum(each.duration_s for each in transfers)
+        self._write(
+            "layer_transfer",
+            first.start_s,
+            last.start_s + last.duration_s,
+            parent,
+            tensor=first.tile if first is last else f"{first.tile} and {len(transfers) - 1} more",
+            bytes=nbytes,
+            gb_per_s=round(nbytes / max(busy_s, 1e-9) / 1e9, 2),
+            compute_waited_ms=_ms(sum(each.wait_s for each in transfers)),
+        )
+
+    def _write(
+        self, name: str, start_s: float, end_s: float, parent: Span | None = None, /, **facts: AttributeValue
+    ) -> Span:
+        attributes = {f"headrace.{key}": value for key, value in (self._common | facts).items()}
+        context = set_span_in_context(parent or self._parent)
+        span = self._tracer.start_span(name, context, attributes=attributes, start_time=int(start_s * 1e9))
+        span.end(int(end_s * 1e9))
+        return span
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)

@@ -1,0 +1,1 @@
+"""Says what limits a running deployment, or would limit one on this host."""

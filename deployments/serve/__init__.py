@@ -1,0 +1,1 @@
+"""The Ray Serve application: ingresses that speak HTTP and route, in front of engine replicas."""

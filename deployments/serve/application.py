@@ -1,0 +1,77 @@
+"""Binds the deployments to their settings and their share of the cluster."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
+
+from deployments.local_ray import TRANSPORT
+from deployments.serve.autoscaling import follow_pressure
+from deployments.serve.config import ServeConfig
+from deployments.serve.engine_replica import EngineReplica
+from deployments.serve.ingress import Ingress
+from deployments.serve.named_router import NamedRouter
+from deployments.serve.sizing import settle
+from engine.core.errors import PlanError
+from engine.device.discovery import count_gpus
+
+# Next to nothing, yet enough to stay off a head node that offers no CPUs.
+_CPUS = 0.01
+_HEALTH_PERIOD_S, _HEALTH_TIMEOUT_S = 2, 10
+_PRESSURE_WINDOW_S = 10
+
+
+def build_app(config: ServeConfig) -> serve.Application:
+    """The application for a Serve config file, whose `args` are the flags of `headrace serve`."""
+    config = ServeConfig.model_validate(config)  # from Python, a plain dict will do
+    if ":" in config.device:
+        raise PlanError(f"The device is {config.device}, but in a cluster Ray assigns the GPUs. Use cuda.")
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else count_gpus()
+    return bind_application(settle(config, gpus), TRANSPORT)
+
+
+def bind_application(config: ServeConfig, environment: Mapping[str, str]) -> serve.Application:
+    """`config` has been settled. `environment` is what the replicas need and would not inherit."""
+    actor: dict[str, Any] = {"num_cpus": _CPUS}
+    if environment:
+        actor["runtime_env"] = {"env_vars": dict(environment)}
+    common: dict[str, Any] = {
+        # Admission is ours, so Serve's limit of 5 must not queue anything.
+        "max_ongoing_requests": 10_000,
+        # A model that failed to load will fail again, after as long a wait.
+        "max_constructor_retry_count": 1,
+        "graceful_shutdown_timeout_s": config.drain_timeout,
+        "graceful_shutdown_wait_loop_s": 0.5,
+    }
+    engine = serve.deployment(
+        EngineReplica,
+        name="engine",
+        ray_actor_options=actor | {"num_gpus": config.gpu_fraction if config.device == "cuda" else 0},
+        request_router_config={"request_router_class": NamedRouter},
+        health_check_period_s=_HEALTH_PERIOD_S,
+        health_check_timeout_s=_HEALTH_TIMEOUT_S,
+        **_scaling(config),
+        **common,
+    )
+    ingress = serve.deployment(
+        Ingress, name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **common
+    )
+    return ingress.bind(config, engine.bind(config))
+
+
+def _scaling(config: ServeConfig) -> dict[str, Any]:
+    assert config.replicas is not None
+    if config.max_replicas is None:
+        return {"num_replicas": config.replicas}
+    autoscaling = AutoscalingConfig(
+        min_replicas=config.replicas,
+        max_replicas=config.max_replicas,
+        upscale_delay_s=config.scale_up_delay,
+        downscale_delay_s=config.scale_down_delay,
+        look_back_period_s=_PRESSURE_WINDOW_S,
+        metrics_interval_s=2,
+        policy=AutoscalingPolicy(policy_function=follow_pressure),
+    )
+    return {"autoscaling_config": autoscaling}

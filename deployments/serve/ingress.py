@@ -1,0 +1,102 @@
+"""The deployment that speaks HTTP and text, and routes to the engine replicas."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from contextvars import Context
+from typing import Any
+
+from fastapi import FastAPI
+from prometheus_client.core import Metric
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from cluster.api.app import build_api
+from cluster.gateway.gateway import Gateway
+from cluster.protocol import Command, Report
+from cluster.telemetry.exposition import ingress_metrics
+from cluster.telemetry.request_metrics import RequestMetrics
+from cluster.telemetry.tracing import Tracing, exporter_classes
+from cluster.text.codec import Codec
+from deployments.local_ray import keep_replica_on_loopback
+from deployments.serve import roster
+from deployments.serve.config import ServeConfig
+from engine.core.errors import GenerationError
+
+_METRICS_TIMEOUT_S = 3
+
+
+@serve.ingress()
+class Ingress:
+    async def __init__(self, config: ServeConfig, engine: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+        keep_replica_on_loopback()
+        context = serve.get_replica_context()
+        self._name = context.replica_id.unique_id
+        self._tracing = Tracing([exporter() for exporter in exporter_classes()])
+        codec = Codec(config.tokenizer or config.model)
+        gateway = self._gateway = Gateway(config.model, config, RequestMetrics(config.model_name, self._name))
+
+        loop = asyncio.get_running_loop()
+        roster.linked = gateway.links
+        # In a context of its own, or Serve would cancel a feed along with the request that it came from.
+        roster.on_change = lambda names: loop.call_soon_threadsafe(
+            gateway.set_replicas, {name: _HandlePeer(engine, name) for name in names}, context=Context()
+        )
+        await engine.check_health.remote()  # a handle's first call starts its router
+        await gateway.ready()
+
+        others = self._others_metrics if config.ingress_replicas > 1 else None
+        self._app = build_api(config.model_name, codec, gateway, self._tracing, others)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    def __del__(self) -> None:
+        if hasattr(self, "_tracing"):
+            self._tracing.flush()
+
+    async def own_metrics(self, asker: str) -> list[Metric]:
+        gateway = self._gateway
+        return [] if asker == self._name else list(ingress_metrics(gateway.dispatcher, gateway.metrics))
+
+    async def _others_metrics(self) -> list[Metric]:
+        """One that does not answer is left out, so that the page still shows the rest."""
+        if not hasattr(self, "_ingresses"):
+            context = serve.get_replica_context()
+            self._ingresses = serve.get_deployment_handle(context.deployment, context.app_name)
+        answers = await self._ingresses.broadcast("own_metrics", self._name).results_async(
+            timeout_s=_METRICS_TIMEOUT_S, return_exceptions=True
+        )
+        return [metric for answer in answers if isinstance(answer, list) for metric in answer]
+
+
+class _HandlePeer:
+    """One replica of the engine deployment, as a `cluster.protocol.Peer`."""
+
+    def __init__(self, engine: DeploymentHandle[Any], name: str) -> None:
+        self._name = name
+        self._reports = engine.options(method_name="reports", stream=True)
+        self._send = engine.options(method_name="send")
+
+    async def reports(self, feed_id: str) -> AsyncGenerator[Report, None]:
+        with _calling(self._reports.remote(feed_id, replica=self._name)) as response:
+            async for report in response:
+                yield report
+
+    async def send(self, feed_id: str, commands: list[Command]) -> None:
+        with _calling(self._send.remote(feed_id, commands, replica=self._name)) as response:
+            await response
+
+
+@contextmanager
+def _calling(response: Any) -> Iterator[Any]:
+    try:
+        yield response
+    except (RayError, RayServeException) as error:
+        cause = str(error.cause) if isinstance(error, RayTaskError) else "the replica's process died"
+        raise GenerationError(cause) from error
+    except BaseException:
+        response.cancel()  # leaving a stream does not stop it
+        raise

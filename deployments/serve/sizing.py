@@ -1,0 +1,21 @@
+"""Settles what a config leaves to the hardware."""
+
+from deployments.serve.config import ServeConfig
+from engine.core.errors import PlanError
+
+
+def replicas_that_fit(config: ServeConfig, gpus: int) -> int:
+    return gpus * int(1 / config.gpu_fraction + 1e-9)
+
+
+def settle(config: ServeConfig, gpus: int) -> ServeConfig:
+    """The config with a device of cpu or cuda, and a number of replicas."""
+    on_cpu = config.device == "cpu" or (config.device == "auto" and gpus == 0)
+    if on_cpu and config.gpu_fraction != 1:
+        raise PlanError(
+            "--gpu-fraction needs a GPU. On the CPU, --replicas alone sets how many processes run."
+        )
+    default = 1 if on_cpu or config.max_replicas else max(replicas_that_fit(config, gpus), 1)
+    return config.model_copy(
+        update={"device": "cpu" if on_cpu else "cuda", "replicas": config.replicas or default}
+    )

@@ -1,0 +1,174 @@
+"""Keeps the application deployed while a block runs, on a private Ray or on a cluster that it joins."""
+
+import logging
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from cluster.text.codec import Codec
+from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address
+from deployments.serve.config import ServeConfig
+from deployments.serve.sizing import replicas_that_fit, settle
+from deployments.signals import interrupt_on_stop_signals
+from engine.core.errors import HeadraceError, PlanError
+from engine.core.plan import Plan
+from engine.device.discovery import count_gpus, find_device
+from engine.planning.host_memory import check_host_memory, usable_host_memory
+from engine.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+logger = logging.getLogger(__name__)
+
+_NAME = "headrace"
+_HOST, _PORT = "127.0.0.1", 8000
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    host: str
+    port: int
+    replicas: int
+    check_alive: Callable[[], None]
+    """Raises once the server can no longer answer."""
+
+    def drain(self) -> None:
+        """Take no more requests, and return when the last reply has ended."""
+        from ray import serve
+
+        serve.delete(_NAME, _blocking=False)
+        while _NAME in serve.status().applications:
+            time.sleep(0.1)
+
+
+def free_address(host: str | None, port: int | None) -> tuple[str, int]:
+    """Where to serve, once it is known to be free. Port 0 picks one."""
+    host, port = host or _HOST, _PORT if port is None else port
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        with socket.create_server((host, port), family=family) as probe:
+            return host, int(probe.getsockname()[1])
+    except (OSError, UnicodeError) as error:
+        raise HeadraceError(
+            f"Cannot listen on {host} port {port}: {error}. Change --host or --port."
+        ) from error
+
+
+@contextmanager
+def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[Server]:
+    """`plan` is for the first card. Each replica makes its own."""
+    where = find_device(config.device)
+    gpus = 0 if where.type == "cpu" else 1 if ":" in config.device else count_gpus()
+    if ":" in config.device:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[where.index] if visible else str(where.index)
+    config = settle(config, gpus)
+    most = config.max_replicas or config.replicas or 1
+    if gpus and most > replicas_that_fit(config, gpus):
+        raise PlanError(
+            f"{most} replicas do not fit on {gpus} GPU{'s' * (gpus > 1)}. "
+            "Ask for fewer, or let them share a card with --gpu-fraction."
+        )
+    check_host_memory(plan, *usable_host_memory(), replicas=most)
+    # Download and check everything here, where progress bars and errors reach the user directly.
+    Codec(config.tokenizer or config.model)
+    if not config.synthetic:
+        Checkpoint(config.model, plan.spec)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    # Ray would give each worker one thread.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // most, 1)))
+
+    with local_ray(gpus) as check_alive:
+        interrupt_on_stop_signals()  # Ray has replaced a handler
+        from deployments.serve.application import bind_application
+
+        _start_serve(host, port)
+        _run(bind_application(config, environment={}))
+        yield Server(host, port, config.replicas or 1, check_alive)
+
+
+@contextmanager
+def serving_on(address: str, config: ServeConfig, host: str | None, port: int | None) -> Iterator[Server]:
+    """HTTP is on the cluster's head, unless Serve already runs there. The cluster is left as it was found."""
+    if ":" in config.device:
+        raise PlanError(f"--device is {config.device}, but on a cluster Ray assigns the GPUs. Use cuda.")
+    folders = {"model": config.model, "tokenizer": config.tokenizer}
+    absolute = {
+        key: str(Path(name).resolve()) for key, name in folders.items() if name and Path(name).is_dir()
+    }
+    config = config.model_copy(update=absolute | {"served_model_name": config.model_name})
+    with joined_ray(address):
+        interrupt_on_stop_signals()
+        import ray
+        from ray import serve
+
+        from deployments.serve.application import bind_application
+
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        config = settle(config, gpus)
+        if config.device == "cuda" and (config.replicas or 1) > replicas_that_fit(config, gpus):
+            logger.warning("The cluster has %d GPUs, which is too few. Waiting for more to join.", gpus)
+        running = serve_address()
+        if running is None:
+            host, port = free_address(host, 0) if port == 0 else (host or _HOST, port or _PORT)
+            _start_serve(host, port)
+        elif host not in (None, running[0]) or port not in (None, 0, running[1]):
+            raise HeadraceError(
+                f"Serve already listens on {running[0]} port {running[1]} there. Leave out --host and --port."
+            )
+        elif _NAME in serve.status().applications:
+            raise HeadraceError(
+                f"The cluster already runs an application named {_NAME}. Stop that one first."
+            )
+        else:
+            host, port = running
+        tracing = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+        server = Server(host, port, config.replicas or 1, _check_deployed)
+        try:
+            _run(bind_application(config, TRANSPORT | tracing))
+            yield server
+        finally:
+            server.drain()
+            if running is None and not serve.status().applications:
+                serve.shutdown()
+
+
+def _check_deployed() -> None:
+    from ray import serve
+
+    if _NAME not in serve.status().applications:
+        raise HeadraceError("The application is no longer on the cluster, so the server has stopped.")
+
+
+def _start_serve(host: str, port: int) -> None:
+    from ray import serve
+
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    serve.start("HeadOnly", http_options={"host": host, "port": port}, logging_config=_LOGGING)
+
+
+def _run(application: "Application") -> None:
+    from ray import serve
+    from ray.serve.exceptions import RayServeException
+
+    try:
+        serve.run(application, name=_NAME, logging_config=_LOGGING)
+    except RayServeException as error:  # such as another application on the same route
+        raise HeadraceError(f"Serve refused the application: {str(error).splitlines()[-1]}") from error
+    except RuntimeError as error:
+        # Serve reports a constructor's failure only as the text of its traceback.
+        deployments = serve.status().applications[_NAME].deployments.values()
+        messages = "\n".join(each.message for each in deployments)
+        if known := re.findall(r"^engine\.core\.errors\.\w+: (.*)$", messages, re.MULTILINE):
+            raise HeadraceError(known[-1]) from error
+        raise
