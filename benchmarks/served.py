@@ -1,5 +1,6 @@
 """A server to measure, with a collector on loopback that keeps its spans."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,10 +8,22 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from transformers import AutoTokenizer
+
+
+def write_full_tokenizer(source: str, vocabulary: int, folder: Path) -> None:
+    """Gives every id a word, since a token without text would cost the server no event."""
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    words = tokenizer["model"]["vocab"]
+    taken = {*words.values(), *(added["id"] for added in tokenizer["added_tokens"])}
+    words |= {f"\u0120w{index}": index for index in range(vocabulary) if index not in taken}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 @contextmanager

@@ -13,8 +13,7 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from benchmarks.http_overhead import write_full_tokenizer
-from benchmarks.served import collecting, serving, spans_in
+from benchmarks.served import collecting, serving, spans_in, write_full_tokenizer
 from deployments.bench.peaks import MemoryPeaks
 from engine.device.discovery import find_device
 from engine.models.config import read_spec

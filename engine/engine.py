@@ -1,5 +1,7 @@
 """The step loop."""
 
+from collections.abc import Callable
+
 from engine.core.events import Stats, StepReport
 from engine.core.plan import Plan
 from engine.core.request import Limits, Request
@@ -36,11 +38,16 @@ class Engine:
     def abort(self, request_id: str) -> None:
         self._scheduler.remove(request_id)
 
-    def step(self, most_tokens: int | None = None) -> StepReport:
-        """Run one pass, which `most_tokens` may keep below the plan's size. The engine must have work."""
+    def step(
+        self, most_tokens: int | None = None, meanwhile: Callable[[], None] = lambda: None
+    ) -> StepReport:
+        """Run one pass, which `most_tokens` may keep below the plan's size. The engine must have work.
+
+        `meanwhile` is called early in the pass, at the moment when other Python work delays it least.
+        """
         step = self._scheduler.schedule(most_tokens)
         prefills = {c.request.id: range(c.start, c.end) for c in step.chunks if not c.is_decode}
-        result = self.runner.run(step)
+        result = self.runner.run(step, meanwhile)
         updates = self._scheduler.commit(step, result)
         return StepReport(
             updates, step.token_count, prefills, self._scheduler.pool.take_changes(), result.times

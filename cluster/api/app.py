@@ -23,9 +23,11 @@ from cluster.text.codec import Codec
 from cluster.text.prompts import Prompter
 from cluster.text.reply import Reply
 from engine.core.errors import HeadraceError, InvalidRequest
-from engine.core.sizes import MiB, format_size
+from engine.core.sizes import KiB, MiB, format_size
 
 _MAX_BODY_BYTES = 16 * MiB
+# Up to this size, tokenizing takes less time than handing it to a thread.
+_QUICK_BODY_BYTES = 2 * KiB
 
 B = TypeVar("B", bound=Body)
 
@@ -49,19 +51,21 @@ def build_api(
             problem = f"{name!r:.200} is not served here; the model is {model!r}"
             raise InvalidRequest("model", problem, code="model_not_found")
 
-    async def read(request: Request, schema: type[B]) -> B:
-        raw = bytearray()
+    async def answer(
+        request: Request, schema: type[B], form: Format, prompts: Callable[[Prompter, B], list[Reply]]
+    ) -> Response:
+        arrived_s, prompter, raw = monotonic(), Prompter(codec, gateway.limits), bytearray()
         async for piece in request.stream():
             raw += piece
             if len(raw) > _MAX_BODY_BYTES:
                 raise HTTPException(413, f"body: is larger than {format_size(_MAX_BODY_BYTES)}")
-        body = await asyncio.to_thread(schema.parse, bytes(raw))
-        check_model(body.model)
-        return body
 
-    def answer(
-        request: Request, body: Body, form: Format, replies: list[Reply], arrived_s: float
-    ) -> Response:
+        def prepare() -> tuple[B, list[Reply]]:
+            body = schema.parse(bytes(raw))
+            check_model(body.model)
+            return body, prompts(prompter, body)
+
+        body, replies = prepare() if len(raw) <= _QUICK_BODY_BYTES else await asyncio.to_thread(prepare)
         exchange = Exchange(
             gateway,
             tracing,
@@ -77,20 +81,11 @@ def build_api(
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        arrived_s, prompter = monotonic(), Prompter(codec, gateway.limits)
-        body = await read(request, ChatBody)
-        reply = await asyncio.to_thread(prompter.chat, body, body.sampling(), body.cache_salt)
-        return answer(request, body, ChatFormat(codec), [reply], arrived_s)
+        return await answer(request, ChatBody, ChatFormat(codec), _chat_prompts)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        arrived_s, prompter = monotonic(), Prompter(codec, gateway.limits)
-        body = await read(request, CompletionBody)
-        sampling = body.sampling()
-        replies = await asyncio.to_thread(
-            lambda: [prompter.complete(prompt, sampling, body.cache_salt) for prompt in body.prompt]
-        )
-        return answer(request, body, CompletionFormat(codec), replies, arrived_s)
+        return await answer(request, CompletionBody, CompletionFormat(codec), _completion_prompts)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -118,3 +113,12 @@ def build_api(
         return Response(await asyncio.to_thread(render, page), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _chat_prompts(prompter: Prompter, body: ChatBody) -> list[Reply]:
+    return [prompter.chat(body, body.sampling(), body.cache_salt)]
+
+
+def _completion_prompts(prompter: Prompter, body: CompletionBody) -> list[Reply]:
+    sampling = body.sampling()
+    return [prompter.complete(prompt, sampling, body.cache_salt) for prompt in body.prompt]

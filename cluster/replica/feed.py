@@ -8,9 +8,11 @@ from cluster.protocol import Report
 from engine.core.events import Update
 
 # Each update costs the ingress and the HTTP proxy a message. A fast engine with many streams would outrun
-# them, so its tokens are sent a few at a time. A lone stream, or a slow pass, never waits.
-_GAP_PER_UPDATE_S = 0.0005
+# them, so its tokens are sent a few at a time. First and last tokens never wait, nor do those of a slow pass.
+_GAP_PER_UPDATE_S = 0.001
 _LONGEST_GAP_S = 0.04
+# A gap normally ends with the next pass's news. This covers a pass that turns out long.
+_GRACE_S = 0.01
 
 
 class Feed:
@@ -18,11 +20,11 @@ class Feed:
         self.requests: set[str] = set()
         self.traced: set[str] = set()
         self.queued = 0.0
-        self._longest_gap_s = min(_LONGEST_GAP_S, (max_itl_s or 1) / 2)
+        self._longest_gap_s = min(_LONGEST_GAP_S, (max_itl_s or 1) / 4)
         self._report = first
-        self._updates: dict[str, Update] = {}
-        self._sent_s = 0.0
-        self._news, self._urgent = asyncio.Event(), asyncio.Event()
+        self._withheld: dict[str, Update] = {}
+        self._flushed_s = 0.0
+        self._news, self._due = asyncio.Event(), asyncio.Event()
         self._news.set()
 
     def forget(self, request_id: str) -> None:
@@ -36,36 +38,44 @@ class Feed:
         for digest, cached in news.cache_changes.items():
             if report.cache_changes.pop(digest, None) is None:  # else it undoes one that was never sent
                 report.cache_changes[digest] = cached
+        prefilled = {request_id for each in news.passes for request_id in each.prefills} & requests
         for each in news.passes:
             if not (self.traced.isdisjoint(each.prefills) and self.traced.isdisjoint(each.decodes)):
                 report.passes.append(each)
-            if not requests.isdisjoint(each.prefills):
-                self._urgent.set()
         for request_id in requests.intersection(news.verdicts):
             report.verdicts[request_id] = news.verdicts[request_id]
-            self._urgent.set()
             if news.verdicts[request_id] is not None:
                 self.forget(request_id)
         for update in news.updates:
             if (request_id := update.request_id) in requests:
-                earlier = self._updates.get(request_id)
-                self._updates[request_id] = update if earlier is None else earlier.followed_by(update)
+                if earlier := self._withheld.pop(request_id, None):
+                    update = earlier.followed_by(update)
                 if update.is_last:
                     self.forget(request_id)
-                    self._urgent.set()
+                if update.is_last or request_id in prefilled:
+                    report.updates.append(update)
+                else:
+                    self._withheld[request_id] = update
         self._news.set()
+        if prefilled or report.verdicts or report.updates or monotonic() >= self._gap_ends_s():
+            self._due.set()
 
     async def next(self, heartbeat_s: float) -> Report:
         """Returns within the heartbeat, if only to say that nothing has changed."""
         await _wait(self._news, heartbeat_s)
-        gap_s = _GAP_PER_UPDATE_S * len(self._updates) if self.requests else _LONGEST_GAP_S
-        await _wait(self._urgent, self._sent_s + min(gap_s, self._longest_gap_s) - monotonic())
-        self._news.clear()
-        self._urgent.clear()
+        await _wait(self._due, self._gap_ends_s() + _GRACE_S - monotonic())
+        self._due.clear()
         report, self._report = self._report, Report(self._report.load)
-        report.updates, self._updates = list(self._updates.values()), {}
-        self._sent_s = monotonic()
+        if monotonic() >= self._gap_ends_s():
+            report.updates += self._withheld.values()
+            self._withheld, self._flushed_s = {}, monotonic()
+        if not self._withheld:
+            self._news.clear()
         return report
+
+    def _gap_ends_s(self) -> float:
+        gap_s = _GAP_PER_UPDATE_S * len(self._withheld) if self._withheld else _LONGEST_GAP_S
+        return self._flushed_s + min(gap_s, self._longest_gap_s)
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

@@ -31,7 +31,7 @@ class SteppedEngine(Protocol):
     def has_work(self) -> bool: ...
     def offer(self, request: Request) -> Refusal | None: ...
     def abort(self, request_id: str) -> None: ...
-    def step(self, most_tokens: int | None = None) -> StepReport: ...
+    def step(self, most_tokens: int, meanwhile: Callable[[], None]) -> StepReport: ...
     def stats(self) -> Stats: ...
 
 
@@ -78,8 +78,8 @@ class Worker:
         else:
             self._verdicts[command.request.id] = refusal
 
-    def step(self) -> Report:
-        step = self._engine.step(self._chunk_tokens)
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
+        step = self._engine.step(self._chunk_tokens, meanwhile)
         times, clocks = step.times, self._clocks
         self._meter.record(step.token_count, times.duration_s)
         stall_s = times.stall_s

@@ -38,13 +38,14 @@ class Runner:
         if plan.hardware.fused:
             self._warm_up()
 
-    def run(self, step: Step) -> StepResult:
+    def run(self, step: Step, meanwhile: Work = lambda: None) -> StepResult:
+        """Calls `meanwhile` once: while the device works if launching is quick, and otherwise first."""
         ring = self._weights.ring
         with self._device.active():
             start_s, began_s = time(), perf_counter()
             ring.begin_pass()
             try:
-                logits = self._forward(step.chunks)
+                logits = self._forward(step.chunks, meanwhile)
                 transfers = ring.end_pass()
             except KeyboardInterrupt:
                 ring.rewind()  # in a notebook, the engine outlives Ctrl-C
@@ -64,7 +65,7 @@ class Runner:
         del self._weights, self._decoder, self._inputs, self._logits
         self._device.release()
 
-    def _forward(self, chunks: list[Chunk]) -> Tensor:
+    def _forward(self, chunks: list[Chunk], meanwhile: Work) -> Tensor:
         counts = [len(chunk.tokens) for chunk in chunks]
         decodes = counts.count(1)
         padding = 0
@@ -73,7 +74,9 @@ class Runner:
         self._inputs.upload(chunks, padding)
         if decodes == len(chunks) and decodes + padding in self._replays:
             self._replays[decodes + padding]()
+            meanwhile()
         else:
+            meanwhile()
             sizes = (sum(counts) + padding, len(chunks) + padding, decodes + padding)
             self._decoder.forward(self._inputs.batch(*sizes, max(counts)))
         return self._logits[: len(chunks)]
