@@ -100,6 +100,11 @@ class Report:
     card: Card | None = None
     """On a feed's first report, whose cache changes are the whole cache."""
 
+    def note_cache_changes(self, later: dict[bytes, bool]) -> None:
+        for digest, cached in later.items():
+            if self.cache_changes.pop(digest, None) is None:  # else it undoes one that nobody has seen
+                self.cache_changes[digest] = cached
+
 
 class Peer(Protocol):
     """A replica as an ingress reaches it. Both calls raise GenerationError if it has failed."""

@@ -20,11 +20,15 @@ import psutil
 from engine.core.errors import HeadraceError
 from engine.core.sizes import GiB, MiB
 
+# Settings of Serve for its replicas. They are not for a driver, whose calls the last one breaks.
 TRANSPORT = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",  # a third of the CPU time per streamed token
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(GiB),  # a whole reply with logprobs can pass 4 MiB
+    # Nothing of ours blocks an event loop, so messages need not hop between threads.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
-_ENVIRONMENT = TRANSPORT | {
+_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # or Ray holds back a replica's line when another has printed a similar one
@@ -53,7 +57,7 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
 
     try:
         # The dashboard's head process is what queries the metadata services, even when it is turned off.
-        with patch.object(Node, "start_api_server"), _without_working_directory():
+        with patch.object(Node, "start_api_server"), _without_working_directory(), _inherited(TRANSPORT):
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -95,6 +99,17 @@ def serve_address() -> tuple[str, int] | None:
 
     client = _get_global_client(raise_if_no_controller_running=False)
     return None if client is None else (str(client.http_config.host), client.http_config.port)
+
+
+@contextmanager
+def _inherited(variables: dict[str, str]) -> Iterator[None]:
+    """Set only for the processes that the block starts."""
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
 
 
 def _without_working_directory() -> AbstractContextManager[object]:

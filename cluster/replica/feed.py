@@ -35,9 +35,7 @@ class Feed:
         """Take this ingress's part of the replica's news."""
         report, requests = self._report, self.requests
         report.load = news.load
-        for digest, cached in news.cache_changes.items():
-            if report.cache_changes.pop(digest, None) is None:  # else it undoes one that was never sent
-                report.cache_changes[digest] = cached
+        report.note_cache_changes(news.cache_changes)
         prefilled = {request_id for each in news.passes for request_id in each.prefills} & requests
         for each in news.passes:
             if not (self.traced.isdisjoint(each.prefills) and self.traced.isdisjoint(each.decodes)):

@@ -32,7 +32,6 @@ class Replica:
         self._inbox: SimpleQueue[list[Offer | Abort]] = SimpleQueue()
         self._feeds: dict[str, Feed] = {}
         self._cached: set[bytes] = set()
-        self._unpublished: list[Report] = []
         self._stepping_since_s: float | None = None
         self._failure: str | None = None
 
@@ -80,13 +79,12 @@ class Replica:
         if since_s is not None and monotonic() - since_s > self._hang_s:
             raise GenerationError(f"the engine has been in one pass for over {self._hang_s:g} s")
 
-    def _publish(self, reports: list[Report]) -> None:
-        for report in reports:
-            self._load = report.load
-            for digest, cached in report.cache_changes.items():
-                (self._cached.add if cached else self._cached.discard)(digest)
-            for feed in self._feeds.values():
-                feed.add(report)
+    def _publish(self, report: Report) -> None:
+        self._load = report.load
+        for digest, cached in report.cache_changes.items():
+            (self._cached.add if cached else self._cached.discard)(digest)
+        for feed in self._feeds.values():
+            feed.add(report)
 
     # What follows runs on the engine's thread.
 
@@ -117,17 +115,14 @@ class Replica:
                     commands += self._inbox.get()
                 for command in commands:
                     worker.apply(command)
-            self._unpublished.append(worker.report())
+
+        def hand_over() -> None:
+            self._loop.call_soon_threadsafe(self._publish, worker.report())
+
         if worker.has_work:
             self._stepping_since_s = monotonic()
-            report = worker.step(meanwhile=self._hand_over)
+            # Woken between passes, the event loop would take the GIL while the device stands idle.
+            worker.step(meanwhile=hand_over)
             self._stepping_since_s = None
-            self._unpublished.append(report)
         if not worker.has_work:
-            self._hand_over()
-
-    def _hand_over(self) -> None:
-        """Woken between passes, the event loop would take the GIL while the device stands idle."""
-        if self._unpublished:
-            self._loop.call_soon_threadsafe(self._publish, self._unpublished)
-            self._unpublished = []
+            hand_over()

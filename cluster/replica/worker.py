@@ -56,6 +56,7 @@ class Worker:
         self._clock, self._clocks, self._accounted_s = clock, Clocks(), clock()
         self._held: Request | None = None
         self._verdicts: dict[str, Refusal | None] = {}
+        self._unreported: list[StepReport] = []
         self._chunk_tokens = plan.step_tokens
         self._warned = False
 
@@ -64,7 +65,6 @@ class Worker:
         return self._engine.has_work
 
     def apply(self, command: Offer | Abort) -> None:
-        """Call `report` between the last of these and the next `step`."""
         self._account()
         if isinstance(command, Abort):
             if self._held is not None and self._held.id == command.request_id:
@@ -78,37 +78,45 @@ class Worker:
         else:
             self._verdicts[command.request.id] = refusal
 
-    def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
+    def step(self, meanwhile: Callable[[], None]) -> None:
+        """The device idles between steps, so all that can wait is left to a `report` from `meanwhile`."""
+        self._account()
+        if self._max_itl_s is not None:
+            self._chunk_tokens = self._fit_chunk(self._max_itl_s)
         step = self._engine.step(self._chunk_tokens, meanwhile)
+        self._unreported.append(step)
+        self._accounted_s += step.times.duration_s
+        self._account(busy=True)
+        self._retry_held()
+
+    def report(self) -> Report:
+        """All that has happened since the last."""
+        if not self.has_work:
+            self._account()
+        steps, self._unreported = self._unreported, []
+        for step in steps:
+            self._measure(step)
+        holding, clocks = self._held is not None, replace(self._clocks)
+        load = Load(self._engine.stats(), holding, self._chunk_tokens, self._meter.costs, clocks)
+        report, self._verdicts = Report(load, self._verdicts), {}
+        for step in steps:
+            report.updates += step.updates
+            report.note_cache_changes(step.cache_changes)
+            decodes = [each.request_id for each in step.updates if each.request_id not in step.prefills]
+            report.passes.append(Pass(step.times, step.token_count, step.prefills, decodes))
+        return report
+
+    def _measure(self, step: StepReport) -> None:
         times, clocks = step.times, self._clocks
         self._meter.record(step.token_count, times.duration_s)
-        stall_s = times.stall_s
-        if stall_s >= _LINK_BOUND_STALL * times.duration_s:
+        if times.stall_s >= _LINK_BOUND_STALL * times.duration_s:
             clocks.link_bound_s += times.duration_s
         elif step.token_count >= self._compute_bound_tokens:
             clocks.compute_bound_s += times.duration_s
         else:
             clocks.vram_bound_s += times.duration_s
-        clocks.stall_s += stall_s
+        clocks.stall_s += times.stall_s
         clocks.link_busy_s += sum(transfer.duration_s for transfer in times.transfers)
-        self._accounted_s += times.duration_s
-        self._retry_held()
-
-        report = self.report()
-        report.updates, report.cache_changes = step.updates, step.cache_changes
-        decodes = [update.request_id for update in step.updates if update.request_id not in step.prefills]
-        report.passes = [Pass(times, step.token_count, step.prefills, decodes)]
-        return report
-
-    def report(self) -> Report:
-        self._account()
-        stats = self._engine.stats()
-        self._chunk_tokens = self._fit_chunk(decodes=stats.running - len(stats.prefills))
-        load = Load(
-            stats, self._held is not None, self._chunk_tokens, self._meter.costs, replace(self._clocks)
-        )
-        verdicts, self._verdicts = self._verdicts, {}
-        return Report(load, verdicts)
 
     def _offer(self, request: Request) -> Refusal | None:
         try:
@@ -120,20 +128,20 @@ class Worker:
         if self._held is not None and self._offer(self._held) is None:
             self._verdicts[self._held.id], self._held = None, None
 
-    def _fit_chunk(self, decodes: int) -> int:
-        """With nobody decoding there is no gap to keep."""
-        target_s, costs = self._max_itl_s, self._meter.costs
-        if target_s is None or decodes == 0:
+    def _fit_chunk(self, target_s: float) -> int:
+        stats, costs = self._engine.stats(), self._meter.costs
+        decodes = stats.running - len(stats.prefills)
+        if decodes == 0:  # so there is no gap to keep
             return self.card.step_tokens
         if target_s < costs.time_s(1) and not self._warned:
             self._warned = True
             logger.warning(describe_missed_itl(target_s, costs.time_s(1)))
         return min(max(costs.tokens_within(target_s, decodes), decodes + BLOCK_TOKENS), self.card.step_tokens)
 
-    def _account(self) -> None:
+    def _account(self, busy: bool = False) -> None:
         now_s = self._clock()
         spent_s, self._accounted_s = max(now_s - self._accounted_s, 0), now_s
-        if self.has_work:
+        if busy or self.has_work:
             self._clocks.host_s += spent_s
         else:
             self._clocks.idle_s += spent_s

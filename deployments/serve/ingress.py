@@ -35,7 +35,7 @@ class Ingress:
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
         self._tracing = Tracing([exporter() for exporter in exporter_classes()])
-        codec = Codec(config.tokenizer or config.model)
+        codec = await asyncio.to_thread(Codec, config.tokenizer or config.model)
         gateway = self._gateway = Gateway(config.model, config, RequestMetrics(config.model_name, self._name))
 
         loop = asyncio.get_running_loop()
