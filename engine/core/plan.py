@@ -51,6 +51,22 @@ class Buffer:
 
 
 @dataclass(frozen=True, slots=True)
+class PassShape:
+    tokens: int
+    decodes: int
+    prefills: int = 0
+    """Chunks of more than one token."""
+
+    def holds(self, other: "PassShape") -> bool:
+        return (
+            bool(self.prefills) == bool(other.prefills)
+            and self.decodes >= other.decodes
+            and self.prefills >= other.prefills
+            and self.tokens - self.decodes >= other.tokens - other.decodes
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Manifest:
     """The layout of the host arena: the embedding and each streamed tile, flat and page-aligned."""
 
@@ -103,8 +119,8 @@ class Plan:
     step_tokens: int
     """The most tokens in one pass, and so the longest prefill chunk."""
     max_sequences: int
-    decode_batches: tuple[int, ...]
-    """Sizes that a pass of only decodes is padded to, with or without graphs, so that both round alike."""
+    shapes: tuple[PassShape, ...]
+    """A pass is padded to the first that holds it, with or without graphs, so that both round alike."""
     graphs: bool
     """Whether those passes are captured."""
     notes: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ _LOW_32 = 0xFFFFFFFF
 
 class Ops:
     def move(self, source: Tensor, out: Tensor) -> None:
-        """Copy a small contiguous tensor between pinned host memory and the device."""
+        """Copy a small contiguous tensor. Either end may be pinned host memory."""
         out.copy_(source, non_blocking=True)
 
     def gather_rows(self, table: Tensor, rows: Tensor, out: Tensor) -> None:

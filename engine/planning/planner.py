@@ -12,10 +12,10 @@ from engine.core.spec import HEAD, ModelSpec
 from engine.planning import footprint
 from engine.planning.cost import matrix_time_s
 from engine.planning.placement import TILE_BYTES, cut_tiles, lay_out_host, stream_evenly, stream_layers
+from engine.planning.shapes import padded_shapes
 
 RING_SLOTS = 4
 _MAX_SEQUENCES = 128
-_DECODE_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 # A link this slow hides the launch of a layer's kernels several times over, so graphs would only take VRAM.
 _LAUNCHES_HIDDEN_S_PER_LAYER = 0.003
 _STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -119,7 +119,7 @@ class _Planner:
             sequences = min(sequences, max(self.budget_bytes // 32 // (4 * spec.vocabulary), 1))
         sequences = 1 << (sequences.bit_length() - 1)  # so that any batch has room for its padding
         buffers = footprint.step_buffers(spec, dtype, step_tokens, sequences, context)
-        decode_batches = tuple(size for size in _DECODE_BATCHES if self.hardware.fused and size <= sequences)
+        shapes = padded_shapes(spec, self.hardware, dtype, tiles, step_tokens, sequences)
         graphs = self.hardware.fused and link_s < len(spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
 
         slot_bytes = max((_aligned(tile) for tile in tiles if tile.streamed), default=0)
@@ -131,7 +131,7 @@ class _Planner:
             activation_bytes=sum(buffer.nbytes for name, buffer in buffers.items() if name != "logits"),
             logit_bytes=buffers["logits"].nbytes,
             scratch_bytes=footprint.scratch_bytes(spec, self.hardware, dtype, tiles, step_tokens, context),
-            runtime_bytes=footprint.runtime_bytes(self.hardware, tiles, graphs * len(decode_batches)),
+            runtime_bytes=footprint.runtime_bytes(self.hardware, tiles, graphs * len(shapes)),
         )
         return Plan(
             spec=spec,
@@ -147,7 +147,7 @@ class _Planner:
             max_model_len=context,
             step_tokens=step_tokens,
             max_sequences=sequences,
-            decode_batches=decode_batches,
+            shapes=shapes,
             graphs=graphs,
         )
 

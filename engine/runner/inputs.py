@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for, input_sizes
+from engine.core.plan import BLOCK_TOKENS, PassShape, Plan, blocks_for, input_sizes
 from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.device.batch import Batch
@@ -26,8 +26,9 @@ class StepInputs:
         self._host_fields = np.split(self._host, np.cumsum(sizes[:-1]))
         self._tables_offset = sum(sizes[:-1])
 
-    def batch(self, tokens: int, chunks: int, decodes: int, longest: int) -> Batch:
+    def batch(self, shape: PassShape, longest: int) -> Batch:
         """A view of whatever was, or will be, uploaded."""
+        tokens, chunks, decodes = shape.tokens, shape.decodes + shape.prefills, shape.decodes
         token_ids, positions, slots, last_rows, counts, lengths, table_starts, block_tables = self._fields
         return Batch(
             *(token_ids[:tokens], positions[:tokens], slots[:tokens]),
@@ -35,12 +36,18 @@ class StepInputs:
             *(block_tables, decodes, longest),
         )
 
-    def upload(self, chunks: Sequence[Chunk], padding: int) -> None:
-        """`padding` adds chunks of one token that touch no KV, to fill one of the plan's batch sizes."""
+    def upload(self, chunks: Sequence[Chunk], shape: PassShape) -> None:
+        """Padding touches no KV. After the decodes it is chunks of one token; after the prefills, empty."""
         tokens, positions, slots, last_rows, counts, lengths, table_starts, block_tables = self._host_fields
-        row = table_end = 0
-        for index, chunk in enumerate(chunks):
+        decodes, rows, places = shape.decodes, slice(shape.tokens), slice(shape.decodes + shape.prefills)
+        tokens[rows], positions[rows], slots[rows] = 0, 0, -1
+        last_rows[places], counts[places], lengths[places] = 0, 0, 0
+        last_rows[:decodes], counts[:decodes] = np.arange(decodes), 1
+        index = row = table_end = 0
+        for chunk in chunks:
             count, end = len(chunk.tokens), chunk.end
+            if count > 1 and index < decodes:
+                index = row = decodes
             blocks = chunk.blocks[: blocks_for(end)]
             block_tables[table_end : table_end + len(blocks)] = blocks
             # Scalars are several times cheaper than arrays of one, and most chunks are decodes.
@@ -54,16 +61,9 @@ class StepInputs:
                     block_tables[table_end + span // BLOCK_TOKENS] * BLOCK_TOKENS + span % BLOCK_TOKENS
                 )
             row += count
-            last_rows[index], counts[index], lengths[index], table_starts[index] = (
-                row - 1,
-                count,
-                end,
-                table_end,
-            )
+            last_rows[index], counts[index] = row - 1, count
+            lengths[index], table_starts[index] = end, table_end
+            index += 1
             table_end += len(blocks)
-        if padding:
-            rows, extra = slice(row, row + padding), slice(len(chunks), len(chunks) + padding)
-            tokens[rows], positions[rows], slots[rows] = 0, 0, -1
-            last_rows[extra], counts[extra], lengths[extra] = np.arange(row, row + padding), 1, 0
         used = self._tables_offset + table_end
         self._device.upload(self._host[:used], self._buffer[:used])

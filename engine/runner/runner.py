@@ -6,7 +6,7 @@ from time import perf_counter, time
 from torch import Tensor
 
 from engine.core.events import PassTimes
-from engine.core.plan import BLOCK_TOKENS, Buffer, Plan, blocks_for
+from engine.core.plan import BLOCK_TOKENS, Buffer, PassShape, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk, Step, StepResult
 from engine.device.base import Device, Work
@@ -21,7 +21,7 @@ class Runner:
     def __init__(self, plan: Plan, device: Device, source: WeightSource, progress: Progress) -> None:
         self._plan = plan
         self._device = device
-        self._replays: dict[int, Work] = {}
+        self._replays: dict[PassShape, Work] = {}
         spec = plan.spec
         with device.active():
             # KV comes last, next to the weights, so that the boundary between them is one offset.
@@ -68,17 +68,19 @@ class Runner:
     def _forward(self, chunks: list[Chunk], meanwhile: Work) -> Tensor:
         counts = [len(chunk.tokens) for chunk in chunks]
         decodes = counts.count(1)
-        padding = 0
-        if decodes == len(chunks):
-            padding = next((size - decodes for size in self._plan.decode_batches if size >= decodes), 0)
-        self._inputs.upload(chunks, padding)
-        if decodes == len(chunks) and decodes + padding in self._replays:
-            self._replays[decodes + padding]()
+        exact = PassShape(sum(counts), decodes, len(chunks) - decodes)
+        shape = next((each for each in self._plan.shapes if each.holds(exact)), exact)
+        self._inputs.upload(chunks, shape)
+        if shape in self._replays:
+            self._replays[shape]()
             meanwhile()
         else:
             meanwhile()
-            sizes = (sum(counts) + padding, len(chunks) + padding, decodes + padding)
-            self._decoder.forward(self._inputs.batch(*sizes, max(counts)))
+            self._decoder.forward(self._inputs.batch(shape, max(counts)))
+        if exact.prefills and shape.decodes > decodes:
+            # Close the gap that the padded decodes left, so that row i belongs to chunk i.
+            for offset in range(exact.prefills):
+                self._device.ops.move(self._logits[shape.decodes + offset], self._logits[decodes + offset])
         return self._logits[: len(chunks)]
 
     def _warm_up(self) -> None:
@@ -93,10 +95,20 @@ class Runner:
 
         everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
         self.run(Step([chunk(min(plan.step_tokens, plan.max_model_len), everything)]))
-        for size in plan.decode_batches if plan.graphs else plan.decode_batches[:2]:
-            self.run(Step([chunk(1, SamplingParams())] * size))
-            if not plan.graphs:
-                continue
-            with self._device.active():
-                forward = partial(self._decoder.forward, self._inputs.batch(size, size, size, 1))
-                self._replays[size] = self._device.capture(forward)
+        for length, count in ((2, 1), (1, 1), (1, min(2, plan.max_sequences))):
+            self.run(Step([chunk(length, SamplingParams())] * count))
+        for shape in plan.shapes if plan.graphs else ():
+            self._capture(shape)
+
+    def _capture(self, shape: PassShape) -> None:
+        forward = partial(
+            self._decoder.forward, self._inputs.batch(shape, max(shape.tokens - shape.decodes, 1))
+        )
+        with self._device.active():
+            # First a pass of nothing but padding, since nothing may be compiled during a capture.
+            self._inputs.upload([], shape)
+            self._weights.ring.begin_pass()
+            forward()
+            self._weights.ring.end_pass()
+            self._device.mark().synchronize()
+            self._replays[shape] = self._device.capture(forward)

@@ -24,10 +24,10 @@ def test_a_cached_prefix_gives_the_same_reply(tiny):
 
 
 def test_preempted_requests_give_the_replies_they_give_alone(tiny):
-    sampling = {"max_tokens": 63, "temperature": 1, "frequency_penalty": 0.5}
+    sampling = {"max_tokens": 140, "temperature": 1, "frequency_penalty": 0.5}
     requests = [request(str(n), prompt(20, seed=n), seed=n, **sampling) for n in (1, 2)]
     alone = [generate(load(tiny), each)[0] for each in requests]
-    engine = load(tiny, kv_tokens=128)
+    engine = load(tiny, kv_tokens=256)
     assert generate(engine, *requests) == alone
     assert engine.stats().totals.preemptions > 0
 

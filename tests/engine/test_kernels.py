@@ -5,11 +5,13 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.core.plan import BLOCK_TOKENS, PassShape, blocks_for
 from engine.device.batch import Batch, Draws
 from engine.device.reference import Ops
 from tests.support.models import WHERE, load, logits_of_every_step, prompt, request, save_tiny_model
@@ -162,11 +164,14 @@ def test_sampling_picks_the_reference_tokens():
 def test_a_whole_pass_through_the_kernels_matches_the_reference(tmp_path):
     folder = save_tiny_model(tmp_path, "qwen3", num_hidden_layers=1, head_dim=16)
     results = []
-    for ops in (FUSED, REFERENCE):
+    padded = partial(replace, shapes=(PassShape(40, 4, 2),))
+    for ops, adjust in ((FUSED, padded), (REFERENCE, replace)):
         device = CpuDevice()
         device.ops, device.captures = ops, False
         requests = [request(str(n), prompt(n), max_tokens=2) for n in (1, 19)]
-        results.append(logits_of_every_step(load(folder, on=device, resident_layers=0), *requests))
+        results.append(
+            logits_of_every_step(load(folder, on=device, resident_layers=0, adjust=adjust), *requests)
+        )
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 

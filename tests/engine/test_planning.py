@@ -82,7 +82,7 @@ def test_the_prefill_chunk_grows_with_the_time_that_the_link_leaves_free():
 def test_graphs_are_captured_unless_the_link_hides_every_launch():
     assert plan_for("qwen2.5-7b").graphs and plan_for("qwen2.5-7b", resident_layers=26).graphs
     assert not plan_for("qwen2.5-14b").graphs
-    assert plan_for("qwen2.5-14b").decode_batches == plan_for("qwen2.5-7b").decode_batches
+    assert plan_for("qwen2.5-14b").shapes == plan_for("qwen2.5-7b").shapes
 
 
 def test_the_cpu_defaults_to_the_whole_model_and_a_modest_kv_pool():
@@ -172,3 +172,11 @@ def test_a_plan_that_host_ram_cannot_hold_is_refused():
 )
 def test_sizes_parse(text, nbytes):
     assert parse_size(text) == nbytes
+
+
+def test_prompts_are_padded_only_on_a_card_that_computes_faster_than_python_launches():
+    def padded_tokens(gpu):
+        plan = make_plan(read_spec("qwen2.5-7b"), GPUS[gpu], EngineSettings(model="qwen2.5-7b"))
+        return {shape.tokens for shape in plan.shapes if shape.prefills}
+
+    assert padded_tokens("h100") == {128, 256, 512} and padded_tokens("rtx-5060-ti") == set()

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,16 @@ def workload(engine):
     lengths = (37, 5, 90)
     requests = [request(str(n), prompt(n, seed=n), max_tokens=4 + index) for index, n in enumerate(lengths)]
     return logits_of_every_step(engine, *requests)
+
+
+def staggered(engine):
+    """Prompts join while others decode, two at a time."""
+    steps = []
+    for index in range(12):
+        engine.add(request(f"s{index}", prompt(3 + index, seed=100 + index), max_tokens=7 + index))
+        if index % 2:
+            steps.append(engine.runner.last_logits(len(engine.step().updates)))
+    return torch.cat([*steps, logits_of_every_step(engine)])
 
 
 def cpu(slow=None, **options):
@@ -82,13 +93,16 @@ def test_the_hostile_device_exposes_a_missing_wait(tiny, faulty):
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_decodes_are_padded_with_or_without_graphs_and_that_changes_no_logits(tiny, graphs, monkeypatch):
+def test_passes_are_padded_with_or_without_graphs_and_that_changes_no_logits(tiny, graphs, monkeypatch):
     device = cpu("copies", captures=True)
-    engine = load(tiny, on=device, resident_layers=1, adjust=lambda plan: replace(plan, graphs=graphs))
+    engine = load(tiny, on=device, resident_layers=1, kv_tokens=1024, adjust=partial(replace, graphs=graphs))
     gate, heights = device.ops.gate, set()
     monkeypatch.setattr(device.ops, "gate", lambda gate_up: heights.add(len(gate_up)) or gate(gate_up))
-    torch.testing.assert_close(workload(engine), workload(load(tiny, on=cpu())), atol=1e-5, rtol=1e-5)
-    assert heights == {37 + 5 + 90, 4, 2, 1}
+    plain = load(tiny, on=cpu())
+    torch.testing.assert_close(workload(engine), workload(plain), atol=1e-5, rtol=1e-5)
+    assert heights == {256, 4, 2, 1}
+    torch.testing.assert_close(staggered(engine), staggered(plain), atol=1e-5, rtol=1e-5)
+    assert heights == {256, 128, 16, 8, 4, 2, 1}
 
 
 @pytest.mark.parametrize("slow", ["copies", "compute"])
@@ -101,6 +115,14 @@ def test_weights_that_cannot_be_pinned_go_through_staging(tiny, slow, pinnable_b
     assert torch.equal(workload(engine), workload(load(tiny, on=cpu())))
     engine.close()
     assert not device.pinned
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_replayed_passes_that_mix_prompts_and_decodes_equal_plain_ones(tiny):
+    replayed = staggered(load(tiny))
+    assert torch.equal(staggered(load(tiny, resident_layers=1)), replayed)
+    assert torch.equal(staggered(load(tiny, adjust=lambda plan: replace(plan, graphs=False))), replayed)
+    torch.testing.assert_close(replayed, staggered(load(tiny, on=cpu())), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

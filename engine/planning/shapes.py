@@ -1,0 +1,37 @@
+"""The shapes that passes are padded to, so that a few captured graphs serve them."""
+
+from engine.core.hardware import Hardware
+from engine.core.plan import PassShape, Tile
+from engine.core.sizes import DType
+from engine.core.spec import ModelSpec
+from engine.planning.cost import matrix_time_s
+
+_DECODES = (1, 2, 4, 8, 16, 32, 64)
+_MIXED_TOKENS, _MIXED_DECODES, _MIXED_PREFILLS = (128, 256, 512), (8, 32, 64), 8
+# What Python takes to launch one layer's kernels.
+_LAUNCH_S_PER_LAYER = 0.0005
+
+
+def padded_shapes(
+    spec: ModelSpec,
+    hardware: Hardware,
+    dtype: DType,
+    tiles: tuple[Tile, ...],
+    step_tokens: int,
+    sequences: int,
+) -> tuple[PassShape, ...]:
+    """Padding a prompt wastes arithmetic, so it is done only where launching would take longer than that."""
+    if not hardware.fused:
+        return ()
+    layer_bytes = sum(tile.nbytes for tile in tiles if tile.layer is not None)
+    read_s = layer_bytes / (hardware.vram_bytes_per_s * hardware.kernel_efficiency)
+    launch_s = len(spec.layers) * _LAUNCH_S_PER_LAYER
+    mixed = [
+        PassShape(tokens, decodes, _MIXED_PREFILLS)
+        for tokens in _MIXED_TOKENS
+        if tokens <= step_tokens
+        and max(read_s, matrix_time_s(hardware, dtype, layer_bytes, tokens)) < launch_s
+        for decodes in _MIXED_DECODES
+        if decodes + _MIXED_PREFILLS <= sequences
+    ]
+    return (*(PassShape(size, size) for size in _DECODES if size <= sequences), *mixed)
