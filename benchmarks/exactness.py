@@ -16,6 +16,7 @@ from benchmarks.transformers_model import empty_model, fill
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
 from engine.device.discovery import find_device
+from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
 
 # Between them these reach prefill, the graphs for one and for several tokens, and padding.
@@ -30,6 +31,7 @@ def _engine_logits(settings: EngineSettings, prompts: list[list[int]]) -> tuple[
     rows: list[list[Tensor]] = [[] for _ in prompts]
     while engine.has_work:
         updates = engine.step().updates
+        assert isinstance(engine.runner, Runner)
         for update, row in zip(updates, engine.runner.last_logits(len(updates)), strict=True):
             rows[int(update.request_id)].append(row)
     engine.close()

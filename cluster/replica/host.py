@@ -11,9 +11,10 @@ from time import monotonic
 from cluster.protocol import Abort, Command, Offer, Queued, Report
 from cluster.replica.feed import Feed
 from cluster.replica.pressure import pressure
-from cluster.replica.worker import SteppedEngine, Worker
+from cluster.replica.worker import Worker
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
+from engine.engine import Engine
 from engine.planning.cost import pass_time_s
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ _HEARTBEAT_S = 0.5
 class Replica:
     """Create it, await `start`, and call everything from that one event loop."""
 
-    def __init__(self, load: Callable[[], SteppedEngine], settings: ClusterSettings) -> None:
+    def __init__(self, load: Callable[[], Engine], settings: ClusterSettings) -> None:
         """`load` runs on the engine's thread, because CUDA keeps state for each thread."""
         self._settings = settings
         self._thread = Thread(target=self._run, args=(load,), name="engine", daemon=True)
@@ -88,7 +89,7 @@ class Replica:
 
     # What follows runs on the engine's thread.
 
-    def _run(self, load: Callable[[], SteppedEngine]) -> None:
+    def _run(self, load: Callable[[], Engine]) -> None:
         try:
             engine = load()
             worker = Worker(engine, self._settings.max_itl)

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
-from typing import Protocol
 
 from cluster.costs import CostMeter
 from cluster.protocol import Abort, Card, Clocks, Load, Offer, Pass, Report
 from engine.core.errors import InvalidRequest
-from engine.core.events import Stats, StepReport
-from engine.core.plan import BLOCK_TOKENS, Plan
-from engine.core.request import Limits, Request
+from engine.core.events import StepReport
+from engine.core.plan import BLOCK_TOKENS
+from engine.core.request import Request
+from engine.engine import Engine
 from engine.planning.cost import compute_bound_tokens
 from engine.scheduling.admission import Refusal
 
@@ -21,23 +21,9 @@ logger = logging.getLogger(__name__)
 _LINK_BOUND_STALL = 0.25
 
 
-class SteppedEngine(Protocol):
-    """`engine.engine.Engine`, which this package cannot import without torch."""
-
-    plan: Plan
-    limits: Limits
-
-    @property
-    def has_work(self) -> bool: ...
-    def offer(self, request: Request) -> Refusal | None: ...
-    def abort(self, request_id: str) -> None: ...
-    def step(self, most_tokens: int, meanwhile: Callable[[], None]) -> StepReport: ...
-    def stats(self) -> Stats: ...
-
-
 class Worker:
     def __init__(
-        self, engine: SteppedEngine, max_itl_s: float | None, clock: Callable[[], float] = perf_counter
+        self, engine: Engine, max_itl_s: float | None, clock: Callable[[], float] = perf_counter
     ) -> None:
         plan = engine.plan
         self.card = Card(
