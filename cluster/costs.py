@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
-from statistics import median_low
+from math import log
+from typing import NamedTuple
 
 from engine.core.plan import Plan
 from engine.planning.cost import pass_time_s
@@ -36,37 +37,46 @@ class PassCosts:
         return bisect_left(range(1, self.sizes[-1] + 1), True, key=lambda n: self.time_s(n) > allowed_s)
 
 
+class _Sample(NamedTuple):
+    ratio: float
+    """Measured time over predicted."""
+    tokens: int
+
+
 class CostMeter:
+    """Passes fall into bands of size, each twice the last. A band's median pass pins the curve."""
+
     def __init__(self, plan: Plan) -> None:
         sizes = (*(2**n for n in range((plan.step_tokens - 1).bit_length())), plan.step_tokens)
         self._predicted = PassCosts(sizes, tuple(pass_time_s(plan, 0, 0, size) for size in sizes))
         self.costs = self._predicted
         self._passes = 0
-        # Each by the index of a size. A ratio is measured time over predicted.
-        self._samples: dict[int, deque[float]] = {}
-        self._ratios: dict[int, float] = {}
+        self._samples: dict[int, deque[_Sample]] = {}
+        self._medians: dict[int, _Sample] = {}
         self._last_pass: dict[int, int] = {}
 
     def record(self, tokens: int, duration_s: float) -> None:
         self._passes += 1
-        index = bisect_left(self._predicted.sizes, tokens)
-        self._last_pass[index] = self._passes
-        samples = self._samples.setdefault(index, deque(maxlen=_SAMPLES))
-        samples.append(duration_s / self._predicted.time_s(tokens))
-        ratio = median_low(samples)
-        moved = abs(ratio - self._ratios.get(index, 0)) > _NOISE * ratio
+        band = bisect_left(self._predicted.sizes, tokens)
+        self._last_pass[band] = self._passes
+        samples = self._samples.setdefault(band, deque(maxlen=_SAMPLES))
+        samples.append(_Sample(duration_s / self._predicted.time_s(tokens), tokens))
+        median = sorted(samples)[(len(samples) - 1) // 2]
+        moved = abs(median.ratio - self._medians.get(band, _Sample(0, 0)).ratio) > _NOISE * median.ratio
         if len(samples) >= _LEAST_SAMPLES and (moved or self._passes % _STALE_PASSES == 0):
-            self._ratios[index] = ratio
+            self._medians[band] = median
             self._correct()
 
     def _correct(self) -> None:
-        for index in [i for i in self._ratios if self._passes - self._last_pass[i] > _STALE_PASSES]:
-            del self._ratios[index], self._samples[index]
-        times_s = [0.0]
-        for index, predicted_s in enumerate(self._predicted.times_s):
-            _, nearest = min((abs(each - index), each) for each in self._ratios)
-            scaled_s = predicted_s * self._ratios[nearest]
-            # A neighbour's error may be a fixed overhead or a wrong rate. Assume the milder.
-            shifted_s = predicted_s + (self._ratios[nearest] - 1) * self._predicted.times_s[nearest]
-            times_s.append(max(times_s[-1], min(scaled_s, shifted_s) if index > nearest else scaled_s))
-        self.costs = PassCosts(self._predicted.sizes, tuple(times_s[1:]))
+        medians, predicted = self._medians, self._predicted
+        for band in [each for each in medians if self._passes - self._last_pass[each] > _STALE_PASSES]:
+            del medians[band], self._samples[band]
+        knots = {medians[band].tokens if band in medians else n for band, n in enumerate(predicted.sizes)}
+        sizes, times_s = sorted({*knots, predicted.sizes[-1]}), [0.0]
+        for size in sizes:
+            _, (ratio, tokens) = min((abs(log(size / each.tokens)), each) for each in medians.values())
+            scaled_s = predicted.time_s(size) * ratio
+            # A smaller pass's error may be a fixed overhead or a wrong rate. Assume the milder.
+            shifted_s = predicted.time_s(size) + (ratio - 1) * predicted.time_s(tokens)
+            times_s.append(max(times_s[-1], min(scaled_s, shifted_s) if size > tokens else scaled_s))
+        self.costs = PassCosts(tuple(sizes), tuple(times_s[1:]))

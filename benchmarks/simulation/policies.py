@@ -22,7 +22,7 @@ class Policy:
 
     def __init__(self, model: CostModel, replicas: int, clock: Clock, listener: Listener) -> None:
         self._clock, self._listener = clock, listener
-        self._root = root_hash(model.plan.spec.name, None)
+        self._model = model.plan.spec.name
         self._in_flight = [0] * replicas
         self._turns = count()
         self.replicas = [SimulatedReplica(model, clock, partial(self._hear, n)) for n in range(replicas)]
@@ -34,6 +34,9 @@ class Policy:
 
     def _choose(self, request: Request, turn: int) -> int:
         raise NotImplementedError
+
+    def _hashes(self, request: Request) -> list[bytes]:
+        return prefix_hashes(root_hash(self._model, request.cache_salt), request.prompt)
 
     def _load(self, index: int, turn: int) -> tuple[int, int]:
         return self._in_flight[index], (index - turn) % len(self.replicas)
@@ -60,7 +63,7 @@ class PrefixOnly(Policy):
     """The longest cached prefix, read from the caches themselves; among equals, the least loaded."""
 
     def _choose(self, request: Request, turn: int) -> int:
-        hashes = prefix_hashes(self._root, request.prompt)
+        hashes = self._hashes(request)
         hits = [len(replica.engine.scheduler.pool.match(hashes)) for replica in self.replicas]
         return min(range(len(hits)), key=lambda index: (-hits[index], self._load(index, turn)))
 
@@ -77,7 +80,7 @@ class Headrace(Policy):
 
     def submit(self, request: Request, client: str) -> None:
         began_s, now_s = perf_counter(), self._clock.now_s
-        hashes = prefix_hashes(self._root, request.prompt)
+        hashes = self._hashes(request)
         ticket = Ticket(request, hashes, client, now_s, now_s + self.settings.queue_timeout)
         self._tickets[request.id] = ticket
         self.dispatcher.submit(ticket)

@@ -69,8 +69,10 @@ class Dispatcher:
                 continue
             self.queue.remove(ticket, served=True)
             placements.append(placement)
-            for each in blocked:
-                each.overtaken_s = each.overtaken_s or now_s
+        newest_s = max((each.ticket.arrived_s for each in placements), default=0)
+        for ticket in blocked:
+            if ticket.overtaken_s is None and ticket.arrived_s < newest_s:
+                ticket.overtaken_s = now_s
 
         shed = [self.queue.shed() for _ in range(self.queue.sheddable - self._settings.max_queue)]
         return placements, [(each, self._rejection(each, "and the queue is full", now_s)) for each in shed]

@@ -1,6 +1,5 @@
 """Which replicas have which blocks."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 
@@ -9,16 +8,16 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self._holders: dict[bytes, int] = {}
-        self._counts: dict[int, Counter[bytes]] = {}
+        self._counts: dict[int, dict[bytes, int]] = {}
 
     def add(self, bit: int, hashes: Iterable[bytes]) -> None:
-        counts, holders = self._counts.setdefault(bit, Counter()), self._holders
+        counts, holders = self._counts.setdefault(bit, {}), self._holders
         for digest in hashes:
-            counts[digest] += 1
+            counts[digest] = counts.get(digest, 0) + 1
             holders[digest] = holders.get(digest, 0) | bit
 
     def remove(self, bit: int, hashes: Iterable[bytes]) -> None:
-        counts = self._counts.setdefault(bit, Counter())
+        counts = self._counts.setdefault(bit, {})
         for digest in hashes:
             counts[digest] -= 1
             if counts[digest] == 0:

@@ -138,14 +138,15 @@ class Router:
         cached, in_use = (index.match(ticket.hashes, among) for index in (self._cached, self._in_use))
         length, max_tokens = request.length, request.sampling.max_tokens
         growth = min(GROWTH_TOKENS, max_tokens - len(request.output) - 1) if max_tokens else GROWTH_TOKENS
-        options = []
+        wanted_blocks, options = blocks_for(length + growth), []
         for view in views:
             shared = in_use.get(view.bit, 0)
-            cached_tokens = max(cached.get(view.bit, 0), shared) * BLOCK_TOKENS
-            blocks = blocks_for(min(length + growth, view.card.limits.max_model_len - 1)) - shared
-            first_token_s = view.first_token_s(length - cached_tokens, now_s)
-            cost_s = first_token_s + view.work_s(length - cached_tokens)
-            options.append(_Option(view, cached_tokens, blocks, first_token_s, cost_s))
+            uncached = length - max(cached.get(view.bit, 0), shared) * BLOCK_TOKENS
+            first_token_s = view.first_token_s(uncached, now_s)
+            blocks = min(wanted_blocks, view.context_blocks) - shared
+            options.append(
+                _Option(view, length - uncached, blocks, first_token_s, first_token_s + view.work_s(uncached))
+            )
         return options
 
     def _take(self, ticket: Ticket, option: _Option, reason: Reason, among: int, now_s: float) -> Placement:

@@ -21,7 +21,7 @@ class Ticket:
     replica: str | None = None
     blocked_by: Refusal | None = None
     overtaken_s: float | None = None
-    """When a ticket behind it first went ahead, because that one fitted."""
+    """When a later arrival first went ahead of it."""
     seen_version: int = -1
     """No replica had room at this version of the router's knowledge."""
     refused_at: dict[str, int] = field(default_factory=dict)

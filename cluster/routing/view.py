@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cluster.protocol import Card, Load
 from cluster.routing.ticket import Ticket
+from engine.core.plan import blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
 
 
@@ -19,6 +20,7 @@ class Claim(NamedTuple):
 class View:
     def __init__(self, name: str, bit: int, card: Card, load: Load) -> None:
         self.name, self.bit, self.card, self.load = name, bit, card, load
+        self.context_blocks = blocks_for(card.limits.max_model_len - 1)
         self.tickets: dict[str, Ticket] = {}
         """This router's requests here, offered or running."""
         self.closed_s = inf
@@ -30,6 +32,7 @@ class View:
         self.chosen = 0
         """The router's version when it last placed a new prefix here."""
         self._claims: dict[str, Claim] = {}
+        self._backlog_limit = backlog_limit(card.step_tokens)
         self._pass_began_s = 0.0
         self._add_up()
 
@@ -70,8 +73,9 @@ class View:
             return "sequences"
         if self.is_blocked or blocks > self.spare_blocks:
             return "kv"
-        if backlog_tokens(self._prefills, uncached_tokens, card.step_tokens) >= backlog_limit(
-            card.step_tokens
+        if (
+            self._left
+            and backlog_tokens(self._prefills, uncached_tokens, card.step_tokens) >= self._backlog_limit
         ):
             return "backlog"
         return None
@@ -79,11 +83,13 @@ class View:
     def first_token_s(self, uncached_tokens: int, now_s: float) -> float:
         """The rest of the pass under way, then passes until the prompts ahead and this one are done."""
         wait_s = self._pass_s and self._pass_s - (now_s - self._pass_began_s) % self._pass_s
-        ahead = (
-            backlog_tokens(self._prefills, uncached_tokens + self._under_way, self._room) - self._under_way
-        )
-        full_passes, rest = divmod(max(ahead, 0) + uncached_tokens - 1, self._room)
-        return wait_s + full_passes * self._full_pass_s + self.load.costs.time_s(self._decodes + rest + 1)
+        ahead, room = 0, self._room
+        if self._left:
+            ahead = backlog_tokens(self._prefills, uncached_tokens + self._under_way, room) - self._under_way
+        full_passes = (ahead + uncached_tokens - 1) // room
+        # The prompts that it overtook fill up its last pass.
+        last_tokens = min(self._left + uncached_tokens - full_passes * room, room)
+        return wait_s + full_passes * self._full_pass_s + self.load.costs.time_s(self._decodes + last_tokens)
 
     def work_s(self, uncached_tokens: int) -> float:
         """The replica's time that these tokens use up, which later requests cannot have."""
@@ -99,5 +105,6 @@ class View:
         self._room = max(load.chunk_tokens - self._decodes, 1)
         # An idle replica starts a pass as soon as the first offer reaches it.
         self._under_way = min(sum(stats.prefills if stats.running else self._prefills[:1]), self._room)
+        self._left = sum(self._prefills) - self._under_way
         self._pass_s = load.costs.time_s(self._decodes + self._under_way) if self.running else 0.0
         self._full_pass_s = load.costs.time_s(load.chunk_tokens)

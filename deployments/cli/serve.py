@@ -110,7 +110,7 @@ def _serve_until_stopped(server: "Server", config: ServeConfig) -> None:
             time.sleep(1)
             server.check_alive()
     except Terminated:
-        console.print("Finishing the replies under way. Another signal stops at once.", soft_wrap=True)
         interrupt_on_stop_signals()
+        console.print("Finishing the replies under way. Another signal stops at once.", soft_wrap=True)
         server.drain()
         ignore_stop_signals()

@@ -16,12 +16,20 @@ def root_hash(model: str, salt: str | None) -> bytes:
 
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return blake2b(parent + struct.pack(f"<{len(tokens)}I", *tokens), digest_size=_DIGEST_BYTES).digest()
+    return _chain(parent, _pack(tokens))
 
 
 def prefix_hashes(root: bytes, tokens: Sequence[int]) -> list[bytes]:
     """The hashes of the blocks that a cache could supply. The last token is always computed."""
-    hashes = [root]
-    for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
-        hashes.append(block_hash(hashes[-1], tokens[start : start + BLOCK_TOKENS]))
+    packed, stride, hashes = _pack(tokens), 4 * BLOCK_TOKENS, [root]
+    for start in range(0, len(packed) - stride, stride):
+        hashes.append(_chain(hashes[-1], packed[start : start + stride]))
     return hashes[1:]
+
+
+def _pack(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
+def _chain(parent: bytes, packed: bytes) -> bytes:
+    return blake2b(parent + packed, digest_size=_DIGEST_BYTES).digest()

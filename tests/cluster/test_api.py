@@ -1,55 +1,15 @@
 """The HTTP API over a real engine and a real socket, without Ray."""
 
-import asyncio
 import json
-import socket
-import threading
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import openai
 import pytest
-import uvicorn
 
-from cluster.api.app import build_api
-from cluster.replica import Replica
 from cluster.text.codec import Codec
 from tests.support.http import fetch, metrics, open_completion, wait_until
-from tests.support.models import load
+from tests.support.in_process import CONTEXT, serve
 
-CONTEXT = 512
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-@contextmanager
-def serve(folder, step_deadline_s=600):
-    """`before_step` runs on the engine's thread, so a test can pace or break the engine."""
-    engine = load(folder, tile_bytes=2**26, kv_tokens=CONTEXT, resident_layers=1)
-    served = SimpleNamespace(before_step=lambda: None, replica=Replica(lambda: engine, step_deadline_s))
-    step = engine.step
-    engine.step = lambda: served.before_step() or step()
-    server = uvicorn.Server(
-        uvicorn.Config(
-            build_api("tiny", Codec(str(folder)), engine.limits, served.replica), log_level="warning"
-        )
-    )
-
-    async def main(listener):
-        await served.replica.start()
-        await server.serve([listener])
-        await served.replica.stop()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        served.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        served.client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
-        thread = threading.Thread(target=asyncio.run, args=(main(listener),), daemon=True)
-        thread.start()
-        wait_until(lambda: server.started)
-        try:
-            yield served
-        finally:
-            server.should_exit = True
-            thread.join(30)
 
 
 @pytest.fixture(scope="module")
@@ -179,9 +139,7 @@ BAD_REQUESTS = [
 def test_bad_input_gets_a_400_that_names_the_field_and_disturbs_nobody(served):
     ask = {"model": "tiny", "prompt": "Once", "temperature": 0, "max_tokens": len(BAD_REQUESTS) + 1}
     expected = served.client.completions.create(**ask).choices[0].text
-    turns = threading.Semaphore(0)
-    served.before_step = lambda: turns.acquire(timeout=30) and None
-    try:
+    with served.r0.gated() as turns:
         healthy = served.client.completions.create(**ask, stream=True)
         for route, body, field in BAD_REQUESTS:
             turns.release()
@@ -189,9 +147,6 @@ def test_bad_input_gets_a_400_that_names_the_field_and_disturbs_nobody(served):
             error = json.loads(text)["error"]
             assert (status, error["param"], error["type"]) == (400, field, "invalid_request_error"), body
             assert field in error["message"]
-    finally:
-        served.before_step = lambda: None
-        turns.release()
     assert "".join(chunk.choices[0].text for chunk in healthy) == expected
 
 
@@ -213,43 +168,17 @@ def test_the_model_is_listed_with_its_real_context_and_others_are_not_found(serv
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("queued", [False, True])
 def test_a_client_that_hangs_up_is_aborted_within_two_steps(served, stream, queued):
-    turns = threading.Semaphore(0)
-    served.before_step = lambda: turns.acquire(timeout=30) and None
-    try:
+    with served.r0.gated() as turns:
         # Two of these cannot share the pool, so the second one queues.
         ask = {"stream": stream, "max_tokens": 200, "ignore_eos": True}
-        connections = [open_completion(served.url, prompt=[8 + n] * 300, **ask) for n in range(1 + queued)]
-        wait_until(lambda: len(served.replica._streams) == len(connections))
         passes = metrics(served.url)["passes_total"] + 3
+        connections = [open_completion(served.url, prompt=[8 + n] * 300, **ask) for n in range(1 + queued)]
         turns.release(3)
         wait_until(lambda: metrics(served.url)["passes_total"] == passes)
-        assert metrics(served.url)["num_requests_waiting"] == queued
-        for connection in connections:
+        wait_until(lambda: metrics(served.url)["num_requests_waiting"] == queued)
+        for connection in reversed(connections):
             connection.close()
-        wait_until(lambda: not served.replica._streams)
-    finally:
-        served.before_step = lambda: None
-        turns.release()
+        wait_until(lambda: not served.gateway.flights and not served.r0.replica._inbox.empty())
     wait_until(lambda: metrics(served.url)["kv_cache_usage_perc"] == 0)
     after = metrics(served.url)
     assert after["passes_total"] <= passes + 2 and after["num_requests_waiting"] == 0
-
-
-def test_an_engine_that_fails_ends_its_requests_with_an_error_and_reports_unhealthy(tiny_chat):
-    with serve(tiny_chat) as served:
-        assert fetch(f"{served.url}/health")[0] == 200
-        served.before_step = lambda: 1 / 0
-        with pytest.raises(openai.APIError, match="division by zero"):
-            list(served.client.completions.create(model="tiny", prompt="a", stream=True))
-        assert fetch(f"{served.url}/v1/completions", {"prompt": "a"})[0] == 500
-        assert fetch(f"{served.url}/health")[0] == 503
-
-
-def test_an_engine_frozen_in_a_pass_is_unhealthy_until_it_moves(tiny_chat):
-    with serve(tiny_chat, step_deadline_s=0.3) as served:
-        thawed = threading.Event()
-        served.before_step = lambda: thawed.wait(60) and None
-        with open_completion(served.url, prompt="a"):
-            wait_until(lambda: fetch(f"{served.url}/health")[0] == 503)
-            thawed.set()
-            wait_until(lambda: fetch(f"{served.url}/health")[0] == 200)

@@ -12,9 +12,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.http import fetch, metrics, open_completion, wait_until
+from tests.support.http import complete, fetch, metrics, open_completion, wait_until
 from tests.support.models import SMOL, save_tiny_chat_model
-from tests.support.server import Server
+from tests.support.server import Server, doctor, sustained
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -29,7 +29,7 @@ NEW_TOKENS = 24
 def server(tmp_path_factory):
     flags = ("--dtype", "float32", "--resident-layers", 10)
     with Server(tmp_path_factory.mktemp("user"), SMOL, *flags) as server:
-        server.url = server.wait_for_url()
+        server.wait_for_url()
         server.client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         yield server
 
@@ -111,10 +111,24 @@ def test_every_socket_is_on_loopback_and_no_dashboard_head_runs(server):
         assert ip_address(listener.laddr.ip.removeprefix("::ffff:")).is_loopback, listener
 
 
-def test_sigterm_in_mid_stream_leaves_no_process_behind(server):
+def test_doctor_names_the_limit_that_each_load_runs_into(server):
+    def verdict(**body):
+        with sustained(lambda n: complete(server.url, cache_salt=str(n), **body), streams=2):
+            (finding,) = doctor(server.url)
+        assert finding["evidence"] and "--" in finding["advice"]
+        return finding["verdict"]
+
+    assert verdict(prompt=[5], max_tokens=16) == "link"
+    assert verdict(prompt=[5] * 250, max_tokens=1) == "compute"
+    assert doctor(server.url)[0]["verdict"] == "starved scheduler"
+
+
+def test_a_second_sigterm_in_mid_stream_stops_at_once_and_leaves_no_process_behind(server):
     """This ends the module's server, so it comes after its other tests."""
     with open_completion(server.url, prompt="Once", max_tokens=8000, ignore_eos=True, stream=True):
         wait_until(lambda: metrics(server.url)["num_requests_running"] == 1)
+        server.process.terminate()
+        wait_until(lambda: "Another signal" in server.output)
         server.process.terminate()
         assert server.process.wait(60) == 0
     assert server.processes() == []

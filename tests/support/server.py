@@ -1,11 +1,16 @@
 """`headrace serve` as a user starts it."""
 
+import json
 import os
 import re
+import signal
 import subprocess
 import sys
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from threading import Event
 
 import psutil
 
@@ -25,7 +30,7 @@ class Server:
         self._log = folder / "serve.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [HEADRACE, "serve", *map(str, arguments), "--port", "0"],
+                [HEADRACE, "serve", "--port", "0", *map(str, arguments)],
                 cwd=folder,
                 env=environment | variables,
                 stdout=log,
@@ -37,7 +42,7 @@ class Server:
         return self
 
     def __exit__(self, *error):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(60)
         for process in self.processes():
@@ -52,13 +57,50 @@ class Server:
         wait_until(lambda: "Serving " in self.output or self.process.poll() is not None, timeout_s=300)
         found = re.search(r"Serving .* at (http://\S+)/v1", self.output)
         assert found, self.output
-        return found[1]
+        self.url = found[1]
+        return self.url
 
     def processes(self):
-        """All that are alive in the server's own session, which orphans stay in."""
-        alive = []
-        for process in psutil.process_iter():
-            with suppress(psutil.NoSuchProcess, ProcessLookupError):
-                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
-                    alive.append(process)
-        return alive
+        return session_processes(self.process.pid)
+
+    def replica_process(self, name):
+        pattern = rf"pid=(\d+)\S* Replica {name} "
+        wait_until(lambda: re.search(pattern, self.output))
+        return psutil.Process(int(re.search(pattern, self.output)[1]))
+
+
+def session_processes(leader):
+    """All that are alive in a process's own session, which orphans stay in."""
+    alive = []
+    for process in psutil.process_iter():
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def doctor(url):
+    """Each replica's finding."""
+    done = subprocess.run(
+        [HEADRACE, "doctor", url, "--seconds", "5", "--json"], capture_output=True, check=True
+    )
+    return json.loads(done.stdout)
+
+
+@contextmanager
+def sustained(request, streams):
+    """Keeps so many calls of `request` under way, each given a number that no other gets."""
+    stop, numbers = Event(), count()
+
+    def repeat():
+        while not stop.is_set():
+            request(next(numbers))
+
+    with ThreadPoolExecutor(streams) as pool:
+        workers = [pool.submit(repeat) for _ in range(streams)]
+        try:
+            yield
+        finally:
+            stop.set()
+    for worker in workers:
+        worker.result()

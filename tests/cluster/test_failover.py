@@ -1,0 +1,83 @@
+"""Replies outlive engines that fail, hang or drain."""
+
+import threading
+from itertools import count
+
+import pytest
+
+from tests.support.http import Stream, fetch, metric_by, metrics, wait_until
+from tests.support.in_process import serve
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"seed": 1, "top_p": 0.9},
+    {"seed": 2, "frequency_penalty": 1, "repetition_penalty": 1.3},
+    {"temperature": 0, "presence_penalty": 2},
+]
+
+
+def start_streams(served):
+    return [Stream(served.url, prompt=[20 + n] * 9, max_tokens=40, **s) for n, s in enumerate(SAMPLINGS)]
+
+
+def after_steps(steps, action):
+    counter = count()
+    return lambda: next(counter) >= steps and action()
+
+
+@pytest.mark.parametrize("fault", ["fails", "hangs"])
+def test_replies_resume_elsewhere_with_no_gap_or_repeat(tiny_chat, fault):
+    thawed = threading.Event()
+    with serve(tiny_chat, replicas=2, hang_timeout="2s") as served:
+        expected = [stream.result() for stream in start_streams(served)]
+        served.keep("r0")
+        wait_until(lambda: list(served.gateway.views) == ["r0"])
+        served.r0.before_step = after_steps(20, (lambda: 1 / 0) if fault == "fails" else thawed.wait)
+        streams = start_streams(served)
+        wait_until(lambda: all(stream.tokens for stream in streams))
+        served.keep("r0", "r1")
+        assert [stream.result() for stream in streams] == expected
+        assert metric_by(served.url, "resumed_total") == {"r0": 4}
+        assert list(served.gateway.views) == ["r1"]
+
+        served.r0.before_step = lambda: None
+        thawed.set()
+        if fault == "hangs":  # it rejoins, having dropped what it held
+            wait_until(lambda: metric_by(served.url, "kv_cache_usage_perc") == {"r0": 0, "r1": 0})
+
+
+def test_with_no_replica_left_a_stream_ends_in_an_error_event_and_new_requests_get_503(tiny_chat):
+    with serve(tiny_chat, queue_timeout="500ms") as served:
+        assert fetch(f"{served.url}/health")[0] == 200
+        served.r0.before_step = after_steps(3, lambda: 1 / 0)
+        stream = Stream(served.url, prompt="a").ended()
+        assert (stream.status, len(stream.tokens)) == (200, 3) and "division by zero" in stream.error[
+            "message"
+        ]
+        late = Stream(served.url, prompt="a").ended()
+        assert (late.status, late.error["code"]) == (503, "no_replica") and "Retry-After" in late.headers
+        assert fetch(f"{served.url}/health")[0] == 503
+
+
+def test_a_request_that_breaks_every_engine_is_stopped_before_it_reaches_them_all(tiny_chat):
+    with serve(tiny_chat, replicas=5) as served:
+        for n in range(5):
+            getattr(served, f"r{n}").before_step = lambda: 1 / 0
+        assert "4 replicas failed" in Stream(served.url, prompt="a").ended().error["message"]
+        assert len(served.gateway.views) == 1
+
+
+def test_a_draining_replica_finishes_its_streams_and_takes_no_new_ones(tiny_chat):
+    with serve(tiny_chat, replicas=2) as served:
+        with served.r0.gated(), served.r1.gated():
+            old = Stream(served.url, prompt=[5] * 99, max_tokens=9)
+            wait_until(lambda: old.status)
+            (draining,) = metric_by(served.url, "routed_total")
+            (staying,) = {"r0", "r1"} - {draining}
+            served.keep(staying)
+            new = Stream(served.url, prompt=[5] * 99, max_tokens=9)
+            wait_until(lambda: new.status)
+        assert len(old.result()) == len(new.result()) == 9
+        wait_until(lambda: list(served.gateway.links) == [staying])
+        assert metric_by(served.url, "request_success_total") == {"r0": 1, "r1": 1}
+        assert metrics(served.url)["resumed_total"] == 0

@@ -1,0 +1,183 @@
+"""The router and the queue, against real schedulers in simulated time."""
+
+from dataclasses import replace
+from functools import cache, partial
+from math import inf
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.simulation.__main__ import plan_for, workloads
+from benchmarks.simulation.policies import BASELINES, Headrace
+from benchmarks.simulation.replica import Clock, CostModel
+from benchmarks.simulation.trial import Trial, capacity
+from cluster.costs import CostMeter, PassCosts
+from cluster.replica.pressure import pressure, replicas_wanted
+from cluster.routing.fair_queue import FairQueue
+from cluster.routing.prefixes import PrefixIndex
+from cluster.routing.ticket import Ticket
+from tests.support.models import request
+
+plan_for = cache(plan_for)
+
+
+class Cluster:
+    def __init__(self, replicas, model="qwen2.5-14b"):
+        self.clock, self.first_token_s, self.last = Clock(), {}, {}
+        self.policy = Headrace(CostModel(plan_for(model)), replicas, self.clock, self._hear)
+        self.views, self.placements = self.policy.dispatcher.router.views, {}
+        pump = self.policy.dispatcher.pump
+
+        def watched_pump(now_s):
+            placements, shed = pump(now_s)
+            self.placements |= {each.ticket.id: each for each in placements}
+            return placements, shed
+
+        self.policy.dispatcher.pump = watched_pump
+
+    def ask(self, name, prompt, max_tokens=4, **more):
+        self.policy.submit(request(name, prompt, max_tokens=max_tokens, **more), client=name)
+        return self.placements.get(name)
+
+    def finish(self, *names):
+        self.clock.run(until=lambda: self.last.keys() >= set(names))
+
+    def _hear(self, update):
+        self.first_token_s.setdefault(update.request_id, self.clock.now_s)
+        if update.is_last:
+            self.last[update.request_id] = update
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), max_size=5), min_size=1, max_size=70), st.lists(st.integers(0, 2))
+)
+def test_the_index_finds_each_replicas_longest_prefix(holdings, prompt):
+    def hashes(tokens):
+        return [bytes(tokens[: n + 1]) for n in range(len(tokens))]
+
+    index = PrefixIndex()
+    for n, tokens in enumerate(holdings):
+        index.add(1 << n, hashes(tokens) + hashes(prompt))
+        index.remove(1 << n, hashes(prompt))
+    index.drop(1)
+    common = {
+        1 << n: len(set(hashes(tokens)) & set(hashes(prompt))) for n, tokens in enumerate(holdings) if n
+    }
+    assert index.match(hashes(prompt), 2 ** len(holdings) - 1) == {bit: n for bit, n in common.items() if n}
+
+
+def test_a_prefix_goes_back_to_its_replica_even_before_that_has_reported_it():
+    cluster = Cluster(4)
+    firsts = [cluster.ask(f"first{n}", [n] * 600) for n in range(4)]
+    seconds = [cluster.ask(f"second{n}", [n] * 600 + [9] * 20) for n in range(4)]
+    assert len({each.replica for each in firsts}) == 4
+    assert [(each.replica, each.reason) for each in seconds] == [(e.replica, "cached_prefix") for e in firsts]
+    cluster.finish(*cluster.placements)
+    assert cluster.ask("later", [2] * 600).cached_tokens == 592
+    assert cluster.ask("salted", [2] * 600, cache_salt="x").cached_tokens == 0
+
+
+def test_a_shared_chat_template_does_not_draw_every_request_to_one_replica():
+    cluster = Cluster(2)
+    for n in range(8):
+        cluster.ask(str(n), [1] * 32 + [n + 2] * 20)
+        cluster.finish(str(n))
+    assert sorted(each.replica for each in cluster.placements.values()) == ["0"] * 4 + ["1"] * 4
+
+
+@pytest.mark.parametrize(("prefix", "reason"), [(160, "spill"), (3200, "cached_prefix")])
+def test_a_prefix_spills_only_when_waiting_would_cost_more_than_recomputing(prefix, reason):
+    cluster = Cluster(2, "qwen2.5-7b")
+    home = cluster.ask("first", [1] * prefix).replica
+    cluster.finish("first")
+    cluster.policy.replicas[int(home)].engine.offer(request("a backlog, only there", [5] * 2000))
+    cluster.policy.replicas[int(home)].call(lambda: None)
+    cluster.clock.run(until=lambda: cluster.views[home].running)
+    assert cluster.ask("again", [1] * prefix + [2] * 8).reason == reason
+
+
+def test_a_replica_that_measures_itself_slow_is_passed_over():
+    cluster = Cluster(2)
+    slow, costs = cluster.views["0"], cluster.views["0"].load.costs
+    slow.observe(replace(slow.load, costs=replace(costs, times_s=tuple(4 * t for t in costs.times_s))), 0)
+    assert {cluster.ask(str(n), [n] * 50).replica for n in range(4)} == {"1"}
+
+
+def test_a_refusal_that_the_router_did_not_foresee_sends_the_request_on():
+    cluster = Cluster(2)
+    cluster.policy.replicas[0].engine.offer(request("from another ingress", [1] * 8000))
+    assert cluster.ask("a", [2] * 1000).replica == "0"
+    cluster.finish("a")
+    assert cluster.placements["a"].replica == "1" and cluster.last["a"].finish == "length"
+
+
+def test_a_prompt_that_needs_most_of_the_pool_gets_through_a_steady_flow_of_short_ones():
+    cluster, names = Cluster(1), [str(n) for n in range(200)]
+    for n, name in enumerate(names):
+        cluster.clock.after(n, partial(cluster.ask, name, [n] * 150, max_tokens=20))
+    cluster.clock.after(20.5, partial(cluster.ask, "long", [999] * 7500))
+    cluster.finish("long", *names)
+    assert cluster.placements["long"].reason == "reserved" and cluster.first_token_s["long"] < 55
+    assert cluster.first_token_s["22"] < 24  # short ones went ahead meanwhile
+    assert {update.error for update in cluster.last.values()} == {None}
+
+
+def test_the_queue_alternates_between_clients_and_puts_a_resumed_reply_first():
+    queue, order = FairQueue(), []
+    for client, number, length in (("flood", 6, 100), ("modest", 2, 100), ("long", 1, 1000)):
+        for _ in range(number):
+            queue.add(Ticket(request(client, [1] * length), [], client, 0, inf))
+    queue.add(Ticket(replace(request("resumed", [1] * 5000), output=[1]), [], "flood", 0, inf))
+    for ticket in queue:
+        order.append(ticket.id)
+        queue.remove(ticket, served=True)
+    assert order == [
+        "resumed",
+        "flood",
+        "modest",
+        "flood",
+        "modest",
+        "flood",
+        "long",
+        "flood",
+        "flood",
+        "flood",
+    ]
+
+
+def test_costs_follow_measurements_and_ignore_one_outlier():
+    meter = CostMeter(plan_for("qwen2.5-7b"))
+    predicted = meter.costs
+    for factor in (50, 2, 2, 2):
+        meter.record(200, factor * predicted.time_s(200))
+    assert meter.costs.time_s(200) == pytest.approx(2 * predicted.time_s(200))
+    assert list(meter.costs.times_s) == sorted(meter.costs.times_s)
+
+
+def test_a_target_below_one_pass_keeps_the_tokens_that_ride_free():
+    costs = PassCosts((1, 512, 1024), (0.5, 0.5, 1.0))
+    assert [costs.tokens_within(target_s, 8) for target_s in (0.05, 0.75, 9)] == [563, 768, 1024]
+
+
+def test_pressure_calls_for_replicas_by_kv_and_by_queue():
+    view = Cluster(1).views["0"]
+
+    def wanted(queued, **stats):
+        return replicas_wanted(
+            [pressure(view.card, replace(view.load.stats, **stats), queued)] * 2, running=2
+        )
+
+    assert [wanted(0, kv_usage=usage) for usage in (0.3, 0.7, 0.95)] == [1, 2, 3]
+    assert wanted(8, running=8, kv_usage=0.5) == 4
+
+
+@pytest.mark.parametrize("workload", workloads(4))
+def test_simulated_first_tokens_keep_up_with_the_best_plain_balancer(workload):
+    plan, traffic = plan_for("qwen2.5-14b"), workloads(4)[workload]
+    scene = plan, 4, traffic, 0.7 * 4 * capacity(plan, traffic), 400
+    others_s = {name: Trial(kind, *scene).p95_s() for name, kind in BASELINES.items()}
+    ours = Trial(Headrace, *scene)
+    assert ours.p95_s() <= 1.1 * min(others_s.values())
+    assert "prefixes" not in workload or ours.p95_s() <= others_s["round-robin"] / 2
+    assert all(replica.engine.stats().kv_usage == 0 for replica in ours.policy.replicas)

@@ -1,0 +1,106 @@
+"""What spans say, how many there are, and when there are none."""
+
+import os
+import socket
+import threading
+from collections import Counter
+
+import pytest
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from cluster.telemetry.tracing import exporter_classes
+from engine.core.errors import HeadraceError
+from tests.support.http import Stream, complete, fetch, wait_until
+from tests.support.in_process import serve
+
+
+def spans_of(served, exporter):
+    wait_until(lambda: not served.gateway.flights)
+    served.tracing.flush()
+    spans = exporter.get_finished_spans()
+    exporter.clear()
+    return spans
+
+
+def test_a_long_prompt_and_reply_are_covered_by_a_bounded_number_of_spans(tiny_chat, monkeypatch):
+    monkeypatch.setattr("cluster.telemetry.spans._MOST_TRANSFERS", 10)  # this model has 18
+    exporter = InMemorySpanExporter()
+    with serve(tiny_chat, exporters=[exporter], engine={"tile_bytes": 4096, "resident_layers": 0}) as served:
+        engine = served.r0.engine
+        schedule, engine.scheduler.schedule = engine.scheduler.schedule, lambda most: schedule(4)
+        complete(served.url, prompt=[5] * 200, max_tokens=256)
+        spans = spans_of(served, exporter)
+
+    def total(name, key):
+        return sum(span.attributes[f"headrace.{key}"] for span in spans if span.name == name)
+
+    counts = {"route": 1, "queue": 1, "prefill": 33, "decode": 8, "layer_transfer": 22, "compute": 20}
+    assert Counter(span.name for span in spans) == counts | {"text_completion tiny": 1}
+    assert (total("prefill", "tokens"), total("decode", "tokens")) == (200, 255)
+    assert total("layer_transfer", "bytes") == 2 * engine.plan.streamed_bytes
+    assert total("decode", "streamed_bytes") == 255 * engine.plan.streamed_bytes
+
+
+def test_a_client_that_does_not_sample_gets_no_spans_and_a_batch_gets_few(tiny_chat):
+    exporter = InMemorySpanExporter()
+    with serve(tiny_chat, exporters=[exporter]) as served:
+        unsampled = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-00"}
+        assert fetch(f"{served.url}/v1/completions", {"prompt": "a"}, unsampled)[0] == 200
+        assert spans_of(served, exporter) == ()
+        batch = {"prompt": ["a"] * 40, "max_tokens": 10**30, "stop_token_ids": [7], "logit_bias": {"7": 100}}
+        assert fetch(f"{served.url}/v1/completions", batch, {"traceparent": "nonsense"})[0] == 200
+        assert sum(span.name == "route" for span in spans_of(served, exporter)) == 8
+
+
+def test_a_rejected_request_leaves_its_wait_and_its_status(tiny_chat):
+    exporter = InMemorySpanExporter()
+    with serve(tiny_chat, exporters=[exporter], queue_timeout="200ms") as served, served.r0.gated():
+        first = Stream(served.url, prompt=[5] * 400)
+        wait_until(lambda: first.status)
+        assert Stream(served.url, prompt=[6] * 400).ended().status == 429
+        served.tracing.flush()
+        *_, queue, root = exporter.get_finished_spans()
+    assert (queue.name, queue.parent.span_id) == ("queue", root.context.span_id)
+    assert root.attributes["error.type"] == "429" and not root.status.is_ok
+
+
+def test_replies_go_on_while_an_export_is_stuck(tiny_chat, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "1")
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        exporter = OTLPSpanExporter(f"http://127.0.0.1:{mute.getsockname()[1]}/v1/traces", timeout=600)
+        export, returned = exporter.export, threading.Event()
+        exporter.export = lambda spans: (export(spans), returned.set())[0]
+        with serve(tiny_chat, exporters=[exporter]) as served:
+            complete(served.url, prompt="a")
+            with mute.accept()[0]:
+                assert [complete(served.url, prompt="a")["usage"]["completion_tokens"] for _ in range(9)] == [
+                    16
+                ] * 9
+                assert not returned.is_set()
+                exporter.shutdown()
+
+
+ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "outcome"),
+    [
+        ({}, []),
+        ({"OTEL_SERVICE_NAME": "mine"}, []),
+        (ENDPOINT, [OTLPSpanExporter]),
+        ({"OTEL_TRACES_EXPORTER": "otlp"}, [OTLPSpanExporter]),
+        (ENDPOINT | {"OTEL_SDK_DISABLED": "true"}, []),
+        (ENDPOINT | {"OTEL_TRACES_EXPORTER": "none"}, []),
+        (ENDPOINT | {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "use http/protobuf or grpc"),
+        ({"OTEL_TRACES_EXPORTER": "pigeon"}, "'pigeon' exporter"),
+    ],
+)
+def test_the_standard_variables_choose_the_exporter(monkeypatch, variables, outcome):
+    monkeypatch.setattr(os, "environ", variables)
+    if isinstance(outcome, str):
+        with pytest.raises(HeadraceError, match=outcome):
+            exporter_classes()
+    else:
+        assert exporter_classes() == outcome

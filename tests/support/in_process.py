@@ -1,0 +1,84 @@
+"""The HTTP API over real engines and a real socket, without Ray."""
+
+import asyncio
+import socket
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import openai
+import uvicorn
+
+from cluster.api.app import build_api
+from cluster.gateway.gateway import Gateway
+from cluster.replica.host import Replica
+from cluster.settings import ClusterSettings
+from cluster.telemetry.request_metrics import RequestMetrics
+from cluster.telemetry.tracing import Tracing
+from cluster.text.codec import Codec
+from tests.support.http import wait_until
+from tests.support.models import load
+
+CONTEXT = 512
+
+
+class Paced:
+    """An engine and its replica. `before_step` runs on the engine's thread, to slow it or break it."""
+
+    def __init__(self, engine, settings):
+        self.engine, self.before_step = engine, lambda: None
+        step = engine.step
+
+        def paced_step(most_tokens, meanwhile):
+            meanwhile()
+            self.before_step()
+            return step(most_tokens)
+
+        engine.step = paced_step
+        self.replica = Replica(lambda: engine, settings)
+
+    @contextmanager
+    def gated(self):
+        """Yields a semaphore, each release of which lets one step run."""
+        turns = threading.Semaphore(0)
+        self.before_step = lambda: turns.acquire(timeout=60)
+        try:
+            yield turns
+        finally:
+            self.before_step = lambda: None
+            turns.release()
+
+
+@contextmanager
+def serve(folder, replicas=1, exporters=(), engine=None, **settings):
+    """Replicas are named r0, r1 and so on."""
+    settings, tracing = ClusterSettings(**settings), Tracing(list(exporters))
+    options = {"tile_bytes": 2**26, "kv_tokens": CONTEXT, "resident_layers": 1} | (engine or {})
+    paced = {f"r{n}": Paced(load(folder, **options), settings) for n in range(replicas)}
+    served = SimpleNamespace(server=None, tracing=tracing, **paced)
+
+    async def main(listener):
+        loop = asyncio.get_running_loop()
+        gateway = served.gateway = Gateway(str(folder), settings, RequestMetrics("tiny", "i0"))
+        served.keep = lambda *names: loop.call_soon_threadsafe(
+            gateway.set_replicas, {name: paced[name].replica for name in names}
+        )
+        for each in paced.values():
+            await each.replica.start()
+        served.keep(*paced)
+        await gateway.ready()
+        app = build_api("tiny", Codec(str(folder)), gateway, tracing)
+        served.server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        await served.server.serve([listener])
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        served.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        served.client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
+        thread = threading.Thread(target=asyncio.run, args=(main(listener),), daemon=True)
+        thread.start()
+        wait_until(lambda: served.server and served.server.started and len(served.gateway.views) == replicas)
+        try:
+            yield served
+        finally:
+            served.server.should_exit = True
+            thread.join(30)

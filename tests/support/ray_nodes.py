@@ -1,0 +1,81 @@
+"""A Ray cluster as an operator starts it, with `ray start`, in a network that has only loopback."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+from huggingface_hub.constants import HF_HOME
+
+from tests.support.http import wait_until
+from tests.support.programs import require_only_loopback
+from tests.support.server import session_processes
+
+BIN = Path(sys.executable).parent
+ADDRESS = "127.0.0.1:6379"
+
+
+class Nodes:
+    def __init__(self, folder, variables):
+        self._folder, self.nodes = folder, []
+        # Unless this file exists, Ray's dashboard asks cloud metadata services who hosts it.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        self.variables = variables | {
+            "HOME": str(folder),
+            "HF_HOME": HF_HOME,
+            "RAY_TMPDIR": str(folder),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+
+    def start(self, *flags):
+        """The first node is the head."""
+        role = ["--address", ADDRESS] if self.nodes else ["--head", "--port", "6379"]
+        log = self._folder / f"node-{len(self.nodes)}.log"
+        with log.open("w") as output:
+            node = subprocess.Popen(
+                [BIN / "ray", "start", *role, "--block", "--object-store-memory", str(2**27), *flags],
+                env=os.environ | self.variables | {"PYTHONUNBUFFERED": "1"},
+                cwd=self._folder,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self.nodes.append(node)
+        wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, timeout_s=180)
+        assert node.poll() is None, log.read_text()
+        return node
+
+    def serve(self, *arguments):
+        """Runs Ray's own `serve` command."""
+        done = subprocess.run(
+            [BIN / "serve", *map(str, arguments)],
+            env=os.environ | self.variables,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+
+def kill_node(node):
+    while processes := session_processes(node.pid):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    node.wait()
+
+
+@contextmanager
+def ray_nodes(**variables):
+    require_only_loopback()
+    with TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:  # short, for Ray's sockets
+        nodes = Nodes(Path(folder), variables)
+        try:
+            yield nodes
+        finally:
+            for node in nodes.nodes:
+                kill_node(node)
