@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures every figure in docs/performance.md, one after another on one GPU.
+# Measures every GPU figure in docs/performance.md, one after another on one GPU.
 # Usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]    Run from the repository root.
 # Needs an otherwise idle 80 GB card (for the float32 reference), 64 GB of RAM and 30 GB in TMPDIR.
 set -euo pipefail
@@ -22,5 +22,11 @@ checkpoint=$(mktemp -d)
 trap 'rm -r "$checkpoint"' EXIT
 python -m benchmarks.write_checkpoint qwen2.5-14b "$checkpoint"
 python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" "${card[@]}" | tee "$out/14b-http.json"
+
+python -m benchmarks.http_overhead qwen2.5-7b "$tokenizer" 256 3 --vram 15.5GiB --dtype float16 |
+  tee "$out/7b-overhead.json"
+python -m benchmarks.http_overhead qwen2.5-14b "$tokenizer" 32 1 --vram 15.5GiB | tee "$out/14b-overhead.json"
+python -m benchmarks.two_replicas qwen2.5-14b "$tokenizer" "$out" --gpu-fraction 0.5 --vram 15.5GiB |
+  tee "$out/two-replicas.json"
 
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"

@@ -28,10 +28,11 @@ TRANSPORT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
-_ENVIRONMENT = {
+# Or Ray holds back a replica's line when another has printed a similar one.
+_EVERY_LINE = {"RAY_DEDUP_LOGS": "0"}
+_ENVIRONMENT = _EVERY_LINE | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_DEDUP_LOGS": "0",  # or Ray holds back a replica's line when another has printed a similar one
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen one has nothing to drain, and holds a GPU
     "RAY_SERVE_SLOW_STARTUP_WARNING_S": "3600",  # loading takes minutes, and shows its own progress
     "no_grpc_proxy": "127.0.0.1,localhost",  # an http_proxy is for the hub alone
@@ -80,12 +81,13 @@ def joined_ray(address: str) -> Iterator[None]:
     """A connection to a cluster that someone else started, and whose network settings are theirs."""
     if address == "local" or "://" in address:
         raise HeadraceError(f"--address is {address}. Give the head's HOST:PORT, or auto.")
+    os.environ.update(_EVERY_LINE)
     import ray
 
     try:
         with _without_working_directory():
             ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise HeadraceError(f"Cannot join the Ray cluster at {address}: {error}") from error
     try:
         yield

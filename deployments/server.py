@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _NAME = "headrace"
 _HOST, _PORT = "127.0.0.1", 8000
+_LEAVING_S = 10
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -42,13 +44,15 @@ class Server:
     check_alive: Callable[[], None]
     """Raises once the server can no longer answer."""
 
-    def drain(self) -> None:
-        """Take no more requests, and return when the last reply has ended."""
+    def drain(self, timeout_s: float = inf) -> bool:
+        """Take no more requests, and wait for the last reply to end. Returns whether it has."""
         from ray import serve
 
         serve.delete(_NAME, _blocking=False)
-        while _NAME in serve.status().applications:
+        deadline_s = time.monotonic() + timeout_s
+        while (deployed := _NAME in serve.status().applications) and time.monotonic() < deadline_s:
             time.sleep(0.1)
+        return not deployed
 
 
 def free_address(host: str | None, port: int | None) -> tuple[str, int]:
@@ -138,8 +142,9 @@ def serving_on(address: str, config: ServeConfig, host: str | None, port: int | 
             _run(bind_application(config, TRANSPORT | tracing))
             yield server
         finally:
-            server.drain()
-            if running is None and not serve.status().applications:
+            if not server.drain(_LEAVING_S):
+                logger.warning("The cluster will remove the application when its replies have ended.")
+            elif running is None and not serve.status().applications:
                 serve.shutdown()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from time import monotonic, time
 from typing import Any
@@ -58,20 +59,28 @@ class Exchange:
                 finally:
                     self.gateway.land(flight, reply.finish)
 
-        # The first prompt's admission stands for the batch's, so that it is never turned away half done.
-        tasks = [asyncio.create_task(follow(0))]
+        tasks: list[asyncio.Task[None]] = []
+        unadmitted, unfinished = set(range(len(self.replies))), len(self.replies)
         try:
-            unfinished = len(self.replies)
-            while unfinished:
-                item = await queue.get()
-                if isinstance(item, Exception):
-                    # An error's own words may quote the request, so only its kind is recorded.
-                    span.set_attribute("error.type", str(describe_error(item)[0]))
-                    span.set_status(StatusCode.ERROR)
-                    raise item
-                tasks += [asyncio.create_task(follow(i)) for i in range(len(tasks), len(self.replies))]
-                unfinished -= item[1].finish is not None
-                yield item
+            with ExitStack() as queueing:
+                if len(self.replies) > 1:
+                    queueing.enter_context(self.gateway.queueing_batch())
+                # The first prompt's admission stands for the batch's, which is never turned away half done.
+                tasks.append(asyncio.create_task(follow(0)))
+                while unfinished:
+                    if isinstance(item := await queue.get(), Exception):
+                        raise item
+                    tasks += [asyncio.create_task(follow(i)) for i in range(len(tasks), len(self.replies))]
+                    unadmitted.discard(item[0])
+                    if not unadmitted:
+                        queueing.close()
+                    unfinished -= item[1].finish is not None
+                    yield item
+        except Exception as error:
+            # An error's own words may quote the request, so only its kind is recorded.
+            span.set_attribute("error.type", str(describe_error(error)[0]))
+            span.set_status(StatusCode.ERROR)
+            raise
         finally:
             try:
                 await cancel(tasks)

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from math import inf
 from time import monotonic
 
-from cluster.errors import Rejected
+from cluster.errors import Overloaded, Rejected
 from cluster.gateway.flight import Caller, Flight
 from cluster.gateway.link import Link
 from cluster.protocol import Abort, Offer, Peer, Queued, Report
@@ -27,6 +29,7 @@ _TICK_S = 0.1
 _SILENCE_S = 10.0
 # A request that itself brings replicas down must not go on to all of them.
 _MOST_RESUMES = 3
+_LEAST_BATCHES, _BATCH_RETRY_S = 4, 10
 
 
 class Gateway:
@@ -41,6 +44,7 @@ class Gateway:
         """By their present ticket's id."""
         self.last_loss = ""
         self._model, self._settings = model, settings
+        self._batches = 0
         self._members: set[str] = set()
         self._joined = asyncio.Event()
         self._told_queued: dict[str, float] = {}
@@ -68,6 +72,9 @@ class Gateway:
 
     def take_off(self, request: Request, caller: Caller) -> Flight:
         """The flight's first update comes on admission, and may be empty. Always `land` it."""
+        room = max(self.limits.max_model_len - len(request.prompt), 1)
+        if (request.sampling.max_tokens or inf) > room:
+            request = replace(request, sampling=replace(request.sampling, max_tokens=room))
         deadline_s = inf if caller.follows else monotonic() + self._settings.queue_timeout
         flight = Flight(request, caller, self._ticket(request, caller, deadline_s, caller.follows))
         self._submit(flight)
@@ -82,6 +89,18 @@ class Gateway:
             self.metrics.finished(flight.replica, finish, monotonic() - flight.caller.arrived_s)
         if flight.caller.trace:
             flight.caller.trace.end()
+
+    @contextmanager
+    def queueing_batch(self) -> Iterator[None]:
+        """Until all its prompts are admitted. The queue cannot shed those, so batches are bounded here."""
+        if self._batches >= max(self._settings.max_queue, _LEAST_BATCHES):
+            self.metrics.rejected("overloaded")
+            raise Overloaded(f"{self._batches} batches of prompts are already waiting", _BATCH_RETRY_S)
+        self._batches += 1
+        try:
+            yield
+        finally:
+            self._batches -= 1
 
     def _ticket(self, request: Request, caller: Caller, deadline_s: float, promised: bool) -> Ticket:
         hashes = prefix_hashes(root_hash(self._model, request.cache_salt), [*request.prompt, *request.output])
@@ -187,15 +206,24 @@ class Gateway:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            self._reject(self.dispatcher.expire(monotonic()))
-            self._pump()
-            for name in self.links.keys() - self._members:
-                if not (name in self.views and self.views[name].tickets):
-                    self._lose(name, "it was drained")
-                    self.links.pop(name).close()
-                    self.metrics.retire(name)
-            for name in self.views:
-                share = len(self.dispatcher.queue) / len(self.views)
-                if self._told_queued.get(name, 0) != share:
-                    self._told_queued[name] = share
-                    self.links[name].send(Queued(share))
+            try:
+                self._reject(self.dispatcher.expire(monotonic()))
+                self._pump()
+                self._close_drained()
+                self._tell_queued()
+            except Exception:  # timeouts and draining must go on
+                logger.exception("The gateway's upkeep failed")
+
+    def _close_drained(self) -> None:
+        for name in self.links.keys() - self._members:
+            if not (name in self.views and self.views[name].tickets):
+                self._lose(name, "it was drained")
+                self.links.pop(name).close()
+                self.metrics.retire(name)
+
+    def _tell_queued(self) -> None:
+        for name in self.views:
+            share = len(self.dispatcher.queue) / len(self.views)
+            if self._told_queued.get(name, 0) != share:
+                self._told_queued[name] = share
+                self.links[name].send(Queued(share))

@@ -28,22 +28,26 @@ class Link:
         self._silence_s = silence_s
         self._on_report, self._on_loss = on_report, on_loss
         self._outbox: asyncio.Queue[Command] = asyncio.Queue()
+        self._closed = False
         self._task = asyncio.create_task(self._run())
 
     def send(self, command: Command) -> None:
         self._outbox.put_nowait(command)
 
     def close(self) -> None:
+        self._closed = True  # a task group drops the cancellation if one of its tasks fails at that moment
         self._task.cancel()
 
     async def _run(self) -> None:
-        while True:
+        while not self._closed:
             feed_id, self._outbox = uuid4().hex, asyncio.Queue()
             try:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._listen(feed_id))
                     tasks.create_task(self._speak(feed_id))
             except ExceptionGroup as errors:
+                if self._closed:
+                    return
                 error = errors.exceptions[0]
                 if not isinstance(error, GenerationError | TimeoutError):
                     logger.exception("A link to a replica failed")

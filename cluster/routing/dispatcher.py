@@ -1,7 +1,7 @@
 """Admission at an ingress: a request goes to a replica with room, or waits its turn, or is rejected."""
 
 from collections import defaultdict
-from math import ceil
+from math import ceil, inf
 
 from cluster.errors import Overloaded, Rejected, Unavailable
 from cluster.protocol import Report
@@ -12,8 +12,9 @@ from cluster.settings import ClusterSettings
 
 # How many tickets that do not fit are stepped over, in search of one that does.
 _LOOKAHEAD = 16
-# After being overtaken for this share of the queue's timeout, a ticket gets room reserved.
-_PATIENCE = 1 / 8
+# As shares of the queue's timeout: how long a client may go unserved before it moves to the front, and how
+# long the front may be stepped over before room is reserved for it.
+_NEGLECT, _PATIENCE = 1 / 4, 1 / 8
 _LONGEST_RETRY_S = 60
 _LACKS = {
     "kv": "free KV",
@@ -56,23 +57,18 @@ class Dispatcher:
     def pump(self, now_s: float) -> tuple[list[Placement], list[tuple[Ticket, Rejected]]]:
         """The offers to make, and the tickets that the queue has no room for."""
         placements: list[Placement] = []
-        blocked: list[Ticket] = []
+        blocked = 0
         for ticket in self.queue:
             placement = self.router.place(ticket, now_s)
-            if placement is None and not blocked and self._is_starving(ticket, now_s):
+            if placement is None and not blocked and self._has_lost_patience(ticket, now_s):
                 placement = self.router.reserve(ticket, now_s)
                 self._reserved.update([ticket] if placement else [])
             if placement is None:
-                blocked.append(ticket)
-                if len(blocked) == _LOOKAHEAD:
+                if (blocked := blocked + 1) == _LOOKAHEAD:
                     break
                 continue
             self.queue.remove(ticket, served=True)
             placements.append(placement)
-        newest_s = max((each.ticket.arrived_s for each in placements), default=0)
-        for ticket in blocked:
-            if ticket.overtaken_s is None and ticket.arrived_s < newest_s:
-                ticket.overtaken_s = now_s
 
         shed = [self.queue.shed() for _ in range(self.queue.sheddable - self._settings.max_queue)]
         return placements, [(each, self._rejection(each, "and the queue is full", now_s)) for each in shed]
@@ -85,16 +81,18 @@ class Dispatcher:
             self.blocked_s[waiting[0].blocked_by] += elapsed_s
         self._deserted_s = 0 if self.router.views or not waiting else self._deserted_s + elapsed_s
         timeout_s = self._settings.queue_timeout
+        self.queue.age(now_s, _NEGLECT * timeout_s)
         return [
             (ticket, self._rejection(ticket, f"after {timeout_s:g} s in the queue", now_s))
             for ticket in waiting
-            if now_s > ticket.deadline_s or self._deserted_s > timeout_s
+            if now_s > ticket.deadline_s or (ticket.deadline_s == inf and self._deserted_s > timeout_s)
         ]
 
-    def _is_starving(self, ticket: Ticket, now_s: float) -> bool:
-        if ticket.request.output:
-            return True
-        return now_s - (ticket.overtaken_s or now_s) > _PATIENCE * self._settings.queue_timeout
+    def _has_lost_patience(self, ticket: Ticket, now_s: float) -> bool:
+        if ticket.first_since_s is None:
+            ticket.first_since_s = now_s
+        waited_s = now_s - ticket.first_since_s
+        return bool(ticket.request.output) or waited_s > _PATIENCE * self._settings.queue_timeout
 
     def _rejection(self, ticket: Ticket, circumstance: str, now_s: float) -> Rejected:
         # The oldest ticket's wait is how long the queue now takes to pass through.

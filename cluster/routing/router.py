@@ -86,26 +86,23 @@ class Router:
     def place(self, ticket: Ticket, now_s: float) -> Placement | None:
         """On the best replica that has room. If none has, the ticket says what it lacks."""
         views = [
-            view
-            for view in self.views.values()
-            if view.version > ticket.seen_version
-            and ticket.arrived_s < view.closed_s
-            and ticket.refused_at.get(view.name) != view.eased
+            v
+            for v in self.views.values()
+            if v.version > ticket.seen_version and ticket.arrived_s < v.closed_s
         ]
         ticket.seen_version = self._version
         options = self._weigh(ticket, views, now_s)
-        length, roomy, doubtful = ticket.request.length, [], []
+        length, roomy, doubtful = ticket.request.length, list[_Option](), list[_Option]()
         for option in options:
             view, uncached = option.view, length - option.cached_tokens
+            just_refused = ticket.refused_at.get(view.name) == view.eased
             if (refusal := view.refusal(length, uncached, option.blocks)) is None:
-                roomy.append(option)
+                (doubtful if just_refused else roomy).append(option)
                 continue
             ticket.blocked_by = refusal
             # Its cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
-            if (
-                view.is_shared
-                and view.refusal(length, uncached, blocks_for(uncached + GROWTH_TOKENS)) is None
-            ):
+            own_blocks = blocks_for(uncached + GROWTH_TOKENS)
+            if view.is_shared and not just_refused and view.refusal(length, uncached, own_blocks) is None:
                 doubtful.append(option)
         if not (open_options := roomy or doubtful):
             return None

@@ -16,12 +16,12 @@ class Ticket:
     promised: bool = False
     """Its client has been told that it will be served, so a full queue does not shed it."""
 
-    turn: float | None = None
+    turn: tuple[int, float] | None = None
     """Its rank in the fair queue, which it keeps if a replica refuses it."""
     replica: str | None = None
     blocked_by: Refusal | None = None
-    overtaken_s: float | None = None
-    """When a later arrival first went ahead of it."""
+    first_since_s: float | None = None
+    """When it first stood at the front and did not fit."""
     seen_version: int = -1
     """No replica had room at this version of the router's knowledge."""
     refused_at: dict[str, int] = field(default_factory=dict)

@@ -8,6 +8,8 @@ from cluster.routing.ticket import Ticket
 from engine.core.plan import blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
 
+_OVERDUE_S = 0.5
+
 
 class Claim(NamedTuple):
     """What a request will take from the replica."""
@@ -82,7 +84,10 @@ class View:
 
     def first_token_s(self, uncached_tokens: int, now_s: float) -> float:
         """The rest of the pass under way, then passes until the prompts ahead and this one are done."""
-        wait_s = self._pass_s and self._pass_s - (now_s - self._pass_began_s) % self._pass_s
+        wait_s = now_s - self._pass_began_s if self._pass_s else 0.0
+        # Reports come less often than short passes. But a pass that is long overdue may take as long again.
+        if self._pass_s and wait_s < _OVERDUE_S + 3 * self._pass_s:
+            wait_s = self._pass_s - wait_s % self._pass_s
         ahead, room = 0, self._room
         if self._left:
             ahead = backlog_tokens(self._prefills, uncached_tokens + self._under_way, room) - self._under_way

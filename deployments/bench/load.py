@@ -111,8 +111,16 @@ def _summary(outcomes: list[Outcome], took_s: float) -> dict[str, Any]:
         "output_tokens_per_s": output_tokens / took_s,
         "cached_share": cached / max(prompt_tokens, 1),
         "first_token_s": percentiles([each.chunk_times_s[0] for each in served if each.chunk_times_s]),
-        "inter_token_s": percentiles([b - a for each in served for a, b in pairwise(each.chunk_times_s)]),
+        "inter_token_s": percentiles([gap_s for each in served for gap_s in _token_gaps_s(each)]),
+        "inter_chunk_s": percentiles([b - a for each in served for a, b in pairwise(each.chunk_times_s)]),
     }
+
+
+def _token_gaps_s(outcome: Outcome) -> list[float]:
+    """A server may put several tokens in a chunk without saying so. They are taken to share its gap."""
+    gaps_s = [later - earlier for earlier, later in pairwise(outcome.chunk_times_s)]
+    later_tokens = max(outcome.usage.get("completion_tokens", 0) - 1, len(gaps_s))
+    return [gap_s * len(gaps_s) / later_tokens for gap_s in gaps_s]
 
 
 def percentiles(values: Sequence[float]) -> dict[str, float]:

@@ -80,8 +80,6 @@ def serve(
     from engine.startup import plan_here
 
     exporter_classes()  # refuses bad OTEL_* variables before the long load
-    if synthetic and is_shape(model) and tokenizer is None:
-        raise BadParameter(f"{model} is a built-in shape, which needs one", param_hint="--tokenizer")
     if address is None:
         host, port = free_address(host, port)
         plan = plan_here(config, config.gpu_fraction)
@@ -92,6 +90,8 @@ def serve(
         serving = serving_here(config, plan, host, port)
     else:
         serving = serving_on(address, config, host, port)
+    if is_shape(model) and tokenizer is None:
+        raise BadParameter(f"{model} is a built-in shape, which needs one", param_hint="--tokenizer")
     interrupt_on_stop_signals()
     with suppress(KeyboardInterrupt), serving as server:
         _serve_until_stopped(server, config)
@@ -111,6 +111,6 @@ def _serve_until_stopped(server: "Server", config: ServeConfig) -> None:
             server.check_alive()
     except Terminated:
         interrupt_on_stop_signals()
-        console.print("Finishing the replies under way. Another signal stops at once.", soft_wrap=True)
+        console.print("Finishing the replies under way. Another signal ends the wait.", soft_wrap=True)
         server.drain()
         ignore_stop_signals()

@@ -60,6 +60,7 @@ spec:
           object-store-memory: "268435456"  # Ray's default is 30% of the RAM that pinned weights need
         template:
           spec:
+            terminationGracePeriodSeconds: 150
             securityContext:
               runAsNonRoot: true
               fsGroup: 1000
@@ -78,6 +79,10 @@ spec:
                 resources:
                   requests: { cpu: "4", memory: 22Gi, nvidia.com/gpu: "1" }
                   limits: { cpu: "4", memory: 22Gi, nvidia.com/gpu: "1" }
+                # A deleted pod leaves the Service at once. This lets the streams that it carries end.
+                lifecycle:
+                  preStop:
+                    exec: { command: [sleep, "120"] }
                 # Ready when this pod's proxy can route. Serve itself replaces an engine that fails or hangs.
                 readinessProbe:
                   httpGet: { path: /-/healthz, port: 8000 }

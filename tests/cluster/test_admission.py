@@ -56,6 +56,20 @@ def test_a_batch_larger_than_the_queue_is_served_whole(tiny_chat):
         assert reply["usage"]["completion_tokens"] == 300
 
 
+def test_waiting_batches_are_bounded_too(tiny_chat):
+    with serve(tiny_chat, max_queue=5) as served:
+        with served.r0.gated():
+            batches = [Stream(served.url, prompt=[[5], [6 + n] * 400], max_tokens=2) for n in range(8)]
+            wait_until(lambda: sum(each.status == 429 for each in batches) == 3)
+        assert sorted(len(each.ended().tokens) for each in batches) == [0] * 3 + [4] * 5
+
+
+def test_an_itl_target_below_one_pass_warns_once_and_prompts_still_move(tiny_chat, caplog):
+    with serve(tiny_chat, max_itl="0.001ms") as served:
+        reply = complete(served.url, prompt=[[5], [6] * 200], max_tokens=30)
+    assert reply["usage"]["completion_tokens"] == 60 and caplog.text.count("--max-itl is 0.001 ms") == 1
+
+
 def test_max_itl_shrinks_chunks_beside_a_stream_and_only_there(tiny_chat):
     with serve(tiny_chat, engine={"kv_tokens": 2048}, max_itl="60ms") as served:
         run, sizes = served.r0.engine.runner.run, []

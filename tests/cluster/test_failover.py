@@ -49,8 +49,12 @@ def test_replies_resume_elsewhere_with_no_gap_or_repeat(tiny_chat, fault):
 def test_with_no_replica_left_a_stream_ends_in_an_error_event_and_new_requests_get_503(tiny_chat):
     with serve(tiny_chat, queue_timeout="500ms") as served:
         assert fetch(f"{served.url}/health")[0] == 200
-        served.r0.before_step = after_steps(3, lambda: 1 / 0)
-        stream = Stream(served.url, prompt="a").ended()
+        broken = threading.Event()
+        served.r0.before_step = after_steps(3, lambda: broken.wait() / 0)
+        stream = Stream(served.url, prompt="a")
+        wait_until(lambda: len(stream.tokens) == 3)
+        broken.set()
+        stream.ended()
         assert (stream.status, len(stream.tokens)) == (200, 3) and "division by zero" in stream.error[
             "message"
         ]
@@ -81,3 +85,10 @@ def test_a_draining_replica_finishes_its_streams_and_takes_no_new_ones(tiny_chat
         wait_until(lambda: list(served.gateway.links) == [staying])
         assert metric_by(served.url, "request_success_total") == {"r0": 1, "r1": 1}
         assert metrics(served.url)["resumed_total"] == 0
+
+
+def test_unequal_replicas_keep_to_the_shortest_context_so_that_either_can_resume(tiny_chat):
+    with serve(tiny_chat, replicas=2, last_engine={"kv_tokens": 64}) as served:
+        assert [model.max_model_len for model in served.client.models.list()] == [64]
+        streams = [Stream(served.url, prompt=[5 + n] * 10, max_tokens=200) for n in range(3)]
+        assert [len(stream.result()) for stream in streams] == [54] * 3

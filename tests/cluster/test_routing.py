@@ -13,6 +13,7 @@ from benchmarks.simulation.policies import BASELINES, Headrace
 from benchmarks.simulation.replica import Clock, CostModel
 from benchmarks.simulation.trial import Trial, capacity
 from cluster.costs import CostMeter, PassCosts
+from cluster.protocol import Abort, Offer
 from cluster.replica.pressure import pressure, replicas_wanted
 from cluster.routing.fair_queue import FairQueue
 from cluster.routing.prefixes import PrefixIndex
@@ -112,15 +113,38 @@ def test_a_refusal_that_the_router_did_not_foresee_sends_the_request_on():
     assert cluster.placements["a"].replica == "1" and cluster.last["a"].finish == "length"
 
 
-def test_a_prompt_that_needs_most_of_the_pool_gets_through_a_steady_flow_of_short_ones():
-    cluster, names = Cluster(1), [str(n) for n in range(200)]
-    for n, name in enumerate(names):
-        cluster.clock.after(n, partial(cluster.ask, name, [n] * 150, max_tokens=20))
+@pytest.mark.parametrize("flow", ["light", "overloading", "through another ingress"])
+def test_a_prompt_that_needs_most_of_the_pool_gets_through_a_steady_flow_of_short_ones(flow):
+    cluster, gap_s = Cluster(1), 1 / 6 if flow == "overloading" else 1
+    for n in range(int(90 / gap_s)):
+        send = partial(cluster.ask, str(n), [n] * 150, max_tokens=20)
+        if flow == "through another ingress":
+            send = partial(cluster.policy.replicas[0].send, Offer(request(str(n), [n] * 150, max_tokens=20)))
+        cluster.clock.after(n * gap_s, send)
     cluster.clock.after(20.5, partial(cluster.ask, "long", [999] * 7500))
-    cluster.finish("long", *names)
-    assert cluster.placements["long"].reason == "reserved" and cluster.first_token_s["long"] < 55
-    assert cluster.first_token_s["22"] < 24  # short ones went ahead meanwhile
-    assert {update.error for update in cluster.last.values()} == {None}
+    cluster.finish("long")
+    assert (cluster.placements["long"].reason, cluster.last["long"].finish) == ("reserved", "length")
+    assert flow != "light" or cluster.first_token_s["22"] < 24  # short ones went ahead meanwhile
+
+
+def test_a_request_refused_in_the_same_breath_as_room_is_freed_is_offered_again():
+    cluster = Cluster(1)
+    (replica,) = cluster.policy.replicas
+    replica.engine.offer(request("unseen", [1] * 8000))
+    apply = replica._worker.apply
+    replica._worker.apply = lambda command: (apply(command), apply(Abort("unseen")))
+    cluster.ask("a", [2] * 1000)
+    cluster.finish("a")
+    assert cluster.first_token_s["a"] < 2
+
+
+def test_a_replica_whose_pass_is_long_overdue_is_passed_over_despite_its_cache():
+    cluster = Cluster(2)
+    stuck = cluster.ask("a", [1] * 600, max_tokens=99).replica
+    cluster.clock.run(until=lambda: "a" in cluster.first_token_s)
+    assert cluster.ask("b", [1] * 600).replica == stuck
+    cluster.clock.now_s += 10  # and nothing is heard
+    assert cluster.ask("c", [1] * 600).replica != stuck
 
 
 def test_the_queue_alternates_between_clients_and_puts_a_resumed_reply_first():

@@ -4,12 +4,16 @@ import json
 import signal
 import socket
 import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from deployments.cli.main import main
+from deployments.serve.config import ServeConfig
+from deployments.serve.sizing import settle
 from engine.core.sizes import GiB
 from engine.models.config import SHAPES
 
@@ -68,6 +72,19 @@ def test_plans_flags_reach_the_cost_model(headrace):
         (["serve", "qwen2.5-7b"], "--synthetic"),
         (["serve", "qwen2.5-7b", "--synthetic", "--device", "cuda:99"], "--device is cuda:99"),
         (["serve", "qwen2.5-7b", "--synthetic", "--vram", "1MiB"], "Raise --vram"),
+        (["serve", "m", "--replicas", "0"], "--replicas"),
+        (["serve", "m", "--replicas", "3", "--max-replicas", "2"], "--max-replicas"),
+        (["serve", "m", "--scale-up-delay", "5s"], "only to autoscaling"),
+        (["serve", "m", "--max-itl", "soon"], "250ms"),
+        (["serve", "m", "--gpu-fraction", "2"], "--gpu-fraction"),
+        (["serve", "m", "--address", "local"], "HOST:PORT"),
+        (["serve", "m", "--address", "auto", "--device", "cuda:1"], "Ray assigns"),
+        (["bench"], "--url"),
+        (["bench", "m", "--rate", "2"], "needs --url"),
+        (["bench", "--url", "http://127.0.0.1:1", "--resident-layers", "0"], "--resident-layers"),
+        (["bench", "--url", "localhost"], "not a URL"),
+        (["doctor", "--seconds", "5"], "needs a URL"),
+        (["doctor", "file:///metrics"], "not a URL"),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(headrace, arguments, cause):
@@ -101,3 +118,66 @@ def test_bench_needs_no_weights_or_tokenizer_and_writes_its_ratios(headrace, tin
     for row in rows:
         assert row["limit_s"] >= result["plan"]["streamed_bytes"] / result["link_bytes_per_s"] > 0
         assert row["pass_over_limit"] == pytest.approx(row["pass_s"] / row["limit_s"])
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "settled"),
+    [
+        ({}, 0, ("cpu", 1)),
+        ({}, 3, ("cuda", 3)),
+        ({"device": "cpu", "replicas": 4}, 3, ("cpu", 4)),
+        ({"gpu_fraction": 0.3}, 2, ("cuda", 6)),
+        ({"max_replicas": 3}, 3, ("cuda", 1)),
+        ({"device": "cuda"}, 0, ("cuda", 1)),  # a cluster that will grow one
+    ],
+)
+def test_replicas_fill_the_gpus_unless_told_otherwise(given, gpus, settled):
+    config = settle(ServeConfig(model="m", **given), gpus)
+    assert (config.device, config.replicas) == settled
+
+
+def test_a_fraction_of_no_gpu_is_refused(headrace, tiny_chat):
+    code, printed = headrace("serve", tiny_chat, "--device", "cpu", "--port", 0, "--gpu-fraction", 0.5)
+    assert code == 1 and "needs a GPU" in printed
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["bench", "--url"]])
+def test_a_server_that_is_not_there_is_reported_plainly(headrace, command):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        code, printed = headrace(*command, f"http://127.0.0.1:{closed.getsockname()[1]}")
+    assert code == 1 and printed.startswith("Error: Cannot")
+
+
+def test_bench_loads_a_server_that_takes_only_openais_own_fields_at_a_fixed_rate(headrace, tmp_path):
+    class Strict(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            seen.append((self.path, self.headers["Authorization"], body["model"]))
+            self.send_response_only(400 if "ignore_eos" in body else 429 if len(seen) == 4 else 200)
+            self.end_headers()
+            for choice in ({"delta": {"content": "a"}}, {"delta": {"content": "b"}, "finish_reason": "stop"}):
+                self.wfile.write(b"data: %s\n\n" % json.dumps({"choices": [choice]}).encode())
+
+    seen, output = [], tmp_path / "result.json"
+    with ThreadingHTTPServer(("127.0.0.1", 0), Strict) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        flags = (
+            "--workload",
+            "mixed-length",
+            "--requests",
+            5,
+            "--rate",
+            20,
+            "--api-key",
+            "k",
+            "--output",
+            output,
+        )
+        code, printed = headrace(
+            "bench", "theirs", "--url", f"http://127.0.0.1:{server.server_port}/v1", *flags
+        )
+        server.shutdown()
+    (row,) = json.loads(output.read_text())["workloads"]
+    assert (code, row["served"], row["rejected"]) == (0, 4, 1) and "refuses ignore_eos" in printed
+    assert set(seen) == {("/v1/chat/completions", "Bearer k", "theirs")}

@@ -30,6 +30,11 @@ def test_replicas_spread_over_the_nodes_survive_the_loss_of_one_and_leave_the_cl
             with Server(second, tiny_chat, *flags, **cluster.variables) as rival:
                 assert rival.process.wait(120) == 1 and "already runs an application" in rival.output
 
+            with Server(
+                second, tiny_chat, *flags, **cluster.variables | {"RAY_AUTH_TOKEN": "0" * 64}
+            ) as rival:
+                assert rival.process.wait(120) == 1 and "Error: Cannot join" in rival.output
+
             disturbed = streams()
             wait_until(lambda: all(stream.tokens for stream in disturbed))
             kill_node(worker)

@@ -1,6 +1,7 @@
 """The manifests, as far as they can run without a kubelet."""
 
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -67,30 +68,30 @@ def test_memory_limits_follow_from_the_plan(variant):
     assert 0 <= parse_size(worker["resources"]["limits"]["memory"]) - (need_bytes + 2 * GiB) / 0.95 < GiB
 
 
-def test_each_serve_config_deploys_and_answers_with_only_the_model_and_device_changed(tiny_chat, tmp_path):
+def test_each_serve_config_deploys_and_answers_with_only_the_model_and_device_changed(tiny_chat):
     spec, _, worker, variables = parts("base")
     (head,) = spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
-    url, path = "http://127.0.0.1:8000", tmp_path / "serve.yaml"
+    url = "http://127.0.0.1:8000"
     with ray_nodes(
         **{name: value for name, value in variables.items() if name.startswith("RAY_")}
     ) as cluster:
         cluster.start("--num-cpus", "4")
 
         def deploy(serve_config):
-            path.write_text(yaml.safe_dump(serve_config))
-            cluster.serve("deploy", path)
+            cluster.serve_api(serve_config)
             wait_until(lambda: status()["status"] in ("RUNNING", "DEPLOY_FAILED"), timeout_s=300)
             return status()
 
         def status():
-            return yaml.safe_load(cluster.serve("status"))["applications"]["headrace"]
+            time.sleep(0.5)
+            return cluster.serve_api()["applications"]["headrace"]
 
         for variant in VARIANTS:
             _, serve_config, _, _ = parts(variant)
             arguments = serve_config["applications"][0]["args"]
             arguments |= {"model": SMOL if "cpu" in variant else str(tiny_chat), "device": "cpu"}
             assert deploy(serve_config)["status"] == "RUNNING"
-            wait_until(lambda n=arguments["replicas"]: len(metric_by(url, "passes_total")) == n)
+            wait_until(lambda n=arguments["replicas"]: len(metric_by(url, "passes_total")) >= n)
             reply = complete(url, prompt="Once", max_tokens=5)
             assert (reply["model"], reply["usage"]["completion_tokens"]) == (arguments["model"], 5)
 

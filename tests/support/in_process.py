@@ -50,11 +50,12 @@ class Paced:
 
 
 @contextmanager
-def serve(folder, replicas=1, exporters=(), engine=None, **settings):
+def serve(folder, replicas=1, exporters=(), engine=None, last_engine=None, **settings):
     """Replicas are named r0, r1 and so on."""
     settings, tracing = ClusterSettings(**settings), Tracing(list(exporters))
     options = {"tile_bytes": 2**26, "kv_tokens": CONTEXT, "resident_layers": 1} | (engine or {})
-    paced = {f"r{n}": Paced(load(folder, **options), settings) for n in range(replicas)}
+    each = [options] * (replicas - 1) + [options | (last_engine or {})]
+    paced = {f"r{n}": Paced(load(folder, **own), settings) for n, own in enumerate(each)}
     served = SimpleNamespace(server=None, tracing=tracing, **paced)
 
     async def main(listener):

@@ -1,11 +1,14 @@
 """A Ray cluster as an operator starts it, with `ray start`, in a network that has only loopback."""
 
+import json
 import os
+import secrets
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 from huggingface_hub.constants import HF_HOME
@@ -15,7 +18,7 @@ from tests.support.programs import require_only_loopback
 from tests.support.server import session_processes
 
 BIN = Path(sys.executable).parent
-ADDRESS = "127.0.0.1:6379"
+ADDRESS = "127.0.0.2:6379"  # Ray would replace 127.0.0.1 with an address that it looks up
 
 
 class Nodes:
@@ -27,6 +30,8 @@ class Nodes:
             "HOME": str(folder),
             "HF_HOME": HF_HOME,
             "RAY_TMPDIR": str(folder),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
@@ -34,11 +39,13 @@ class Nodes:
     def start(self, *flags):
         """The first node is the head."""
         role = ["--address", ADDRESS] if self.nodes else ["--head", "--port", "6379"]
+        role += ["--node-ip-address", f"127.0.0.{2 + len(self.nodes)}"]
+        several = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"} if self.nodes else {}
         log = self._folder / f"node-{len(self.nodes)}.log"
         with log.open("w") as output:
             node = subprocess.Popen(
                 [BIN / "ray", "start", *role, "--block", "--object-store-memory", str(2**27), *flags],
-                env=os.environ | self.variables | {"PYTHONUNBUFFERED": "1"},
+                env=os.environ | self.variables | several | {"PYTHONUNBUFFERED": "1"},
                 cwd=self._folder,
                 stdout=output,
                 stderr=output,
@@ -49,16 +56,19 @@ class Nodes:
         assert node.poll() is None, log.read_text()
         return node
 
-    def serve(self, *arguments):
-        """Runs Ray's own `serve` command."""
-        done = subprocess.run(
-            [BIN / "serve", *map(str, arguments)],
-            env=os.environ | self.variables,
-            capture_output=True,
-            text=True,
+    def serve_api(self, config=None):
+        """Reads Serve's state from the dashboard or, as KubeRay does, puts a config there."""
+        request = Request(
+            "http://127.0.0.1:8265/api/serve/applications/",
+            config and json.dumps(config).encode(),
+            {
+                "Authorization": f"Bearer {self.variables['RAY_AUTH_TOKEN']}",
+                "Content-Type": "application/json",
+            },
+            method="PUT" if config else "GET",
         )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
+            return None if config else json.load(response)
 
 
 def kill_node(node):

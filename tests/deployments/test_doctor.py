@@ -1,0 +1,65 @@
+"""Host checks, NUMA placement, and a replica starved of CPU. Other limits are induced under Ray."""
+
+import os
+import time
+
+import psutil
+import pytest
+
+from deployments.doctor.deployment import diagnose
+from deployments.doctor.host import check_host, judge_link, judge_memory
+from deployments.doctor.readings import watch
+from engine.core.sizes import GiB
+from engine.device.numa import stay_near
+from tests.support.http import complete
+from tests.support.in_process import serve
+from tests.support.server import sustained
+
+FULL = {"generation": 4, "card_generation": 4, "lanes": 16, "card_lanes": 16}
+
+
+def test_a_replica_that_waits_for_its_host_is_a_starved_scheduler(tiny_chat):
+    with serve(tiny_chat) as served:
+        served.r0.before_step = lambda: time.sleep(0.3)
+        with sustained(lambda n: complete(served.url, prompt="a", max_tokens=4), streams=2):
+            (finding,) = diagnose(watch(f"{served.url}/v1", 3))
+    assert finding.verdict == "starved scheduler" and "cores" in finding.advice
+
+
+@pytest.mark.parametrize(
+    ("link", "measured", "verdict", "evidence"),
+    [
+        (FULL, 25e9, "ok", "PCIe 4 x16"),
+        (FULL | {"lanes": 4}, 6e9, "narrow", "PCIe 4 x4, where the card could use PCIe 4 x16"),
+        (FULL | {"generation": 3}, 13e9, "narrow", "PCIe 3 x16, where"),
+        (None, 9e9, "slow", "9.0 GB/s measured"),
+    ],
+)
+def test_a_link_is_judged_by_its_slot_and_its_speed(link, measured, verdict, evidence):
+    finding = judge_link("GPU 0 link", link, measured, expected=26e9)
+    assert finding.verdict == verdict and evidence in finding.evidence[-1]
+
+
+def test_ram_is_judged_for_each_gpu():
+    assert [judge_memory(30 * GiB, "this machine", 32 * GiB, gpus).verdict for gpus in (1, 2)] == [
+        "ok",
+        "low",
+    ]
+    assert list(check_host())[-1].subject == "RAM"
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_a_process_moves_to_the_allowed_cpus_near_its_gpu(tmp_path):
+    allowed = os.sched_getaffinity(0)
+
+    def move(cpus):
+        (tmp_path / "card").mkdir(exist_ok=True)
+        (tmp_path / "card/local_cpulist").write_text(f"{cpus}\n")
+        return stay_near("card", tmp_path), os.sched_getaffinity(0)
+
+    try:
+        assert stay_near("absent", tmp_path) is None and move("") == move("9000-9003") == (None, allowed)
+        assert move(f"{max(allowed)},9000-9003") == (str(max(allowed)), {max(allowed)})
+    finally:
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, allowed)
