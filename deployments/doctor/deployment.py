@@ -75,7 +75,7 @@ class _Replica:
             "More requests at once ride the same passes free."
         )
         if rate < _SLOW_LINK * rated:
-            advice += " The link is slower than it should be: run `headrace doctor` on its host."
+            advice += " The link is slow, unless replicas share it: run `headrace doctor` on its host."
         return self._say("link", evidence, advice)
 
     def _compute(self) -> Finding:

@@ -5,7 +5,7 @@ from time import perf_counter, time
 
 from torch import Tensor
 
-from engine.core.events import PassTimes
+from engine.core.events import PassTimes, Transfer
 from engine.core.plan import BLOCK_TOKENS, Buffer, PassShape, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk, Step, StepResult
@@ -40,17 +40,16 @@ class Runner:
 
     def run(self, step: Step, meanwhile: Work = lambda: None) -> StepResult:
         """Calls `meanwhile` once: while the device works if launching is quick, and otherwise first."""
-        ring = self._weights.ring
+        ring, transfers = self._weights.ring, list[Transfer]()
         with self._device.active():
             start_s, began_s = time(), perf_counter()
             ring.begin_pass()
             try:
                 logits = self._forward(step.chunks, meanwhile)
-                transfers = ring.end_pass()
+                tokens = sample(self._device, logits, step.chunks, lambda: transfers.extend(ring.end_pass()))
             except KeyboardInterrupt:
                 ring.rewind()  # in a notebook, the engine outlives Ctrl-C
                 raise
-            tokens = sample(self._device, logits, step.chunks)
         times = PassTimes(start_s, perf_counter() - began_s, transfers)
         return StepResult(tokens, sum(transfer.nbytes for transfer in transfers), times)
 

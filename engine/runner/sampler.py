@@ -18,14 +18,16 @@ from engine.core.events import Token
 from engine.core.plan import SAMPLING_SLICE_ROWS
 from engine.core.request import MAX_TOP_LOGPROBS, SamplingParams
 from engine.core.step import Chunk
-from engine.device.base import Device
+from engine.device.base import Device, Work
 from engine.device.batch import Draws
 
 # Below this, dividing by the temperature overflows long before the noise could matter.
 _GREEDY_TEMPERATURE = 1e-6
 
 
-def sample(device: Device, logits: Tensor, chunks: Sequence[Chunk]) -> list[list[Token] | None]:
+def sample(
+    device: Device, logits: Tensor, chunks: Sequence[Chunk], before_sync: Work = lambda: None
+) -> list[list[Token] | None]:
     """The `tokens` of a StepResult. Row i of `logits` belongs to chunk i."""
     vocabulary = logits.shape[1]
     draws = _draws(device, chunks, vocabulary)
@@ -33,7 +35,9 @@ def sample(device: Device, logits: Tensor, chunks: Sequence[Chunk]) -> list[list
     chosen = _sample_edited(device, logits, draws, edits) if edits else device.ops.sample(logits, draws)
 
     scored = [row for row, c in enumerate(chunks) if c.samples and c.request.sampling.logprobs is not None]
-    ids, *scores = device.download(chosen, *_logprobs(device, logits, chosen, scored))
+    results = chosen, *_logprobs(device, logits, chosen, scored)
+    before_sync()
+    ids, *scores = device.download(*results)
     tokens = [Token(token) for token in ids]
     for row, logprob, top_ids, top_logprobs in zip(scored, *scores, strict=True) if scored else ():
         top = tuple(zip(top_ids, top_logprobs, strict=True))[: chunks[row].request.sampling.logprobs]
