@@ -30,9 +30,11 @@ class PrefixIndex:
 
     def match(self, hashes: Sequence[bytes], among: int) -> dict[int, int]:
         """For each of the replicas that has any, how many of the leading blocks it has."""
-        lengths = {}
-        for length, digest in enumerate((*hashes, b"")):
-            lost = among & ~self._holders.get(digest, 0)
+        lengths, previous = {}, among
+        for length, holders in enumerate(map(self._holders.get, (*hashes, b""))):
+            if holders == previous:
+                continue
+            lost, previous = among & ~(holders or 0), holders or 0
             among ^= lost
             while lost and length:
                 lengths[lost & -lost] = length

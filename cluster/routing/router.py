@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from itertools import count
+from math import inf
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from cluster.protocol import Report
@@ -19,12 +21,12 @@ _TIE = 1.25
 _TRIVIAL_TOKENS, _TRIVIAL_SHARE = 2 * BLOCK_TOKENS, 1 / 8
 
 
-class _Option(NamedTuple):
+class _Fit(NamedTuple):
+    """What a request would take from a replica."""
+
     view: View
-    cached_tokens: int
+    uncached_tokens: int
     blocks: int
-    first_token_s: float
-    cost_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,6 @@ class Placement:
     cached_tokens: int
     first_token_s: float
     """Predicted."""
-    candidates: int
 
 
 class Router:
@@ -91,28 +92,35 @@ class Router:
             if v.version > ticket.seen_version and ticket.arrived_s < v.closed_s
         ]
         ticket.seen_version = self._version
-        options = self._weigh(ticket, views, now_s)
-        length, roomy, doubtful = ticket.request.length, list[_Option](), list[_Option]()
-        for option in options:
-            view, uncached = option.view, length - option.cached_tokens
-            just_refused = ticket.refused_at.get(view.name) == view.eased
-            if (refusal := view.refusal(length, uncached, option.blocks)) is None:
-                (doubtful if just_refused else roomy).append(option)
+        fits, length = self._fits(ticket, views), ticket.request.length
+        roomy: dict[_Fit, float] = {}
+        doubtful: dict[_Fit, float] = {}
+        tied_s = inf
+        for fit in fits:
+            view, uncached, blocks = fit
+            if view.work_s(uncached) > tied_s:  # it cannot win, whatever its load
                 continue
-            ticket.blocked_by = refusal
-            # Its cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
-            own_blocks = blocks_for(uncached + GROWTH_TOKENS)
-            if view.is_shared and not just_refused and view.refusal(length, uncached, own_blocks) is None:
-                doubtful.append(option)
-        if not (open_options := roomy or doubtful):
+            just_refused = ticket.refused_at.get(view.name) == view.eased
+            if refusal := view.refusal(length, uncached, blocks):
+                ticket.blocked_by = refusal
+                # Cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
+                own_blocks = blocks_for(uncached + GROWTH_TOKENS)
+                if just_refused or not view.is_shared or view.refusal(length, uncached, own_blocks):
+                    continue
+            cost_s = view.first_token_s(uncached, now_s) + view.work_s(uncached)
+            if refusal or just_refused:
+                doubtful[fit] = cost_s
+            else:
+                roomy[fit], tied_s = cost_s, min(tied_s, _TIE * cost_s)
+        if not (roomy or doubtful):
             return None
 
         trivial = max(_TRIVIAL_TOKENS, length * _TRIVIAL_SHARE)
-        best = _choose(open_options, trivial)
-        reason: Reason = "cached_prefix" if best.cached_tokens > trivial else "least_loaded"
-        if max(option.cached_tokens for option in options) > best.cached_tokens + trivial:
+        best = _choose(roomy or doubtful, trivial)
+        reason: Reason = "cached_prefix" if length - best.uncached_tokens > trivial else "least_loaded"
+        if best.uncached_tokens > fits[0].uncached_tokens + trivial:
             reason = "spill"
-        return self._take(ticket, best, reason, len(open_options), now_s)
+        return self._take(ticket, best, reason, now_s)
 
     def reserve(self, ticket: Ticket, now_s: float) -> Placement | None:
         """On the replica that is nearest to having room, which will admit nobody else meanwhile."""
@@ -123,48 +131,46 @@ class Router:
             and ticket.arrived_s < view.closed_s
             and ticket.request.length < view.card.limits.max_model_len
         ]
-        if not (options := self._weigh(ticket, views, now_s)):
+        if not (fits := self._fits(ticket, views)):
             return None
-        best = min(options, key=lambda each: (max(each.blocks - each.view.spare_blocks, 0), each.cost_s))
-        return self._take(ticket, best, "reserved", len(options), now_s)
+        best = min(fits, key=lambda fit: max(fit.blocks - fit.view.spare_blocks, 0))
+        return self._take(ticket, best, "reserved", now_s)
 
-    def _weigh(self, ticket: Ticket, views: list[View], now_s: float) -> list[_Option]:
+    def _fits(self, ticket: Ticket, views: list[View]) -> list[_Fit]:
+        """The most cached first."""
         if not views:
             return []
-        request, among = ticket.request, sum(view.bit for view in views)
+        request, among = ticket.request, sum([view.bit for view in views])
         cached, in_use = (index.match(ticket.hashes, among) for index in (self._cached, self._in_use))
         length, max_tokens = request.length, request.sampling.max_tokens
         growth = min(GROWTH_TOKENS, max_tokens - len(request.output) - 1) if max_tokens else GROWTH_TOKENS
-        wanted_blocks, options = blocks_for(length + growth), []
+        wanted_blocks, fits = blocks_for(length + growth), []
         for view in views:
             shared = in_use.get(view.bit, 0)
             uncached = length - max(cached.get(view.bit, 0), shared) * BLOCK_TOKENS
-            first_token_s = view.first_token_s(uncached, now_s)
-            blocks = min(wanted_blocks, view.context_blocks) - shared
-            options.append(
-                _Option(view, length - uncached, blocks, first_token_s, first_token_s + view.work_s(uncached))
-            )
-        return options
+            fits.append(_Fit(view, uncached, min(wanted_blocks, view.context_blocks) - shared))
+        return sorted(fits, key=attrgetter("uncached_tokens"))
 
-    def _take(self, ticket: Ticket, option: _Option, reason: Reason, among: int, now_s: float) -> Placement:
-        view, uncached = option.view, ticket.request.length - option.cached_tokens
+    def _take(self, ticket: Ticket, fit: _Fit, reason: Reason, now_s: float) -> Placement:
+        view, uncached, blocks = fit
+        cached, first_token_s = ticket.request.length - uncached, view.first_token_s(uncached, now_s)
         view.tickets[ticket.id], ticket.replica = ticket, view.name
-        view.claim(ticket.id, Claim(uncached, option.blocks, hold=reason == "reserved"), now_s)
+        view.claim(ticket.id, Claim(uncached, blocks, hold=reason == "reserved"), now_s)
         self._in_use.add(view.bit, ticket.hashes)
         self._touch(view)
         if reason != "cached_prefix":
             view.chosen = self._version
-        return Placement(ticket, view.name, reason, option.cached_tokens, option.first_token_s, among)
+        return Placement(ticket, view.name, reason, cached, first_token_s)
 
     def _touch(self, view: View) -> None:
         view.version = self._version = self._version + 1
 
 
-def _choose(options: list[_Option], trivial_tokens: float) -> _Option:
-    tied_s = _TIE * min(option.cost_s for option in options)
-    tied = [option for option in options if option.cost_s <= tied_s]
-    enough_tokens = max(option.cached_tokens for option in tied) - trivial_tokens
+def _choose(costs_s: dict[_Fit, float], trivial_tokens: float) -> _Fit:
+    tied_s = _TIE * min(costs_s.values())
+    tied = [fit for fit, cost_s in costs_s.items() if cost_s <= tied_s]
+    most_tokens = min(fit.uncached_tokens for fit in tied) + trivial_tokens
     return min(
-        (option for option in tied if option.cached_tokens >= enough_tokens),
-        key=lambda option: (option.view.running, option.view.chosen),
+        (fit for fit in tied if fit.uncached_tokens <= most_tokens),
+        key=lambda fit: (fit.view.running, fit.view.chosen),
     )

@@ -66,7 +66,6 @@ class ReplyTrace:
                 time(),
                 replica=placement.replica,
                 reason=placement.reason,
-                candidates=placement.candidates,
                 cached_tokens=placement.cached_tokens,
                 predicted_first_token_ms=_ms(placement.first_token_s),
                 verdict=refusal or "admitted",
