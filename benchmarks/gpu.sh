@@ -13,8 +13,7 @@ bench() { python -m headrace bench --synthetic "${card[@]}" --output "$out/$1.js
 bench 14b qwen2.5-14b --streams 1 --streams 32
 python -m benchmarks.accelerate_baseline qwen2.5-14b | tee "$out/14b-accelerate.json"
 
-bench 7b qwen2.5-7b --dtype float16
-python -m headrace bench qwen2.5-7b --synthetic --vram 15.5GiB --dtype float16 --output "$out/7b-default-kv.json"
+python -m headrace bench qwen2.5-7b --synthetic --vram 15.5GiB --dtype float16 --output "$out/7b.json"
 for layers in 20 24 26; do
   bench "7b-$layers-layers" qwen2.5-7b --dtype float16 --resident-layers "$layers" --streams 1 --prefill-tokens 0
 done
