@@ -1,5 +1,6 @@
-"""Host checks, NUMA placement, and a replica starved of CPU. Other limits are induced under Ray."""
+"""The doctor and NUMA placement. KV and VRAM limits are induced in test_cluster.py."""
 
+import json
 import os
 import time
 
@@ -13,9 +14,39 @@ from engine.core.sizes import GiB
 from engine.device.numa import stay_near
 from tests.support.http import complete
 from tests.support.in_process import serve
-from tests.support.server import sustained
+from tests.support.server import Server, doctor, sustained
 
 FULL = {"generation": 4, "card_generation": 4, "lanes": 16, "card_lanes": 16}
+
+
+def test_doctor_names_the_limit_that_each_load_runs_into(tiny_chat, tmp_path):
+    # Few and wide layers, so that copying them outweighs Python's own time even on the CPU.
+    sizes = {"hidden_size": 1024, "intermediate_size": 16384, "num_hidden_layers": 4, "vocab_size": 256}
+    config = {"model_type": "llama", "dtype": "float32", "num_attention_heads": 8} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = (
+        "--synthetic",
+        "--tokenizer",
+        tiny_chat,
+        "--device",
+        "cpu",
+        "--resident-layers",
+        0,
+        "--kv-tokens",
+        1024,
+    )
+    with Server(tmp_path, tmp_path, *flags) as server:
+        url = server.wait_for_url()
+
+        def verdict(streams, **body):
+            with sustained(lambda n: complete(url, cache_salt=str(n), **body), streams):
+                (finding,) = doctor(url)
+            assert finding["evidence"] and "--" in finding["advice"]
+            return finding["verdict"]
+
+        assert doctor(url)[0]["verdict"] == "starved scheduler"
+        assert verdict(streams=1, prompt=[5], max_tokens=32) == "link"
+        assert verdict(streams=2, prompt=[5] * 100, max_tokens=1) == "compute"
 
 
 def test_a_replica_that_waits_for_its_host_is_a_starved_scheduler(tiny_chat):

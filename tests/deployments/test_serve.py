@@ -12,9 +12,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.http import complete, fetch, metrics, open_completion, wait_until
+from tests.support.http import fetch, metrics, open_completion, wait_until
 from tests.support.models import SMOL, save_tiny_chat_model
-from tests.support.server import Server, doctor, sustained
+from tests.support.server import Server
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -109,18 +109,6 @@ def test_every_socket_is_on_loopback_and_no_dashboard_head_runs(server):
     assert len(listeners) > 5
     for listener in listeners:
         assert ip_address(listener.laddr.ip.removeprefix("::ffff:")).is_loopback, listener
-
-
-def test_doctor_names_the_limit_that_each_load_runs_into(server):
-    def verdict(**body):
-        with sustained(lambda n: complete(server.url, cache_salt=str(n), **body), streams=2):
-            (finding,) = doctor(server.url)
-        assert finding["evidence"] and "--" in finding["advice"]
-        return finding["verdict"]
-
-    assert verdict(prompt=[5], max_tokens=16) == "link"
-    assert verdict(prompt=[5] * 250, max_tokens=1) == "compute"
-    assert doctor(server.url)[0]["verdict"] == "starved scheduler"
 
 
 def test_a_second_sigterm_in_mid_stream_stops_at_once_and_leaves_no_process_behind(server):
