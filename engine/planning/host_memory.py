@@ -62,7 +62,7 @@ def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, replicas: in
     advice = "Keep more weights on the GPU (raise --vram or any --resident-layers, or lower --kv-tokens)"
     if plan.hardware.is_cpu:
         advice = "On the CPU the device pool is RAM too: lower --kv-tokens or use a 16-bit --dtype"
-    each = f" for {replicas} replicas" if replicas > 1 else ""
+    each = f" for --replicas {replicas}" if replicas > 1 else ""
     if needed_bytes > usable_bytes:
         raise PlanError(
             f"{plan.spec.name} needs {format_size(needed_bytes)} of host RAM{each}, and {bound} leaves "
