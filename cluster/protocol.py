@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from cluster.costs import PassCosts
-from engine.core.events import PassTimes, Stats, Update
+from engine.core.events import PassTimes, Stats, Update, note_cache_change
 from engine.core.hardware import Hardware
 from engine.core.request import Limits, Request
 from engine.scheduling.admission import Refusal
@@ -102,8 +102,7 @@ class Report:
 
     def note_cache_changes(self, later: dict[bytes, bool]) -> None:
         for digest, cached in later.items():
-            if self.cache_changes.pop(digest, None) is None:  # else it undoes one that nobody has seen
-                self.cache_changes[digest] = cached
+            note_cache_change(self.cache_changes, digest, cached)
 
 
 class Peer(Protocol):

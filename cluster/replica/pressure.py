@@ -23,4 +23,4 @@ def pressure(card: Card, stats: Stats, queued: float) -> float:
 
 def replicas_wanted(pressures: Collection[float], running: int) -> int:
     """A replica that has not reported yet is taken to be like the others."""
-    return ceil(sum(pressures) / len(pressures) * running) if pressures else running
+    return ceil(sum(pressures) / len(pressures) * running)

@@ -89,6 +89,12 @@ class PassTimes:
         return sum(transfer.wait_s for transfer in self.transfers)
 
 
+def note_cache_change(unseen: dict[bytes, bool], digest: bytes, cached: bool) -> None:
+    """Add a change to those that nobody has seen yet. One that undoes another cancels it."""
+    if unseen.pop(digest, None) is None:
+        unseen[digest] = cached
+
+
 @dataclass(frozen=True, slots=True)
 class StepReport:
     updates: list[Update]

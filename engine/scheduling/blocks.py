@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from engine.core.events import note_cache_change
+
 
 class BlockPool:
     """A block is held by sequences, or idle but still cached under its hash, or empty."""
@@ -44,7 +46,7 @@ class BlockPool:
             block, _ = self._idle.popitem(last=False)
             digest = self._hash_of.pop(block)
             del self._block_of[digest]
-            self._note(digest, cached=False)
+            note_cache_change(self._changes, digest, cached=False)
         self.holders[block] = 1
         return block
 
@@ -53,7 +55,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
-            self._note(digest, cached=True)
+            note_cache_change(self._changes, digest, cached=True)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Tail first, because a cached block is useless once one before it is evicted.
@@ -70,7 +72,3 @@ class BlockPool:
         """The hashes that have come (True) or gone (False) since the last call."""
         changes, self._changes = self._changes, {}
         return changes
-
-    def _note(self, digest: bytes, cached: bool) -> None:
-        if self._changes.pop(digest, None) is None:  # else it undoes a change that nobody has seen
-            self._changes[digest] = cached
