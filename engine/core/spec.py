@@ -1,7 +1,7 @@
 """A model's shape, free of any one family's names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from engine.core.sizes import DType
@@ -66,6 +66,8 @@ class ModelSpec:
     """In the order that a pass multiplies by them. The head is last."""
     vectors: tuple[Weight, ...]
     """Norm scales and biases, which are small and always resident."""
+    surveyed_bits: Mapping[str, int | None] = field(default_factory=dict)
+    """Once the weights have been read: the bits that each matrix packs into, or None if it packs badly."""
 
     @property
     def tied(self) -> bool:

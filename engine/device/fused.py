@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from engine.core.planes import fuses
 from engine.device.batch import Batch, Draws
-from engine.device.kernels import attention, linear, mapped, pointwise, rope, sampling
+from engine.device.kernels import attention, linear, mapped, planes, pointwise, rope, sampling
+from engine.device.packed import Packed
 from engine.device.reference import Ops
 
 
@@ -25,6 +27,17 @@ class FusedOps(Ops):
             linear.linear(x, weight, bias, out)
         else:
             super().linear(x, weight, bias, out)
+
+    def unpack(self, weight: Packed, out: Tensor) -> None:
+        planes.unpack(weight, out)
+
+    def linear_packed(
+        self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, scratch: Tensor, cut_rows: int
+    ) -> None:
+        if fuses(len(x), x.shape[1], x.element_size()):
+            planes.multiply(x, weight, bias, out)
+        else:
+            super().linear_packed(x, weight, bias, out, scratch, cut_rows)
 
     def add_norm(
         self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.device import packed
 from engine.device.batch import Batch, Draws
+from engine.device.packed import Packed
 
 _LOW_32 = 0xFFFFFFFF
 
@@ -45,6 +47,20 @@ class Ops:
             torch.mm(x, weight.T, out=out)
         else:
             torch.addmm(bias, x, weight.T, out=out)
+
+    def unpack(self, weight: Packed, out: Tensor) -> None:
+        packed.unpack(weight, out)
+
+    def linear_packed(
+        self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, scratch: Tensor, cut_rows: int
+    ) -> None:
+        """`linear` by packed rows. They pass through `scratch`, `cut_rows` at a time."""
+        rows, columns = weight.shape
+        for first in range(0, rows, cut_rows):
+            cut = slice(first, min(first + cut_rows, rows))
+            values = scratch[: (cut.stop - first) * columns].view(-1, columns)
+            self.unpack(weight.rows(cut), values)
+            self.linear(x, values, None if bias is None else bias[cut], out[:, cut])
 
     def add_norm(
         self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor

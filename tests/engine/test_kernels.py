@@ -12,7 +12,9 @@ import pytest
 import torch
 
 from engine.core.plan import BLOCK_TOKENS, PassShape, blocks_for
+from engine.core.planes import widths_of
 from engine.device.batch import Batch, Draws
+from engine.device.packed import pack
 from engine.device.reference import Ops
 from tests.support.models import WHERE, load, logits_of_every_step, prompt, request, save_tiny_model
 
@@ -88,6 +90,63 @@ def test_linear_is_right_and_gives_the_same_bits_tile_by_tile(dtype, tokens, bia
     expected = x.double() @ weight.double().T + (bias if biased else 0)
     torch.testing.assert_close(whole, expected.float(), atol=1e-4, rtol=1e-4)
     assert torch.equal(tiled, whole)
+
+
+def packed_with_escapes(rows, columns, dtype, bits):
+    """Rows of very different sizes, with an outlier, a run of tiny weights and a row of zeros."""
+    values = random(rows, columns) * 2.0 ** -torch.arange(rows, device=WHERE).remainder(9)[:, None]
+    values[0] *= 1000
+    values[0, 40:70], values[3, 7], values[9] = 1e-5 * values[0, 40:70], 90, 0
+    values = (values if bits == 15 else values.bfloat16()).to(dtype)
+    weight = pack(values, bits, dtype)
+    assert len(weight.escapes) > 20
+    return values, weight
+
+
+def top_planes(weight, bits):
+    return replace(weight, planes=weight.planes[: len(widths_of(bits))], escapes=None)
+
+
+CODES = [(dtype, 12) for dtype in HALVES] + [(torch.float16, 15)]
+
+
+@pytest.mark.parametrize(("dtype", "bits"), CODES)
+@pytest.mark.parametrize("columns", [96, 1024])
+def test_unpack_gives_the_weights_back_and_the_reference_draft(dtype, bits, columns):
+    values, weight = packed_with_escapes(48, columns, dtype, bits)
+    for into in (dtype, torch.float32):
+        out = poisoned(32, columns, dtype=into)
+        FUSED.unpack(weight.rows(slice(0, 32)), out)
+        assert torch.equal(out, values[:32].to(into))
+    for top_bits in (6, 7, 8):
+        ours, theirs = poisoned(2, 48, columns, dtype=dtype)
+        FUSED.unpack(top_planes(weight, top_bits), ours)
+        REFERENCE.unpack(top_planes(weight, top_bits), theirs)
+        assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), CODES)
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 1024), (9, 768), (21, 512)])
+def test_products_by_planes_are_right_and_give_the_same_bits_tile_by_tile(dtype, bits, tokens, columns):
+    values, weight = packed_with_escapes(48, columns, dtype, bits)
+    x, bias = random(tokens, 2 * columns, dtype=dtype)[:, :columns], random(48, dtype=dtype)
+    x[:, 40:70] *= 4000  # so that a lost escape shows
+    whole, tiled = poisoned(2, tokens, 48, dtype=torch.float32)
+    FUSED.linear_packed(x, weight, bias, whole, None, 48)
+    for rows in (slice(0, 32), slice(32, 48)):
+        FUSED.linear_packed(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 48)
+    assert torch.equal(tiled, whole)
+
+    def assert_is_product(got, matrix, bias):
+        error = (got - x.double() @ matrix.double().T - bias).abs()
+        assert (error <= 3e-6 * (x.double().abs() @ matrix.double().abs().T) + 1e-6).all()
+
+    assert_is_product(whole, values, bias)
+    for top_bits in (6, 7, 8):
+        draft = poisoned(48, columns, dtype=torch.float32)
+        REFERENCE.unpack(top_planes(weight, top_bits), draft)
+        FUSED.linear_packed(x, top_planes(weight, top_bits), None, whole, None, 48)
+        assert_is_product(whole, draft, 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

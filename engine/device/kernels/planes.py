@@ -1,0 +1,186 @@
+"""Products straight from bit planes, and unpacking for cuBLAS.
+
+Layout: `engine.device.packed` has the planes, index and escapes. Here a word is two lanes, so each integer
+operation serves four weights. `x` is [token, columns] and `out` [token, rows], each with its own row stride.
+
+A program owns a few rows and walks along them a group at a time, so a matrix gives the same bits whole as
+tile by tile. It multiplies by the codes, applies each row's scale to the sum, and then adds the escapes.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.core.planes import BAND_ROWS, FUSED_BLOCK_TOKENS, PLANE_WIDTHS, group_columns
+from engine.device.packed import Packed
+
+_BAND = tl.constexpr(BAND_ROWS)
+_BLOCK_ROWS = 32
+
+
+@triton.constexpr_function
+def _width(plane):
+    return PLANE_WIDTHS[plane]
+
+
+@triton.constexpr_function
+def _bits_above(plane):
+    return sum(PLANE_WIDTHS[:plane])
+
+
+@triton.jit
+def _load_strips(planes, row, group, groups, WORDS: tl.constexpr):
+    """One group's words for these rows: strip i holds bit i, from the top, of the planes laid end to end."""
+    run = row // _BAND * groups + group
+    within = row % _BAND * WORDS + tl.arange(0, WORDS)[None, :]
+    strips = ()
+    for plane in tl.static_range(len(planes)):
+        words = planes[plane].to(tl.pointer_type(tl.uint32))
+        for strip in tl.static_range(_width(plane)):
+            at = (run * _width(plane) + strip) * (_BAND * WORDS) + within
+            strips = strips + (tl.load(words + at),)  # noqa: RUF005 (Triton has no starred tuples)
+    return strips
+
+
+@triton.jit
+def _shift_left(words, BY: tl.constexpr):
+    return words << BY if BY >= 0 else words >> -BY
+
+
+@triton.jit
+def _byte(strips, PAIR: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr):
+    """One byte of four codes, from the planes that make it up."""
+    result = tl.zeros(strips[0].shape, tl.uint32)
+    for plane in tl.static_range(FIRST, END):
+        result |= _field(strips, PAIR, _width(plane), _bits_above(plane))
+    return result
+
+
+@triton.jit
+def _field(strips, PAIR: tl.constexpr, WIDTH: tl.constexpr, ABOVE: tl.constexpr):
+    MASK: tl.constexpr = ((1 << WIDTH) - 1 << 8 - ABOVE % 8 - WIDTH) * 0x01010101
+    return _shift_left(strips[ABOVE + PAIR * WIDTH // 8], PAIR * WIDTH % 8 - ABOVE % 8) & MASK
+
+
+@triton.jit
+def _decode(strips, SLOT: tl.constexpr, PLANES: tl.constexpr, DRAFT: tl.constexpr, DTYPE: tl.constexpr):
+    """A slot's weights before their row's scale, as [row, lane] in a 16-bit type."""
+    GAP: tl.constexpr = 4 if DTYPE == tl.bfloat16 else 1  # noqa: SIM300 (the exponent bits that codes lack)
+    top = _byte(strips, SLOT // 2, 0, min(PLANES, 4)) << 8 * (1 - SLOT % 2)
+    pair = top & 0x80008000 | top >> GAP & (0x7F00 >> GAP) * 0x10001
+    if PLANES > 4:
+        pair |= _byte(strips, SLOT // 2, 4, PLANES) >> 8 * (SLOT % 2) + GAP & (0xFF >> GAP) * 0x10001
+    if DRAFT:
+        pair |= (0x8000 >> _bits_above(PLANES) + GAP) * 0x10001
+    halves = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16))
+    values = tl.reshape(halves, [pair.shape[0], 2 * pair.shape[1]]).to(DTYPE, bitcast=True)
+    if GAP == 4:
+        values *= tl.full([], 2.0**112, DTYPE)  # the difference of the two types' exponent biases
+    return values
+
+
+@triton.jit
+def _scale_of(entry):
+    return ((entry & 0xFF) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _escape(escapes, at, present, STORED: tl.constexpr):
+    entry = tl.load(escapes + at, mask=present, other=0)
+    return entry & 0xFFFF, (entry >> 16).to(tl.int16).to(STORED, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["tokens", "rows", "groups"])
+def _multiply_planes(
+    x,
+    planes,
+    index,
+    escapes,
+    bias,
+    out,
+    tokens,
+    rows,
+    groups,
+    x_stride,
+    out_stride,
+    GROUP: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+):
+    """Blocks of tokens are axis 0, so that those which share weights run together and find them in cache."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    LANES: tl.constexpr = GROUP // 16
+    token = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[None, :]
+    wanted = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    row = wanted % rows
+    inputs = x + token * x_stride
+    entry = tl.load(index + row)
+
+    result = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
+    for group in range(groups):
+        strips = _load_strips(planes, row, group, groups, LANES // 2)
+        for slot in tl.static_range(16):
+            column = group * GROUP + slot * LANES + tl.arange(0, LANES)[:, None]
+            values = _decode(strips, slot, len(planes), escapes is None, DTYPE)
+            result = tl.dot(values, tl.load(inputs + column, mask=token < tokens, other=0.0), result)
+    result *= _scale_of(entry)
+
+    if escapes is not None:
+        first = entry >> 8
+        count = (tl.load(index + row + 1) >> 8) - first
+        for done in range(0, tl.max(count), 4):
+            for more in tl.static_range(4):  # unrolled, so that their loads overlap
+                present = done + more < count
+                place, value = _escape(escapes, first + done + more, present, DTYPE)
+                factor = tl.load(inputs + place, mask=present & (token < tokens), other=0.0)
+                result += value.to(tl.float32) * factor.to(tl.float32)
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)
+    tl.store(out + token * out_stride + wanted, result, mask=(wanted < rows) & (token < tokens))
+
+
+@triton.jit
+def _unpack_planes(planes, index, escapes, out, GROUP: tl.constexpr, STORED: tl.constexpr):
+    """A program writes one group of one band. `out` is contiguous."""
+    LANES: tl.constexpr = GROUP // 16
+    group, groups = tl.program_id(0), tl.num_programs(0)
+    row = tl.program_id(1) * _BAND + tl.arange(0, _BAND)[:, None]
+    lines = out + row * groups * GROUP
+    entry = tl.load(index + row)
+    strips = _load_strips(planes, row, group, groups, LANES // 2)
+    for slot in tl.static_range(16):
+        values = _decode(strips, slot, len(planes), escapes is None, tl.float16).to(tl.float32)
+        tl.store(
+            lines + group * GROUP + slot * LANES + tl.arange(0, LANES)[None, :], values * _scale_of(entry)
+        )
+
+    if escapes is not None:
+        first = entry >> 8
+        count = (tl.load(index + row + 1) >> 8) - first
+        tl.debug_barrier()  # another thread wrote the zero that an escape replaces
+        for done in range(0, tl.max(count), 8):
+            nth = done + tl.arange(0, 8)[None, :]
+            place, value = _escape(escapes, first + nth, nth < count, STORED)
+            tl.store(lines + place, value, mask=(nth < count) & (place // GROUP == group))
+
+
+def multiply(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
+    tokens, (rows, columns) = len(x), weight.shape
+    group = group_columns(columns)
+    block_tokens = 8 if tokens <= 8 else FUSED_BLOCK_TOKENS
+    _multiply_planes[(-(-tokens // block_tokens), -(-rows // _BLOCK_ROWS))](
+        *(x, weight.planes, weight.index, weight.escapes, bias, out),
+        *(tokens, rows, columns // group, x.stride(0), out.stride(0), group, block_tokens, _BLOCK_ROWS),
+        num_warps=2,
+        num_stages=3,
+    )
+
+
+def unpack(weight: Packed, out: Tensor) -> None:
+    rows, columns = out.shape
+    group = group_columns(columns)
+    stored = tl.bfloat16 if weight.stored == torch.bfloat16 else tl.float16
+    _unpack_planes[(columns // group, rows // BAND_ROWS)](
+        weight.planes, weight.index, weight.escapes, out, group, stored, num_warps=2
+    )
