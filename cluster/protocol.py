@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from cluster.costs import PassCosts
-from engine.core.events import PassTimes, Stats, Update, note_cache_change
+from engine.core.events import Drafting, PassTimes, Stats, Update, note_cache_change
 from engine.core.hardware import Hardware
 from engine.core.request import Limits, Request
+from engine.planning.meter import PassCosts
 from engine.scheduling.admission import Refusal
 
 
@@ -66,6 +66,8 @@ class Clocks:
     idle_s: float = 0
     stall_s: float = 0
     link_busy_s: float = 0
+    drafting_s: float = 0
+    """Before passes. It also counts as bound by VRAM."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +87,9 @@ class Pass:
     times: PassTimes
     token_count: int
     prefills: dict[str, range]
-    decodes: list[str]
+    decodes: dict[str, int]
+    """How many tokens each other request got."""
+    drafting: Drafting | None
 
 
 @dataclass(slots=True)

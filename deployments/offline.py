@@ -41,9 +41,10 @@ class LLM:
 
     def __init__(self, model: str, *, tokenizer: str | None = None, **settings: Any) -> None:
         checked = EngineSettings(model=str(model), **settings)
-        self.plan = plan_here(checked)
+        plan = plan_here(checked)
         codec = Codec(str(tokenizer or model))
-        self._engine: Engine | None = load_engine(checked, self.plan)
+        self._engine: Engine | None = load_engine(checked, plan)
+        self.plan = self._engine.plan
         self._prompter = Prompter(codec, self._engine.limits)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling: Sampling = None) -> list[Completion]:

@@ -27,7 +27,8 @@ class Engine:
         self.runner = runner
         self.limits = Limits(plan.max_model_len, plan.spec.vocabulary)
         self.scheduler = Scheduler(
-            plan.spec.name, plan.kv_blocks, plan.max_model_len, plan.step_tokens, plan.max_sequences
+            *(plan.spec.name, plan.kv_blocks, plan.max_model_len, plan.step_tokens, plan.max_sequences),
+            lookahead_tokens=plan.speculation.lookahead_tokens if plan.speculation else 0,
         )
 
     @property
@@ -48,19 +49,23 @@ class Engine:
         self.scheduler.remove(request_id)
 
     def step(
-        self, most_tokens: int | None = None, meanwhile: Callable[[], None] = lambda: None
+        self,
+        most_tokens: int | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+        most_s: float | None = None,
     ) -> StepReport:
         """Run one pass, which `most_tokens` may keep below the plan's size. The engine must have work.
 
-        `meanwhile` is called early in the pass, at the moment when other Python work delays it least.
+        `meanwhile` is called early in the step, at the moment when other Python work delays it least.
+        Drafting does not stretch the step beyond `most_s`.
         """
-        step = self.scheduler.schedule(most_tokens)
+        step = Step(self.scheduler.schedule(most_tokens), most_s)
         result = self.runner.run(step, meanwhile)
         prefills = {c.request.id: range(c.start, c.end) for c in step.chunks if not c.is_decode}
         updates = self.scheduler.commit(step, result)
-        return StepReport(
-            updates, step.token_count, prefills, self.scheduler.pool.take_changes(), result.times
-        )
+        token_count = step.token_count + (sum(result.drafting.verified.values()) if result.drafting else 0)
+        changes = self.scheduler.pool.take_changes()
+        return StepReport(updates, token_count, prefills, changes, result.times, result.drafting)
 
     def stats(self) -> Stats:
         return self.scheduler.stats()

@@ -1,10 +1,17 @@
 """From settings to a plan, and from a plan to a loaded engine."""
 
+import logging
+from dataclasses import replace
+
 from tqdm import tqdm
 
 from engine.core.errors import ModelError
+from engine.core.hardware import Hardware
 from engine.core.plan import Plan
+from engine.core.planes import packed_bits
 from engine.core.settings import EngineSettings
+from engine.core.sizes import format_size
+from engine.core.spec import ModelSpec
 from engine.device.discovery import describe, find_device, open_device
 from engine.engine import Engine
 from engine.models.config import is_shape, read_spec
@@ -12,22 +19,62 @@ from engine.planning.host_memory import check_host_memory, usable_host_memory
 from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.loader import Progress, WeightSource
+from engine.weights.packing import survey
+from engine.weights.source import Progress, WeightSource
 from engine.weights.synthetic import SyntheticWeights
+
+logger = logging.getLogger(__name__)
+
+
+def plan_for(settings: EngineSettings, hardware: Hardware) -> Plan:
+    """Reads only config.json."""
+    draft = None if settings.draft_model is None else read_spec(settings.draft_model)
+    return make_plan(read_spec(settings.model), hardware, settings, draft)
 
 
 def plan_here(settings: EngineSettings, card_share: float = 1) -> Plan:
-    """The plan for this machine. Reads only config.json, and refuses what cannot load."""
-    if is_shape(settings.model) and not settings.synthetic:
-        raise ModelError(f"{settings.model} is a built-in shape with no weights; add --synthetic.")
-    plan = make_plan(read_spec(settings.model), describe(find_device(settings.device), card_share), settings)
+    """The plan for this machine. Refuses what cannot load."""
+    for model in (settings.model, settings.draft_model):
+        if model and is_shape(model) and not settings.synthetic:
+            raise ModelError(f"{model} is a built-in shape with no weights; add --synthetic.")
+    plan = plan_for(settings, describe(find_device(settings.device), card_share))
     check_host_memory(plan, *usable_host_memory())
     return plan
 
 
 def load_engine(settings: EngineSettings, plan: Plan, progress: Progress = tqdm) -> Engine:
+    """The engine's plan differs from the one given if the weights do not pack as their type suggests."""
     check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
     where = find_device(settings.device)
-    source: WeightSource
-    source = SyntheticWeights(where) if settings.synthetic else Checkpoint(settings.model, plan.spec)
-    return Engine(plan, Runner(plan, open_device(where, plan.hardware), source, progress))
+
+    def open_weights(spec: ModelSpec) -> WeightSource:
+        return SyntheticWeights(where) if settings.synthetic else Checkpoint(spec.name, spec)
+
+    source = open_weights(plan.spec)
+    draft = plan.draft.spec if plan.draft and settings.draft_model else None
+    draft_source = open_weights(draft) if draft else None
+    device = open_device(where, plan.hardware)
+    if any(tile.packed for tile in plan.tiles) and not settings.synthetic:
+        plan = _revise(plan, settings, draft, survey(plan, source, where, progress))
+        device.release()
+    return Engine(plan, Runner(plan, device, source, progress, draft_source))
+
+
+def _revise(
+    plan: Plan, settings: EngineSettings, draft: ModelSpec | None, bits: dict[str, int | None]
+) -> Plan:
+    spec = plan.spec
+    surprises = [
+        each.name for each in spec.matrices if bits[each.name] != packed_bits(spec, each, plan.dtype)
+    ]
+    if not surprises:
+        return plan
+    plan = make_plan(replace(spec, surveyed_bits=bits), plan.hardware, settings, draft)
+    check_host_memory(plan, *usable_host_memory())
+    raw = sum(bits[name] is None for name in surprises)
+    logger.warning(
+        "Of the matrices of %s, %d pack badly and stay raw, and %d pack better than their type suggests. "
+        "The plan now streams %s a pass and has %d tokens of KV.",
+        *(spec.name, raw, len(surprises) - raw, format_size(plan.streamed_bytes), plan.kv_tokens),
+    )
+    return plan

@@ -19,7 +19,9 @@ _OUTPUT_TOKENS = 64
 
 
 def plan_for(model: str) -> Plan:
-    return make_plan(read_spec(model), preset(_CARD), EngineSettings(model=model))
+    return make_plan(
+        read_spec(model), preset(_CARD), EngineSettings(model=model, packing="off", speculation="off")
+    )
 
 
 def workloads(replicas: int) -> dict[str, Traffic]:

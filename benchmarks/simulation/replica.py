@@ -53,7 +53,7 @@ class CostModel:
             self._known_s[key] = pass_time_s(self.plan, *key)
         self.last_s = self._known_s[key] * self._random.uniform(0.98, 1.02)
         tokens: list[list[Token] | None] = [[_TOKEN] * chunk.samples for chunk in step.chunks]
-        return StepResult(tokens, 0, PassTimes(0, self.last_s, []))
+        return StepResult(tokens, PassTimes(0, self.last_s, []))
 
     def close(self) -> None:
         self._known_s.clear()

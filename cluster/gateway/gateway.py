@@ -155,7 +155,7 @@ class Gateway:
         for each in report.passes:
             for request_id in (*each.prefills, *each.decodes):
                 if (flight := self.flights.get(request_id)) and flight.caller.trace:
-                    flight.caller.trace.passed(each, each.prefills.get(request_id))
+                    flight.caller.trace.passed(each, request_id)
         for update in report.updates:
             if flight := self.flights.get(update.request_id):
                 self._hear_update(flight, update, now_s)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 
-from cluster.costs import CostMeter
 from cluster.protocol import Abort, Card, Clocks, Load, Offer, Pass, Report
 from engine.core.errors import InvalidRequest
 from engine.core.events import StepReport
@@ -13,6 +12,7 @@ from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
 from engine.engine import Engine
 from engine.planning.cost import compute_bound_tokens
+from engine.planning.meter import CostMeter
 from engine.scheduling.admission import Refusal
 
 logger = logging.getLogger(__name__)
@@ -69,9 +69,9 @@ class Worker:
         self._account()
         if self._max_itl_s is not None:
             self._chunk_tokens = self._fit_chunk(self._max_itl_s)
-        step = self._engine.step(self._chunk_tokens, meanwhile)
+        step = self._engine.step(self._chunk_tokens, meanwhile, self._max_itl_s)
         self._unreported.append(step)
-        self._accounted_s += step.times.duration_s
+        self._accounted_s += step.times.duration_s + (step.drafting.duration_s if step.drafting else 0)
         self._account(busy=True)
         self._retry_held()
 
@@ -88,8 +88,8 @@ class Worker:
         for step in steps:
             report.updates += step.updates
             report.note_cache_changes(step.cache_changes)
-            decodes = [each.request_id for each in step.updates if each.request_id not in step.prefills]
-            report.passes.append(Pass(step.times, step.token_count, step.prefills, decodes))
+            decodes = {u.request_id: len(u.tokens) for u in step.updates if u.request_id not in step.prefills}
+            report.passes.append(Pass(step.times, step.token_count, step.prefills, decodes, step.drafting))
         return report
 
     def _measure(self, step: StepReport) -> None:
@@ -101,6 +101,9 @@ class Worker:
             clocks.compute_bound_s += times.duration_s
         else:
             clocks.vram_bound_s += times.duration_s
+        if step.drafting:
+            clocks.drafting_s += step.drafting.duration_s
+            clocks.vram_bound_s += step.drafting.duration_s
         clocks.stall_s += times.stall_s
         clocks.link_busy_s += sum(transfer.duration_s for transfer in times.transfers)
 

@@ -1,7 +1,7 @@
 """One reply's spans, written after the fact from the times that its replica measured.
 
 However long the prompt and the reply, their number is bounded: late chunks share a span, each decode span
-covers twice the passes of the one before, and only two passes show their transfers.
+covers twice the passes of the one before and shows one pass's drafts, and only two passes show transfers.
 """
 
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class _Run:
 
     name: str
     first: Pass
+    start_s: float
     position: int | None
     end_s: float = 0
     passes: int = 0
@@ -31,6 +32,10 @@ class _Run:
     batch_tokens: int = 0
     streamed_bytes: int = 0
     stall_s: float = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    drafted: tuple[Pass, int, int] | None = None
+    """The first pass that verified drafts, with how many it took and accepted."""
 
 
 class ReplyTrace:
@@ -71,17 +76,25 @@ class ReplyTrace:
                 verdict=refusal or "admitted",
             )
 
-    def passed(self, one: Pass, positions: range | None) -> None:
-        """`positions` are those of a prefill chunk."""
+    def passed(self, one: Pass, request_id: str) -> None:
+        positions, drafting = one.prefills.get(request_id), one.drafting
         name = "decode" if positions is None else "prefill"
         if self._run is not None and self._run.name != name:
             self._close_run()
-        run = self._run = self._run or _Run(name, one, None if positions is None else positions.start)
+        start_s = drafting.start_s if drafting and positions is None else one.times.start_s
+        run = self._run = self._run or _Run(
+            name, one, start_s, None if positions is None else positions.start
+        )
         run.end_s = one.times.start_s + one.times.duration_s
         run.passes += 1
-        run.tokens += 1 if positions is None else len(positions)
+        run.tokens += one.decodes[request_id] if positions is None else len(positions)
+        if drafting and (verified := drafting.verified.get(request_id)):
+            accepted = max(one.decodes[request_id] - 1, 0)
+            run.draft_tokens += verified
+            run.accepted_tokens += accepted
+            run.drafted = run.drafted or (one, verified, accepted)
         run.batch_tokens += one.token_count
-        run.streamed_bytes += sum(transfer.nbytes for transfer in one.times.transfers)
+        run.streamed_bytes += one.times.streamed_bytes
         run.stall_s += one.times.stall_s
         written = self._written[name]
         if written < _MOST_CHUNKS if name == "prefill" else run.passes >= 2**written:
@@ -103,7 +116,7 @@ class ReplyTrace:
             return
         span = self._write(
             run.name,
-            run.first.times.start_s,
+            run.start_s,
             run.end_s,
             passes=run.passes,
             tokens=run.tokens,
@@ -111,7 +124,14 @@ class ReplyTrace:
             streamed_bytes=run.streamed_bytes,
             stall_ms=_ms(run.stall_s),
             **({} if run.position is None else {"position": run.position}),
+            **(
+                {"draft_tokens": run.draft_tokens, "accepted_tokens": run.accepted_tokens}
+                if run.drafted
+                else {}
+            ),
         )
+        if run.drafted:
+            self._write_speculation(span, *run.drafted)
         if not self._written[run.name]:
             transfers = run.first.times.transfers
             for transfer in transfers[:_MOST_TRANSFERS]:
@@ -121,6 +141,22 @@ class ReplyTrace:
             if rest := transfers[_MOST_TRANSFERS:]:
                 self._write_transfers(span, rest)
         self._written[run.name] += 1
+
+    def _write_speculation(self, parent: Span, one: Pass, verified: int, accepted: int) -> None:
+        drafting, times = one.drafting, one.times
+        assert drafting is not None
+        self._write(
+            "draft", drafting.start_s, drafting.start_s + drafting.duration_s, parent, steps=drafting.steps
+        )
+        self._write(
+            "verify",
+            times.start_s,
+            times.start_s + times.duration_s,
+            parent,
+            draft_tokens=verified,
+            accepted_tokens=accepted,
+            draft_steps_meanwhile=drafting.steps_ahead,
+        )
 
     def _write_transfers(self, parent: Span, transfers: list[Transfer]) -> None:
         first, last = transfers[0], transfers[-1]

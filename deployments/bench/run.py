@@ -33,6 +33,9 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
         began_s = perf_counter()
         engine = load_engine(settings, plan)
         load_s = perf_counter() - began_s
+        plan = engine.plan
+        for workload in workloads:
+            workload.check_fits(plan)  # again, since weights that pack badly change the plan
         random = Random(0)
         timings = [time_passes(engine, workload, random) for workload in workloads]
     engine.close()
@@ -63,9 +66,11 @@ def _row(
     return {
         **asdict(workload),
         **asdict(timing),
-        "decode_tokens_per_s": workload.streams / timing.pass_s,
+        "decode_tokens_per_s": workload.streams * timing.tokens_per_pass / (timing.pass_s + timing.draft_s),
         "limit": "link" if link_s > vram_s else "VRAM",
         "limit_s": max(link_s, vram_s),
         "pass_over_limit": timing.pass_s / max(link_s, vram_s),
-        "predicted_s": pass_time_s(plan, workload.streams, context, workload.prefill_tokens),
+        "predicted_s": pass_time_s(
+            plan, workload.streams, context, workload.prefill_tokens, round(timing.draft_tokens)
+        ),
     }

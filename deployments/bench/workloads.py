@@ -5,6 +5,7 @@ from random import Random
 from time import perf_counter
 
 from engine.core.errors import PlanError
+from engine.core.events import StepReport
 from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.engine import Engine
@@ -46,8 +47,14 @@ class Timing:
     passes: int
     pass_s: float
     """The mean, by the host's clock, with scheduling and sampling."""
+    draft_s: float
+    """The mean time spent drafting before a pass."""
     stall_s: float
     """The mean time that compute waited for the link, by the device's clock."""
+    tokens_per_pass: float
+    """For each stream."""
+    draft_tokens: float
+    """How many drafted tokens a pass verified for each stream."""
 
 
 def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
@@ -58,28 +65,43 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         params = SamplingParams(max_tokens=max_tokens, temperature=workload.temperature, top_p=workload.top_p)
         engine.add(Request(name, prompt, params, seed=random.getrandbits(63)))
 
-    def step() -> tuple[float, float]:
+    def step() -> StepReport:
         if workload.prefill_tokens:
             add("prefill", workload.prefill_tokens, 1)
         report = engine.step()
-        assert report.token_count == workload.streams + workload.prefill_tokens
         assert not any(update.error for update in report.updates)
-        return perf_counter(), report.times.stall_s
+        return report
 
-    names = [f"stream-{index}" for index in range(workload.streams)]
-    for name in names:
+    names = {f"stream-{index}" for index in range(workload.streams)}
+    for name in sorted(names):
         add(name, workload.prompt_tokens, workload.output_tokens)
-    started: set[str] = set()
-    lead = 0  # passes that the first stream has had before the last one starts
-    while len(started) < len(names):
-        started.update(update.request_id for update in engine.step().updates)
-        lead += bool(started)
 
-    passes = workload.output_tokens - lead - 1  # one settles the ring
-    if passes < 1:
+    def any_ended(report: StepReport) -> bool:
+        return any(update.is_last for update in report.updates if update.request_id in names)
+
+    started: set[str] = set()
+    ended = False
+    while started != names and not ended:
+        report = engine.step()
+        started.update(update.request_id for update in report.updates)
+        ended = any_ended(report)
+    if ended or any_ended(step()):  # one pass settles the ring
         raise PlanError("The streams would end before all have started. Raise --output-tokens.")
-    began_s, _ = step()
-    ends_s, stalls_s = zip(*(step() for _ in range(passes)), strict=True)
+
+    began_s, reports = perf_counter(), [step()]
+    while not any_ended(reports[-1]):
+        reports.append(step())
+    spent_s, passes = perf_counter() - began_s, len(reports)
     for name in names:
         engine.abort(name)
-    return Timing(passes, (ends_s[-1] - began_s) / passes, sum(stalls_s) / passes)
+    draftings = [report.drafting for report in reports if report.drafting]
+    draft_s = sum(each.duration_s for each in draftings)
+    tokens = sum(len(u.tokens) for report in reports for u in report.updates if u.request_id in names)
+    return Timing(
+        passes,
+        pass_s=(spent_s - draft_s) / passes,
+        draft_s=draft_s / passes,
+        stall_s=sum(report.times.stall_s for report in reports) / passes,
+        tokens_per_pass=tokens / passes / workload.streams,
+        draft_tokens=sum(sum(each.verified.values()) for each in draftings) / passes / workload.streams,
+    )

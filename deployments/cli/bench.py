@@ -35,6 +35,10 @@ def bench(
     max_model_len: options.MaxModelLen = None,
     kv_tokens: options.KvTokens = None,
     resident_layers: options.ResidentLayers = None,
+    packing: options.Packing = "auto",
+    speculation: options.Speculation = "auto",
+    draft_model: options.DraftModel = None,
+    draft_tokens: options.DraftTokens = None,
     streams: Annotated[
         list[int] | None,
         Option(min=1, help="Replies at once; repeat for several. Default: 1, 8 and 32; with --url, 8."),
@@ -42,7 +46,13 @@ def bench(
     prompt_tokens: Annotated[
         int | None, Option(min=1, help="Each prompt. Default: 64; with --url, up to 1024.")
     ] = None,
-    output_tokens: Annotated[int, Option(min=4, help="Each reply; with --url, their mean.")] = 32,
+    output_tokens: Annotated[
+        int | None,
+        Option(
+            min=4,
+            help="Each reply; with --url, their mean. Default: 32, or 128 for an engine that speculates.",
+        ),
+    ] = None,
     prefill_tokens: Annotated[
         int | None,
         Option(
@@ -75,7 +85,8 @@ def bench(
         from deployments.bench.load import Run, load_server
 
         shapes = [
-            Traffic(each, prompt_tokens or 1024, output_tokens, prefixes or 8) for each in workload or Pattern
+            Traffic(each, prompt_tokens or 1024, output_tokens or 32, prefixes or 8)
+            for each in workload or Pattern
         ]
         counts = [None] if rate else [*sorted(streams or [8])]
         runs = [Run(each, requests or 64, n, rate, temperature, top_p) for each, n in product(shapes, counts)]
@@ -102,7 +113,9 @@ def _bench_engine(
 
     plan = plan_here(settings)
     print_plan(summarise(plan))
-    one = Workload(1, **shape)
+    # With speculation, a short reply may take too few passes to time.
+    output_tokens = min(128, plan.max_model_len // 2) if plan.speculation else 32
+    one = Workload(1, **(shape | {"output_tokens": shape["output_tokens"] or output_tokens}))
     workloads = [replace(one, streams=count) for count in sorted(streams or _STREAMS)]
     if not streams:
         workloads = [each for each in workloads if each.prefill_room(plan) >= 0] or [one]

@@ -30,6 +30,16 @@ KvTokens = Annotated[int | None, Option(help="The size of the KV pool. Default: 
 ResidentLayers = Annotated[
     int | None, Option(help="Keep exactly this many layers on the device, and stream the others.")
 ]
+Packing = Annotated[str, Option(help="auto packs weights without loss where that gains speed or KV; or off.")]
+Speculation = Annotated[
+    str, Option(help="Where drafted tokens come from: auto, off, planes, ngram or draft.")
+]
+DraftModel = Annotated[
+    str | None, Option(help="A small model with the same tokenizer, to draft for one too large for planes.")
+]
+DraftTokens = Annotated[
+    int | None, Option(help="Always draft this many tokens for a pass, up to 31. Default: adapts.")
+]
 Synthetic = Annotated[bool, Option("--synthetic", help="Use seeded Gaussian weights, to measure speed.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 

@@ -12,7 +12,6 @@ from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import parse_size
 from engine.planning.host_memory import check_host_memory, usable_host_memory
-from engine.planning.planner import make_plan
 from engine.planning.presets import GPUS, preset
 from engine.planning.summary import summarise
 
@@ -26,6 +25,10 @@ def plan(
     max_model_len: options.MaxModelLen = None,
     kv_tokens: options.KvTokens = None,
     resident_layers: options.ResidentLayers = None,
+    packing: options.Packing = "auto",
+    speculation: options.Speculation = "auto",
+    draft_model: options.DraftModel = None,
+    draft_tokens: options.DraftTokens = None,
     link_speed: Annotated[
         str | None, Option(metavar="RATE", help="Host-to-GPU speed, such as 14.7GB/s. A bare number is GB/s.")
     ] = None,
@@ -45,7 +48,7 @@ def plan(
         raise BadParameter("must be above 0 and at most 1", param_hint="--kernel-efficiency")
 
     from engine.device.discovery import describe, find_device
-    from engine.models.config import read_spec
+    from engine.startup import plan_for
 
     hardware = describe(find_device(device)) if gpu is None else preset(gpu)
     hardware = replace(
@@ -56,7 +59,7 @@ def plan(
         kernel_efficiency=kernel_efficiency or hardware.kernel_efficiency,
         overlap=hardware.overlap and not no_overlap,
     )
-    made = make_plan(read_spec(model), hardware, settings)
+    made = plan_for(settings, hardware)
     summary = summarise(made)
     if gpu is None:
         try:

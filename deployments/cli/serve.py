@@ -36,6 +36,10 @@ def serve(
     max_model_len: options.MaxModelLen = None,
     kv_tokens: options.KvTokens = None,
     resident_layers: options.ResidentLayers = None,
+    packing: options.Packing = "auto",
+    speculation: options.Speculation = "auto",
+    draft_model: options.DraftModel = None,
+    draft_tokens: options.DraftTokens = None,
     served_model_name: Annotated[
         str | None, Option(help="The name that clients ask for. Default: MODEL.")
     ] = None,

@@ -17,6 +17,7 @@ _MEMORY_ROWS = {
     "kv_bytes": "KV cache",
     "activation_bytes": "Activations",
     "logit_bytes": "Logits",
+    "draft_bytes": "Drafting",
     "scratch_bytes": "Scratch",
     "runtime_bytes": "CUDA runtime",
 }
@@ -45,6 +46,11 @@ def print_plan(plan: dict[str, Any]) -> None:
         streamed = f"{format_size(plan['streamed_bytes'])} a pass ({tiles}), at {link}"
     decode = ", ".join(f"{rate:,.1f} with {n}" for n, rate in predicted["decode_tokens_per_s"].items())
     facts = Table(box=None, show_header=False)
+    if plan["packed_bits"]:
+        facts.add_row(
+            "Packed",
+            f"{plan['packed_share']:.0%} of the weights, into {plan['packed_bits']:.3g} bits without loss",
+        )
     facts.add_row("Streamed", streamed)
     pinned, server = format_size(plan["host_bytes"]), format_size(plan["server_host_bytes"])
     facts.add_row("Host RAM", f"{pinned} for the embedding and streamed weights; {server} to serve")
@@ -53,6 +59,8 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Concurrency",
         f"{plan['max_sequences']} sequences, or {plan['full_context_sequences']} at full context",
     )
+    if plan["speculation"]:
+        facts.add_row("Speculation", _describe_speculation(plan["speculation"], predicted))
     facts.add_row("Decode", f"predicted tok/s: {decode} streams")
     facts.add_row(
         "Prefill",
@@ -64,6 +72,16 @@ def print_plan(plan: dict[str, Any]) -> None:
         console.print(f"Note: {note}", style="yellow", soft_wrap=True)
 
 
+def _describe_speculation(speculation: dict[str, Any], predicted: dict[str, Any]) -> str:
+    if speculation["source"] == "ngram":
+        return "from n-grams, which gain only where text repeats and are not predicted"
+    source = speculation["draft_model"] or f"the top {speculation['draft_bits']:.2g} bits of each weight"
+    return (
+        f"from {source}; {predicted['tokens_per_pass']['1']:.1f} tokens a pass if "
+        f"{speculation['assumed_acceptance']:.0%} are accepted"
+    )
+
+
 def print_benchmark(result: dict[str, Any]) -> None:
     """`result` comes from `deployments.bench.run`."""
     console.print(
@@ -71,8 +89,10 @@ def print_benchmark(result: dict[str, Any]) -> None:
         f"VRAM {result['vram_bytes_per_s'] / 1e9:,.0f} GB/s",
         style="bold",
     )
-    table = Table(box=None)
-    for title in ("Streams", "Prefill", "tok/s", "Pass ms", "Predicted", "Limit ms", "Pass / limit"):
+    drafted = any(row["draft_tokens"] for row in result["workloads"])
+    table = Table(box=None, collapse_padding=drafted)
+    titles = ["Streams", "Prefill", "tok/s", "Pass ms", "Predicted", "Limit ms", "Pass / limit"]
+    for title in titles + ["Draft ms", "Tokens a pass"] * drafted:
         table.add_column(title, justify="right")
     for row in result["workloads"]:
         table.add_row(
@@ -83,8 +103,11 @@ def print_benchmark(result: dict[str, Any]) -> None:
             f"{row['predicted_s'] * 1000:.2f}",
             f"{row['limit']} {row['limit_s'] * 1000:.2f}",
             f"{row['pass_over_limit']:.3f}",
+            *[f"{row['draft_s'] * 1000:.2f}", f"{row['tokens_per_pass']:.2f}"] * drafted,
         )
     console.print(table)
+    if drafted and result["weights"] == "synthetic":
+        console.print("Note: synthetic weights accept drafts differently from real ones.", style="yellow")
     peaks = f"{format_size(result['peak_host_bytes'])} of host RAM"
     if result["peak_vram_bytes"]:
         peaks += f", {format_size(result['peak_vram_bytes'])} of VRAM"

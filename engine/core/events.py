@@ -61,6 +61,11 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    draft_steps: int = 0
+    drafts: int = 0
+    """Runs of drafted tokens that a pass verified."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +93,25 @@ class PassTimes:
     def stall_s(self) -> float:
         return sum(transfer.wait_s for transfer in self.transfers)
 
+    @property
+    def streamed_bytes(self) -> int:
+        return sum(transfer.nbytes for transfer in self.transfers)
+
+
+@dataclass(frozen=True, slots=True)
+class Drafting:
+    """The drafts of one pass."""
+
+    start_s: float
+    """Unix time."""
+    duration_s: float
+    """Before the pass."""
+    steps: int
+    steps_ahead: int
+    """Further steps, which ran during the pass."""
+    verified: dict[str, int]
+    """How many drafted tokens the pass took, for each request that had any."""
+
 
 def note_cache_change(unseen: dict[bytes, bool], digest: bytes, cached: bool) -> None:
     """Add a change to those that nobody has seen yet. One that undoes another cancels it."""
@@ -99,8 +123,10 @@ def note_cache_change(unseen: dict[bytes, bool], digest: bytes, cached: bool) ->
 class StepReport:
     updates: list[Update]
     token_count: int
+    """With drafted tokens."""
     prefills: dict[str, range]
     """The positions computed for each request whose chunk was not a decode."""
     cache_changes: dict[bytes, bool]
     """Hashes that entered the prefix cache (True) or left it (False) since the last report."""
     times: PassTimes
+    drafting: Drafting | None

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from math import prod
+from typing import Literal
 
 from engine.core.hardware import Hardware
+from engine.core.planes import escape_capacity
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
 from engine.core.spec import ModelSpec
 
 BLOCK_TOKENS = 16
 SAMPLING_SLICE_ROWS = 8
 """Work that needs a copy of the logits takes this many rows at a time."""
+MOST_DRAFT_TOKENS = 31
+"""The most drafted tokens that one pass verifies for a sequence."""
+
+DraftSource = Literal["planes", "ngram", "draft"]
 
 
 def blocks_for(tokens: int) -> int:
@@ -24,14 +30,47 @@ def input_sizes(tokens: int, sequences: int, context: int) -> list[int]:
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """Consecutive rows of a matrix: the unit that is placed, copied and multiplied."""
+    """Consecutive rows of a matrix: the unit that is placed and copied."""
 
     matrix: str
     layer: int | None
     first_row: int
     rows: int
-    nbytes: int
-    streamed: bool = False
+    columns: int
+    cut_rows: int
+    """How many rows cuBLAS multiplies by at a time. A tile starts at a multiple of this."""
+    widths: tuple[int, ...]
+    """The bits that each plane holds of a weight, from the top. A raw tile is one plane."""
+    resident_planes: int
+    """The rest stream, in one copy."""
+
+    @property
+    def weights(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def bits(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def packed(self) -> bool:
+        return len(self.widths) > 1
+
+    @property
+    def streamed(self) -> bool:
+        return self.resident_planes < len(self.widths)
+
+    @property
+    def plane_bytes(self) -> list[int]:
+        return [self.weights * width // 8 for width in self.widths]
+
+    @property
+    def nbytes(self) -> int:
+        return self.weights * self.bits // 8
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self.weights * sum(self.widths[self.resident_planes :]) // 8
 
     @property
     def name(self) -> str:
@@ -48,6 +87,11 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return round_up(prod(self.shape) * ITEM_BYTES[self.dtype], DEVICE_ALIGNMENT_BYTES)
+
+
+def index_buffers(rows: int, columns: int) -> tuple[Buffer, Buffer]:
+    """A packed matrix's row index and escapes, which are always resident."""
+    return Buffer((rows + 1,), "int32"), Buffer((escape_capacity(rows, columns),), "int32")
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +127,16 @@ class Manifest:
 class MemoryMap:
     """Device memory by use. All but the last two are carved from one arena."""
 
-    resident_bytes: int
-    ring_bytes: int
-    kv_bytes: int
-    activation_bytes: int
-    logit_bytes: int
-    scratch_bytes: int
+    resident_bytes: int = 0
+    ring_bytes: int = 0
+    kv_bytes: int = 0
+    activation_bytes: int = 0
+    logit_bytes: int = 0
+    draft_bytes: int = 0
+    """The draft's buffers, with a draft model's weights and KV."""
+    scratch_bytes: int = 0
     """Short-lived tensors that ops and sampling allocate."""
-    runtime_bytes: int
+    runtime_bytes: int = 0
     """The CUDA context, loaded kernels, cuBLAS and graphs."""
 
     @property
@@ -100,6 +146,22 @@ class MemoryMap:
     @property
     def arena_bytes(self) -> int:
         return self.total_bytes - self.scratch_bytes - self.runtime_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    source: DraftSource
+    depth: int | None
+    """How many tokens to draft for each pass. None adapts."""
+    draft: "Plan | None" = None
+    """How the draft runs, unless it is n-grams. Top planes use the weights and KV of the plan above them."""
+    overlaps: bool = False
+    """Whether drafting goes on while a pass waits for the link."""
+
+    @property
+    def lookahead_tokens(self) -> int:
+        """How far beyond its last token a sequence may store KV."""
+        return 2 * MOST_DRAFT_TOKENS + 1 if self.overlaps else MOST_DRAFT_TOKENS
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,23 +179,38 @@ class Plan:
     kv_blocks: int
     max_model_len: int
     step_tokens: int
-    """The most tokens in one pass, and so the longest prefill chunk."""
+    """The most tokens in one pass, drafts aside, and so the longest prefill chunk."""
     max_sequences: int
     shapes: tuple[PassShape, ...]
     """A pass is padded to the first that holds it, with or without graphs, so that both round alike."""
     graphs: bool
     """Whether those passes are captured."""
+    speculation: Speculation | None = None
     notes: tuple[str, ...] = ()
     """What a user should know before relying on this plan."""
 
     @property
     def streamed_bytes(self) -> int:
         """What crosses the link in each pass."""
-        return sum(tile.nbytes for tile in self.tiles if tile.streamed)
+        return sum(tile.streamed_bytes for tile in self.tiles)
 
     @property
     def host_bytes(self) -> int:
-        return self.manifest.nbytes
+        return self.manifest.nbytes + (self.draft.host_bytes if self.draft else 0)
+
+    @property
+    def draft(self) -> "Plan | None":
+        return self.speculation.draft if self.speculation else None
+
+    @property
+    def pass_tokens(self) -> int:
+        """The most tokens in one pass, with drafts."""
+        return self.buffers["residual"].shape[0]
+
+    @property
+    def logit_rows(self) -> int:
+        """The most chunks in one pass. Each drafted token is one."""
+        return self.buffers["logits"].shape[0]
 
     @property
     def kv_tokens(self) -> int:

@@ -3,8 +3,17 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
+from engine.core.plan import MOST_DRAFT_TOKENS, DraftSource
 from engine.core.sizes import DType, KiB, parse_size
 
 
@@ -21,6 +30,10 @@ def _device(name: str) -> str:
     return name
 
 
+def _switch(value: object) -> object:
+    return "off" if value is False else value  # as YAML reads a bare off
+
+
 class EngineSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -32,3 +45,40 @@ class EngineSettings(BaseModel):
     kv_tokens: int | None = Field(default=None, ge=2)
     resident_layers: int | None = Field(default=None, ge=0)
     synthetic: bool = False
+    packing: Annotated[Literal["auto", "off"], BeforeValidator(_switch)] = "auto"
+    speculation: Annotated[Literal["auto", "off", DraftSource], BeforeValidator(_switch)] = "auto"
+    draft_model: str | None = Field(default=None, min_length=1, validate_default=True)
+    draft_tokens: int | None = Field(default=None, ge=1, le=MOST_DRAFT_TOKENS)
+
+    @property
+    def source(self) -> DraftSource | None:
+        """Where drafts come from. Under auto, the plan may still prefer planes to n-grams."""
+        if self.speculation == "auto":
+            return "draft" if self.draft_model else "ngram"
+        return None if self.speculation == "off" else self.speculation
+
+    @field_validator("speculation")
+    @classmethod
+    def _planes_need_packing(cls, speculation: str, info: ValidationInfo) -> str:
+        if speculation == "planes" and info.data.get("packing") == "off":
+            raise ValueError("planes are the top bits of packed weights, so packing cannot be off")
+        if speculation == "planes" and info.data.get("resident_layers") is not None:
+            raise ValueError("planes keep part of every layer resident, so resident-layers cannot be set")
+        return speculation
+
+    @field_validator("draft_model")
+    @classmethod
+    def _goes_with_its_source(cls, model: str | None, info: ValidationInfo) -> str | None:
+        speculation = info.data.get("speculation", "auto")
+        if model is None and speculation == "draft":
+            raise ValueError("must be given when speculation is draft")
+        if model is not None and speculation not in ("auto", "draft"):
+            raise ValueError(f"would go unused, since speculation is {speculation}")
+        return model
+
+    @field_validator("draft_tokens")
+    @classmethod
+    def _only_when_speculating(cls, tokens: int | None, info: ValidationInfo) -> int | None:
+        if tokens is not None and info.data.get("speculation") == "off":
+            raise ValueError("would go unused, since speculation is off")
+        return tokens

@@ -1,8 +1,9 @@
 """What the scheduler hands the runner, and what comes back."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from engine.core.events import PassTimes, Token
+from engine.core.events import Drafting, PassTimes, Token
 from engine.core.request import Request
 
 
@@ -16,6 +17,10 @@ class Chunk:
     blocks: list[int]
     output: list[int]
     """The committed reply so far, from which penalties are derived."""
+    room: int = 0
+    """For a decode: how many more tokens its blocks could take, should drafts be accepted."""
+    guessed: Sequence[int] = ()
+    """Drafted tokens that are assumed to follow the reply, up to and including this chunk's."""
 
     @property
     def end(self) -> int:
@@ -24,7 +29,7 @@ class Chunk:
     @property
     def samples(self) -> bool:
         """Whether the chunk reaches the sequence's end, so that a new token follows it."""
-        return self.end == len(self.request.prompt) + len(self.output)
+        return self.end == len(self.request.prompt) + len(self.output) + len(self.guessed)
 
     @property
     def is_decode(self) -> bool:
@@ -35,15 +40,22 @@ class Chunk:
 class Step:
     chunks: list[Chunk]
     """Chunks of one token come first, since attention treats them apart."""
+    most_s: float | None = None
+    """The time beyond which drafting must not stretch the step."""
+    token_count: int = field(init=False)
+    decodes: int = field(init=False)
 
-    @property
-    def token_count(self) -> int:
-        return sum(len(chunk.tokens) for chunk in self.chunks)
+    def __post_init__(self) -> None:
+        self.token_count = sum(len(chunk.tokens) for chunk in self.chunks)
+        self.decodes = sum(chunk.is_decode for chunk in self.chunks)
 
 
 @dataclass(slots=True)
 class StepResult:
     tokens: list[list[Token] | None]
-    """For each chunk its new tokens: none inside a prompt, and None if its logits were not finite."""
-    streamed_bytes: int
+    """For each chunk its new tokens: none inside a prompt, and None if its logits were not finite.
+
+    The KV of all but the last has been stored.
+    """
     times: PassTimes
+    drafting: Drafting | None = None

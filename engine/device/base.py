@@ -21,6 +21,9 @@ class Mark(Protocol):
     def synchronize(self) -> None:
         """Block the host until the queue has reached it."""
 
+    def query(self) -> bool:
+        """Whether the queue has reached it."""
+
     def elapsed_time(self, later: Any, /) -> float:
         """Milliseconds to another mark, once both are reached."""
 
@@ -56,6 +59,10 @@ class Device(ABC):
     @abstractmethod
     def copy(self, source: Tensor, target: Tensor, after: Mark) -> tuple[Mark, Mark]:
         """Queue a copy from the host that starts once `after` is reached. Returns its start and end."""
+
+    def beside(self) -> "Device":
+        """The same device with another compute queue, which runs beside this one and gives way to it."""
+        return self
 
     def active(self) -> AbstractContextManager[object]:
         """The context in which the calling thread's torch operations join the compute queue."""

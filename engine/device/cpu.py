@@ -17,6 +17,9 @@ class _Instant:
     def synchronize(self) -> None:
         return
 
+    def query(self) -> bool:
+        return True
+
     def elapsed_time(self, later: "_Instant") -> float:
         return (later.at_s - self.at_s) * 1000
 

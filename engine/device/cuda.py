@@ -17,18 +17,22 @@ _REGISTER_MAPPED = 2
 
 
 class CudaDevice(Device):
-    def __init__(self, where: torch.device, fused: bool) -> None:
+    def __init__(self, where: torch.device, fused: bool, urgent: bool = True) -> None:
         self.where = where
+        self._fused = fused
         self.ops = Ops()
         if fused:
             from engine.device.fused import FusedOps  # Triton is absent from CPU installs
 
             self.ops = FusedOps(torch.cuda.get_device_properties(where).multi_processor_count)
-        self._compute = torch.cuda.Stream(where)
+        self._compute = torch.cuda.Stream(where, priority=-1 if urgent else 0)
         self._copies = torch.cuda.Stream(where)
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._recording: _Recording | None = None
         self._uploads: list[Tensor] = []  # kept alive until the GPU has read them
+
+    def beside(self) -> Device:
+        return CudaDevice(self.where, self._fused, urgent=False)
 
     def active(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._compute)

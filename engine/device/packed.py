@@ -1,13 +1,13 @@
 """Lossless bit planes: the format, and its conversions in plain torch.
 
-Values. A row is scaled by a power of two that puts its largest weight in [1, 2). A weight's code is then its
-float16 form without the top exponent bit, which is zero. Outliers therefore set the scale and stay in the
-planes. The few weights that no code equals, nearly all of them tiny, have code zero and an entry in `escapes`.
+Values. A row is scaled by a power of two that puts its largest weight in [1, 2). A weight's code is then
+its float16 form without the top exponent bit, which is zero. Outliers therefore set the scale and stay in
+the planes. The few weights that no code equals, nearly all of them tiny, have code zero and an escape.
 
 Layout. A plane of width w is int16 [band of 16 rows, group of columns, w strips, row in band, lane], so a
-kernel reads whole runs and every lane of every plane serves the same 16 weights of a row. Those lie in columns
-slot * lanes + lane of the group. Slots 2j and 2j + 1 use a lane's low and high byte. Each byte holds 8 / w
-fields, and j counts through them from the top, strip by strip.
+kernel reads long runs, and one lane of every strip serves the same 16 weights of a row. Those lie in
+columns slot * lanes + lane of the group. Slots 2j and 2j + 1 use a lane's low and high byte. Each byte holds
+8 / w fields, and j counts through them from the top, strip by strip.
 """
 
 from collections.abc import Iterator

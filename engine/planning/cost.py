@@ -3,13 +3,18 @@
 from collections import deque
 
 from engine.core.hardware import Hardware
-from engine.core.plan import Plan
+from engine.core.plan import Plan, Tile
+from engine.core.planes import FUSED_BLOCK_TOKENS, fuses
 from engine.core.sizes import ITEM_BYTES, DType
 
 # The share of the peak matrix rate assumed for a whole prefill pass. docs/performance.md has its error.
 _MATRIX_EFFICIENCY = 0.6
 # Float32 products do not run on tensor cores.
 _FLOAT32_SLOWDOWN = 4
+# How fast the fused product reads planes, as a share of how fast raw weights are read.
+_PLANES_EFFICIENCY = 0.7
+# What the temporaries of torch's ops add to the memory traffic of unpacking one weight.
+_REFERENCE_UNPACK_BYTES = 20
 
 
 def _flops(hardware: Hardware, dtype: DType) -> float:
@@ -17,45 +22,77 @@ def _flops(hardware: Hardware, dtype: DType) -> float:
     return hardware.flops * _MATRIX_EFFICIENCY / slowdown
 
 
-def matrix_time_s(hardware: Hardware, dtype: DType, weight_bytes: int, tokens: int) -> float:
-    """The arithmetic of multiplying `tokens` rows by so many bytes of weights."""
-    return 2 * tokens * weight_bytes / ITEM_BYTES[dtype] / _flops(hardware, dtype)
+def read_time_s(hardware: Hardware, nbytes: float) -> float:
+    return nbytes / (hardware.vram_bytes_per_s * hardware.kernel_efficiency)
+
+
+def matrix_time_s(hardware: Hardware, dtype: DType, weights: int, tokens: int) -> float:
+    """The arithmetic of multiplying `tokens` rows by so many weights."""
+    return 2 * tokens * weights / _flops(hardware, dtype)
+
+
+def unpack_time_s(hardware: Hardware, dtype: DType, tile: Tile) -> float:
+    if not tile.packed:
+        return 0
+    written_bytes = ITEM_BYTES[dtype] + (0 if hardware.fused else _REFERENCE_UNPACK_BYTES)
+    return read_time_s(hardware, tile.nbytes + tile.weights * written_bytes)
 
 
 def compute_bound_tokens(plan: Plan) -> float:
     """The size of pass from which multiplying by the weights takes longer than reading them."""
-    hardware = plan.hardware
-    read_s = 1 / (hardware.vram_bytes_per_s * hardware.kernel_efficiency)
-    return read_s / matrix_time_s(hardware, plan.dtype, 1, 1)
+    return read_time_s(plan.hardware, ITEM_BYTES[plan.dtype]) / matrix_time_s(plan.hardware, plan.dtype, 1, 1)
 
 
-def pass_time_s(plan: Plan, streams: int = 1, context: int = 0, prefill_tokens: int = 0) -> float:
-    """The steady time of a pass that decodes `streams` sequences of `context` tokens and starts a prompt."""
-    hardware, spec = plan.hardware, plan.spec
-    tokens, sequences = streams + prefill_tokens, streams + bool(prefill_tokens)
-    read_bytes_per_s = hardware.vram_bytes_per_s * hardware.kernel_efficiency
+def _product_time_s(hardware: Hardware, dtype: DType, tile: Tile, tokens: int) -> float:
+    arithmetic_s = matrix_time_s(hardware, dtype, tile.weights, tokens)
+    if tile.packed and hardware.fused and fuses(tokens, tile.columns, ITEM_BYTES[dtype]):
+        blocks = -(-tokens // FUSED_BLOCK_TOKENS)
+        return max(blocks * read_time_s(hardware, tile.nbytes) / _PLANES_EFFICIENCY, arithmetic_s)
+    read_s = read_time_s(hardware, tile.weights * ITEM_BYTES[dtype])
+    return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
+
+
+def tile_times_s(
+    plan: Plan, streams: int = 1, context: int = 0, prefill_tokens: int = 0, depth: int = 0
+) -> list[float]:
+    """The compute that follows each tile's arrival. The arguments are those of `pass_time_s`."""
+    hardware, spec, decodes = plan.hardware, plan.spec, streams * (1 + depth)
+    tokens, rows = decodes + prefill_tokens, decodes + bool(prefill_tokens)
     attention_flops = 2 * prefill_tokens**2 * spec.heads * spec.head_size * len(spec.layers)
-    attention_s = streams * context * plan.kv_bytes_per_token / read_bytes_per_s
+    attention_s = read_time_s(hardware, streams * context * plan.kv_bytes_per_token)
     attention_s += attention_flops / _flops(hardware, plan.dtype)
-    compute_s = [
-        max(
-            tile.nbytes / read_bytes_per_s,
-            matrix_time_s(hardware, plan.dtype, tile.nbytes, sequences if tile.layer is None else tokens),
-        )
-        + attention_s / len(plan.tiles)
-        for tile in plan.tiles
-    ]
-    if not hardware.overlap:
+    known_s: dict[object, float] = {}  # every layer's tiles are alike
+    times_s = []
+    for tile in plan.tiles:
+        kind = tile.rows, tile.columns, tile.widths, tile.layer is None
+        if kind not in known_s:
+            product_s = _product_time_s(hardware, plan.dtype, tile, rows if tile.layer is None else tokens)
+            known_s[kind] = product_s + attention_s / len(plan.tiles)
+        times_s.append(known_s[kind])
+    return times_s
+
+
+def pass_time_s(
+    plan: Plan, streams: int = 1, context: int = 0, prefill_tokens: int = 0, depth: int = 0
+) -> float:
+    """The steady time of a pass that decodes `streams` sequences of `context` tokens and starts a prompt.
+
+    Each stream also has `depth` drafted tokens verified.
+    """
+    hardware = plan.hardware
+    compute_s = tile_times_s(plan, streams, context, prefill_tokens, depth)
+    if not (hardware.overlap and plan.ring_slots):
         return sum(compute_s) + plan.streamed_bytes / hardware.link_bytes_per_s
 
     # The first passes only bring the ring to its steady state.
+    copies_s = [tile.streamed_bytes / hardware.link_bytes_per_s for tile in plan.tiles]
     now_s = link_s = start_s = 0.0
     freed_s = deque([0.0] * plan.ring_slots)
     for _ in range(3):
         start_s = now_s
-        for tile, work_s in zip(plan.tiles, compute_s, strict=True):
-            if tile.streamed:
-                link_s = max(link_s, freed_s.popleft()) + tile.nbytes / hardware.link_bytes_per_s
+        for copy_s, work_s in zip(copies_s, compute_s, strict=True):
+            if copy_s:
+                link_s = max(link_s, freed_s.popleft()) + copy_s
                 now_s = max(now_s, link_s) + work_s
                 freed_s.append(now_s)
             else:

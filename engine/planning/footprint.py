@@ -1,8 +1,11 @@
-"""The device memory that a pass needs besides weights and KV."""
+"""The device memory that weights and a pass take."""
+
+from collections.abc import Iterable
 
 from engine.core.hardware import Hardware
-from engine.core.plan import SAMPLING_SLICE_ROWS, Buffer, Tile, input_sizes
-from engine.core.sizes import ITEM_BYTES, DType, KiB, MiB
+from engine.core.plan import SAMPLING_SLICE_ROWS, Buffer, Plan, Tile, index_buffers, input_sizes
+from engine.core.planes import slice_weights
+from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
 
 # By NVML on an H200, whose many multiprocessors should make its context larger than a 16 GB card's.
@@ -10,6 +13,22 @@ _CUDA_RUNTIME_BYTES = 880 * MiB
 _GRAPH_BYTES = 128 * KiB
 # The loader's staged tile, split attention's partial sums, and the slack of torch's allocator.
 _CUDA_SCRATCH_BYTES = 96 * MiB
+# For each weight of the slice that torch's ops are packing or unpacking.
+_PACKING_BYTES = 24
+# A draft's graphs are whole passes, and its stream has its own cuBLAS workspace and allocator blocks.
+_DRAFT_GRAPH_BYTES, _DRAFT_STREAM_BYTES = 4 * MiB, 40 * MiB
+
+
+def resident_bytes(spec: ModelSpec, dtype: DType, tiles: tuple[Tile, ...]) -> int:
+    planes = (nbytes for tile in tiles for nbytes in tile.plane_bytes[: tile.resident_planes])
+    packed = {tile.matrix for tile in tiles if tile.packed}
+    buffers = [Buffer(vector.shape, dtype) for vector in spec.vectors]
+    buffers += [each for m in spec.matrices if m.name in packed for each in index_buffers(m.rows, m.columns)]
+    return sum(round_up(n, DEVICE_ALIGNMENT_BYTES) for n in planes) + sum(each.nbytes for each in buffers)
+
+
+def unpacking_buffer(tiles: Iterable[Tile], dtype: DType) -> Buffer:
+    return Buffer((max((tile.cut_rows * tile.columns for tile in tiles if tile.packed), default=0),), dtype)
 
 
 def step_buffers(
@@ -37,7 +56,10 @@ def scratch_bytes(
 ) -> int:
     nbytes = 3 * SAMPLING_SLICE_ROWS * spec.vocabulary * 4
     # The CPU's BLAS repacks the tile that it multiplies by.
-    nbytes += 2 * max(tile.nbytes for tile in tiles) if hardware.is_cpu else _CUDA_SCRATCH_BYTES
+    cut_weights = max(tile.cut_rows * tile.columns for tile in tiles)
+    nbytes += 2 * cut_weights * ITEM_BYTES[dtype] if hardware.is_cpu else _CUDA_SCRATCH_BYTES
+    if hardware.is_cpu and any(tile.packed for tile in tiles):
+        nbytes += _PACKING_BYTES * min(slice_weights(on_cpu=True), cut_weights)
     if not hardware.fused:
         # The reference ops make an attention mask, one layer's gathered KV and float32 copies of activations.
         gathered_bytes = 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]
@@ -49,3 +71,7 @@ def runtime_bytes(hardware: Hardware, tiles: tuple[Tile, ...], captures: int) ->
     """Each captured pass is one graph, and one more for every matrix that streams."""
     graphs = captures * (1 + len({tile.matrix for tile in tiles if tile.streamed}))
     return 0 if hardware.is_cpu else _CUDA_RUNTIME_BYTES + graphs * _GRAPH_BYTES
+
+
+def draft_runtime_bytes(draft: Plan) -> int:
+    return 0 if draft.hardware.is_cpu else _DRAFT_STREAM_BYTES + len(draft.shapes) * _DRAFT_GRAPH_BYTES

@@ -1,9 +1,11 @@
-"""Cuts matrices into tiles, chooses which of them stream, and lays those out in host RAM."""
+"""Cuts matrices into tiles, chooses which of their planes stream, and lays those out in host RAM."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
 
 from engine.core.plan import Manifest, Tile
+from engine.core.planes import LEAST_DRAFT_BITS, MOST_DRAFT_BITS, NARROW_BITS, widths_of
 from engine.core.sizes import PAGE_BYTES, GiB, MiB, round_up
 from engine.core.spec import EMBEDDING, HEAD, ModelSpec
 
@@ -16,7 +18,7 @@ _REGION_BYTES = GiB
 
 
 def cut_tiles(spec: ModelSpec, item_bytes: int, tile_bytes: int) -> tuple[Tile, ...]:
-    """Near-equal tiles of each matrix, all resident.
+    """Near-equal tiles of each matrix, all raw and resident.
 
     The cuts depend on the model alone. cuBLAS rounds differently for different shapes, so only then do
     streamed and resident weights give the same bits.
@@ -32,30 +34,104 @@ def cut_tiles(spec: ModelSpec, item_bytes: int, tile_bytes: int) -> tuple[Tile, 
             pieces = -(-rows // most_rows)
             rows = round_up(-(-rows // pieces), _ROW_MULTIPLE)
         for first in range(0, matrix.rows, rows):
-            count = min(rows, matrix.rows - first)
-            tiles.append(Tile(matrix.name, matrix.layer, first, count, count * row_bytes))
+            shape = min(rows, matrix.rows - first), matrix.columns
+            tiles.append(Tile(matrix.name, matrix.layer, first, *shape, rows, (8 * item_bytes,), 1))
     return tuple(tiles)
+
+
+def pack_tiles(tiles: tuple[Tile, ...], bits: Mapping[str, int]) -> tuple[Tile, ...]:
+    """Pack the raw tiles of these matrices into so many bits, where they are."""
+
+    def packed(tile: Tile) -> Tile:
+        widths = widths_of(bits[tile.matrix])
+        return replace(tile, widths=widths, resident_planes=0 if tile.streamed else len(widths))
+
+    return tuple(packed(tile) if tile.matrix in bits else tile for tile in tiles)
 
 
 def stream_layers(tiles: tuple[Tile, ...], layers: int, streamed: int) -> tuple[Tile, ...]:
     """Stream whole layers, evenly spaced."""
     chosen = {(2 * index + 1) * layers // (2 * streamed) for index in range(streamed)}
-    return tuple(replace(tile, streamed=tile.layer in chosen) for tile in tiles)
+    return tuple(replace(tile, resident_planes=0) if tile.layer in chosen else tile for tile in tiles)
 
 
-def stream_evenly(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int) -> tuple[Tile, ...]:
-    """Stream at least `nbytes` of the named matrices, at a steady share of the bytes passed so far."""
-    total_bytes = sum(tile.nbytes for tile in tiles if tile.matrix in among)
+def stream_planes(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int) -> tuple[Tile, ...]:
+    """Stream at least `nbytes` of the named matrices, or all of them. The lowest planes go first.
+
+    A raw tile is one plane, so it goes last. Until then it serves a draft as well as any.
+    """
+    placed = list(tiles)
+    while nbytes > 0:
+        left = {i: t for i, t in enumerate(placed) if t.matrix in among and t.resident_planes}
+        if not left:
+            break
+        level = max(map(_bits_without_lowest, left.values()))
+        due = {index: tile for index, tile in left.items() if _bits_without_lowest(tile) == level}
+        narrows_draft = LEAST_DRAFT_BITS <= level < MOST_DRAFT_BITS
+        for index in _fewest_matrices(due, nbytes) if narrows_draft else _evenly(due, nbytes):
+            nbytes -= _lowest_bytes(placed[index])
+            placed[index] = replace(placed[index], resident_planes=placed[index].resident_planes - 1)
+    return _join(placed)
+
+
+def _bits_without_lowest(tile: Tile) -> int:
+    return sum(tile.widths[: tile.resident_planes - 1])
+
+
+def _lowest_bytes(tile: Tile) -> int:
+    return tile.plane_bytes[tile.resident_planes - 1]
+
+
+def _evenly(tiles: Mapping[int, Tile], nbytes: int) -> Iterator[int]:
+    """A steady share of the bytes passed so far, so that the link never runs dry."""
+    total_bytes = sum(map(_lowest_bytes, tiles.values()))
     passed_bytes = chosen_bytes = 0
-    placed = []
+    for index, tile in tiles.items():
+        passed_bytes += _lowest_bytes(tile)
+        if chosen_bytes * total_bytes < nbytes * passed_bytes:
+            chosen_bytes += _lowest_bytes(tile)
+            yield index
+
+
+def _fewest_matrices(tiles: Mapping[int, Tile], nbytes: int) -> Iterator[int]:
+    """A draft reads a matrix at one width, so whole ones give way: the largest first, and the head last."""
+    matrices = [list(group) for _, group in groupby(tiles, key=lambda index: tiles[index].matrix)]
+    matrices.sort(key=lambda each: (tiles[each[0]].matrix == HEAD, -sum(tiles[i].weights for i in each)))
+    for indices in matrices:
+        if nbytes > 0:
+            nbytes -= sum(_lowest_bytes(tiles[index]) for index in indices)
+            yield from indices
+
+
+def _join(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
+    """Make one tile of neighbours that stream only a few planes, since each copy has a fixed cost."""
+    joined: list[Tile] = []
     for tile in tiles:
-        if tile.matrix in among:
-            passed_bytes += tile.nbytes
-            if chosen_bytes * total_bytes < nbytes * passed_bytes:
-                chosen_bytes += tile.nbytes
-                tile = replace(tile, streamed=True)
-        placed.append(tile)
-    return tuple(placed)
+        last = joined[-1] if joined else None
+        if (
+            last is not None
+            and tile.streamed
+            and (last.matrix, last.resident_planes) == (tile.matrix, tile.resident_planes)
+            and last.streamed_bytes + tile.streamed_bytes <= tile.cut_rows * tile.columns * NARROW_BITS // 8
+        ):
+            joined[-1] = replace(last, rows=last.rows + tile.rows)
+        else:
+            joined.append(tile)
+    return tuple(joined)
+
+
+def top_planes(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
+    """Each matrix as a draft reads it, in one tile. None if too little of some matrix is resident."""
+    drafts = []
+    for _, group in groupby(tiles, key=lambda tile: tile.matrix):
+        each = list(group)
+        bits = min(sum(tile.widths[: tile.resident_planes]) for tile in each)
+        if bits < LEAST_DRAFT_BITS:
+            return None
+        widths = widths_of(min(bits, MOST_DRAFT_BITS)) if each[0].packed else each[0].widths
+        rows = sum(tile.rows for tile in each)
+        drafts.append(replace(each[0], rows=rows, widths=widths, resident_planes=len(widths)))
+    return tuple(drafts) if any(tile.packed for tile in drafts) else None
 
 
 def lay_out_host(spec: ModelSpec, item_bytes: int, tiles: tuple[Tile, ...]) -> Manifest:
@@ -66,11 +142,11 @@ def lay_out_host(spec: ModelSpec, item_bytes: int, tiles: tuple[Tile, ...]) -> M
     for tile in tiles:
         if not tile.streamed:
             continue
-        if tile.matrix == HEAD and spec.tied:
+        if tile.matrix == HEAD and spec.tied and not tile.packed:
             offsets[tile.name] = tile.first_row * row_bytes  # a tied head streams out of the embedding
             continue
         if len(starts) == 1 or end - starts[-1] >= _REGION_BYTES:
             starts.append(end)
         offsets[tile.name] = end
-        end += round_up(tile.nbytes, PAGE_BYTES)
+        end += round_up(tile.streamed_bytes, PAGE_BYTES)
     return Manifest(offsets, tuple(map(range, starts, [*starts[1:], end])))

@@ -4,12 +4,17 @@ from engine.core.hardware import Hardware
 from engine.core.plan import PassShape, Tile
 from engine.core.sizes import DType
 from engine.core.spec import ModelSpec
-from engine.planning.cost import matrix_time_s
+from engine.planning.cost import matrix_time_s, read_time_s
 
 _DECODES = (1, 2, 4, 8, 16, 32, 64)
+MOST_PADDED_DECODES = _DECODES[-1]
 _MIXED_TOKENS, _MIXED_DECODES, _MIXED_PREFILLS = (128, 256, 512), (8, 32, 64), 8
 # What Python takes to launch one layer's kernels.
 _LAUNCH_S_PER_LAYER = 0.0005
+
+
+def decode_shapes(hardware: Hardware, sequences: int) -> tuple[PassShape, ...]:
+    return tuple(PassShape(size, size) for size in _DECODES if hardware.fused and size <= sequences)
 
 
 def padded_shapes(
@@ -23,15 +28,14 @@ def padded_shapes(
     """Padding a prompt wastes arithmetic, so it is done only where launching would take longer than that."""
     if not hardware.fused:
         return ()
-    layer_bytes = sum(tile.nbytes for tile in tiles if tile.layer is not None)
-    read_s = layer_bytes / (hardware.vram_bytes_per_s * hardware.kernel_efficiency)
+    layers = [tile for tile in tiles if tile.layer is not None]
+    read_s, weights = read_time_s(hardware, sum(t.nbytes for t in layers)), sum(t.weights for t in layers)
     launch_s = len(spec.layers) * _LAUNCH_S_PER_LAYER
     mixed = [
         PassShape(tokens, decodes, _MIXED_PREFILLS)
         for tokens in _MIXED_TOKENS
-        if tokens <= step_tokens
-        and max(read_s, matrix_time_s(hardware, dtype, layer_bytes, tokens)) < launch_s
+        if tokens <= step_tokens and max(read_s, matrix_time_s(hardware, dtype, weights, tokens)) < launch_s
         for decodes in _MIXED_DECODES
         if decodes + _MIXED_PREFILLS <= sequences
     ]
-    return (*(PassShape(size, size) for size in _DECODES if size <= sequences), *mixed)
+    return (*decode_shapes(hardware, sequences), *mixed)

@@ -1,11 +1,13 @@
 """A plan and its predicted speed as plain values, for JSON and for printing."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from engine.core.plan import BLOCK_TOKENS, Plan
+from engine.core.plan import BLOCK_TOKENS, Plan, Tile
 from engine.planning.cost import pass_time_s
 from engine.planning.host_memory import host_need_bytes
+from engine.planning.outlook import decode_outlook, expected_acceptance
 
 _STREAMS = (1, 8, 32)
 _SHORT_CONTEXT = 128
@@ -15,6 +17,8 @@ def summarise(plan: Plan) -> dict[str, Any]:
     context = min(_SHORT_CONTEXT, plan.max_model_len)
     short_streams = min(plan.max_sequences, plan.kv_tokens // max(context, BLOCK_TOKENS))
     chunk_tokens = min(plan.step_tokens, plan.max_model_len)
+    outlooks = {str(n): decode_outlook(plan, n, context) for n in _STREAMS if n <= short_streams}
+    packed = [tile for tile in plan.tiles if tile.packed]
     return {
         "model": plan.spec.name,
         "dtype": plan.dtype,
@@ -26,6 +30,9 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "server_host_bytes": host_need_bytes(plan, replicas=1),
         "tiles": len(plan.tiles),
         "streamed_tiles": sum(tile.streamed for tile in plan.tiles),
+        "packed_share": _weights(packed) / _weights(plan.tiles),
+        "packed_bits": _mean_bits(packed),
+        "speculation": _speculation(plan),
         "kv_tokens": plan.kv_tokens,
         "max_model_len": plan.max_model_len,
         "max_sequences": plan.max_sequences,
@@ -33,10 +40,33 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "step_tokens": plan.step_tokens,
         "predicted": {
             "context_tokens": context,
-            "decode_tokens_per_s": {
-                str(n): n / pass_time_s(plan, n, context) for n in _STREAMS if n <= short_streams
-            },
+            "decode_tokens_per_s": {n: each.tokens_per_s for n, each in outlooks.items()},
+            "draft_tokens": {n: each.depth for n, each in outlooks.items()},
+            "tokens_per_pass": {n: each.tokens_per_pass for n, each in outlooks.items()},
+            "pass_s": pass_time_s(plan, 1, context),
             "prefill_tokens_per_s": chunk_tokens / pass_time_s(plan, 0, 0, chunk_tokens),
         },
         "notes": list(plan.notes),
     }
+
+
+def _speculation(plan: Plan) -> dict[str, Any] | None:
+    speculation, draft = plan.speculation, plan.draft
+    if speculation is None:
+        return None
+    return {
+        "source": speculation.source,
+        "draft_model": draft.spec.name if draft and speculation.source == "draft" else None,
+        "draft_bits": _mean_bits([tile for tile in draft.tiles if tile.packed]) if draft else None,
+        "draft_tokens": speculation.depth,
+        "drafts_while_verifying": speculation.overlaps,
+        "assumed_acceptance": expected_acceptance(speculation),
+    }
+
+
+def _weights(tiles: Sequence[Tile]) -> int:
+    return sum(tile.weights for tile in tiles)
+
+
+def _mean_bits(tiles: Sequence[Tile]) -> float | None:
+    return 8 * sum(tile.nbytes for tile in tiles) / _weights(tiles) if tiles else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from engine.core.plan import BLOCK_TOKENS, PassShape, Plan, blocks_for, input_sizes
+from engine.core.plan import BLOCK_TOKENS, PassShape, Plan, input_sizes
 from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.device.batch import Batch
@@ -21,7 +21,7 @@ class StepInputs:
         self._device = device
         self._buffer = buffer
         self._host = np.zeros(len(buffer), np.int32)
-        sizes = input_sizes(plan.step_tokens, plan.max_sequences, plan.max_model_len)
+        sizes = input_sizes(plan.pass_tokens, plan.logit_rows, plan.max_model_len)
         self._fields = buffer.split(sizes)
         self._host_fields = np.split(self._host, np.cumsum(sizes[:-1]))
         self._tables_offset = sum(sizes[:-1])
@@ -43,27 +43,29 @@ class StepInputs:
         tokens[rows], positions[rows], slots[rows] = 0, 0, -1
         last_rows[places], counts[places], lengths[places] = 0, 0, 0
         last_rows[:decodes], counts[:decodes] = np.arange(decodes), 1
-        index = row = table_end = 0
+        index = row = table_start = table_end = 0
+        blocks: list[int] = []
         for chunk in chunks:
             count, end = len(chunk.tokens), chunk.end
             if count > 1 and index < decodes:
                 index = row = decodes
-            blocks = chunk.blocks[: blocks_for(end)]
-            block_tables[table_end : table_end + len(blocks)] = blocks
+            if chunk.blocks is not blocks:  # drafted tokens share their sequence's table
+                blocks, table_start = chunk.blocks, table_end
+                table_end += len(blocks)
+                block_tables[table_start:table_end] = blocks
             # Scalars are several times cheaper than arrays of one, and most chunks are decodes.
             if count == 1:
                 tokens[row], positions[row] = chunk.tokens[0], chunk.start
-                slots[row] = blocks[-1] * BLOCK_TOKENS + chunk.start % BLOCK_TOKENS
+                slots[row] = blocks[chunk.start // BLOCK_TOKENS] * BLOCK_TOKENS + chunk.start % BLOCK_TOKENS
             else:
                 rows, span = slice(row, row + count), np.arange(chunk.start, end)
                 tokens[rows], positions[rows] = chunk.tokens, span
                 slots[rows] = (
-                    block_tables[table_end + span // BLOCK_TOKENS] * BLOCK_TOKENS + span % BLOCK_TOKENS
+                    block_tables[table_start + span // BLOCK_TOKENS] * BLOCK_TOKENS + span % BLOCK_TOKENS
                 )
             row += count
             last_rows[index], counts[index] = row - 1, count
-            lengths[index], table_starts[index] = end, table_end
+            lengths[index], table_starts[index] = end, table_start
             index += 1
-            table_end += len(blocks)
         used = self._tables_offset + table_end
         self._device.upload(self._host[:used], self._buffer[:used])

@@ -1,113 +1,106 @@
-"""Runs one step on the device: a forward pass, then sampling."""
+"""Runs one step on the device: drafting if any, an exact pass, then sampling."""
 
-from functools import partial
+from functools import cache
 from time import perf_counter, time
 
 from torch import Tensor
 
-from engine.core.events import PassTimes, Transfer
-from engine.core.plan import BLOCK_TOKENS, Buffer, PassShape, Plan, blocks_for
+from engine.core.events import PassTimes, Token
+from engine.core.plan import Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk, Step, StepResult
 from engine.device.base import Device, Work
-from engine.models.decoder import Decoder
-from engine.runner.inputs import StepInputs
-from engine.runner.sampler import sample
+from engine.runner.drafter import Drafter
+from engine.runner.forward import Forward
+from engine.runner.sampler import begin_sampling
+from engine.runner.speculator import Speculator
 from engine.weights.arena import DeviceArena
-from engine.weights.loader import Progress, WeightSource, load_weights
+from engine.weights.source import Progress, WeightSource
 
 
 class Runner:
-    def __init__(self, plan: Plan, device: Device, source: WeightSource, progress: Progress) -> None:
-        self._plan = plan
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        source: WeightSource,
+        progress: Progress,
+        draft_source: WeightSource | None = None,
+    ) -> None:
+        """`draft_source` has the draft model's weights, if the plan uses one."""
         self._device = device
-        self._replays: dict[PassShape, Work] = {}
-        spec = plan.spec
+        draft = None
         with device.active():
-            # KV comes last, next to the weights, so that the boundary between them is one offset.
-            arena = DeviceArena(device, plan.memory.arena_bytes)
-            buffers = {name: arena.take(buffer) for name, buffer in plan.buffers.items()}
-            self._weights = load_weights(plan, source, device, arena, progress)
-            kv_shape = (plan.kv_blocks, len(spec.layers), 2, spec.kv_heads, BLOCK_TOKENS, spec.head_size)
-            kv = arena.take(Buffer(kv_shape, plan.dtype))
-            assert arena.free_bytes == 0, "the plan and the runner disagree about the arena"
-            self._decoder = Decoder(plan, device.ops, self._weights, buffers, kv)
-            self._inputs = StepInputs(plan, device, buffers["inputs"])
-            self._logits = buffers["logits"]
+            arena = DeviceArena(device.allocate(plan.memory.arena_bytes))
+            draft_arena = DeviceArena(arena.take_bytes(plan.memory.draft_bytes))
+            self._exact = Forward.load(plan, device, arena, source, progress)
+            if plan.draft and draft_source:
+                draft = Forward.load(plan.draft, device.beside(), draft_arena, draft_source, progress)
+            elif plan.draft:
+                draft = self._exact.top_planes(plan.draft, device.beside(), draft_arena)
+            assert arena.free_bytes == draft_arena.free_bytes == 0, "the plan and the runner disagree"
+            device.download()  # the draft's queue does not wait for this one
         device.release()
+        self._models = [self._exact, draft] if draft else [self._exact]
+        self.drafter = Drafter(draft, own_kv=draft_source is not None) if draft else None
+        self.speculator = Speculator(plan, self.drafter) if plan.speculation else None
         if plan.hardware.fused:
-            self._warm_up()
+            for model in self._models:
+                _warm_up(model)
 
     def run(self, step: Step, meanwhile: Work = lambda: None) -> StepResult:
         """Calls `meanwhile` once: while the device works if launching is quick, and otherwise first."""
-        ring, transfers = self._weights.ring, list[Transfer]()
-        with self._device.active():
-            start_s, began_s = time(), perf_counter()
-            ring.begin_pass()
-            try:
-                logits = self._forward(step.chunks, meanwhile)
-                tokens = sample(self._device, logits, step.chunks, lambda: transfers.extend(ring.end_pass()))
-            except KeyboardInterrupt:
-                ring.rewind()  # in a notebook, the engine outlives Ctrl-C
-                raise
-        times = PassTimes(start_s, perf_counter() - began_s, transfers)
-        return StepResult(tokens, sum(transfer.nbytes for transfer in transfers), times)
+        speculator = self.speculator
+        try:
+            if speculator is None:
+                return StepResult(*self._pass(step.chunks, meanwhile))
+            meanwhile = cache(meanwhile)
+            chunks = speculator.propose(step, meanwhile)
+            tokens, times = self._pass(chunks, meanwhile)
+            return speculator.settle(step, tokens, times)
+        except KeyboardInterrupt:  # in a notebook, the engine outlives Ctrl-C
+            with self._device.active():
+                self._exact.weights.ring.rewind()
+            if speculator is not None:
+                speculator.forget()
+            raise
 
     def last_logits(self, rows: int) -> Tensor:
-        """A host copy of the model's logits for the latest step's first chunks."""
-        return self._logits[:rows].to("cpu", copy=True)
+        """A host copy of the model's logits for the latest pass's first chunks."""
+        return self._exact.logits[:rows].to("cpu", copy=True)
 
     def close(self) -> None:
         """Free the device's and the host's memory now, whoever still refers to this runner."""
-        self._weights.host.close()
-        self._replays.clear()
-        del self._weights, self._decoder, self._inputs, self._logits
+        while self._models:
+            self._models.pop().weights.host.close()
+        del self._exact, self.drafter, self.speculator
         self._device.release()
 
-    def _forward(self, chunks: list[Chunk], meanwhile: Work) -> Tensor:
-        counts = [len(chunk.tokens) for chunk in chunks]
-        decodes = counts.count(1)
-        exact = PassShape(sum(counts), decodes, len(chunks) - decodes)
-        shape = next((each for each in self._plan.shapes if each.holds(exact)), exact)
-        self._inputs.upload(chunks, shape)
-        if shape in self._replays:
-            self._replays[shape]()
-            meanwhile()
-        else:
-            meanwhile()
-            self._decoder.forward(self._inputs.batch(shape, max(counts)))
-        if exact.prefills and shape.decodes > decodes:
-            # Close the gap that the padded decodes left, so that row i belongs to chunk i.
-            for offset in range(exact.prefills):
-                self._device.ops.move(self._logits[shape.decodes + offset], self._logits[decodes + offset])
-        return self._logits[: len(chunks)]
-
-    def _warm_up(self) -> None:
-        """Compile every kernel and capture every graph now, so that no request waits for that."""
-        plan = self._plan
-
-        def chunk(length: int, params: SamplingParams) -> Chunk:
-            prompt = [0] * length
-            return Chunk(
-                Request("warm-up", prompt, params, 0), 0, prompt, list(range(blocks_for(length))), []
-            )
-
-        everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
-        self.run(Step([chunk(min(plan.step_tokens, plan.max_model_len), everything)]))
-        for length, count in ((2, 1), (1, 1), (1, min(2, plan.max_sequences))):
-            self.run(Step([chunk(length, SamplingParams())] * count))
-        for shape in plan.shapes if plan.graphs else ():
-            self._capture(shape)
-
-    def _capture(self, shape: PassShape) -> None:
-        forward = partial(
-            self._decoder.forward, self._inputs.batch(shape, max(shape.tokens - shape.decodes, 1))
-        )
+    def _pass(self, chunks: list[Chunk], meanwhile: Work) -> tuple[list[list[Token] | None], PassTimes]:
+        ring = self._exact.weights.ring
         with self._device.active():
-            # First a pass of nothing but padding, since nothing may be compiled during a capture.
-            self._inputs.upload([], shape)
-            self._weights.ring.begin_pass()
-            forward()
-            self._weights.ring.end_pass()
-            self._device.mark().synchronize()
-            self._replays[shape] = self._device.capture(forward)
+            start_s, began_s = time(), perf_counter()
+            ring.begin_pass(self.speculator.draft_ahead if self.speculator else None)
+            collect = begin_sampling(self._device, self._exact.run(chunks, meanwhile), chunks)
+            transfers = ring.end_pass()
+            return collect(), PassTimes(start_s, perf_counter() - began_s, transfers)
+
+
+def _warm_up(model: Forward) -> None:
+    """Compile every kernel and capture every graph now, so that no request waits for that."""
+    plan, ring = model.plan, model.weights.ring
+    everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
+    longest = min(plan.step_tokens, plan.max_model_len)
+    with model.device.active():
+        for length, params in (
+            (longest, everything),
+            (min(2, longest), SamplingParams()),
+            (1, SamplingParams()),
+        ):
+            request, blocks = Request("warm-up", [0] * length, params, 0), list(range(blocks_for(length)))
+            chunks = [Chunk(request, 0, request.prompt, blocks, [])]
+            ring.begin_pass()
+            collect = begin_sampling(model.device, model.run(chunks), chunks)
+            ring.end_pass()
+            collect()
+        model.prepare_shapes()

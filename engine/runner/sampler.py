@@ -1,12 +1,12 @@
 """Chooses each chunk's next token on the device, with one sync for the whole step.
 
 The sampler keeps no state. Noise follows from (seed, position), and penalties from the prompt and the
-committed output, so a reply is the same in any batch and after any preemption.
+output before it, so a reply is the same in any batch and after any preemption.
 """
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
 import numpy as np
@@ -18,34 +18,41 @@ from engine.core.events import Token
 from engine.core.plan import SAMPLING_SLICE_ROWS
 from engine.core.request import MAX_TOP_LOGPROBS, SamplingParams
 from engine.core.step import Chunk
-from engine.device.base import Device, Work
+from engine.device.base import Device
 from engine.device.batch import Draws
 
 # Below this, dividing by the temperature overflows long before the noise could matter.
 _GREEDY_TEMPERATURE = 1e-6
 
+Collect = Callable[[], list[list[Token] | None]]
 
-def sample(
-    device: Device, logits: Tensor, chunks: Sequence[Chunk], before_sync: Work = lambda: None
-) -> list[list[Token] | None]:
-    """The `tokens` of a StepResult. Row i of `logits` belongs to chunk i."""
+
+def begin_sampling(device: Device, logits: Tensor, chunks: Sequence[Chunk], scored: bool = True) -> Collect:
+    """Row i of `logits` belongs to chunk i. The function returned waits, and gives a StepResult's `tokens`.
+
+    Unless `scored`, no request gets logprobs.
+    """
     vocabulary = logits.shape[1]
     draws = _draws(device, chunks, vocabulary)
     edits = [(row, chunk) for row, chunk in enumerate(chunks) if chunk.samples and _edits_logits(chunk)]
     chosen = _sample_edited(device, logits, draws, edits) if edits else device.ops.sample(logits, draws)
-
-    scored = [row for row, c in enumerate(chunks) if c.samples and c.request.sampling.logprobs is not None]
-    results = chosen, *_logprobs(device, logits, chosen, scored)
-    before_sync()
-    ids, *scores = device.download(*results)
-    tokens = [Token(token) for token in ids]
-    for row, logprob, top_ids, top_logprobs in zip(scored, *scores, strict=True) if scored else ():
-        top = tuple(zip(top_ids, top_logprobs, strict=True))[: chunks[row].request.sampling.logprobs]
-        tokens[row] = Token(ids[row], logprob, top)
-    return [
-        None if token.id < 0 else [token] if chunk.samples else []
-        for chunk, token in zip(chunks, tokens, strict=True)
+    rows = [
+        i for i, c in enumerate(chunks) if scored and c.request.sampling.logprobs is not None and c.samples
     ]
+    results = chosen, *_logprobs(device, logits, chosen, rows)
+
+    def collect() -> list[list[Token] | None]:
+        ids, *scores = device.download(*results)
+        tokens = [Token(token) for token in ids]
+        for row, logprob, top_ids, top_logprobs in zip(rows, *scores, strict=True) if rows else ():
+            top = tuple(zip(top_ids, top_logprobs, strict=True))[: chunks[row].request.sampling.logprobs]
+            tokens[row] = Token(ids[row], logprob, top)
+        return [
+            None if token.id < 0 else [token] if chunk.samples else []
+            for chunk, token in zip(chunks, tokens, strict=True)
+        ]
+
+    return collect
 
 
 def _draws(device: Device, chunks: Sequence[Chunk], vocabulary: int) -> Draws:
@@ -79,10 +86,10 @@ def _edits_logits(chunk: Chunk) -> bool:
     return counted or bool(params.logit_bias) or params.repetition_penalty != 1
 
 
-def _edits(chunk: Chunk) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+def _edits(chunk: Chunk, vocabulary: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """The ids whose logits change, and for each a repetition penalty and an amount to add."""
     params = chunk.request.sampling
-    output = np.array(chunk.output, np.int64)
+    output = np.array([*chunk.output, *chunk.guessed], np.int64)
     seen = output
     if params.repetition_penalty != 1:
         seen = np.concatenate([np.array(chunk.request.prompt, np.int64), output])
@@ -94,12 +101,13 @@ def _edits(chunk: Chunk) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     changes[places[len(biased) :], 0] = params.repetition_penalty
     changes[:, 1] = -params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
     changes[places[: len(biased)], 1] += np.fromiter(params.logit_bias.values(), np.float32)
-    return ids, changes
+    known = np.searchsorted(ids, vocabulary)  # a draft model may lack the last few
+    return ids[:known], changes[:known]
 
 
 def _sample_edited(device: Device, logits: Tensor, draws: Draws, rows: list[tuple[int, Chunk]]) -> Tensor:
     """Apply penalties and biases in place, sample, and put the model's own logits back."""
-    edits = [(row, *_edits(chunk)) for row, chunk in rows]
+    edits = [(row, *_edits(chunk, logits.shape[1])) for row, chunk in rows]
     places = device.upload(np.concatenate([row * logits.shape[1] + ids for row, ids, _ in edits]))
     penalty, addend = device.upload(np.concatenate([changes for _, _, changes in edits])).unbind(1)
     flat = logits.view(-1)

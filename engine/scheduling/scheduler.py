@@ -12,7 +12,7 @@ from engine.core.hashing import root_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
 from engine.core.step import Chunk, Step, StepResult
-from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
+from engine.scheduling.admission import GROWTH_TOKENS, Refusal, backlog_limit, backlog_tokens
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.shares import share_pass
@@ -24,9 +24,16 @@ class Scheduler:
     """Call `schedule`, run the step, then `commit`. Add and abort only between steps."""
 
     def __init__(
-        self, model: str, kv_blocks: int, max_model_len: int, step_tokens: int, max_sequences: int
+        self,
+        model: str,
+        kv_blocks: int,
+        max_model_len: int,
+        step_tokens: int,
+        max_sequences: int,
+        lookahead_tokens: int = 0,
     ) -> None:
         assert blocks_for(max_model_len) <= kv_blocks and max_sequences <= step_tokens
+        assert lookahead_tokens <= GROWTH_TOKENS, "admission would not cover the blocks lent to drafts"
         self.pool = BlockPool(kv_blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -36,6 +43,7 @@ class Scheduler:
         self._max_model_len = max_model_len
         self._step_tokens = step_tokens
         self._max_sequences = max_sequences
+        self._lookahead_tokens = lookahead_tokens
 
     @property
     def has_work(self) -> bool:
@@ -65,7 +73,8 @@ class Scheduler:
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self.pool.release(sequence.blocks)
 
-    def schedule(self, most_tokens: int | None = None) -> Step:
+    def schedule(self, most_tokens: int | None = None) -> list[Chunk]:
+        """The chunks of the next step."""
         self._grow_running()
         while self.waiting and self._admit(self.waiting[0]) is None:
             self.waiting.popleft()
@@ -77,26 +86,31 @@ class Scheduler:
             budget = min(most_tokens or self._step_tokens, self._step_tokens)
             counts |= share_pass(prompts, max(budget - len(counts), 1))
         chunks = [
-            Chunk(s.request, s.computed, s.tokens(s.computed, s.computed + count), s.blocks, s.output)
-            for s, count in counts.items()
+            Chunk(
+                s.request, s.computed, s.tokens(s.computed, s.computed + n), s.blocks, s.output, self._lend(s)
+            )
+            for s, n in counts.items()
         ]
-        chunks.sort(key=lambda chunk: len(chunk.tokens) > 1)
-        return Step(chunks)
+        return sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
 
     def commit(self, step: Step, result: StepResult) -> list[Update]:
-        self._totals.passes += 1
-        self._totals.streamed_bytes += result.streamed_bytes
-        updates = []
+        totals, updates = self._totals, []
+        totals.passes += 1
+        totals.streamed_bytes += result.times.streamed_bytes
+        if drafting := result.drafting:
+            totals.draft_steps += drafting.steps + drafting.steps_ahead
+            totals.drafts += len(drafting.verified)
+            totals.draft_tokens += sum(drafting.verified.values())
         for chunk, tokens in zip(step.chunks, result.tokens, strict=True):
             sequence = self._sequences[chunk.request.id]
             if tokens is None:
                 updates.append(Update(chunk.request.id, [], error=NOT_FINITE))
                 continue
-            for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
-                self.pool.publish(sequence.blocks[index], sequence.hash_of(index))
             sequence.computed = chunk.end
             if tokens:
                 updates.append(self._extend(sequence, tokens))
+            for index in range(chunk.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
+                self.pool.publish(sequence.blocks[index], sequence.hash_of(index))
         for update in updates:
             if update.is_last:
                 self.remove(update.request_id)
@@ -114,7 +128,9 @@ class Scheduler:
             kept.append(token)
             if finish := sequence.append(token.id):
                 break
+        sequence.computed += len(kept) - 1
         self._totals.generated_tokens += len(kept)
+        self._totals.accepted_tokens += len(kept) - 1
         return Update(sequence.request.id, kept, sequence.cached_tokens, finish)
 
     def _grow_running(self) -> None:
@@ -126,8 +142,26 @@ class Scheduler:
                 index += 1
             elif self.pool.available:
                 sequence.blocks.append(self.pool.allocate())
-            else:
+            elif not self._recall_lent():
                 self._preempt(self.running.pop())
+
+    def _lend(self, sequence: Sequence) -> int:
+        """Add free blocks for a decode's drafts, and return the room that it then has."""
+        if not (self._lookahead_tokens and sequence.is_decoding):
+            return 0
+        length, blocks = sequence.length, sequence.blocks
+        reach = min(length + self._lookahead_tokens, sequence.max_length - 1)
+        while len(blocks) * BLOCK_TOKENS < reach and self.pool.available:
+            blocks.append(self.pool.allocate())
+        return min(reach, len(blocks) * BLOCK_TOKENS) - length
+
+    def _recall_lent(self) -> bool:
+        """Take back a block that holds only drafts, so that drafts never cause a preemption."""
+        for sequence in reversed(self.running):
+            if len(sequence.blocks) > blocks_for(sequence.length):
+                self.pool.release([sequence.blocks.pop()])
+                return True
+        return False
 
     def _preempt(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

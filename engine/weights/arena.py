@@ -23,8 +23,8 @@ def view_as(memory: Tensor, buffer: Buffer) -> Tensor:
 class DeviceArena:
     """Hands out the plan's bytes front to back."""
 
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self._rest = device.allocate(nbytes)
+    def __init__(self, memory: Tensor) -> None:
+        self._rest = memory
 
     @property
     def free_bytes(self) -> int:

@@ -5,11 +5,11 @@ tile that has none is queued into it, whether that tile belongs to this pass or 
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
-from time import time
+from time import sleep, time
 
 from torch import Tensor
 
@@ -17,6 +17,9 @@ from engine.core.events import Transfer
 from engine.core.plan import Tile
 from engine.device.base import Device, Mark, seconds_between
 from engine.weights.arena import HostArena
+
+# Short against a draft step, and it lets other threads have the GIL.
+_POLL_S = 0.00005
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +38,10 @@ class Ring:
         self._host = host
         self._slots = slots
         self._staging = [] if host.all_pinned else [host.staging_buffer(len(slot)) for slot in slots]
-        self._sources = [(tile, host.bytes_of(tile.name, tile.nbytes)) for tile in tiles]
+        self._sources = [(tile, host.bytes_of(tile.name, tile.streamed_bytes)) for tile in tiles]
         self._queued: deque[_Copy] = deque()
         self._leased: list[tuple[_Copy, Mark]] = []
+        self._other_work: Callable[[], bool] | None = None
         self.rewind()
 
     def rewind(self) -> None:
@@ -46,6 +50,7 @@ class Ring:
             self._queued[-1].done.synchronize()
         self._queued.clear()
         self._leased.clear()
+        self._other_work = None
         self._upcoming = cycle(self._sources)
         for slot in range(len(self._slots)):
             self._refill(slot, previous=None)
@@ -59,9 +64,14 @@ class Ring:
         self._device.wait(copy.done)
         yield self._slots[copy.slot]
         self._refill(copy.slot, previous=copy)
+        self._tend()
 
-    def begin_pass(self) -> None:
-        """Tie the device's clock to the wall's. Compute must be idle, so that it reaches a mark at once."""
+    def begin_pass(self, other_work: Callable[[], bool] | None = None) -> None:
+        """Tie the device's clock to the wall's. Compute must be idle, so that it reaches a mark at once.
+
+        `other_work` is called after each tile, and over and over while `end_pass` waits, until it says False.
+        """
+        self._other_work = other_work
         if self._slots:
             self._anchor, self._anchor_s = self._device.mark(), time()
 
@@ -74,16 +84,24 @@ class Ring:
         leased[0][1].synchronize()
         needed_s, transfers = self._time_of(leased[0][1]), []
         for (copy, _), end in zip(leased, ends, strict=True):
+            while not end.query() and self._tend():
+                sleep(_POLL_S)
             end.synchronize()
             began_s, done_s, end_s = map(self._time_of, (copy.began, copy.done, end))
             used_s = max(needed_s, done_s)
             wait_s = used_s - needed_s if self._device.overlaps else done_s - began_s
-            name, nbytes = copy.tile.name, copy.tile.nbytes
+            name, nbytes = copy.tile.name, copy.tile.streamed_bytes
             transfers.append(
                 Transfer(name, nbytes, began_s, done_s - began_s, wait_s, used_s, end_s - used_s)
             )
             needed_s = end_s
+        self._other_work = None
         return transfers
+
+    def _tend(self) -> bool:
+        if self._other_work is not None and not self._other_work():
+            self._other_work = None
+        return self._other_work is not None
 
     def _time_of(self, mark: Mark) -> float:
         return self._anchor_s + seconds_between(self._anchor, mark)
@@ -94,6 +112,6 @@ class Ring:
         if self._staging and not self._host.is_pinned(tile.name):
             if previous is not None:
                 previous.done.synchronize()  # it may still be reading this staging buffer
-            source = self._staging[slot][: tile.nbytes].copy_(source)
-        began, done = self._device.copy(source, self._slots[slot][: tile.nbytes], after=freed)
+            source = self._staging[slot][: tile.streamed_bytes].copy_(source)
+        began, done = self._device.copy(source, self._slots[slot][: tile.streamed_bytes], after=freed)
         self._queued.append(_Copy(tile, slot, began, done))

@@ -1,25 +1,39 @@
-"""Weights by name. Callers never learn whether one is resident or streams."""
+"""Weights by name. Callers never learn whether one is resident or streams, nor whether it is packed."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from engine.core.plan import Tile
 from engine.core.spec import EMBEDDING
 from engine.device.base import Device
+from engine.device.packed import Packed
 from engine.weights.arena import HostArena
 from engine.weights.ring import Ring
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    tiles: list[tuple[Tile, Tensor | None]]
-    """Each tile, with its values if it is resident."""
-    whole: Tensor | None
-    """All rows as one tensor, if every tile is resident."""
+    """A raw matrix is one plane, and has no index or escapes."""
+
+    planes: tuple[Tensor, ...]
+    """Those that are resident for every row."""
+    tiles: list[tuple[Tile, tuple[Tensor, ...]]]
+    """If any of it streams: each tile, with its resident planes."""
+    cut_rows: int
+    index: Tensor | None
+    escapes: Tensor | None
     bias: Tensor | None
+
+
+def streamed_planes(tile: Tile, memory: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The planes that lie end to end at the start of these bytes."""
+    words = memory[: tile.streamed_bytes].view(torch.int16 if tile.packed else dtype)
+    sizes = [nbytes // words.element_size() for nbytes in tile.plane_bytes[tile.resident_planes :]]
+    return tuple(plane.view(tile.rows, -1) for plane in words.split_with_sizes(sizes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +44,19 @@ class WeightStore:
     embedding: Tensor
     matrices: Mapping[str, Matrix]
     vectors: Mapping[str, Tensor]
+    unpacked: Tensor
+    """Where packed rows are unpacked for a product that cannot read planes."""
+    stored: torch.dtype
+
+    def top_planes(self, tiles: Iterable[Tile], device: Device, unpacked: Tensor) -> "WeightStore":
+        """The draft: the same memory, with each matrix read only as far as its one tile here says."""
+        matrices = {}
+        for tile in tiles:
+            matrix = self.matrices[tile.matrix]
+            planes = matrix.planes[: len(tile.widths)]
+            matrices[tile.matrix] = replace(matrix, planes=planes, tiles=[], escapes=None)
+        ring = Ring(device, self.host, [], [])
+        return replace(self, device=device, ring=ring, matrices=matrices, unpacked=unpacked)
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         if self.host.is_pinned(EMBEDDING):
@@ -39,21 +66,36 @@ class WeightStore:
 
     def multiply(self, name: str, x: Tensor, out: Tensor) -> None:
         """out = x @ matrix.T + bias"""
-        matrix, ops = self.matrices[name], self.device.ops
-        if matrix.whole is None:
+        matrix = self.matrices[name]
+        if matrix.tiles:
             self.device.outside_graph(partial(self._multiply_tiles, matrix, x, out))
-        elif len(matrix.tiles) == 1 or ops.ignores_tiling(x):
-            ops.linear(x, matrix.whole, matrix.bias, out)
         else:
-            self._multiply_tiles(matrix, x, out)
+            self._multiply_rows(matrix, 0, matrix.planes, x, out)
 
     def _multiply_tiles(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
-        for tile, values in matrix.tiles:
-            rows = slice(tile.first_row, tile.first_row + tile.rows)
-            bias = None if matrix.bias is None else matrix.bias[rows]
-            if values is not None:
-                self.device.ops.linear(x, values, bias, out[:, rows])
+        for tile, planes in matrix.tiles:
+            if not tile.streamed:
+                self._multiply_rows(matrix, tile.first_row, planes, x, out)
                 continue
             with self.ring.lease(tile) as slot:
-                values = slot[: tile.nbytes].view(x.dtype).view(tile.rows, -1)
-                self.device.ops.linear(x, values, bias, out[:, rows])
+                self._multiply_rows(
+                    matrix, tile.first_row, planes + streamed_planes(tile, slot, x.dtype), x, out
+                )
+
+    def _multiply_rows(
+        self, matrix: Matrix, first_row: int, planes: tuple[Tensor, ...], x: Tensor, out: Tensor
+    ) -> None:
+        ops, rows, bias, index = self.device.ops, len(planes[0]), matrix.bias, matrix.index
+        if rows < out.shape[1]:
+            out = out.narrow(1, first_row, rows)
+            bias = None if bias is None else bias.narrow(0, first_row, rows)
+            index = None if index is None else index.narrow(0, first_row, rows + 1)
+        if index is not None:
+            weight = Packed(planes, index, matrix.escapes, self.stored)
+            ops.linear_packed(x, weight, bias, out, self.unpacked, matrix.cut_rows)
+        elif rows <= matrix.cut_rows or ops.ignores_tiling(x):
+            ops.linear(x, planes[0], bias, out)
+        else:
+            for first in range(0, rows, matrix.cut_rows):
+                cut = slice(first, first + matrix.cut_rows)
+                ops.linear(x, planes[0][cut], None if bias is None else bias[cut], out[:, cut])

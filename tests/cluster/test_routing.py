@@ -12,12 +12,12 @@ from benchmarks.simulation.__main__ import plan_for, workloads
 from benchmarks.simulation.policies import BASELINES, Headrace
 from benchmarks.simulation.replica import Clock, CostModel
 from benchmarks.simulation.trial import Trial, capacity
-from cluster.costs import CostMeter, PassCosts
 from cluster.protocol import Abort, Offer
 from cluster.replica.pressure import pressure, replicas_wanted
 from cluster.routing.fair_queue import FairQueue
 from cluster.routing.prefixes import PrefixIndex
 from cluster.routing.ticket import Ticket
+from engine.planning.meter import CostMeter, PassCosts
 from tests.support.models import request
 
 plan_for = cache(plan_for)

@@ -18,11 +18,12 @@ from engine.planning.planner import make_plan
 from engine.planning.presets import CPU, GPUS
 
 CARD = GPUS["rtx-5060-ti"]
+PLAIN = {"packing": "off", "speculation": "off"}
 spec_of = cache(read_spec)
 
 
 def plan_for(model, hardware=CARD, **flags):
-    return make_plan(spec_of(model), hardware, EngineSettings(model=model, **flags))
+    return make_plan(spec_of(model), hardware, EngineSettings(model=model, **(PLAIN | flags)))
 
 
 @pytest.mark.parametrize(("resident_layers", "published_tokens_per_s"), [(20, 3.53), (24, 6.40), (26, 10.52)])
@@ -65,7 +66,7 @@ def test_a_plan_fits_its_budget_wastes_little_and_spreads_its_streaming(model, v
 
 def test_the_tiles_do_not_depend_on_the_budget():
     small, large = (plan_for("qwen2.5-14b", GPUS["h100"], vram=vram) for vram in ("8GiB", "70GiB"))
-    assert [replace(tile, streamed=False) for tile in small.tiles] == list(large.tiles)
+    assert [replace(tile, resident_planes=1) for tile in small.tiles] == list(large.tiles)
 
 
 def test_resident_layers_streams_whole_layers_evenly_even_when_all_would_fit():

@@ -8,7 +8,7 @@ from engine.core.errors import InvalidRequest
 from engine.core.request import SamplingParams
 from engine.core.step import Chunk
 from engine.device.discovery import describe, open_device
-from engine.runner.sampler import sample
+from engine.runner.sampler import begin_sampling
 from tests.support.models import WHERE, generate, load, prompt, request
 
 LOGITS = 1.5 * torch.randn(24, generator=torch.Generator().manual_seed(1))
@@ -23,7 +23,9 @@ def draw(logits, requests, outputs):
         for each, output in zip(requests, outputs, strict=True)
     ]
     with device.active():
-        return [tokens[0] for tokens in sample(device, logits.to(WHERE).repeat(len(chunks), 1), chunks)]
+        return [
+            tokens[0] for tokens in begin_sampling(device, logits.to(WHERE).repeat(len(chunks), 1), chunks)()
+        ]
 
 
 def assert_distributed_as(tokens, logits):

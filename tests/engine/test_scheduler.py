@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from random import Random
 from zlib import crc32
 
 from hypothesis import given, settings
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from engine.core.events import PassTimes, Token
 from engine.core.hashing import block_hash, root_hash
 from engine.core.plan import BLOCK_TOKENS
-from engine.core.step import StepResult
+from engine.core.step import Step, StepResult
 from engine.scheduling.scheduler import Scheduler
 from tests.support.models import request
 
@@ -31,15 +32,16 @@ def reply_alone(each, max_model_len):
 class Harness:
     """Checks the invariants at every step. A token is a function of all that its blocks hold."""
 
-    def __init__(self, blocks, step_tokens=64, max_sequences=8):
+    def __init__(self, blocks, step_tokens=64, max_sequences=8, lookahead=0):
         self.limits = (blocks * BLOCK_TOKENS, step_tokens, min(max_sequences, step_tokens))
-        self.scheduler = Scheduler("model", blocks, *self.limits)
+        self.scheduler = Scheduler("model", blocks, *self.limits, lookahead)
+        self.random = Random(0)
         self.slots, self.mirror = {}, set()
         self.replies, self.last = defaultdict(list), {}
 
     def step(self):
         scheduler = self.scheduler
-        step = scheduler.schedule()
+        step = Step(scheduler.schedule())
         assert 0 < step.token_count <= self.limits[1] and len(step.chunks) <= self.limits[2]
         sizes = [len(chunk.tokens) for chunk in step.chunks]
         assert min(sizes) > 0 and sizes == sorted(sizes, key=lambda size: size > 1)
@@ -53,11 +55,23 @@ class Harness:
                 self.slots[self.slot(chunk, position)] = token
         histories = [[self.slots[self.slot(c, position)] for position in range(c.end)] for c in step.chunks]
         tokens = [[Token(next_token(h))] * c.samples for c, h in zip(step.chunks, histories, strict=True)]
-        for update in scheduler.commit(step, StepResult(tokens, 0, PassTimes(0, 0, []))):
+        for chunk, history, new in zip(step.chunks, histories, tokens, strict=True):
+            self.speculate(chunk, history, new)
+        for update in scheduler.commit(step, StepResult(tokens, PassTimes(0, 0, []))):
             self.replies[update.request_id] += [token.id for token in update.tokens]
             self.last[update.request_id] = update
         self.check_blocks()
         return step
+
+    def speculate(self, chunk, history, new):
+        """Some drafts are accepted, and wrong ones fill the rest of the chunk's room."""
+        accepted = self.random.randint(0, chunk.room)
+        for index in range(chunk.room):
+            slot = self.slot(chunk, chunk.end + index)
+            assert self.scheduler.pool.holders[slot[0]] == 1
+            self.slots[slot] = new[-1].id if index < accepted else "rejected"
+            if index < accepted:
+                new.append(Token(next_token(history + [token.id for token in new])))
 
     def slot(self, chunk, position):
         return chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
@@ -82,11 +96,11 @@ class Harness:
 
 
 @settings(max_examples=300)
-@given(st.data(), st.integers(1, 12), st.integers(1, 70), st.integers(1, 8))
+@given(st.data(), st.integers(1, 12), st.integers(1, 70), st.integers(1, 8), st.sampled_from([0, 3, 63]))
 def test_any_workload_conserves_blocks_keeps_budgets_and_gets_its_own_replies(
-    data, blocks, step_tokens, max_sequences
+    data, blocks, step_tokens, max_sequences, lookahead
 ):
-    harness = Harness(blocks, step_tokens, max_sequences)
+    harness = Harness(blocks, step_tokens, max_sequences, lookahead)
     context = blocks * BLOCK_TOKENS
     requests, aborted = [], set()
     for index in range(data.draw(st.integers(1, 12))):

@@ -43,7 +43,7 @@ def streaming(count):
 
     def adjust(plan):
         chosen = {plan.tiles[-1], *plan.tiles[:: len(plan.tiles) // count][: count - 1]}
-        tiles = tuple(replace(tile, streamed=tile in chosen) for tile in plan.tiles)
+        tiles = tuple(replace(tile, resident_planes=int(tile not in chosen)) for tile in plan.tiles)
         resident = plan.memory.resident_bytes + plan.streamed_bytes - sum(tile.nbytes for tile in chosen)
         return replace(
             plan,

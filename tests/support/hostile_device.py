@@ -36,6 +36,13 @@ class QueueMark:
         while not self.reached:
             self.queue.run_one()
 
+    def query(self):
+        """Asking lets a little time pass."""
+        for _ in range(3):
+            if not self.reached:
+                self.queue.run_one()
+        return self.reached
+
     def elapsed_time(self, later):
         return 0.0
 
@@ -85,6 +92,9 @@ class HostileDevice(CpuDevice):
     def unpin(self, memory):
         del self.pinned[memory.data_ptr()]
 
+    def beside(self):
+        return HostileDevice(self._slow, captures=self.captures)
+
     def mark(self):
         return self._compute.mark()
 
@@ -109,3 +119,7 @@ class HostileDevice(CpuDevice):
     def upload(self, values, out=None):
         self._compute.mark().synchronize()
         return super().upload(values, out)
+
+    def download(self, *tensors):
+        self._compute.mark().synchronize()
+        return super().download(*tensors)

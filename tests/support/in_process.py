@@ -29,10 +29,10 @@ class Paced:
         self.engine, self.before_step = engine, lambda: None
         step = engine.step
 
-        def paced_step(most_tokens, meanwhile):
+        def paced_step(most_tokens, meanwhile, most_s):
             meanwhile()
             self.before_step()
-            return step(most_tokens)
+            return step(most_tokens, most_s=most_s)
 
         engine.step = paced_step
         self.replica = Replica(lambda: engine, settings)

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and ways to run them through the engine and through transformers."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ import torch
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from engine.core.errors import PlanError
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
 from engine.device.discovery import describe, find_device, open_device
@@ -44,16 +46,41 @@ def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=
     return folder
 
 
-def load(folder, *, on=None, tile_bytes=16384, ring_slots=3, adjust=lambda plan: plan, **settings):
-    """An engine on the device `on`, or on this machine's own. `adjust` may rewrite the plan."""
-    settings = EngineSettings(model=str(folder), **({"kv_tokens": 512} | settings))
-    spec = read_spec(settings.model)
+def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, **settings):
+    """It neither packs nor speculates unless told to."""
+    plain = {"kv_tokens": 512} | (
+        {} if "speculation" in settings else {"packing": "off", "speculation": "off"}
+    )
+    settings = EngineSettings(model=str(folder), **(plain | settings))
+    spec, draft = read_spec(settings.model), settings.draft_model and read_spec(settings.draft_model)
     hardware = describe(on.where if on else WHERE)
     if on:
         hardware = replace(hardware, fused=on.captures)
-    plan = adjust(make_plan(spec, hardware, settings, tile_bytes=tile_bytes, ring_slots=ring_slots))
-    device = on or open_device(WHERE, hardware)
-    return Engine(plan, Runner(plan, device, Checkpoint(settings.model, spec), partial(tqdm, disable=True)))
+    return make_plan(spec, hardware, settings, draft, tile_bytes=tile_bytes, ring_slots=ring_slots)
+
+
+def load(folder, *, on=None, adjust=lambda plan: plan, **settings):
+    """An engine on the device `on`, or on this machine's own. `adjust` may rewrite the plan."""
+    plan = adjust(plan_of(folder, on=on, **settings))
+    device = on or open_device(WHERE, plan.hardware)
+    draft = Checkpoint(plan.draft.spec.name, plan.draft.spec) if "draft_model" in settings else None
+    return Engine(
+        plan, Runner(plan, device, Checkpoint(str(folder), plan.spec), partial(tqdm, disable=True), draft)
+    )
+
+
+def vram_for_draft_bits(folder, bits, **settings):
+    """A budget that holds so many bits of every packed weight, and little more."""
+
+    def is_enough(vram):
+        try:
+            tiles = plan_of(folder, vram=vram, **settings).draft.tiles
+        except PlanError:
+            return False
+        return min(tile.bits for tile in tiles) >= bits
+
+    budgets = range(1024, 2**31, 256)
+    return budgets[bisect_left(budgets, True, key=is_enough)]
 
 
 def prompt(length, seed=0):

@@ -39,7 +39,7 @@ def _load_strips(planes, row, group, groups, WORDS: tl.constexpr):
         words = planes[plane].to(tl.pointer_type(tl.uint32))
         for strip in tl.static_range(_width(plane)):
             at = (run * _width(plane) + strip) * (_BAND * WORDS) + within
-            strips = strips + (tl.load(words + at),)  # noqa: RUF005 (Triton has no starred tuples)
+            strips += (tl.load(words + at),)  # type: ignore[assignment]
     return strips
 
 

@@ -1,4 +1,4 @@
-"""How long a replica's passes take: its plan's prediction, corrected by what it measures."""
+"""How long passes take: the plan's prediction, corrected by what is measured."""
 
 from bisect import bisect_left
 from collections import deque
@@ -47,7 +47,7 @@ class CostMeter:
     """Passes fall into bands of size, each twice the last. A band's median pass pins the curve."""
 
     def __init__(self, plan: Plan) -> None:
-        sizes = (*(2**n for n in range((plan.step_tokens - 1).bit_length())), plan.step_tokens)
+        sizes = (*(2**n for n in range((plan.pass_tokens - 1).bit_length())), plan.pass_tokens)
         self._predicted = PassCosts(sizes, tuple(pass_time_s(plan, 0, 0, size) for size in sizes))
         self.costs = self._predicted
         self._passes = 0

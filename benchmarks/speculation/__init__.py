@@ -1,0 +1,1 @@
+"""Speculation: its acceptance on real weights, and its speed on a GPU."""

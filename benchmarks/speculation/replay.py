@@ -1,0 +1,50 @@
+"""Makes synthetic weights accept drafts as real ones did. For benchmarks only: it changes the replies."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.core.events import PassTimes, Token
+from engine.core.plan import Plan
+from engine.core.step import Step, StepResult
+from engine.runner.drafter import Drafter
+from engine.runner.speculator import Sampled, Speculator
+
+RECORD = Path(__file__).with_name("agreement.json")
+
+
+def recorded(bits: int, temperature: float = 0) -> str:
+    """The marks of all recorded replies, end to end. `benchmarks.speculation.acceptance` made them."""
+    rows = json.loads(RECORD.read_text())
+    return next("".join(r["replies"]) for r in rows if (r["bits"], r["temperature"]) == (bits, temperature))
+
+
+class Replayed(Speculator):
+    """Drafts and verifies as ever. Then each sample is made to equal its guess or not, as the record says."""
+
+    def __init__(self, plan: Plan, drafter: Drafter | None, marks: str) -> None:
+        super().__init__(plan, drafter)
+        self._marks = marks
+
+    def settle(self, step: Step, sampled: Sequence[Sampled], times: PassTimes) -> StepResult:
+        rows, first = list(sampled), 0
+        for chunk in step.chunks:
+            guess = self.guesses.get(chunk.request.id)
+            count = 1 + (guess.verified if guess else 0)
+            for index, token in enumerate(guess.tokens[:count] if guess else ()):
+                # A request's seed says where in the record it starts.
+                mark = self._marks[(chunk.request.seed + len(chunk.output) + index) % len(self._marks)]
+                rows[first + index] = [Token(token if mark == "." else token ^ 1)]
+            first += count
+        return super().settle(step, rows, times)
+
+
+def tokens_per_pass(marks: str, depth: int, second_choices: bool = False) -> float:
+    """For chains of this depth. With `second_choices`, each token has its runner-up beside it as a leaf."""
+    position = passes = 0
+    while position < len(marks):
+        run = marks[position : position + depth]
+        accepted = len(run) - len(run.lstrip("."))
+        position += accepted + 1 + (second_choices and run[accepted : accepted + 1] == "2")
+        passes += 1
+    return position / passes

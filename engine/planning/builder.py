@@ -1,0 +1,191 @@
+"""Everything that follows from a placement, a KV size and a source of drafts, whether it fits or not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from engine.core.hardware import Hardware
+from engine.core.plan import (
+    BLOCK_TOKENS,
+    Buffer,
+    DraftSource,
+    Manifest,
+    MemoryMap,
+    Plan,
+    Speculation,
+    Tile,
+    blocks_for,
+)
+from engine.core.planes import fuses
+from engine.core.settings import EngineSettings
+from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
+from engine.core.spec import ModelSpec
+from engine.planning import footprint
+from engine.planning.cost import matrix_time_s, pass_time_s, unpack_time_s
+from engine.planning.placement import cut_tiles, lay_out_host, top_planes
+from engine.planning.shapes import MOST_PADDED_DECODES, decode_shapes, padded_shapes
+
+MAX_SEQUENCES = 128
+# A link this slow hides the launch of a layer's kernels, so graphs would only take VRAM.
+_LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
+_STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+# A prefill chunk may stretch a pass to this even when it does not ride free.
+_TOLERABLE_PASS_S = 0.1
+_EFFICIENT_STEP_TOKENS = 256
+_UNPACKING_SHARE = 0.1
+# Each verified token takes a row of logits. Where launches show, a pass must also fit a graph.
+_VERIFIED_ROWS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Builder:
+    spec: ModelSpec
+    hardware: Hardware
+    settings: EngineSettings
+    dtype: DType
+    budget_bytes: int | None
+    tile_bytes: int
+    ring_slots: int
+    source: DraftSource | None
+    draft_spec: ModelSpec | None
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.spec.kv_values_per_token * ITEM_BYTES[self.dtype]
+
+    @property
+    def context(self) -> int:
+        return self.settings.max_model_len or self.spec.exact_context
+
+    def kv_blocks(self, default_tokens: int) -> int:
+        useful_tokens = min(default_tokens, MAX_SEQUENCES * self.context)
+        return blocks_for(self.settings.kv_tokens or max(useful_tokens, self.settings.max_model_len or 2))
+
+    def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
+        """The plan does not speculate if its source is planes and too few of them are resident."""
+        kv_tokens = kv_blocks * BLOCK_TOKENS
+        link_s = sum(tile.streamed_bytes for tile in tiles) / self.hardware.link_bytes_per_s
+        hidden = link_s >= len(self.spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
+        step_tokens = self._step_tokens(tiles, link_s, kv_tokens)
+        sequences = self._logit_rows(min(MAX_SEQUENCES, kv_blocks, step_tokens))
+        verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
+        verified = self._logit_rows(verified) if self.source else 0
+        sizes = _Sizes(
+            kv_blocks, min(self.context, kv_tokens), step_tokens, sequences, verified, graphs=not hidden
+        )
+        plan = self._one_model(self.spec, tiles, sizes)
+
+        if self.source == "ngram":
+            return replace(plan, speculation=Speculation("ngram", self.settings.draft_tokens))
+        if self.source == "draft" and self.draft_spec is not None:
+            tiles = cut_tiles(self.draft_spec, ITEM_BYTES[self.dtype], self.tile_bytes)
+            draft = self._one_model(self.draft_spec, tiles, replace(sizes, verified=0, graphs=True))
+            return self._with_draft(plan, "draft", draft, link_s)
+        if self.source == "planes" and (tops := top_planes(tiles)):
+            return self._with_draft(plan, "planes", self._planes_draft(plan, tops), link_s)
+        return plan
+
+    def _one_model(self, spec: ModelSpec, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Plan:
+        hardware, dtype = self.hardware, self.dtype
+        # Verified tokens have room of their own, so that prompts never crowd them out.
+        tokens, rows = sizes.step_tokens + sizes.verified, max(sizes.sequences, sizes.verified)
+        buffers = footprint.step_buffers(spec, dtype, tokens, rows, sizes.context)
+        buffers["unpacked"] = footprint.unpacking_buffer(tiles, dtype)
+        shapes = padded_shapes(spec, hardware, dtype, tiles, sizes.step_tokens, rows)
+        graphs = hardware.fused and sizes.graphs
+        slot_bytes = round_up(max(tile.streamed_bytes for tile in tiles), DEVICE_ALIGNMENT_BYTES)
+        kv_values = sizes.kv_blocks * BLOCK_TOKENS * spec.kv_values_per_token
+        memory = _with_buffers(
+            buffers,
+            resident_bytes=footprint.resident_bytes(spec, dtype, tiles),
+            ring_bytes=self.ring_slots * slot_bytes,
+            kv_bytes=Buffer((kv_values,), dtype).nbytes,
+            scratch_bytes=footprint.scratch_bytes(spec, hardware, dtype, tiles, tokens, sizes.context),
+            runtime_bytes=footprint.runtime_bytes(hardware, tiles, graphs * len(shapes)),
+        )
+        return Plan(
+            spec=spec,
+            hardware=hardware,
+            dtype=dtype,
+            budget_bytes=self.budget_bytes or memory.total_bytes,
+            memory=memory,
+            tiles=tiles,
+            manifest=lay_out_host(spec, ITEM_BYTES[dtype], tiles),
+            buffers=buffers,
+            ring_slots=self.ring_slots if slot_bytes else 0,
+            kv_blocks=sizes.kv_blocks,
+            max_model_len=sizes.context,
+            step_tokens=sizes.step_tokens,
+            max_sequences=sizes.sequences,
+            shapes=shapes,
+            graphs=graphs,
+        )
+
+    def _planes_draft(self, plan: Plan, tiles: tuple[Tile, ...]) -> Plan:
+        """It shares the weights and KV. Its buffers are its own, so that it can run during an exact pass."""
+        hardware, dtype = self.hardware, self.dtype
+        rows = max(min(plan.max_sequences, MOST_PADDED_DECODES, plan.logit_rows // 2), 1)
+        buffers = footprint.step_buffers(plan.spec, dtype, rows, rows, plan.max_model_len)
+        unfused = [t for t in tiles if not (hardware.fused and fuses(rows, t.columns, ITEM_BYTES[dtype]))]
+        buffers["unpacked"] = footprint.unpacking_buffer(unfused, dtype)
+        return replace(
+            plan,
+            memory=_with_buffers(buffers),
+            tiles=tiles,
+            manifest=Manifest({}, (range(0),)),
+            buffers=buffers,
+            ring_slots=0,
+            step_tokens=rows,
+            max_sequences=rows,
+            shapes=decode_shapes(hardware, rows),
+            graphs=hardware.fused,
+        )
+
+    def _with_draft(self, plan: Plan, source: DraftSource, draft: Plan, link_s: float) -> Plan:
+        memory = replace(
+            plan.memory,
+            draft_bytes=draft.memory.arena_bytes,
+            runtime_bytes=plan.memory.runtime_bytes + footprint.draft_runtime_bytes(draft),
+        )
+        # The link must leave the device idle for long enough to be worth the extra step that this takes.
+        overlaps = self.hardware.overlap and link_s > 4 * pass_time_s(draft)
+        return replace(
+            plan,
+            memory=memory,
+            budget_bytes=self.budget_bytes or memory.total_bytes,
+            speculation=Speculation(source, self.settings.draft_tokens, draft, overlaps),
+        )
+
+    def _logit_rows(self, wanted: int) -> int:
+        """Within a 32nd of the budget, and a power of two so that any batch has room for its padding."""
+        if self.budget_bytes is not None:
+            wanted = min(wanted, max(self.budget_bytes // 32 // (4 * self.spec.vocabulary), 1))
+        return 1 << (wanted.bit_length() - 1)
+
+    def _step_tokens(self, tiles: tuple[Tile, ...], link_s: float, kv_tokens: int) -> int:
+        """As many tokens as compute while the link is busy anyway, within a 32nd of the budget."""
+        hardware, dtype = self.hardware, self.dtype
+        token_s = matrix_time_s(hardware, dtype, sum(t.weights for t in tiles if t.layer is not None), 1)
+        unpack_s = sum(unpack_time_s(hardware, dtype, tile) for tile in tiles)
+        pass_s = max(link_s, _TOLERABLE_PASS_S, unpack_s / _UNPACKING_SHARE)
+        # Rounding down to a power of two would waste up to half of each pass, so round to the nearest.
+        most = max(1.4 * pass_s / token_s, _EFFICIENT_STEP_TOKENS)
+        if self.budget_bytes is not None:
+            token_bytes = sum(b.nbytes for b in footprint.step_buffers(self.spec, dtype, 64, 0, 0).values())
+            most = min(most, 64 * self.budget_bytes / 32 / token_bytes)
+        return min(max((n for n in _STEP_TOKENS if n <= most), default=_STEP_TOKENS[0]), kv_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class _Sizes:
+    kv_blocks: int
+    context: int
+    step_tokens: int
+    sequences: int
+    verified: int
+    """The most rows of a pass that verifies drafts."""
+    graphs: bool
+
+
+def _with_buffers(buffers: Mapping[str, Buffer], **other_bytes: int) -> MemoryMap:
+    activation_bytes = sum(buffer.nbytes for name, buffer in buffers.items() if name != "logits")
+    return MemoryMap(activation_bytes=activation_bytes, logit_bytes=buffers["logits"].nbytes, **other_bytes)

@@ -1,0 +1,62 @@
+"""What to tell a user about their settings: refusals before planning, and notes on the plan."""
+
+from engine.core.errors import PlanError
+from engine.core.hardware import Hardware
+from engine.core.plan import Plan
+from engine.core.planes import packed_bits
+from engine.core.settings import EngineSettings
+from engine.core.sizes import DType, format_size
+from engine.core.spec import ModelSpec
+
+# Models that share a tokenizer still pad their vocabularies differently.
+_VOCABULARY_PADDING = 0.02
+
+
+def check_settings(
+    spec: ModelSpec, hardware: Hardware, settings: EngineSettings, dtype: DType, draft: ModelSpec | None
+) -> None:
+    if settings.vram and hardware.vram_bytes is not None and settings.vram > hardware.vram_bytes:
+        raise PlanError(
+            f"--vram is {format_size(settings.vram)}, but {hardware.name} has "
+            f"{format_size(hardware.vram_bytes)} free. Lower --vram or leave it out."
+        )
+    if (settings.resident_layers or 0) > len(spec.layers):
+        raise PlanError(
+            f"--resident-layers is {settings.resident_layers}, but {spec.name} has {len(spec.layers)} layers."
+        )
+    context = settings.max_model_len or 0
+    if context > spec.longest_context:
+        raise PlanError(
+            f"--max-model-len is {context}, but {spec.name} reaches {spec.longest_context} tokens."
+        )
+    if settings.kv_tokens and context > settings.kv_tokens:
+        raise PlanError(
+            f"--max-model-len {context} does not fit in --kv-tokens {settings.kv_tokens}. "
+            "Raise --kv-tokens or lower --max-model-len."
+        )
+    if settings.source == "planes" and not any(packed_bits(spec, each, dtype) for each in spec.matrices):
+        raise PlanError(
+            f"--speculation planes needs packed weights, and those of {spec.name} in {dtype} do not pack. "
+            "Only bfloat16 and float16 values can."
+        )
+    if draft is not None and abs(draft.vocabulary / spec.vocabulary - 1) > _VOCABULARY_PADDING:
+        raise PlanError(
+            f"--draft-model must share the tokenizer of {spec.name}, which has {spec.vocabulary} tokens, "
+            f"but {draft.name} has {draft.vocabulary}."
+        )
+
+
+def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
+    spec, notes = plan.spec, []
+    if spec.dtype is None:
+        notes.append(f"config.json names no dtype; running in {plan.dtype}, which --dtype changes.")
+    elif plan.dtype not in (spec.dtype, "float32"):
+        notes.append(f"Lossy: the checkpoint's {spec.dtype} weights are rounded to {plan.dtype}.")
+    if plan.max_model_len > spec.exact_context:
+        notes.append(
+            f"LongRoPE's long factors apply to every request; transformers uses the short ones up to "
+            f"{spec.exact_context} tokens. Leave out --max-model-len to match it."
+        )
+    if settings.draft_tokens and settings.draft_tokens >= plan.logit_rows:
+        notes.append(f"This budget has logits for a --draft-tokens of only {plan.logit_rows - 1}.")
+    return tuple(notes)
