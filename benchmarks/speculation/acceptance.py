@@ -86,7 +86,7 @@ def record(model: str, bits: int, temperature: float) -> dict[str, Any]:
         model=model, device="cpu", dtype="float32", kv_tokens=4608, speculation="planes", draft_tokens=DEPTH
     )
     plan = plan_here(settings)
-    assert plan.speculation and plan.draft and plan.logit_rows >= len(PROMPTS) * (DEPTH + 1)
+    assert plan.speculation and plan.draft and plan.speculation.rows >= len(PROMPTS) * (DEPTH + 1)
     tiles = tuple(replace(tile, widths=widths_of(bits)) for tile in plan.draft.tiles)
     # A plan that overlaps drafts one token more than it verifies, so every position gets a mark.
     speculation = replace(plan.speculation, draft=replace(plan.draft, tiles=tiles), overlaps=True)

@@ -14,5 +14,6 @@ PROMPTS = (
     "Prove that the sum of the first n odd numbers is n squared, first by induction and then with a picture.",
     "Ana is older than Ben, Cho is younger than Dee, and Ben is older than Dee. Order them by age, and "
     "justify every step.",
-    "Should a small bakery lease or buy a $12,000 oven that lasts eight years? Weigh the costs and the risks.",
+    "Should a small bakery lease or buy a $12,000 oven that lasts eight years? Weigh the costs and the "
+    "risks.",
 )

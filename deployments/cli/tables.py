@@ -16,7 +16,6 @@ _MEMORY_ROWS = {
     "ring_bytes": "Streaming ring",
     "kv_bytes": "KV cache",
     "activation_bytes": "Activations",
-    "logit_bytes": "Logits",
     "draft_bytes": "Drafting",
     "scratch_bytes": "Scratch",
     "runtime_bytes": "CUDA runtime",

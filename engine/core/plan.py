@@ -89,6 +89,10 @@ class Buffer:
         return round_up(prod(self.shape) * ITEM_BYTES[self.dtype], DEVICE_ALIGNMENT_BYTES)
 
 
+SHARING_BUFFERS = ("gate_up", "logits")
+"""The two largest buffers lie in the same bytes, since logits come only after the last MLP."""
+
+
 def index_buffers(rows: int, columns: int) -> tuple[Buffer, Buffer]:
     """A packed matrix's row index and escapes, which are always resident."""
     return Buffer((rows + 1,), "int32"), Buffer((escape_capacity(rows, columns),), "int32")
@@ -131,7 +135,7 @@ class MemoryMap:
     ring_bytes: int = 0
     kv_bytes: int = 0
     activation_bytes: int = 0
-    logit_bytes: int = 0
+    """With the logits."""
     draft_bytes: int = 0
     """The draft's buffers, with a draft model's weights and KV."""
     scratch_bytes: int = 0
@@ -153,6 +157,8 @@ class Speculation:
     source: DraftSource
     depth: int | None
     """How many tokens to draft for each pass. None adapts."""
+    rows: int
+    """The most chunks in a pass that verifies drafts. Each drafted token is one."""
     draft: "Plan | None" = None
     """How the draft runs, unless it is n-grams. Top planes use the weights and KV of the plan above them."""
     overlaps: bool = False
@@ -209,7 +215,7 @@ class Plan:
 
     @property
     def logit_rows(self) -> int:
-        """The most chunks in one pass. Each drafted token is one."""
+        """The most chunks in one pass, with drafts."""
         return self.buffers["logits"].shape[0]
 
     @property

@@ -19,8 +19,7 @@ _WORD_BITS, _MOST_GROUP_COLUMNS = 32, 512
 _MOST_COLUMNS = 2**16  # an escape names its column in 16 bits
 _WEIGHTS_PER_ESCAPE, _LEAST_ESCAPES = 1024, 64
 
-FUSED_TOKENS, FUSED_BLOCK_TOKENS = 64, 16
-"""The fused product takes up to so many tokens, and decodes the weights once for each block of them."""
+FUSED_TOKENS = 64
 _LEAST_FUSED_GROUP_COLUMNS = 256
 
 

@@ -1,6 +1,5 @@
 """Everything that follows from a placement, a KV size and a source of drafts, whether it fits or not."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from engine.core.hardware import Hardware
@@ -74,14 +73,17 @@ class Builder:
         )
         plan = self._one_model(self.spec, tiles, sizes)
 
+        if self.source is None:
+            return plan
+        speculation = Speculation(self.source, self.settings.draft_tokens, verified)
         if self.source == "ngram":
-            return replace(plan, speculation=Speculation("ngram", self.settings.draft_tokens))
-        if self.source == "draft" and self.draft_spec is not None:
+            return replace(plan, speculation=speculation)
+        if self.draft_spec is not None:
             tiles = cut_tiles(self.draft_spec, ITEM_BYTES[self.dtype], self.tile_bytes)
             draft = self._one_model(self.draft_spec, tiles, replace(sizes, verified=0, graphs=True))
-            return self._with_draft(plan, "draft", draft, link_s)
-        if self.source == "planes" and (tops := top_planes(tiles)):
-            return self._with_draft(plan, "planes", self._planes_draft(plan, tops), link_s)
+            return self._with_draft(plan, speculation, draft, link_s)
+        if tops := top_planes(tiles):
+            return self._with_draft(plan, speculation, self._planes_draft(plan, tops, verified), link_s)
         return plan
 
     def _one_model(self, spec: ModelSpec, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Plan:
@@ -94,8 +96,8 @@ class Builder:
         graphs = hardware.fused and sizes.graphs
         slot_bytes = round_up(max(tile.streamed_bytes for tile in tiles), DEVICE_ALIGNMENT_BYTES)
         kv_values = sizes.kv_blocks * BLOCK_TOKENS * spec.kv_values_per_token
-        memory = _with_buffers(
-            buffers,
+        memory = MemoryMap(
+            activation_bytes=footprint.activation_bytes(buffers),
             resident_bytes=footprint.resident_bytes(spec, dtype, tiles),
             ring_bytes=self.ring_slots * slot_bytes,
             kv_bytes=Buffer((kv_values,), dtype).nbytes,
@@ -120,16 +122,16 @@ class Builder:
             graphs=graphs,
         )
 
-    def _planes_draft(self, plan: Plan, tiles: tuple[Tile, ...]) -> Plan:
+    def _planes_draft(self, plan: Plan, tiles: tuple[Tile, ...], verified: int) -> Plan:
         """It shares the weights and KV. Its buffers are its own, so that it can run during an exact pass."""
         hardware, dtype = self.hardware, self.dtype
-        rows = max(min(plan.max_sequences, MOST_PADDED_DECODES, plan.logit_rows // 2), 1)
+        rows = max(min(plan.max_sequences, MOST_PADDED_DECODES, verified // 2), 1)
         buffers = footprint.step_buffers(plan.spec, dtype, rows, rows, plan.max_model_len)
         unfused = [t for t in tiles if not (hardware.fused and fuses(rows, t.columns, ITEM_BYTES[dtype]))]
         buffers["unpacked"] = footprint.unpacking_buffer(unfused, dtype)
         return replace(
             plan,
-            memory=_with_buffers(buffers),
+            memory=MemoryMap(activation_bytes=footprint.activation_bytes(buffers)),
             tiles=tiles,
             manifest=Manifest({}, (range(0),)),
             buffers=buffers,
@@ -140,7 +142,7 @@ class Builder:
             graphs=hardware.fused,
         )
 
-    def _with_draft(self, plan: Plan, source: DraftSource, draft: Plan, link_s: float) -> Plan:
+    def _with_draft(self, plan: Plan, speculation: Speculation, draft: Plan, link_s: float) -> Plan:
         memory = replace(
             plan.memory,
             draft_bytes=draft.memory.arena_bytes,
@@ -152,7 +154,7 @@ class Builder:
             plan,
             memory=memory,
             budget_bytes=self.budget_bytes or memory.total_bytes,
-            speculation=Speculation(source, self.settings.draft_tokens, draft, overlaps),
+            speculation=replace(speculation, draft=draft, overlaps=overlaps),
         )
 
     def _logit_rows(self, wanted: int) -> int:
@@ -184,8 +186,3 @@ class _Sizes:
     verified: int
     """The most rows of a pass that verifies drafts."""
     graphs: bool
-
-
-def _with_buffers(buffers: Mapping[str, Buffer], **other_bytes: int) -> MemoryMap:
-    activation_bytes = sum(buffer.nbytes for name, buffer in buffers.items() if name != "logits")
-    return MemoryMap(activation_bytes=activation_bytes, logit_bytes=buffers["logits"].nbytes, **other_bytes)

@@ -46,7 +46,7 @@ def check_settings(
         )
 
 
-def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
+def notes_on(plan: Plan) -> tuple[str, ...]:
     spec, notes = plan.spec, []
     if spec.dtype is None:
         notes.append(f"config.json names no dtype; running in {plan.dtype}, which --dtype changes.")
@@ -57,6 +57,6 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
             f"LongRoPE's long factors apply to every request; transformers uses the short ones up to "
             f"{spec.exact_context} tokens. Leave out --max-model-len to match it."
         )
-    if settings.draft_tokens and settings.draft_tokens >= plan.logit_rows:
-        notes.append(f"This budget has logits for a --draft-tokens of only {plan.logit_rows - 1}.")
+    if (speculation := plan.speculation) and (speculation.depth or 0) >= speculation.rows:
+        notes.append(f"This budget has logits for a --draft-tokens of only {speculation.rows - 1}.")
     return tuple(notes)

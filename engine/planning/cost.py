@@ -4,15 +4,16 @@ from collections import deque
 
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan, Tile
-from engine.core.planes import FUSED_BLOCK_TOKENS, fuses
+from engine.core.planes import FUSED_TOKENS, fuses
 from engine.core.sizes import ITEM_BYTES, DType
 
 # The share of the peak matrix rate assumed for a whole prefill pass. docs/performance.md has its error.
 _MATRIX_EFFICIENCY = 0.6
 # Float32 products do not run on tensor cores.
 _FLOAT32_SLOWDOWN = 4
-# How fast the fused product reads planes, as a share of how fast raw weights are read.
-_PLANES_EFFICIENCY = 0.7
+# How fast the fused product reads planes, as a share of how fast raw weights are read. Its largest
+# batch takes twice as long.
+_PLANES_EFFICIENCY = 0.66
 # What the temporaries of torch's ops add to the memory traffic of unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
 
@@ -46,8 +47,8 @@ def compute_bound_tokens(plan: Plan) -> float:
 def _product_time_s(hardware: Hardware, dtype: DType, tile: Tile, tokens: int) -> float:
     arithmetic_s = matrix_time_s(hardware, dtype, tile.weights, tokens)
     if tile.packed and hardware.fused and fuses(tokens, tile.columns, ITEM_BYTES[dtype]):
-        blocks = -(-tokens // FUSED_BLOCK_TOKENS)
-        return max(blocks * read_time_s(hardware, tile.nbytes) / _PLANES_EFFICIENCY, arithmetic_s)
+        read_s = read_time_s(hardware, tile.nbytes) / _PLANES_EFFICIENCY
+        return max(read_s * (1 + tokens / FUSED_TOKENS), arithmetic_s)
     read_s = read_time_s(hardware, tile.weights * ITEM_BYTES[dtype])
     return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
 

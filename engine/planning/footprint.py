@@ -1,9 +1,17 @@
 """The device memory that weights and a pass take."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from engine.core.hardware import Hardware
-from engine.core.plan import SAMPLING_SLICE_ROWS, Buffer, Plan, Tile, index_buffers, input_sizes
+from engine.core.plan import (
+    SAMPLING_SLICE_ROWS,
+    SHARING_BUFFERS,
+    Buffer,
+    Plan,
+    Tile,
+    index_buffers,
+    input_sizes,
+)
 from engine.core.planes import slice_weights
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
@@ -49,6 +57,12 @@ def step_buffers(
         "last": Buffer((sequences, spec.hidden), dtype),
         "logits": Buffer((sequences, spec.vocabulary), "float32"),
     }
+
+
+def activation_bytes(buffers: Mapping[str, Buffer]) -> int:
+    return sum(each.nbytes for each in buffers.values()) - min(
+        buffers[name].nbytes for name in SHARING_BUFFERS
+    )
 
 
 def scratch_bytes(

@@ -53,7 +53,7 @@ def decode_outlook(plan: Plan, streams: int, context: int) -> Outlook:
         tokens = expected_tokens(acceptance, depth)
         return Outlook(streams * tokens / (pass_s + steps * step_s), depth, tokens)
 
-    most = min(plan.logit_rows // streams - 1, MOST_DRAFT_TOKENS)
+    most = min(max(speculation.rows // streams - 1, 0), MOST_DRAFT_TOKENS)
     if speculation.depth is not None:
         return at(min(speculation.depth, most)) if most else plain
     return max([plain, *map(at, range(1, most + 1))], key=lambda each: each.tokens_per_s)

@@ -43,7 +43,7 @@ def make_plan(
     plan = _best(builder)
     if not _serves(builder, plan):
         raise _refusal(builder, plan)
-    return replace(plan, notes=notes_on(plan, settings))
+    return replace(plan, notes=notes_on(plan))
 
 
 def _best(builder: Builder) -> Plan:

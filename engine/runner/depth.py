@@ -1,8 +1,8 @@
 """How many tokens to draft and verify, from measured acceptance and measured times."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from math import inf, log
+from itertools import accumulate, product
+from math import inf, log, prod
 
 from engine.core.plan import MOST_DRAFT_TOKENS, Plan
 from engine.core.step import Step
@@ -12,6 +12,8 @@ from engine.runner.guess import Guess
 
 # A pass that takes up to this much longer than it would without drafts never counts as missing a target.
 _FREE_STRETCH = 1.1
+# What a pass loses by sharing the device with draft steps.
+_OVERLAP_STRETCH = 0.05
 _LEAST_CHANCE = 0.02
 
 
@@ -20,50 +22,61 @@ class Depths:
         assert plan.speculation is not None
         self.passes = CostMeter(plan)
         self.draft_steps = CostMeter(plan.draft or plan)
-        self._rows = plan.logit_rows
+        self.overlaps = False
+        """Whether to draft during this step's pass. A guess must then reach a token beyond what the pass
+        verifies, or both would write one slot of KV."""
+        self._may_overlap = plan.speculation.overlaps
+        self._rows = plan.speculation.rows
         self._fixed = plan.speculation.depth
-        # To draft during a pass, a guess must reach beyond it. Else both would write one slot of KV.
-        self._held_back = int(plan.speculation.overlaps)
 
     def steps(self, step: Step, guesses: Sequence[Guess]) -> int:
-        """How many draft steps to run before this step's pass."""
+        """How many draft steps to run before this step's pass. Also decides `overlaps`."""
         most = min(-(-self._spare_rows(step) // len(guesses)), self._fixed or MOST_DRAFT_TOKENS)
-        needed = max(min(most, each.chunk.room) + self._held_back - len(each.tokens) for each in guesses)
-        if most == 0 or needed <= 0:
-            return 0
+        needed = max(min(most, each.chunk.room) - len(each.tokens) for each in guesses)
         if self._fixed:
-            return needed
+            self.overlaps = self._may_overlap
+            return max(needed + self.overlaps, 0)
         step_s = self.draft_steps.costs.time_s(len(guesses))
+        pass_s = self.passes.costs.time_s(step.token_count)
 
-        def worth(count: int) -> float:
-            depths = [min(self._verifiable(each, count), most) for each in guesses]
-            gain = sum(
-                expected_tokens(each.acceptance, n) - 1 for each, n in zip(guesses, depths, strict=True)
-            )
-            return self._worth(step, gain, sum(depths), 0, count * step_s)
+        def worth(count: int, overlaps: bool) -> float:
+            runs = [
+                (each.acceptance, min(self._verifiable(each, count - overlaps), most)) for each in guesses
+            ]
+            gain = sum(expected_tokens(acceptance, depth) - 1 for acceptance, depth in runs)
+            rows, drafting_s = sum(depth for _, depth in runs), count * step_s
+            if self._misses_target(step, rows, drafting_s, 0):
+                return -inf
+            if overlaps:
+                # The next step is spared its drafting only if this pass accepts everything.
+                chance = prod(acceptance ** (depth + 1) for acceptance, depth in runs)
+                drafting_s += _OVERLAP_STRETCH * pass_s - chance * min(rows / len(runs) * step_s, pass_s / 2)
+            return self._worth(step, gain, rows, drafting_s)
 
-        return max(range(needed + 1), key=worth)
+        choices = product(range(max(needed, 0) + 2), (False, True) if self._may_overlap else (False,))
+        count, self.overlaps = max(choices, key=lambda choice: worth(*choice))
+        return count
 
     def choose_verified(self, step: Step, guesses: Sequence[Guess], drafted_s: float) -> None:
         """Give the pass's spare rows to the tokens likeliest to be accepted, as far as they pay for them."""
         spare_rows, rows = self._spare_rows(step), list[tuple[float, Guess]]()
         for guess in guesses:
             chance = 1.0
-            for _ in range(min(self._verifiable(guess, 0), spare_rows)):
+            for _ in range(min(self._verifiable(guess, -self.overlaps), spare_rows)):
                 chance *= guess.acceptance
                 if chance < _LEAST_CHANCE and not self._fixed:
                     break
                 rows.append((chance, guess))
-        if not rows:
-            return
         rows = sorted(rows, key=lambda row: -row[0])[:spare_rows]
         count = len(rows)
-        if not self._fixed:
+        if rows and not self._fixed:
             # Passes are padded to a power of two, so only those sizes need be weighed.
-            sizes = {0, count, *(2**n - len(step.chunks) for n in range(self._rows.bit_length()))}
+            sizes = {count, *(2**n - len(step.chunks) for n in range(self._rows.bit_length()))}
+            counts = [
+                n for n in sorted(sizes) if 0 < n <= count and not self._misses_target(step, n, 0, drafted_s)
+            ]
             gains = [0, *accumulate(chance for chance, _ in rows)]
-            counts = sorted(n for n in sizes if 0 <= n <= count)
-            count = max(counts, key=lambda n: self._worth(step, gains[n], n, drafted_s, 0))
+            count = max([0, *counts], key=lambda n: self._worth(step, gains[n], n, drafted_s))
         for _, guess in rows[:count]:
             guess.verified += 1
 
@@ -71,13 +84,16 @@ class Depths:
         return self._rows - len(step.chunks)
 
     def _verifiable(self, guess: Guess, more_tokens: int) -> int:
-        tokens = len(guess.tokens) - 1 if guess.closed else len(guess.tokens) + more_tokens - self._held_back
+        tokens = len(guess.tokens) + (-1 if guess.closed else more_tokens)
         return max(min(tokens, guess.chunk.room, self._fixed or MOST_DRAFT_TOKENS), 0)
 
-    def _worth(self, step: Step, gained_tokens: float, rows: int, spent_s: float, drafting_s: float) -> float:
+    def _worth(self, step: Step, gained_tokens: float, rows: int, drafting_s: float) -> float:
         """The sum of the logarithms of the sequences' speeds, so that delaying a prompt counts too."""
-        time_s, tokens, decodes = self.passes.costs.time_s, step.token_count, step.decodes
-        step_s = spent_s + drafting_s + time_s(tokens + rows)
-        if step.most_s is not None and step_s > max(step.most_s, spent_s + _FREE_STRETCH * time_s(tokens)):
-            return -inf
-        return decodes * log(decodes + gained_tokens) - len(step.chunks) * log(step_s)
+        step_s = drafting_s + self.passes.costs.time_s(step.token_count + rows)
+        return step.decodes * log(step.decodes + gained_tokens) - len(step.chunks) * log(step_s)
+
+    def _misses_target(self, step: Step, rows: int, drafting_s: float, spent_s: float) -> bool:
+        if step.most_s is None:
+            return False
+        time_s, tokens = self.passes.costs.time_s, step.token_count
+        return drafting_s + time_s(tokens + rows) > max(step.most_s - spent_s, _FREE_STRETCH * time_s(tokens))

@@ -5,12 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
-from engine.core.plan import BLOCK_TOKENS, Buffer, PassShape, Plan
+from engine.core.plan import BLOCK_TOKENS, SHARING_BUFFERS, Buffer, PassShape, Plan
 from engine.core.step import Chunk
 from engine.device.base import Device, Work
 from engine.models.decoder import Decoder
 from engine.runner.inputs import StepInputs
-from engine.weights.arena import DeviceArena
+from engine.weights.arena import DeviceArena, view_as
 from engine.weights.loader import load_weights
 from engine.weights.source import Progress, WeightSource
 from engine.weights.store import WeightStore
@@ -71,8 +71,10 @@ class Forward:
     def prepare_shapes(self) -> None:
         """Compile what each padded shape needs, and capture it if the plan has graphs."""
         plan, ring = self.plan, self.weights.ring
-        # Kernels choose their variant by a pass's size, which among decodes stops mattering at 16.
-        for shape in plan.shapes if plan.graphs else [each for each in plan.shapes if each.tokens in (2, 16)]:
+        # Kernels choose their variant by a pass's size, which among decodes stops mattering at 32.
+        for shape in (
+            plan.shapes if plan.graphs else [each for each in plan.shapes if each.tokens in (2, 16, 32)]
+        ):
             batch = self._inputs.batch(shape, max(shape.tokens - shape.decodes, 1))
             forward = partial(self._decoder.forward, batch)
             # First a pass of nothing but padding, since nothing may be compiled during a capture.
@@ -86,4 +88,8 @@ class Forward:
 
 
 def _take_buffers(plan: Plan, arena: DeviceArena) -> dict[str, Tensor]:
-    return {name: arena.take(buffer) for name, buffer in plan.buffers.items()}
+    shared = arena.take_bytes(max(plan.buffers[name].nbytes for name in SHARING_BUFFERS))
+    return {
+        name: view_as(shared, buffer) if name in SHARING_BUFFERS else arena.take(buffer)
+        for name, buffer in plan.buffers.items()
+    }

@@ -30,7 +30,7 @@ class Speculator:
         assert plan.speculation is not None
         self.guesses: dict[str, Guess] = {}
         self._plan, self._drafter, self._depths = plan, drafter, Depths(plan)
-        self._overlaps = plan.speculation.overlaps
+        self._rows = plan.speculation.rows
         self._priors = {0: expected_acceptance(plan.speculation)} | MATCH_PRIORS
         self._tallies: dict[int, Tally] = defaultdict(Tally)
         self._start_s = self._drafted_s = self._ahead_until_s = 0.0
@@ -58,7 +58,7 @@ class Speculator:
         chunks = [row for run in runs for row in run]
         if self._drafter is not None:
             self._drafter.follow(run[-1] for run in runs)
-        self._ahead = [guess for guess in guesses if self._overlaps and len(guess.tokens) > guess.verified]
+        self._ahead = [g for g in guesses if self._depths.overlaps and len(g.tokens) > g.verified]
         if self._ahead:
             pass_s = self._depths.passes.costs.time_s(step.token_count + len(chunks) - len(runs))
             step_s = self._depths.draft_steps.costs.time_s(len(self._ahead))
@@ -107,7 +107,7 @@ class Speculator:
     def _resume(self, step: Step) -> list[Guess]:
         """A guess for each decode that can be drafted for. One that the last step left keeps its tokens."""
         earlier, self.guesses = self.guesses, {}
-        if len(step.chunks) >= self._plan.logit_rows:
+        if len(step.chunks) >= self._rows:
             return []
         most = self._plan.draft.max_sequences if self._plan.draft else None
         for chunk in islice((each for each in step.chunks if each.room), most):

@@ -9,6 +9,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from cluster.telemetry.exposition import render, replica_metrics
 from cluster.telemetry.tracing import exporter_classes
 from engine.core.errors import HeadraceError
 from tests.support.http import Stream, complete, fetch, wait_until
@@ -40,6 +41,25 @@ def test_a_long_prompt_and_reply_are_covered_by_a_bounded_number_of_spans(tiny_c
     assert (total("prefill", "tokens"), total("decode", "tokens")) == (200, 255)
     assert total("layer_transfer", "bytes") == 2 * engine.plan.streamed_bytes
     assert total("decode", "streamed_bytes") == 255 * engine.plan.streamed_bytes
+
+
+def test_drafts_show_under_decode_spans_and_in_the_metrics(tiny_chat):
+    exporter, settings = InMemorySpanExporter(), {"speculation": "ngram", "draft_tokens": 7}
+    with serve(tiny_chat, exporters=[exporter], engine=settings) as served:
+        complete(served.url, prompt=[5] * 20, max_tokens=201, logit_bias={"5": 100})
+        spans = spans_of(served, exporter)
+        page = render(replica_metrics(served.gateway.views.values(), "tiny")).decode()
+    decodes = {span.context.span_id: span for span in spans if span.name == "decode"}
+    drafts, verifies = ([span for span in spans if span.name == name] for name in ("draft", "verify"))
+    assert len(decodes) == len(drafts) == len(verifies) == 5  # for 25 passes
+    for draft, verify in zip(drafts, verifies, strict=True):
+        decode = decodes[draft.parent.span_id]
+        assert verify.parent == draft.parent and verify.attributes["headrace.accepted_tokens"] == 7
+        assert decode.start_time <= draft.start_time < verify.start_time < verify.end_time <= decode.end_time
+    for key, total in (("tokens", 200), ("draft_tokens", 175), ("accepted_tokens", 175)):
+        assert sum(span.attributes[f"headrace.{key}"] for span in decodes.values()) == total
+    for name, total in (("drafts", 25), ("draft_tokens", 175), ("accepted_tokens", 175)):
+        assert f'headrace_spec_decode_num_{name}_total{{model_name="tiny",replica="r0"}} {total}.0' in page
 
 
 def test_a_client_that_does_not_sample_gets_no_spans_and_a_batch_gets_few(tiny_chat):

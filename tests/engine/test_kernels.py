@@ -126,15 +126,17 @@ def test_unpack_gives_the_weights_back_and_the_reference_draft(dtype, bits, colu
 
 
 @pytest.mark.parametrize(("dtype", "bits"), CODES)
-@pytest.mark.parametrize(("tokens", "columns"), [(1, 1024), (9, 768), (21, 512)])
-def test_products_by_planes_are_right_and_give_the_same_bits_tile_by_tile(dtype, bits, tokens, columns):
-    values, weight = packed_with_escapes(48, columns, dtype, bits)
-    x, bias = random(tokens, 2 * columns, dtype=dtype)[:, :columns], random(48, dtype=dtype)
+@pytest.mark.parametrize(("tokens", "columns", "top_bits"), [(1, 1024, 8), (9, 768, 7), (41, 512, 6)])
+def test_products_by_planes_are_right_and_give_the_same_bits_tile_by_tile(
+    dtype, bits, tokens, columns, top_bits
+):
+    values, weight = packed_with_escapes(80, columns, dtype, bits)
+    x, bias = random(tokens, 2 * columns, dtype=dtype)[:, :columns], random(80, dtype=dtype)
     x[:, 40:70] *= 4000  # so that a lost escape shows
-    whole, tiled = poisoned(2, tokens, 48, dtype=torch.float32)
-    FUSED.linear_packed(x, weight, bias, whole, None, 48)
-    for rows in (slice(0, 32), slice(32, 48)):
-        FUSED.linear_packed(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 48)
+    whole, tiled = poisoned(2, tokens, 80, dtype=torch.float32)
+    FUSED.linear_packed(x, weight, bias, whole, None, 80)
+    for rows in (slice(0, 64), slice(64, 80)):
+        FUSED.linear_packed(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 80)
     assert torch.equal(tiled, whole)
 
     def assert_is_product(got, matrix, bias):
@@ -142,11 +144,10 @@ def test_products_by_planes_are_right_and_give_the_same_bits_tile_by_tile(dtype,
         assert (error <= 3e-6 * (x.double().abs() @ matrix.double().abs().T) + 1e-6).all()
 
     assert_is_product(whole, values, bias)
-    for top_bits in (6, 7, 8):
-        draft = poisoned(48, columns, dtype=torch.float32)
-        REFERENCE.unpack(top_planes(weight, top_bits), draft)
-        FUSED.linear_packed(x, top_planes(weight, top_bits), None, whole, None, 48)
-        assert_is_product(whole, draft, 0)
+    draft = poisoned(80, columns, dtype=torch.float32)
+    REFERENCE.unpack(top_planes(weight, top_bits), draft)
+    FUSED.linear_packed(x, top_planes(weight, top_bits), None, whole, None, 80)
+    assert_is_product(whole, draft, 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -245,4 +245,4 @@ def test_a_smaller_pass_still_decodes_everyone_and_moves_a_prompt():
         harness.scheduler.add(request(name, [1]))
     harness.step()
     harness.scheduler.add(request("long", [2] * 150))
-    assert [harness.scheduler.schedule(most).token_count for most in (2, 20, 999)] == [4, 20, 64]
+    assert [Step(harness.scheduler.schedule(most)).token_count for most in (2, 20, 999)] == [4, 20, 64]

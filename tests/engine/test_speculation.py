@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.core.planes import widths_of
 from engine.core.step import Chunk
 from engine.runner.guess import Guess
 from engine.runner.ngrams import look_back
@@ -19,7 +18,6 @@ from tests.support.models import (
     request,
     run,
     save_tiny_model,
-    vram_for_draft_bits,
 )
 
 
@@ -47,6 +45,14 @@ def sources(target, tmp_path_factory):
 
 def overlapping(plan):
     return replace(plan, speculation=replace(plan.speculation, overlaps=True))
+
+
+def never_run_out_of_time(engine, monkeypatch):
+    """Make draft steps seem free, so that they go on for the whole of each pass."""
+    monkeypatch.setattr("engine.runner.speculator.perf_counter", lambda: 0.0)
+    meter = engine.runner.speculator._depths.draft_steps
+    monkeypatch.setattr(meter, "record", lambda *measured: None)
+    monkeypatch.setattr(meter, "costs", replace(meter.costs, times_s=(0,) * len(meter.costs.sizes)))
 
 
 def mixed_requests():
@@ -93,17 +99,9 @@ def test_drafting_during_a_pass_saves_steps_before_the_next_and_changes_no_reply
     target, sources, source, slow, monkeypatch
 ):
     settings = {"dtype": "float32", "draft_tokens": 3, "kv_tokens": 1024} | sources[source]
-    device = HostileDevice(slow)
-    if source == "planes":
-        settings["vram"] = vram_for_draft_bits(target, 8, on=device, **settings)
-    engine = load(
-        target, on=device, adjust=overlapping, resident_layers=None if source == "planes" else 0, **settings
-    )
+    engine = load(target, on=HostileDevice(slow), adjust=overlapping, resident_bits=8, **settings)
     assert engine.plan.streamed_bytes
-    monkeypatch.setattr("engine.runner.speculator.perf_counter", lambda: 0.0)  # so no pass seems nearly over
-    depths = engine.runner.speculator._depths
-    monkeypatch.setattr(depths.draft_steps, "record", lambda *measured: None)
-    monkeypatch.setattr(depths.draft_steps, "costs", replace(depths.draft_steps.costs, times_s=(0,) * 99))
+    never_run_out_of_time(engine, monkeypatch)
     assert_same_replies(engine, load(target, dtype="float32", kv_tokens=1024), mixed_requests())
 
     engine.add(request("alone", prompt(9), max_tokens=60))
@@ -112,6 +110,23 @@ def test_drafting_during_a_pass_saves_steps_before_the_next_and_changes_no_reply
         draftings += filter(None, [engine.step().drafting])
     assert sum(each.steps_ahead for each in draftings) > 0
     assert any(each.steps < each.verified["alone"] for each in draftings if each.verified)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_fused_drafts_that_run_beside_the_pass_leave_its_logits_exact(tmp_path, monkeypatch):
+    shape = {"hidden_size": 512, "intermediate_size": 1536, "vocab_size": 608}
+    folder = save_tiny_model(tmp_path, "qwen2", torch.bfloat16, spread=0.04, **shape)
+    settings = {"dtype": "float16", "speculation": "planes", "draft_tokens": 5, "tile_bytes": 2**19}
+    engine = load(folder, resident_bits=7, adjust=overlapping, **settings)
+    assert engine.plan.streamed_bytes and engine.plan.draft.buffers["unpacked"].nbytes == 0
+    never_run_out_of_time(engine, monkeypatch)
+    requests = [request(str(n), prompt(n, seed=n), max_tokens=100, logprobs=0) for n in (3, 70)]
+    updates = run(engine, *requests)
+    assert engine.stats().totals.accepted_tokens > 100
+    for each in requests:
+        tokens = [token for update in updates[each.id] for token in update.tokens]
+        expected = oracle_logits(folder, each.prompt + [token.id for token in tokens])[-101:-1].log_softmax(1)
+        assert [token.logprob for token in tokens] == pytest.approx(expected.amax(1).tolist(), abs=0.02)
 
 
 @pytest.mark.parametrize("source", ["planes", "ngram", "draft"])
@@ -127,7 +142,7 @@ def test_preempted_requests_give_the_replies_they_give_alone(target, sources, so
 
 def test_only_exact_kv_reaches_the_prefix_cache(target):
     settings = {"dtype": "float32", "speculation": "planes", "draft_tokens": 10}
-    engine = load(target, vram=vram_for_draft_bits(target, 6, **settings), **settings)
+    engine = load(target, resident_bits=6, **settings)
     first = prompt(10)
     history = first + generate(engine, request("a", first, max_tokens=90))[0]
     assert engine.stats().totals.accepted_tokens < engine.stats().totals.draft_tokens
@@ -147,7 +162,7 @@ def test_a_draft_model_keeps_up_through_cached_prefixes_and_passes_without_draft
 def test_sampled_tokens_follow_the_models_distribution(target):
     """The third token of replies to one prompt, against its exact probabilities from transformers."""
     settings = {"dtype": "float32", "speculation": "planes", "draft_tokens": 2, "kv_tokens": 2048}
-    engine = load(target, vram=vram_for_draft_bits(target, 6, **settings), **settings)
+    engine = load(target, resident_bits=6, **settings)
     start, allowed, count = prompt(3), [11, 12, 13], 1500
     sampling = {"temperature": 1, "max_tokens": 4, "logit_bias": dict.fromkeys(allowed, 40)}
     replies = generate(engine, *(request(str(n), start, seed=n, **sampling) for n in range(count)))
@@ -173,8 +188,8 @@ def test_sampled_tokens_follow_the_models_distribution(target):
 def test_a_wider_top_plane_is_accepted_more_often(target):
     def acceptance(bits):
         settings = {"dtype": "float32", "speculation": "planes", "draft_tokens": 4}
-        engine = load(target, vram=vram_for_draft_bits(target, bits, **settings), **settings)
-        assert {tile.widths for tile in engine.plan.draft.tiles if tile.matrix != "head"} >= {widths_of(bits)}
+        engine = load(target, resident_bits=bits, **settings)
+        assert {tile.bits for tile in engine.plan.draft.tiles} == {bits}
         generate(engine, *(request(str(n), prompt(8, seed=n), max_tokens=50) for n in range(6)))
         return engine.stats().totals.accepted_tokens / engine.stats().totals.draft_tokens
 

@@ -56,7 +56,12 @@ def launch_everything(ops):
     for tokens in (1, 16):
         for rows in (5120, 27648):
             ops.linear(empty(tokens, 5120), empty(rows, 5120), empty(rows), empty(tokens, rows))
-    for tokens, bits, dtype in [(1, 8, torch.bfloat16), (16, 12, torch.bfloat16), (64, 15, torch.float16)]:
+    for tokens, bits, dtype in [
+        (1, 12, torch.bfloat16),
+        (16, 8, torch.bfloat16),
+        (16, 15, torch.float16),
+        (64, 15, torch.float16),
+    ]:
         planes = tuple(empty(64, 5120 * width // 16, dtype=torch.int16) for width in widths_of(bits))
         weight = Packed(planes, indices, indices if bits > 8 else None, dtype)
         ops.linear_packed(empty(tokens, 5120, dtype=dtype), weight, None, wide, None, 64)

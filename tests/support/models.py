@@ -1,6 +1,5 @@
 """Tiny random checkpoints, and ways to run them through the engine and through transformers."""
 
-from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -9,12 +8,15 @@ import torch
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from engine.core.errors import PlanError
+from engine.core.planes import packed_bits
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
+from engine.core.sizes import ITEM_BYTES
 from engine.device.discovery import describe, find_device, open_device
 from engine.engine import Engine
 from engine.models.config import read_spec
+from engine.planning.builder import Builder
+from engine.planning.placement import cut_tiles, pack_tiles, stream_planes
 from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
 from engine.weights.checkpoint import Checkpoint
@@ -24,7 +26,7 @@ WHERE = find_device("auto")
 """With a GPU present, the engine's tests run on it."""
 
 
-def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=None, **fields):
+def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=None, spread=0.12, **fields):
     shape = {
         "hidden_size": 64,
         "intermediate_size": 160,
@@ -39,15 +41,15 @@ def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=
     with torch.no_grad():
         # transformers starts norms at one and biases at zero, which would hide their omission.
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.12)
+            parameter.normal_(1.0 if "norm" in name else 0.0, spread)
         if edit:
             edit(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
-def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, **settings):
-    """It neither packs nor speculates unless told to."""
+def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=None, **settings):
+    """It neither packs nor speculates unless told to. `resident_bits` packs, and streams all lower bits."""
     plain = {"kv_tokens": 512} | (
         {} if "speculation" in settings else {"packing": "off", "speculation": "off"}
     )
@@ -56,7 +58,16 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, **settings):
     hardware = describe(on.where if on else WHERE)
     if on:
         hardware = replace(hardware, fused=on.captures)
-    return make_plan(spec, hardware, settings, draft, tile_bytes=tile_bytes, ring_slots=ring_slots)
+    plan = make_plan(spec, hardware, settings, draft, tile_bytes=tile_bytes, ring_slots=ring_slots)
+    if resident_bits is None:
+        return plan
+    bits = {each.name: n for each in spec.matrices if (n := packed_bits(spec, each, plan.dtype))}
+    tiles = pack_tiles(cut_tiles(spec, ITEM_BYTES[plan.dtype], tile_bytes), bits)
+    nbytes = sum(tile.weights * (tile.bits - resident_bits) // 8 for tile in tiles if tile.packed)
+    builder = Builder(
+        spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft
+    )
+    return builder.build(stream_planes(tiles, bits, nbytes), plan.kv_blocks)
 
 
 def load(folder, *, on=None, adjust=lambda plan: plan, **settings):
@@ -67,20 +78,6 @@ def load(folder, *, on=None, adjust=lambda plan: plan, **settings):
     return Engine(
         plan, Runner(plan, device, Checkpoint(str(folder), plan.spec), partial(tqdm, disable=True), draft)
     )
-
-
-def vram_for_draft_bits(folder, bits, **settings):
-    """A budget that holds so many bits of every packed weight, and little more."""
-
-    def is_enough(vram):
-        try:
-            tiles = plan_of(folder, vram=vram, **settings).draft.tiles
-        except PlanError:
-            return False
-        return min(tile.bits for tile in tiles) >= bits
-
-    budgets = range(1024, 2**31, 256)
-    return budgets[bisect_left(budgets, True, key=is_enough)]
 
 
 def prompt(length, seed=0):

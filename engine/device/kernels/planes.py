@@ -12,11 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.core.planes import BAND_ROWS, FUSED_BLOCK_TOKENS, PLANE_WIDTHS, group_columns
+from engine.core.planes import BAND_ROWS, PLANE_WIDTHS, group_columns
 from engine.device.packed import Packed
 
 _BAND = tl.constexpr(BAND_ROWS)
-_BLOCK_ROWS = 32
 
 
 @triton.constexpr_function
@@ -165,15 +164,24 @@ def _unpack_planes(planes, index, escapes, out, GROUP: tl.constexpr, STORED: tl.
             tl.store(lines + place, value, mask=(nth < count) & (place // GROUP == group))
 
 
+def _blocks(tokens: int, is_draft: bool) -> tuple[int, int, int]:
+    """A program's tokens, rows and pipeline stages: the fastest on an H100 in 99 KiB of shared memory."""
+    if tokens <= 8:
+        return 8, 16, 3
+    if tokens <= 16:
+        return 16, 64 if is_draft else 32, 3
+    return 32, 64, 2
+
+
 def multiply(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
     tokens, (rows, columns) = len(x), weight.shape
     group = group_columns(columns)
-    block_tokens = 8 if tokens <= 8 else FUSED_BLOCK_TOKENS
-    _multiply_planes[(-(-tokens // block_tokens), -(-rows // _BLOCK_ROWS))](
+    block_tokens, block_rows, stages = _blocks(tokens, weight.escapes is None)
+    _multiply_planes[(-(-tokens // block_tokens), -(-rows // block_rows))](
         *(x, weight.planes, weight.index, weight.escapes, bias, out),
-        *(tokens, rows, columns // group, x.stride(0), out.stride(0), group, block_tokens, _BLOCK_ROWS),
-        num_warps=2,
-        num_stages=3,
+        *(tokens, rows, columns // group, x.stride(0), out.stride(0), group, block_tokens, block_rows),
+        num_warps=block_rows // BAND_ROWS,
+        num_stages=stages,
     )
 
 

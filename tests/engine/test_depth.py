@@ -1,0 +1,85 @@
+"""The choice of depth, given acceptance and times that the test supplies."""
+
+from functools import cache
+
+import pytest
+
+from engine.core.settings import EngineSettings
+from engine.core.step import Chunk, Step
+from engine.planning.presets import GPUS
+from engine.runner.depth import Depths
+from engine.runner.guess import Guess, Tally
+from engine.startup import plan_for
+from tests.support.models import request
+
+
+@cache
+def plan_of(model="qwen2.5-14b"):
+    return plan_for(EngineSettings(model=model, vram="15.5GiB", kv_tokens=4096), GPUS["h100"])
+
+
+def decodes(count, acceptance, prompts=0, most_s=None, tokens=()):
+    chunks = [Chunk(request(str(n), [1]), 1, [1], [], [1], room=63) for n in range(count)]
+    guesses = [Guess(chunk, list(tokens), acceptance=acceptance) for chunk in chunks]
+    chunks += [Chunk(request("prompt", [1] * 999), 0, [1] * 300, [], [])] * prompts
+    return Step(chunks, most_s), guesses
+
+
+def steps(*arguments, measured=(), **options):
+    depths = Depths(plan_of())
+    for meter, tokens, duration_s in list(measured) * 5:
+        getattr(depths, meter).record(tokens, duration_s)
+    return depths.steps(*decodes(*arguments, **options))
+
+
+def test_depth_follows_acceptance_down_to_zero():
+    counts = [steps(1, acceptance) for acceptance in (0.97, 0.85, 0.5, 0.02)]
+    assert counts == sorted(set(counts), reverse=True) and counts[0] > 12 and counts[-1] == 0
+
+
+def test_depth_follows_measured_times():
+    slow_drafts, slow_link = [("draft_steps", 1, 0.04)], [("passes", 16, 0.6)]
+    assert steps(1, 0.9, measured=slow_drafts) < steps(1, 0.9) < steps(1, 0.9, measured=slow_link)
+    assert steps(1, 0.9, measured=[("draft_steps", 1, 0.2)]) == 0
+
+
+def test_depth_shrinks_as_the_batch_grows_and_while_prompts_wait():
+    assert steps(8, 0.97) > steps(32, 0.97) > steps(64, 0.97) > 0
+    assert steps(2, 0.97) > steps(2, 0.97, prompts=1) > steps(2, 0.97, prompts=3)
+
+
+def test_drafting_keeps_within_a_target_gap():
+    assert steps(1, 0.97) > steps(1, 0.97, most_s=0.2) > 1 >= steps(1, 0.97, most_s=0.05)
+
+
+@pytest.mark.parametrize(
+    ("count", "acceptance", "overlaps"), [(1, 0.97, True), (1, 0.5, False), (16, 0.97, False)]
+)
+def test_drafting_goes_on_during_a_pass_only_if_it_is_likely_to_be_used(count, acceptance, overlaps):
+    depths = Depths(plan_of())
+    depths.steps(*decodes(count, acceptance))
+    assert depths.overlaps == overlaps
+
+
+def test_rows_go_to_the_likeliest_tokens_and_only_where_they_pay():
+    depths = Depths(plan_of("qwen2.5-7b"))
+    for tokens, duration_s in [(32, 0.007), (64, 0.009)] * 5:
+        depths.passes.record(tokens, duration_s)
+
+    def verified(best):
+        step, guesses = decodes(32, 0.1, tokens=range(31))
+        guesses[5].acceptance = best
+        depths.choose_verified(step, guesses, 0)
+        return [guess.verified for guess in guesses]
+
+    assert not any(verified(0.1))
+    assert verified(0.99)[5] == 31 and sum(verified(0.99)) == 32
+
+
+def test_a_poor_record_fades_back_to_the_prior():
+    tally = Tally()
+    for _ in range(300):
+        tally.add(0, 1)
+    assert tally.rate(0.97) < 0.15
+    tally.fade(3000)
+    assert tally.rate(0.97) > 0.96

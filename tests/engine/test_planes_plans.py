@@ -1,0 +1,125 @@
+"""When a plan packs, how many bits it keeps resident, and where its drafts come from."""
+
+from functools import cache
+from itertools import accumulate
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from engine.core.errors import PlanError
+from engine.core.settings import EngineSettings
+from engine.core.sizes import GiB, MiB
+from engine.models.config import SHAPES
+from engine.planning.outlook import decode_outlook
+from engine.planning.presets import CPU, GPUS
+from engine.planning.summary import summarise
+from engine.startup import plan_for
+from tests.support.models import SMOL
+
+CARDS = ["rtx-4060-ti", "rtx-5080", "h100"]
+
+
+@cache
+def plan_of(model, card="h100", vram="15.5GiB", **flags):
+    return plan_for(EngineSettings(model=model, vram=vram, **flags), GPUS.get(card, CPU))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_14b_keeps_eight_bits_resident_and_streams_under_7_8_gb(card):
+    plan = plan_of("qwen2.5-14b", card, kv_tokens=4096)
+    assert plan.streamed_bytes <= 7.8e9 and plan.speculation.source == "planes"
+    assert {tile.bits for tile in plan.draft.tiles} == {8}
+
+
+def test_more_kv_narrows_the_top_plane_and_then_ends_it_without_a_cliff():
+    plans = [plan_of("qwen2.5-14b", kv_tokens=tokens) for tokens in (4096, 10240, 16384, 21000, 24000)]
+    *bits, last = [summarise(plan)["speculation"]["draft_bits"] for plan in plans]
+    assert bits == sorted(set(bits), reverse=True) and bits[-1] >= 6 and last is None
+    assert plans[-1].speculation.source == "ngram"
+    raw = plan_of("qwen2.5-14b", kv_tokens=24000, packing="off")
+    assert plans[-1].streamed_bytes < 0.65 * raw.streamed_bytes
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("kv_tokens", [16384, None])
+def test_8b_packs_just_enough_to_stream_nothing(card, kv_tokens):
+    plan = plan_of("llama-3.1-8b", card, kv_tokens=kv_tokens)
+    assert plan.streamed_bytes == 0 and plan.kv_tokens >= 16384
+    assert 0.3 < summarise(plan)["packed_share"] < 0.7
+    assert plan_of("llama-3.1-8b", card, kv_tokens=16384, packing="off").streamed_bytes > GiB
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "flags"),
+    [
+        ("qwen2.5-7b", "h100", {}),  # it fits
+        ("qwen2.5-14b", "h100", {"packing": "off"}),
+        ("qwen2.5-14b", "t4", {"vram": None}),  # no kernels
+        ("qwen2.5-14b", "cpu", {}),
+    ],
+)
+def test_nothing_is_packed_where_that_gains_nothing(model, card, flags):
+    assert not any(tile.packed for tile in plan_of(model, card, **flags).tiles)
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(list(SHAPES)), st.sampled_from(CARDS), st.integers(3 * GiB, 15 * GiB))
+def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vram):
+    plan = plan_of(model, card, vram, kv_tokens=2048)
+    plain = plan_of(model, card, vram, kv_tokens=2048, packing="off", speculation="off")
+    assert plan.memory.total_bytes <= vram and (
+        not plan.streamed_bytes or vram - plan.memory.total_bytes < 256 * MiB
+    )
+    for streams in (1, 8):
+        assert (
+            decode_outlook(plan, streams, 128).tokens_per_s
+            >= 0.95 * decode_outlook(plain, streams, 128).tokens_per_s
+        )
+    if not all(tile.streamed for tile in plan.tiles) and plan.streamed_bytes:
+        share = plan.streamed_bytes / sum(tile.weights for tile in plan.tiles)
+        lead = accumulate(tile.streamed_bytes - share * tile.weights for tile in plan.tiles)
+        assert max(map(abs, lead)) <= 2 * 64 * MiB
+
+
+def test_a_draft_model_is_resident_and_counted():
+    alone, helped = (
+        plan_of("qwen2.5-32b", kv_tokens=1024),
+        plan_of("qwen2.5-32b", kv_tokens=1024, vram="30GiB", draft_model="qwen2.5-7b"),
+    )
+    assert helped.speculation.source == "draft" and helped.draft.streamed_bytes == 0
+    assert helped.memory.draft_bytes > 13 * GiB and helped.memory.total_bytes <= 30 * GiB
+    assert helped.host_bytes > helped.manifest.nbytes + GiB
+    assert decode_outlook(helped, 1, 128).tokens_per_s > 3 * decode_outlook(alone, 1, 128).tokens_per_s
+
+
+@pytest.mark.parametrize(
+    ("flags", "error", "message"),
+    [
+        (
+            {"speculation": "planes", "kv_tokens": 30000},
+            PlanError,
+            r"to draft from 6 bits.*Raise --vram to \d+MiB",
+        ),
+        ({"speculation": "planes", "packing": "off"}, ValidationError, "packing cannot be off"),
+        ({"speculation": "planes", "resident_layers": 3}, ValidationError, "resident-layers cannot be set"),
+        ({"speculation": "draft"}, ValidationError, "draft_model\n.*must be given"),
+        ({"speculation": "ngram", "draft_model": "qwen2.5-7b"}, ValidationError, "would go unused"),
+        ({"speculation": "off", "draft_tokens": 4}, ValidationError, "would go unused"),
+        ({"draft_model": SMOL}, PlanError, "must share the tokenizer.*152064.*49152"),
+        ({"draft_model": "qwen2.5-32b"}, PlanError, r"GiB for drafting"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(flags, error, message):
+    with pytest.raises(error, match=message):
+        plan_of("qwen2.5-14b", **flags)
+
+
+def test_planes_of_float32_weights_are_refused(tiny):
+    with pytest.raises(PlanError, match="do not pack"):
+        plan_of(str(tiny), "cpu", speculation="planes")
+
+
+def test_yamls_bare_off_means_off():
+    assert EngineSettings(model="m", packing=False, speculation=False).source is None
