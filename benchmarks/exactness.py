@@ -1,4 +1,4 @@
-"""A full-size model's logits: streamed against resident, and both against transformers.
+"""A full-size model's logits: streamed against resident, and those and packed ones against transformers.
 
 Weights are synthetic. The GPU must hold the whole model in float32, which is the reference.
 """
@@ -23,11 +23,15 @@ from engine.startup import load_engine, plan_here
 _PROMPT_AND_REPLY_TOKENS = ((300, 8), (40, 4), (7, 4))
 
 
-def _engine_logits(settings: EngineSettings, prompts: list[list[int]]) -> tuple[Tensor, list[list[int]], int]:
-    """The logits behind every greedy token, request by request; the replies; and the bytes a pass streams."""
+def _engine_logits(settings: EngineSettings, prompts: list[list[int]]) -> tuple[Tensor, int]:
+    """The logits behind every token, request by request, and the bytes that a pass streams.
+
+    A bias makes each reply repeat its prompt's first token, so that every run scores the same text.
+    """
     engine = load_engine(settings, plan_here(settings))
     for index, (prompt, (_, length)) in enumerate(zip(prompts, _PROMPT_AND_REPLY_TOKENS, strict=True)):
-        engine.add(Request(str(index), prompt, SamplingParams(temperature=0, max_tokens=length), seed=0))
+        params = SamplingParams(temperature=0, max_tokens=length, logit_bias={prompt[0]: 100})
+        engine.add(Request(str(index), prompt, params, seed=0))
     rows: list[list[Tensor]] = [[] for _ in prompts]
     while engine.has_work:
         updates = engine.step().updates
@@ -35,8 +39,8 @@ def _engine_logits(settings: EngineSettings, prompts: list[list[int]]) -> tuple[
         for update, row in zip(updates, engine.runner.last_logits(len(updates)), strict=True):
             rows[int(update.request_id)].append(row)
     engine.close()
-    replies = [[int(row.argmax()) for row in each] for each in rows]
-    return torch.cat([torch.stack(each) for each in rows]), replies, engine.plan.streamed_bytes
+    _free()
+    return torch.cat([torch.stack(each) for each in rows]), engine.plan.streamed_bytes
 
 
 def _transformers_logits(
@@ -62,13 +66,12 @@ def _free() -> None:
 def main(model: str, dtype: str = "bfloat16", vram: str = "15.5GiB") -> None:
     random = Random(0)
     prompts = [[random.randrange(1000) for _ in range(length)] for length, _ in _PROMPT_AND_REPLY_TOKENS]
-    common = {"model": model, "dtype": dtype, "kv_tokens": 4096, "synthetic": True}
-    streamed, replies, streamed_bytes = _engine_logits(
-        EngineSettings.model_validate(common | {"vram": vram}), prompts
+    replies = [[p[0]] * length for p, (_, length) in zip(prompts, _PROMPT_AND_REPLY_TOKENS, strict=True)]
+    common = {"model": model, "dtype": dtype, "kv_tokens": 4096, "synthetic": True, "speculation": "off"}
+    (streamed, streamed_bytes), (resident, resident_streamed_bytes), (packed, packed_bytes) = (
+        _engine_logits(EngineSettings.model_validate(common | own), prompts)
+        for own in ({"vram": vram, "packing": "off"}, {"packing": "off"}, {"vram": vram})
     )
-    _free()
-    resident, _, resident_streamed_bytes = _engine_logits(EngineSettings.model_validate(common), prompts)
-    _free()
     theirs = _transformers_logits(model, dtype, prompts, replies)
     _free()
     reference = _transformers_logits(model, "float32", prompts, replies)
@@ -78,16 +81,16 @@ def main(model: str, dtype: str = "bfloat16", vram: str = "15.5GiB") -> None:
 
     identical = torch.equal(streamed, resident)
     result = {
-        "streamed_bytes": [streamed_bytes, resident_streamed_bytes],
+        "streamed_bytes": [streamed_bytes, resident_streamed_bytes, packed_bytes],
         "streamed_equals_resident": identical,
         "headrace_error": error(streamed),
+        "packed_error": error(packed),
         "transformers_error": error(theirs),
     }
     print(json.dumps(result))
-    if not (
-        identical and streamed_bytes > resident_streamed_bytes and error(streamed) <= 1.5 * error(theirs)
-    ):
-        sys.exit("The logits do not agree, or both runs streamed the same.")
+    close = max(error(streamed), error(packed)) <= 1.5 * error(theirs)
+    if not (identical and close and streamed_bytes > packed_bytes > resident_streamed_bytes):
+        sys.exit("The logits do not agree, or two runs streamed the same.")
 
 
 if __name__ == "__main__":

@@ -5,28 +5,38 @@
 set -euo pipefail
 out=${1:?usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]}
 tokenizer=${2:-HuggingFaceTB/SmolLM2-135M-Instruct}
-card=(--vram 15.5GiB --kv-tokens 4096)
+plain=(--packing off --speculation off)
 mkdir -p "$out"
 
-bench() { python -m headrace bench --synthetic "${card[@]}" --output "$out/$1.json" "${@:2}"; }
+bench() { python -m headrace bench --synthetic --vram 15.5GiB --output "$out/$1.json" "${@:2}"; }
+against_plain() {
+  bench "$1" "${@:2}"
+  bench "$1-plain" "${@:2}" "${plain[@]}"
+}
 
-bench 14b qwen2.5-14b --streams 1 --streams 32
+python -m benchmarks.speculation qwen2.5-14b 4096 1 64 256 | tee "$out/14b-one-stream.json"
+python -m benchmarks.speculation qwen2.5-14b 10240 16 512 128 | tee "$out/14b-16-streams.json"
+
+against_plain 14b qwen2.5-14b --kv-tokens 4096 --streams 1 --streams 32 --output-tokens 32
+against_plain 8b llama-3.1-8b --kv-tokens 16384 --output-tokens 128
+against_plain 7b qwen2.5-7b --dtype float16 --output-tokens 128
 python -m benchmarks.accelerate_baseline qwen2.5-14b | tee "$out/14b-accelerate.json"
-
-python -m headrace bench qwen2.5-7b --synthetic --vram 15.5GiB --dtype float16 --output "$out/7b.json"
 for layers in 20 24 26; do
-  bench "7b-$layers-layers" qwen2.5-7b --dtype float16 --resident-layers "$layers" --streams 1 --prefill-tokens 0
+  bench "7b-$layers-layers" qwen2.5-7b --dtype float16 --kv-tokens 4096 --resident-layers "$layers" \
+    --streams 1 --prefill-tokens 0 "${plain[@]}"
 done
 
 checkpoint=$(mktemp -d)
 trap 'rm -r "$checkpoint"' EXIT
 python -m benchmarks.write_checkpoint qwen2.5-14b "$checkpoint"
-python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" "${card[@]}" | tee "$out/14b-http.json"
+python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" --vram 15.5GiB --kv-tokens 4096 |
+  tee "$out/14b-http.json"
 
 python -m benchmarks.http_overhead qwen2.5-7b "$tokenizer" 256 3 --vram 15.5GiB --dtype float16 |
   tee "$out/7b-overhead.json"
-python -m benchmarks.http_overhead qwen2.5-14b "$tokenizer" 32 1 --vram 15.5GiB | tee "$out/14b-overhead.json"
-python -m benchmarks.two_replicas qwen2.5-14b "$tokenizer" "$out" --gpu-fraction 0.5 --vram 15.5GiB |
+python -m benchmarks.http_overhead qwen2.5-14b "$tokenizer" 32 1 --vram 15.5GiB "${plain[@]}" |
+  tee "$out/14b-overhead.json"
+python -m benchmarks.two_replicas qwen2.5-14b "$tokenizer" "$out" --gpu-fraction 0.5 --vram 15.5GiB "${plain[@]}" |
   tee "$out/two-replicas.json"
 
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"

@@ -88,6 +88,8 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
     Codec(config.tokenizer or config.model)
     if not config.synthetic:
         Checkpoint(config.model, plan.spec)
+        if config.draft_model and plan.draft:
+            Checkpoint(config.draft_model, plan.draft.spec)
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Ray would give each worker one thread.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // most, 1)))
@@ -106,7 +108,7 @@ def serving_on(address: str, config: ServeConfig, host: str | None, port: int | 
     """HTTP is on the cluster's head, unless Serve already runs there. The cluster is left as it was found."""
     if ":" in config.device:
         raise PlanError(f"--device is {config.device}, but on a cluster Ray assigns the GPUs. Use cuda.")
-    folders = {"model": config.model, "tokenizer": config.tokenizer}
+    folders = {"model": config.model, "tokenizer": config.tokenizer, "draft_model": config.draft_model}
     absolute = {
         key: str(Path(name).resolve()) for key, name in folders.items() if name and Path(name).is_dir()
     }

@@ -30,7 +30,7 @@ from engine.planning.summary import summarise
 from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
 
-_VRAM, _PLAIN_PASSES = "15.5GiB", 16
+_VRAM, _PLAIN_PASSES, _UNREPLAYED_TOKENS = "15.5GiB", 16, 128
 
 
 def measure(engine: Engine, streams: int, lengths: tuple[int, int], marks: int = 0) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def main(shape: str, kv_tokens: int, streams: int, prompt_tokens: int, output_to
             "speculation": summarise(plan)["speculation"],
             "replayed_bits": bits,
             "predicted_tokens_per_s": round(decode_outlook(plan, streams, prompt_tokens).tokens_per_s, 1),
-            "unreplayed": measure(engine, streams, lengths),
+            "unreplayed": measure(engine, streams, (prompt_tokens, _UNREPLAYED_TOKENS)),
         }
         in_turn = replace(plan, speculation=replace(plan.speculation, overlaps=False))
         for name, variant in (("replayed", plan), ("replayed, never drafting during a pass", in_turn)):

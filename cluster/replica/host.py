@@ -14,6 +14,7 @@ from cluster.replica.pressure import pressure
 from cluster.replica.worker import Worker
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
+from engine.core.plan import MOST_DRAFT_TOKENS
 from engine.engine import Engine
 from engine.planning.cost import pass_time_s
 
@@ -96,7 +97,9 @@ class Replica:
         except Exception as error:
             self._loop.call_soon_threadsafe(self._loaded.set_exception, error)
             return
-        slowest_s = pass_time_s(engine.plan, 1, engine.plan.kv_tokens, engine.plan.step_tokens)
+        plan = engine.plan
+        slowest_s = pass_time_s(plan, 1, plan.kv_tokens, plan.step_tokens)
+        slowest_s += MOST_DRAFT_TOKENS * pass_time_s(plan.draft, 1, plan.kv_tokens) if plan.draft else 0
         self._hang_s = self._settings.hang_timeout or max(_LEAST_HANG_S, _HANG_PASSES * slowest_s)
         self._card, self._load = worker.card, worker.report().load
         self._loop.call_soon_threadsafe(self._loaded.set_result, None)

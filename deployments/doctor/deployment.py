@@ -68,7 +68,7 @@ class _Replica:
             f"compute waited for it {self._growth('stall_seconds_total') / self._busy_s:.0%} of the time",
             f"{format_size(streamed / self._passes)} streamed a pass, at {rate / 1e9:.1f} GB/s "
             f"of an expected {rated / 1e9:.1f}",
-            self._batch(),
+            *self._batch(),
         ]
         advice = (
             "Stream less: raise --vram or any --resident-layers, or lower --kv-tokens. "
@@ -83,7 +83,7 @@ class _Replica:
         evidence = [
             f"passes large enough to be bound by arithmetic took {self._share('compute')}",
             f"{queries / self._life_s:,.0f} prompt tokens a second, {hits / max(queries, 1):.0%} cached",
-            self._batch(),
+            *self._batch(),
         ]
         advice = (
             "Raise --replicas, or --kv-tokens to cache more prefixes. --max-itl shields streams from prefill."
@@ -91,19 +91,29 @@ class _Replica:
         return self._say("compute", evidence, advice)
 
     def _vram(self) -> Finding:
-        rate = self._level("weight_bytes") * self._passes / self._busy_s
+        rate = (
+            self._level("weight_bytes") * self._passes / (self._busy_s - self._growth("draft_seconds_total"))
+        )
         evidence = [
             f"small passes that read every weight took {self._share('vram')}",
             f"weights were read at {rate / 1e9:,.1f} GB/s, of the device's "
             f"{self._level('vram_rated_bytes_per_second') / 1e9:,.0f}",
-            self._batch(),
+            *self._batch(),
         ]
         advice = "More requests at once share each read. For more, raise --replicas; use a 16-bit --dtype."
         return self._say("VRAM bandwidth", evidence, advice)
 
-    def _batch(self) -> str:
-        tokens = self._growth("generation_tokens_total") / self._passes
-        return f"a pass took {1000 * self._busy_s / self._passes:,.1f} ms and generated {tokens:.1f} tokens"
+    def _batch(self) -> list[str]:
+        tokens, drafting_s = self._growth("generation_tokens_total"), self._growth("draft_seconds_total")
+        pass_ms = 1000 * (self._busy_s - drafting_s) / self._passes
+        lines = [f"a pass took {pass_ms:,.1f} ms and generated {tokens / self._passes:.1f} tokens"]
+        if drafted := self._growth("spec_decode_num_draft_tokens_total"):
+            accepted = self._growth("spec_decode_num_accepted_tokens_total")
+            lines.append(
+                f"drafting took {drafting_s / self._busy_s:.0%} of its busy time, and "
+                f"{accepted / drafted:.0%} of the drafted tokens were accepted"
+            )
+        return lines
 
     def _share(self, state: str) -> str:
         return f"{self._spent_s[state] / self._busy_s:.0%} of its busy time"

@@ -38,22 +38,23 @@ def test_plan_needs_only_config_json(headrace, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen2.5-14b"]))
     code, printed = headrace("plan", tmp_path, "--gpu", "rtx-5060-ti", "--kv-tokens", 4096, "--json")
     plan = json.loads(printed)
+    assert (plan["packed_bits"], plan["speculation"]["draft_bits"]) == (12, 8)
     assert (code, plan["kv_tokens"]) == (0, 4096)
     assert plan["resident_bytes"] < 15.5 * GiB and plan["streamed_bytes"] < plan["host_bytes"]
     assert plan["resident_bytes"] + plan["streamed_bytes"] == pytest.approx(
-        2 * (14.77e9 - 152064 * 5120), rel=1e-3
+        12.04 / 8 * (14.77e9 - 152064 * 5120), rel=1e-3
     )
 
 
 def test_plan_shows_a_memory_map_capacity_and_speed(headrace):
     _, printed = headrace("plan", "qwen2.5-14b", "--gpu", "RTX 4080", "--link-speed", "14.7")
-    for text in ("Resident weights", "KV cache", "Concurrency", "predicted", "14.7 GB/s"):
+    for text in ("Resident weights", "KV cache", "Concurrency", "predicted", "14.7 GB/s", "tokens a pass"):
         assert text in printed
 
 
 def test_plans_flags_reach_the_cost_model(headrace):
     flags = ("--link-speed", "14.7GB/s", "--no-overlap", "--kernel-efficiency", 1, "--resident-layers", 24)
-    _, printed = headrace("plan", "qwen2.5-7b", "--gpu", "rtx-5060-ti", "--json", *flags)
+    _, printed = headrace("plan", "qwen2.5-7b", "--gpu", "rtx-5060-ti", "--json", "--packing", "off", *flags)
     assert json.loads(printed)["predicted"]["decode_tokens_per_s"]["1"] == pytest.approx(6.40, rel=0.05)
 
 
@@ -68,6 +69,11 @@ def test_plans_flags_reach_the_cost_model(headrace):
         (["plan", "qwen2.5-7b", "--kv-tokens", "0"], "--kv-tokens"),
         (["plan", "qwen2.5-7b", "--gpu", "voodoo"], "rtx-5060-ti"),
         (["plan", "qwen2.5-7b", "--link-speed", "fast"], "--link-speed"),
+        (["plan", "qwen2.5-7b", "--packing", "on"], "--packing"),
+        (["plan", "qwen2.5-7b", "--speculation", "draft"], "--draft-model"),
+        (["plan", "qwen2.5-7b", "--speculation", "planes", "--packing", "off"], "--speculation"),
+        (["plan", "qwen2.5-7b", "--draft-tokens", "32"], "--draft-tokens"),
+        (["bench", "--url", "http://127.0.0.1:1", "--speculation", "off"], "--speculation"),
         (["plan", "/no/such/folder"], "neither a folder"),
         (["serve", "qwen2.5-7b"], "--synthetic"),
         (["serve", "qwen2.5-7b", "--synthetic", "--device", "cuda:99"], "--device is cuda:99"),

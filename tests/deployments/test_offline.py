@@ -19,11 +19,12 @@ def python(folder, *arguments):
     )
 
 
-def test_a_real_model_answers_in_a_pool_smaller_than_itself_without_ray(tmp_path):
+@pytest.mark.parametrize("speculation", ["auto", "planes"])
+def test_a_real_model_answers_in_a_pool_smaller_than_itself_without_ray(tmp_path, speculation):
     program = f"""
 import sys
 from headrace import LLM, SamplingParams
-llm = LLM({SMOL!r}, device="cpu", dtype="float32", vram="210MiB", kv_tokens=512)
+llm = LLM({SMOL!r}, device="cpu", dtype="float32", vram="210MiB", kv_tokens=512, speculation={speculation!r})
 question = [{{"role": "user", "content": "What is the capital of France?"}}]
 print(llm.chat(question, SamplingParams(temperature=0, max_tokens=12))[0].text)
 assert llm.plan.streamed_bytes > 0 and "ray" not in sys.modules

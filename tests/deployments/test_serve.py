@@ -149,6 +149,22 @@ def test_a_relative_folder_serves_huge_replies_beside_a_dead_proxy_until_ctrl_c(
         assert server.processes() == [] and "Traceback" not in server.output
 
 
+@pytest.mark.parametrize("source", [("--vram", "210MiB", "--speculation", "planes"), ("--draft-model", SMOL)])
+def test_drafts_give_transformers_reply_in_fewer_passes(oracle, tmp_path, source):
+    with Server(
+        tmp_path, SMOL, "--dtype", "float32", "--kv-tokens", 512, "--draft-tokens", 8, *source
+    ) as server:
+        client = openai.OpenAI(base_url=f"{server.wait_for_url()}/v1", api_key="none", max_retries=0)
+        messages = [{"role": "user", "content": QUESTIONS[1]}]
+        reply = client.chat.completions.create(
+            model=SMOL, messages=messages, temperature=0, max_tokens=NEW_TOKENS, stream=True
+        )
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in reply) == oracle(messages)
+        counts = metrics(server.url)
+    assert counts["passes_total"] < NEW_TOKENS / 3 and counts["draft_seconds_total"] > 0
+    assert counts["spec_decode_num_accepted_tokens_total"] == NEW_TOKENS - counts["passes_total"]
+
+
 def test_the_command_fails_when_ray_dies_under_it(tiny_chat, tmp_path):
     with Server(tmp_path, tiny_chat) as server:
         server.wait_for_url()
