@@ -6,6 +6,7 @@ It runs the engine's own speculation on the CPU in float32. Each reply becomes a
 each token after the first: "." if the draft had it, "2" if it was a greedy draft's second choice, else "x".
 """
 
+import gc
 import json
 import sys
 from collections import defaultdict
@@ -126,6 +127,7 @@ def main(model: str, output: str, *cases: str) -> None:
         bits, temperature = case.split(":")
         with torch.inference_mode():
             rows.append(record(model, int(bits), float(temperature)))
+        gc.collect()  # the recorder and the drafter refer to each other
         print({key: value for key, value in rows[-1].items() if key != "replies"}, flush=True)
         Path(output).write_text(json.dumps(rows, indent=1) + "\n")
 

@@ -1,4 +1,7 @@
-"""Makes synthetic weights accept drafts as real ones did. For benchmarks only: it changes the replies."""
+"""Makes synthetic weights accept drafts as real ones did. For benchmarks only: it changes the replies.
+
+Run as a module, it plays the record through chains and through small trees.
+"""
 
 import json
 from collections.abc import Sequence
@@ -48,3 +51,12 @@ def tokens_per_pass(marks: str, depth: int, second_choices: bool = False) -> flo
         position += accepted + 1 + (second_choices and run[accepted : accepted + 1] == "2")
         passes += 1
     return position / passes
+
+
+if __name__ == "__main__":
+    for row in json.loads(RECORD.read_text()):
+        if row["temperature"] == 0:
+            chain, tree = (
+                tokens_per_pass(recorded(row["bits"]), row["depth"], each) for each in (False, True)
+            )
+            print(f"{row['bits']} bits: {chain:.2f} tokens a pass as a chain, {tree:.2f} with second choices")

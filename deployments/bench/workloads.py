@@ -86,7 +86,9 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         started.update(update.request_id for update in report.updates)
         ended = any_ended(report)
     if ended or any_ended(step()):  # one pass settles the ring
-        raise PlanError("The streams would end before all have started. Raise --output-tokens.")
+        raise PlanError(
+            "The streams would end before a pass of all of them could be timed. Raise --output-tokens."
+        )
 
     began_s, reports = perf_counter(), [step()]
     while not any_ended(reports[-1]):

@@ -12,6 +12,8 @@ class Hardware:
     vram_bytes_per_s: float
     flops: float
     """Dense 16-bit matrix rate with 32-bit accumulation."""
+    clocks_per_s: float
+    """Summed over the multiprocessors. It bounds how fast planes are decoded."""
     kernel_efficiency: float = 0.8
     """The share of rated VRAM bandwidth that a whole decode step reaches; see docs/performance.md."""
     overlap: bool = True

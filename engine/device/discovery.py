@@ -68,6 +68,7 @@ def describe(where: torch.device, share: float = 1) -> Hardware:
         link_bytes_per_s=link_bytes_per_s,
         vram_bytes_per_s=2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8,
         flops=per_clock * card.multi_processor_count * card.clock_rate * 1e3,
+        clocks_per_s=card.multi_processor_count * card.clock_rate * 1e3,
         fused=card.major >= 8 and find_spec("triton") is not None,
     )
 

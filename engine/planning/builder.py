@@ -67,6 +67,8 @@ class Builder:
         step_tokens = self._step_tokens(tiles, link_s, kv_tokens)
         sequences = self._logit_rows(min(MAX_SEQUENCES, kv_blocks, step_tokens))
         verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
+        if self.source == "ngram":  # which gains too rarely to be worth more logits
+            verified = min(verified, sequences)
         verified = self._logit_rows(verified) if self.source else 0
         sizes = _Sizes(
             kv_blocks, min(self.context, kv_tokens), step_tokens, sequences, verified, graphs=not hidden

@@ -35,9 +35,12 @@ def check_settings(
             "Raise --kv-tokens or lower --max-model-len."
         )
     if settings.source == "planes" and not any(packed_bits(spec, each, dtype) for each in spec.matrices):
+        cause = "Only bfloat16 and float16 values can."
+        if spec.surveyed_bits:
+            cause = "Their values are too widely spread, or wider than config.json says."
         raise PlanError(
             f"--speculation planes needs packed weights, and those of {spec.name} in {dtype} do not pack. "
-            "Only bfloat16 and float16 values can."
+            + cause
         )
     if draft is not None and abs(draft.vocabulary / spec.vocabulary - 1) > _VOCABULARY_PADDING:
         raise PlanError(

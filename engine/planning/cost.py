@@ -11,9 +11,9 @@ from engine.core.sizes import ITEM_BYTES, DType
 _MATRIX_EFFICIENCY = 0.6
 # Float32 products do not run on tensor cores.
 _FLOAT32_SLOWDOWN = 4
-# How fast the fused product reads planes, as a share of how fast raw weights are read. Its largest
-# batch takes twice as long.
-_PLANES_EFFICIENCY = 0.66
+# What the fused product takes of a multiprocessor to decode a byte of planes, from an H100's draft steps.
+# Its largest batch takes twice as long.
+_DECODE_CLOCKS_PER_BYTE = 0.13
 # What the temporaries of torch's ops add to the memory traffic of unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
 
@@ -47,8 +47,8 @@ def compute_bound_tokens(plan: Plan) -> float:
 def _product_time_s(hardware: Hardware, dtype: DType, tile: Tile, tokens: int) -> float:
     arithmetic_s = matrix_time_s(hardware, dtype, tile.weights, tokens)
     if tile.packed and hardware.fused and fuses(tokens, tile.columns, ITEM_BYTES[dtype]):
-        read_s = read_time_s(hardware, tile.nbytes) / _PLANES_EFFICIENCY
-        return max(read_s * (1 + tokens / FUSED_TOKENS), arithmetic_s)
+        clocks = tile.nbytes * _DECODE_CLOCKS_PER_BYTE * (1 + tokens / FUSED_TOKENS)
+        return max(read_time_s(hardware, tile.nbytes), clocks / hardware.clocks_per_s, arithmetic_s)
     read_s = read_time_s(hardware, tile.weights * ITEM_BYTES[dtype])
     return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
 

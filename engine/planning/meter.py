@@ -13,7 +13,8 @@ _SAMPLES, _LEAST_SAMPLES = 7, 3
 # A size that has not run for this many passes borrows a neighbour's correction, so one bad spell ends.
 _STALE_PASSES = 2000
 _NOISE = 0.05
-_FREE_STRETCH = 1.1
+FREE_STRETCH = 1.1
+"""Tokens that make a pass no more than this much longer ride free, whatever the target."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class PassCosts:
 
     def tokens_within(self, target_s: float, decodes: int) -> int:
         """The largest pass that meets the target, or else the largest that is no slower than its decodes."""
-        allowed_s = max(target_s, _FREE_STRETCH * self.time_s(decodes))
+        allowed_s = max(target_s, FREE_STRETCH * self.time_s(decodes))
         return bisect_left(range(1, self.sizes[-1] + 1), True, key=lambda n: self.time_s(n) > allowed_s)
 
 

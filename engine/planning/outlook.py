@@ -50,10 +50,15 @@ def decode_outlook(plan: Plan, streams: int, context: int) -> Outlook:
             # Steps drafted during the last pass count if that pass accepted everything.
             ahead = (pass_s - sum(tile_times_s(plan, streams, context, depth=depth))) // step_s
             steps += 1 - min(ahead, depth + 1) * acceptance ** (streams * (depth + 1))
+        elif speculation.source == "draft":
+            steps += 1  # a draft model follows every pass
         tokens = expected_tokens(acceptance, depth)
         return Outlook(streams * tokens / (pass_s + steps * step_s), depth, tokens)
 
     most = min(max(speculation.rows // streams - 1, 0), MOST_DRAFT_TOKENS)
     if speculation.depth is not None:
         return at(min(speculation.depth, most)) if most else plain
-    return max([plain, *map(at, range(1, most + 1))], key=lambda each: each.tokens_per_s)
+    return max(
+        [plain if speculation.source == "planes" else at(0), *map(at, range(1, most + 1))],
+        key=lambda each: each.tokens_per_s,
+    )

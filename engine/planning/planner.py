@@ -20,7 +20,7 @@ RING_SLOTS = 4
 _LEAST_KV_TOKENS = 4096
 _AMPLE_KV_TOKENS = 16384
 _CPU_KV_TOKENS, _CPU_KV_BYTES = 8192, GiB
-# Packing must gain more than the cost model's error.
+# A plan must be this much faster to displace a simpler one, or one with more KV.
 _LEAST_GAIN = 1.03
 
 
@@ -57,22 +57,32 @@ def _best(builder: Builder) -> Plan:
     if builder.source == "planes":
         return _place(builder, packed)
 
-    raw = _place(builder, tiles)
+    best = _place(builder, tiles)
+    if not best.streamed_bytes and _fits(best):
+        return best
+    rivals = []
+    if settings.speculation == "auto" and builder.source == "ngram":
+        rivals.append(_place(replace(builder, source=None), tiles))  # on a tight budget, its buffers matter
     # Without the kernels, unpacking takes longer than the link that it would save.
-    if settings.packing == "off" or not (bits and builder.hardware.fused and raw.streamed_bytes):
-        return raw
-    rivals = [_place(builder, packed)]
-    if not rivals[0].streamed_bytes and _fits(rivals[0]):
-        return _pack_fewest(builder, tiles, bits, rivals[0].kv_blocks)
-    if settings.speculation == "auto" and builder.source != "draft":
-        drafting = replace(builder, source="planes")
-        rivals += [plan for plan in [_place(drafting, packed)] if plan.speculation]
-    best = max((plan for plan in rivals if _fits(plan)), key=_speed, default=raw)
-    return best if not _fits(raw) or _speed(best) > _LEAST_GAIN * _speed(raw) else raw
+    if settings.packing == "auto" and builder.hardware.fused and bits:
+        rivals.append(plan := _place(builder, packed))
+        if not plan.streamed_bytes and _fits(plan):
+            plan = _pack_fewest(builder, tiles, bits, plan.kv_blocks)
+            if _LEAST_GAIN * _speed(plan) >= _speed(best):
+                return plan
+        if settings.speculation == "auto" and builder.source == "ngram":
+            plan = _place(replace(builder, source="planes"), packed)
+            # Planes may cost the roomy KV, but not the least.
+            if plan.speculation and plan.kv_tokens >= min(best.kv_tokens, _LEAST_KV_TOKENS):
+                rivals.append(plan)
+    for rival in rivals:
+        if _speed(rival) > _LEAST_GAIN * _speed(best):
+            best = rival
+    return best
 
 
 def _speed(plan: Plan) -> float:
-    return decode_outlook(plan, 1, 0).tokens_per_s
+    return decode_outlook(plan, 1, 0).tokens_per_s if _fits(plan) else 0
 
 
 def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
@@ -137,14 +147,16 @@ def _fits(plan: Plan) -> bool:
 
 
 def _serves(builder: Builder, plan: Plan) -> bool:
-    """Whether the plan fits, and speculates if that was asked for."""
-    return _fits(plan) and (plan.speculation is not None or builder.source is None)
+    """Whether the plan fits, and drafts from planes if that was asked for."""
+    return _fits(plan) and (plan.speculation is not None or builder.source != "planes")
 
 
 def _refusal(builder: Builder, refused: Plan) -> PlanError:
     settings, plan = builder.settings, refused
     while not _serves(builder, plan):  # defaults grow with the budget, so search for one that is enough
-        enough_bytes = plan.memory.total_bytes if not _fits(plan) else int(1.01 * plan.budget_bytes)
+        enough_bytes = plan.memory.total_bytes
+        if _fits(plan):
+            enough_bytes = plan.budget_bytes + max(sum(map(_missing_for_draft, plan.tiles)), MiB)
         plan = _best(replace(builder, budget_bytes=round_up(enough_bytes, MiB)))
     memory = plan.memory
     other_bytes = memory.total_bytes - memory.kv_bytes - memory.resident_bytes - memory.draft_bytes
@@ -164,6 +176,11 @@ def _refusal(builder: Builder, refused: Plan) -> PlanError:
         f"Raise --vram to {plan.budget_bytes // MiB}MiB{f', or lower {lower}' if lower else ''}"
         f"{', or leave out --speculation planes' if planes else ''}."
     )
+
+
+def _missing_for_draft(tile: Tile) -> int:
+    bits = LEAST_DRAFT_BITS if tile.packed else tile.bits
+    return tile.weights * max(bits - sum(tile.widths[: tile.resident_planes]), 0) // 8
 
 
 def _choose_dtype(spec: ModelSpec, hardware: Hardware, settings: EngineSettings) -> DType:

@@ -6,15 +6,15 @@ from math import inf, log, prod
 
 from engine.core.plan import MOST_DRAFT_TOKENS, Plan
 from engine.core.step import Step
-from engine.planning.meter import CostMeter
+from engine.planning.meter import FREE_STRETCH, CostMeter
 from engine.planning.outlook import expected_tokens
 from engine.runner.guess import Guess
 
-# A pass that takes up to this much longer than it would without drafts never counts as missing a target.
-_FREE_STRETCH = 1.1
 # What a pass loses by sharing the device with draft steps.
 _OVERLAP_STRETCH = 0.05
 _LEAST_CHANCE = 0.02
+# While drafting does not pay, this share of the time goes to single steps that would show a change.
+_PROBING_SHARE = 0.02
 
 
 class Depths:
@@ -28,6 +28,7 @@ class Depths:
         self._may_overlap = plan.speculation.overlaps
         self._rows = plan.speculation.rows
         self._fixed = plan.speculation.depth
+        self._undrafted_s = 0.0
 
     def steps(self, step: Step, guesses: Sequence[Guess]) -> int:
         """How many draft steps to run before this step's pass. Also decides `overlaps`."""
@@ -35,14 +36,12 @@ class Depths:
         needed = max(min(most, each.chunk.room) - len(each.tokens) for each in guesses)
         if self._fixed:
             self.overlaps = self._may_overlap
-            return max(needed + self.overlaps, 0)
+            return max(needed + int(self.overlaps), 0)
         step_s = self.draft_steps.costs.time_s(len(guesses))
         pass_s = self.passes.costs.time_s(step.token_count)
 
         def worth(count: int, overlaps: bool) -> float:
-            runs = [
-                (each.acceptance, min(self._verifiable(each, count - overlaps), most)) for each in guesses
-            ]
+            runs = [(each.acceptance, min(self._verifiable(each, count, overlaps), most)) for each in guesses]
             gain = sum(expected_tokens(acceptance, depth) - 1 for acceptance, depth in runs)
             rows, drafting_s = sum(depth for _, depth in runs), count * step_s
             if self._misses_target(step, rows, drafting_s, 0):
@@ -55,6 +54,9 @@ class Depths:
 
         choices = product(range(max(needed, 0) + 2), (False, True) if self._may_overlap else (False,))
         count, self.overlaps = max(choices, key=lambda choice: worth(*choice))
+        self._undrafted_s = 0 if count else self._undrafted_s + pass_s
+        if _PROBING_SHARE * self._undrafted_s > step_s and not self._misses_target(step, 0, step_s, 0):
+            count, self._undrafted_s = 1, 0
         return count
 
     def choose_verified(self, step: Step, guesses: Sequence[Guess], drafted_s: float) -> None:
@@ -62,7 +64,7 @@ class Depths:
         spare_rows, rows = self._spare_rows(step), list[tuple[float, Guess]]()
         for guess in guesses:
             chance = 1.0
-            for _ in range(min(self._verifiable(guess, -self.overlaps), spare_rows)):
+            for _ in range(min(self._verifiable(guess, 0, self.overlaps), spare_rows)):
                 chance *= guess.acceptance
                 if chance < _LEAST_CHANCE and not self._fixed:
                     break
@@ -83,8 +85,9 @@ class Depths:
     def _spare_rows(self, step: Step) -> int:
         return self._rows - len(step.chunks)
 
-    def _verifiable(self, guess: Guess, more_tokens: int) -> int:
-        tokens = len(guess.tokens) + (-1 if guess.closed else more_tokens)
+    def _verifiable(self, guess: Guess, steps: int, overlaps: bool) -> int:
+        """After so many more draft steps. Nothing follows a closed guess, so its last token needs no row."""
+        tokens = len(guess.tokens) - 1 if guess.closed else len(guess.tokens) + steps - int(overlaps)
         return max(min(tokens, guess.chunk.room, self._fixed or MOST_DRAFT_TOKENS), 0)
 
     def _worth(self, step: Step, gained_tokens: float, rows: int, drafting_s: float) -> float:
@@ -96,4 +99,4 @@ class Depths:
         if step.most_s is None:
             return False
         time_s, tokens = self.passes.costs.time_s, step.token_count
-        return drafting_s + time_s(tokens + rows) > max(step.most_s - spent_s, _FREE_STRETCH * time_s(tokens))
+        return drafting_s + time_s(tokens + rows) > max(step.most_s - spent_s, FREE_STRETCH * time_s(tokens))

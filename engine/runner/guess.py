@@ -40,7 +40,7 @@ class Guess:
     acceptance: float = 0
     """The chance that one is right if those before it are."""
     kind: int = 0
-    """Guesses of one kind are about as good as each other."""
+    """The length of an n-gram's match, or 0 for a model's draft. Acceptance is tallied by kind."""
     tallies: dict[int, Tally] = field(default_factory=dict)
     text: str = ""
     """For n-grams: the sequence, a character for each token."""

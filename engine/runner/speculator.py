@@ -51,13 +51,13 @@ class Speculator:
             guess.acceptance = guess.tallies.setdefault(guess.kind, Tally()).rate(shared)
         if self._drafter is not None and guesses:
             self._draft(self._drafter, guesses, self._depths.steps(step, guesses), meanwhile)
-        self._drafted_s = perf_counter() - began_s
-        self._depths.choose_verified(step, guesses, self._drafted_s)
+        self._depths.choose_verified(step, guesses, perf_counter() - began_s)
 
         runs = [self._rows_of(chunk) for chunk in step.chunks]
         chunks = [row for run in runs for row in run]
         if self._drafter is not None:
             self._drafter.follow(run[-1] for run in runs)
+        self._drafted_s = perf_counter() - began_s
         self._ahead = [g for g in guesses if self._depths.overlaps and len(g.tokens) > g.verified]
         if self._ahead:
             pass_s = self._depths.passes.costs.time_s(step.token_count + len(chunks) - len(runs))
@@ -93,7 +93,7 @@ class Speculator:
             tokens.append(kept := _accepted(guess.tokens, list(islice(rows, guess.verified + 1))))
             self._advance(guess, [token.id for token in kept or ()])
         self._depths.passes.record(step.token_count + sum(verified.values()), times.duration_s)
-        if not (verified or self._steps):
+        if not verified and self._drafter is None:
             return StepResult(tokens, times)
         drafting = Drafting(self._start_s, self._drafted_s, self._steps, self._steps_ahead, verified)
         return StepResult(tokens, times, drafting)

@@ -43,6 +43,17 @@ def test_depth_follows_measured_times():
     assert steps(1, 0.9, measured=[("draft_steps", 1, 0.2)]) == 0
 
 
+def test_drafting_resumes_after_a_slow_spell():
+    depths, counts = Depths(plan_of()), []
+    for _ in range(7):
+        depths.draft_steps.record(1, 0.3)
+    for _ in range(600):
+        counts.append(depths.steps(*decodes(1, 0.95)))
+        for _ in range(counts[-1]):
+            depths.draft_steps.record(1, 0.008)
+    assert sum(counts[:300]) <= 3 and counts[-1] > 10
+
+
 def test_depth_shrinks_as_the_batch_grows_and_while_prompts_wait():
     assert steps(8, 0.97) > steps(32, 0.97) > steps(64, 0.97) > 0
     assert steps(2, 0.97) > steps(2, 0.97, prompts=1) > steps(2, 0.97, prompts=3)

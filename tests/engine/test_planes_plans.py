@@ -83,6 +83,21 @@ def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vra
         assert max(map(abs, lead)) <= 2 * 64 * MiB
 
 
+def test_planes_may_cost_some_default_kv_but_never_leave_under_4096_tokens():
+    plans = [plan_of("qwen2.5-14b", vram=vram) for vram in ("15.5GiB", "12.75GiB", "12GiB")]
+    assert [plan.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
+    assert plans[0].kv_tokens > 8192 < plans[2].kv_tokens and plans[1].kv_tokens == 4096
+
+
+def test_auto_gives_up_ngrams_where_their_buffers_would_not_fit():
+    flags = {"model": SMOL, "kv_tokens": 16, "packing": "off"}
+    with pytest.raises(PlanError) as refusal:
+        plan_of(vram="1MiB", speculation="off", **flags)
+    least = int(str(refusal.value).split("--vram to ")[1].split("MiB")[0]) * MiB
+    tight = plan_of(vram=least, speculation="off", **flags).memory.total_bytes
+    assert plan_of(vram=tight, **flags).memory.total_bytes <= tight
+
+
 def test_a_draft_model_is_resident_and_counted():
     alone, helped = (
         plan_of("qwen2.5-32b", kv_tokens=1024),
