@@ -2,10 +2,12 @@
 
 Usage: python -m benchmarks.speculation SHAPE KV_TOKENS STREAMS PROMPT_TOKENS OUTPUT_TOKENS
 
-A rate counts the tokens from the moment that every stream has its first until the last stream ends. Replayed
-rows do all the drafting and verifying, but accept as SmolLM2 did at the narrowest width in the plan's draft.
+A rate counts the tokens from the moment that every stream has its first until the last stream ends. A steady
+rate counts only the passes in which all decode. Ratios are to plain streaming's steady rate. Replayed rows do
+all the drafting and verifying, but accept as SmolLM2 did at the width of the plan's draft, or just below.
 """
 
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -36,7 +38,8 @@ _VRAM, _PLAIN_PASSES, _UNREPLAYED_TOKENS = "15.5GiB", 16, 128
 def measure(engine: Engine, streams: int, lengths: tuple[int, int], marks: int = 0) -> dict[str, Any]:
     """Without `marks`, one round. Otherwise as many as play a record of that length through."""
     prompt_tokens, output_tokens = lengths
-    random, reports, spent_s = Random(0), [], 0.0
+    random, reports, steps_s = Random(0), [], []
+    gc.freeze()  # the reports kept here would otherwise set off collections of the whole heap
     for first in range(0, max(-(-marks // output_tokens), 1), streams):
         for index in range(first, first + streams):
             prompt = [random.randrange(engine.limits.vocabulary) for _ in range(prompt_tokens)]
@@ -47,16 +50,19 @@ def measure(engine: Engine, streams: int, lengths: tuple[int, int], marks: int =
         started: set[str] = set()
         while len(started) < streams:
             started.update(update.request_id for update in engine.step().updates)
-        began_s = perf_counter()
         while engine.has_work:
+            began_s = perf_counter()
             reports.append(engine.step())
-        spent_s += perf_counter() - began_s
+            steps_s.append(perf_counter() - began_s)
+    full = [index for index, report in enumerate(reports) if len(report.updates) == streams]
+    full_tokens = sum(len(update.tokens) for index in full for update in reports[index].updates)
     updates = [update for report in reports for update in report.updates]
     assert not any(update.error for update in updates)
     draftings = [report.drafting for report in reports if report.drafting]
     steps = sum(each.steps for each in draftings)
     return {
-        "tokens_per_s": round(sum(len(update.tokens) for update in updates) / spent_s, 2),
+        "tokens_per_s": round(sum(len(update.tokens) for update in updates) / sum(steps_s), 2),
+        "steady_tokens_per_s": round(full_tokens / sum(steps_s[index] for index in full), 2),
         "tokens_per_pass": round(mean(len(update.tokens) for update in updates), 2),
         "passes": len(reports),
         "pass_ms": round(1000 * mean(report.times.duration_s for report in reports), 1),
@@ -83,14 +89,14 @@ def main(shape: str, kv_tokens: int, streams: int, prompt_tokens: int, output_to
         engine = load_engine(settings, plan, quiet)
         result["load_s"] = round(perf_counter() - began_s, 1)
         runner = cast(Runner, engine.runner)
-        bits = min(tile.bits for tile in plan.draft.tiles)
-        marks = recorded(bits)
+        speculation = summarise(plan)["speculation"]
+        bits, marks = recorded(speculation["draft_bits"])
         result |= {
             "card": plan.hardware.name,
             "link_gb_per_s": round(link_bytes_per_s / 1e9, 1),
             "streamed_gb": round(plan.streamed_bytes / 1e9, 2),
             "link_ms": round(1000 * plan.streamed_bytes / link_bytes_per_s, 1),
-            "speculation": summarise(plan)["speculation"],
+            "speculation": speculation,
             "replayed_bits": bits,
             "predicted_tokens_per_s": round(decode_outlook(plan, streams, prompt_tokens).tokens_per_s, 1),
             "unreplayed": measure(engine, streams, (prompt_tokens, _UNREPLAYED_TOKENS)),
@@ -110,7 +116,7 @@ def main(shape: str, kv_tokens: int, streams: int, prompt_tokens: int, output_to
     result["plain"] = measure(engine, streams, (prompt_tokens, _PLAIN_PASSES))
     for name in ("replayed", "unreplayed"):
         result[f"{name} over plain"] = round(
-            result[name]["tokens_per_s"] / result["plain"]["tokens_per_s"], 2
+            result[name]["tokens_per_s"] / result["plain"]["steady_tokens_per_s"], 2
         )
     print(json.dumps(result))
 

@@ -4,6 +4,7 @@ Usage: python -m benchmarks.speculation.acceptance MODEL OUTPUT.json BITS:TEMPER
 
 It runs the engine's own speculation on the CPU in float32. Each reply becomes a string with a character for
 each token after the first: "." if the draft had it, "2" if it was a greedy draft's second choice, else "x".
+Between whole bits, the matrices that get the narrower width are chosen as a plan chooses them.
 """
 
 import gc
@@ -23,7 +24,6 @@ from transformers import AutoTokenizer
 
 from benchmarks.speculation.prompts import PROMPTS
 from engine.core.plan import Plan
-from engine.core.planes import widths_of
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
 from engine.core.step import Chunk
@@ -31,6 +31,7 @@ from engine.device.cpu import CpuDevice
 from engine.device.packed import Packed
 from engine.device.reference import Ops
 from engine.engine import Engine
+from engine.planning.placement import stream_planes, top_planes
 from engine.runner.drafter import Drafter
 from engine.runner.guess import Guess
 from engine.runner.runner import Runner
@@ -82,13 +83,15 @@ class Recorder(Speculator):
         super()._advance(guess, ids)
 
 
-def record(model: str, bits: int, temperature: float) -> dict[str, Any]:
+def record(model: str, bits: float, temperature: float) -> dict[str, Any]:
     settings = EngineSettings(
         model=model, device="cpu", dtype="float32", kv_tokens=4608, speculation="planes", draft_tokens=DEPTH
     )
     plan = plan_here(settings)
     assert plan.speculation and plan.draft and plan.speculation.rows >= len(PROMPTS) * (DEPTH + 1)
-    tiles = tuple(replace(tile, widths=widths_of(bits)) for tile in plan.draft.tiles)
+    low_bytes = int(sum(tile.weights * (tile.bits - bits) / 8 for tile in plan.tiles))
+    tiles = top_planes(stream_planes(plan.tiles, {tile.matrix for tile in plan.tiles}, low_bytes))
+    assert tiles is not None
     # A plan that overlaps drafts one token more than it verifies, so every position gets a mark.
     speculation = replace(plan.speculation, draft=replace(plan.draft, tiles=tiles), overlaps=True)
     plan, device = replace(plan, speculation=speculation), CpuDevice()
@@ -126,7 +129,7 @@ def main(model: str, output: str, *cases: str) -> None:
     for case in cases:
         bits, temperature = case.split(":")
         with torch.inference_mode():
-            rows.append(record(model, int(bits), float(temperature)))
+            rows.append(record(model, float(bits), float(temperature)))
         gc.collect()  # the recorder and the drafter refer to each other
         print({key: value for key, value in rows[-1].items() if key != "replies"}, flush=True)
         Path(output).write_text(json.dumps(rows, indent=1) + "\n")

@@ -16,10 +16,11 @@ from engine.runner.speculator import Sampled, Speculator
 RECORD = Path(__file__).with_name("agreement.json")
 
 
-def recorded(bits: int, temperature: float = 0) -> str:
-    """The marks of all recorded replies, end to end. `benchmarks.speculation.acceptance` made them."""
-    rows = json.loads(RECORD.read_text())
-    return next("".join(r["replies"]) for r in rows if (r["bits"], r["temperature"]) == (bits, temperature))
+def recorded(bits: float) -> tuple[float, str]:
+    """The widest greedy record within so many bits: its width, and the marks of all its replies."""
+    rows = [row for row in json.loads(RECORD.read_text()) if row["temperature"] == 0 and row["bits"] <= bits]
+    widest = max(rows, key=lambda row: row["bits"])
+    return widest["bits"], "".join(widest["replies"])
 
 
 class Replayed(Speculator):
@@ -57,6 +58,6 @@ if __name__ == "__main__":
     for row in json.loads(RECORD.read_text()):
         if row["temperature"] == 0:
             chain, tree = (
-                tokens_per_pass(recorded(row["bits"]), row["depth"], each) for each in (False, True)
+                tokens_per_pass("".join(row["replies"]), row["depth"], each) for each in (False, True)
             )
             print(f"{row['bits']} bits: {chain:.2f} tokens a pass as a chain, {tree:.2f} with second choices")

@@ -19,7 +19,7 @@ _WORD_BITS, _MOST_GROUP_COLUMNS = 32, 512
 _MOST_COLUMNS = 2**16  # an escape names its column in 16 bits
 _WEIGHTS_PER_ESCAPE, _LEAST_ESCAPES = 1024, 64
 
-FUSED_TOKENS = 64
+_FUSED_TOKENS = 256
 _LEAST_FUSED_GROUP_COLUMNS = 256
 
 
@@ -43,7 +43,9 @@ def slice_weights(on_cpu: bool) -> int:
 
 def fuses(tokens: int, columns: int, item_bytes: int) -> bool:
     """Whether the kernels multiply straight from planes. Otherwise the weights are unpacked first."""
-    return tokens <= FUSED_TOKENS and item_bytes == 2 and group_columns(columns) >= _LEAST_FUSED_GROUP_COLUMNS
+    return (
+        tokens <= _FUSED_TOKENS and item_bytes == 2 and group_columns(columns) >= _LEAST_FUSED_GROUP_COLUMNS
+    )
 
 
 def stored_dtype(spec: ModelSpec, dtype: DType) -> DType | None:

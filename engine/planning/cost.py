@@ -4,7 +4,7 @@ from collections import deque
 
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan, Tile
-from engine.core.planes import FUSED_TOKENS, fuses
+from engine.core.planes import fuses
 from engine.core.sizes import ITEM_BYTES, DType
 
 # The share of the peak matrix rate assumed for a whole prefill pass. docs/performance.md has its error.
@@ -12,8 +12,8 @@ _MATRIX_EFFICIENCY = 0.6
 # Float32 products do not run on tensor cores.
 _FLOAT32_SLOWDOWN = 4
 # What the fused product takes of a multiprocessor to decode a byte of planes, from an H100's draft steps.
-# Its largest batch takes twice as long.
-_DECODE_CLOCKS_PER_BYTE = 0.13
+# It takes that long again for every so many tokens.
+_DECODE_CLOCKS_PER_BYTE, _DECODE_TOKENS = 0.13, 64
 # What the temporaries of torch's ops add to the memory traffic of unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
 
@@ -47,7 +47,7 @@ def compute_bound_tokens(plan: Plan) -> float:
 def _product_time_s(hardware: Hardware, dtype: DType, tile: Tile, tokens: int) -> float:
     arithmetic_s = matrix_time_s(hardware, dtype, tile.weights, tokens)
     if tile.packed and hardware.fused and fuses(tokens, tile.columns, ITEM_BYTES[dtype]):
-        clocks = tile.nbytes * _DECODE_CLOCKS_PER_BYTE * (1 + tokens / FUSED_TOKENS)
+        clocks = tile.nbytes * _DECODE_CLOCKS_PER_BYTE * (1 + tokens / _DECODE_TOKENS)
         return max(read_time_s(hardware, tile.nbytes), clocks / hardware.clocks_per_s, arithmetic_s)
     read_s = read_time_s(hardware, tile.weights * ITEM_BYTES[dtype])
     return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
