@@ -61,7 +61,7 @@ def _best(builder: Builder) -> Plan:
     if not best.streamed_bytes and _fits(best):
         return best
     rivals = []
-    if settings.speculation == "auto" and builder.source == "ngram":
+    if settings.speculation == "auto" and builder.source == "ngram" and settings.draft_tokens is None:
         rivals.append(_place(replace(builder, source=None), tiles))  # on a tight budget, its buffers matter
     # Without the kernels, unpacking takes longer than the link that it would save.
     if settings.packing == "auto" and builder.hardware.fused and bits:
