@@ -1,18 +1,29 @@
-"""`--address`, on a cluster of two nodes."""
+"""`--address`, on a cluster of a head and two workers."""
 
 import signal
+from contextlib import suppress
+
+import psutil
 
 from tests.support.http import Stream, is_up, metric_by, wait_until
 from tests.support.ray_nodes import ADDRESS, kill_node, ray_nodes
-from tests.support.server import Server
+from tests.support.server import Server, session_processes
+
+
+def hosts_the_ingress(node):
+    for process in session_processes(node.pid):
+        with suppress(psutil.Error):
+            if "headrace:ingress" in " ".join(process.cmdline()):
+                return True
+    return False
 
 
 def test_replicas_spread_over_the_nodes_survive_the_loss_of_one_and_leave_the_cluster_clean(
     tiny_chat, tmp_path
 ):
     with ray_nodes() as cluster:
-        cluster.start("--num-cpus", "1", "--include-dashboard", "false")
-        worker = cluster.start("--num-cpus", "1")
+        cluster.start("--num-cpus", "0", "--include-dashboard", "false")
+        workers = [cluster.start("--num-cpus", "1") for _ in range(2)]
         flags = ("--address", ADDRESS, "--replicas", 2, "--device", "cpu")
         with Server(tmp_path, tiny_chat, *flags, **cluster.variables) as server:
             url = server.wait_for_url()
@@ -35,6 +46,8 @@ def test_replicas_spread_over_the_nodes_survive_the_loss_of_one_and_leave_the_cl
             ) as rival:
                 assert rival.process.wait(120) == 1 and "Error: Cannot join" in rival.output
 
+            # Ray chooses the ingress's node, and no reply survives the loss of its connection.
+            (worker,) = [node for node in workers if not hosts_the_ingress(node)]
             disturbed = streams()
             wait_until(lambda: all(stream.tokens for stream in disturbed))
             kill_node(worker)

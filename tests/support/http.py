@@ -93,7 +93,8 @@ class Stream(Thread):
         return self
 
     def result(self):
-        assert (self.ended().status, self.error, self.finish) == (200, None, "length")
+        outcome = (self.ended().status, self.error, self.finish)
+        assert outcome == (200, None, "length"), outcome
         return self.tokens
 
 
