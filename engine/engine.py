@@ -63,7 +63,7 @@ class Engine:
         result = self.runner.run(step, meanwhile)
         prefills = {c.request.id: range(c.start, c.end) for c in step.chunks if not c.is_decode}
         updates = self.scheduler.commit(step, result)
-        token_count = step.token_count + (sum(result.drafting.verified.values()) if result.drafting else 0)
+        token_count = step.token_count + (result.drafting.verified_tokens if result.drafting else 0)
         changes = self.scheduler.pool.take_changes()
         return StepReport(updates, token_count, prefills, changes, result.times, result.drafting)
 

@@ -67,7 +67,7 @@ def measure(engine: Engine, streams: int, lengths: tuple[int, int], marks: int =
         "passes": len(reports),
         "pass_ms": round(1000 * mean(report.times.duration_s for report in reports), 1),
         "link_busy_ms": round(1000 * mean(sum(t.duration_s for t in r.times.transfers) for r in reports), 1),
-        "verified": round(sum(sum(each.verified.values()) for each in draftings) / len(updates), 1),
+        "verified": round(sum(each.verified_tokens for each in draftings) / len(updates), 1),
         "steps_before": round(steps / len(reports), 1),
         "steps_during": round(sum(each.steps_ahead for each in draftings) / len(reports), 1),
         "draft_step_ms": round(1000 * sum(each.duration_s for each in draftings) / max(steps, 1), 2),

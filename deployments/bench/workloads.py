@@ -69,6 +69,8 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         if workload.prefill_tokens:
             add("prefill", workload.prefill_tokens, 1)
         report = engine.step()
+        drafted = report.drafting.verified_tokens if report.drafting else 0
+        assert report.token_count - drafted == workload.streams + workload.prefill_tokens
         assert not any(update.error for update in report.updates)
         return report
 
@@ -105,5 +107,5 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         draft_s=draft_s / passes,
         stall_s=sum(report.times.stall_s for report in reports) / passes,
         tokens_per_pass=tokens / passes / workload.streams,
-        draft_tokens=sum(sum(each.verified.values()) for each in draftings) / passes / workload.streams,
+        draft_tokens=sum(each.verified_tokens for each in draftings) / passes / workload.streams,
     )

@@ -112,6 +112,10 @@ class Drafting:
     verified: dict[str, int]
     """How many drafted tokens the pass took, for each request that had any."""
 
+    @property
+    def verified_tokens(self) -> int:
+        return sum(self.verified.values())
+
 
 def note_cache_change(unseen: dict[bytes, bool], digest: bytes, cached: bool) -> None:
     """Add a change to those that nobody has seen yet. One that undoes another cancels it."""

@@ -53,6 +53,14 @@ class Tile:
         return sum(self.widths)
 
     @property
+    def resident_bits(self) -> int:
+        return sum(self.widths[: self.resident_planes])
+
+    @property
+    def cut_weights(self) -> int:
+        return self.cut_rows * self.columns
+
+    @property
     def packed(self) -> bool:
         return len(self.widths) > 1
 

@@ -36,7 +36,7 @@ def resident_bytes(spec: ModelSpec, dtype: DType, tiles: tuple[Tile, ...]) -> in
 
 
 def unpacking_buffer(tiles: Iterable[Tile], dtype: DType) -> Buffer:
-    return Buffer((max((tile.cut_rows * tile.columns for tile in tiles if tile.packed), default=0),), dtype)
+    return Buffer((max((tile.cut_weights for tile in tiles if tile.packed), default=0),), dtype)
 
 
 def step_buffers(
@@ -70,7 +70,7 @@ def scratch_bytes(
 ) -> int:
     nbytes = 3 * SAMPLING_SLICE_ROWS * spec.vocabulary * 4
     # The CPU's BLAS repacks the tile that it multiplies by.
-    cut_weights = max(tile.cut_rows * tile.columns for tile in tiles)
+    cut_weights = max(tile.cut_weights for tile in tiles)
     nbytes += 2 * cut_weights * ITEM_BYTES[dtype] if hardware.is_cpu else _CUDA_SCRATCH_BYTES
     if hardware.is_cpu and any(tile.packed for tile in tiles):
         nbytes += _PACKING_BYTES * min(slice_weights(on_cpu=True), cut_weights)

@@ -112,7 +112,7 @@ def _join(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
             last is not None
             and tile.streamed
             and (last.matrix, last.resident_planes) == (tile.matrix, tile.resident_planes)
-            and last.streamed_bytes + tile.streamed_bytes <= tile.cut_rows * tile.columns * NARROW_BITS // 8
+            and last.streamed_bytes + tile.streamed_bytes <= tile.cut_weights * NARROW_BITS // 8
         ):
             joined[-1] = replace(last, rows=last.rows + tile.rows)
         else:
@@ -125,7 +125,7 @@ def top_planes(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
     drafts = []
     for _, group in groupby(tiles, key=lambda tile: tile.matrix):
         each = list(group)
-        bits = min(sum(tile.widths[: tile.resident_planes]) for tile in each)
+        bits = min(tile.resident_bits for tile in each)
         if bits < LEAST_DRAFT_BITS:
             return None
         widths = widths_of(min(bits, MOST_DRAFT_BITS)) if each[0].packed else each[0].widths

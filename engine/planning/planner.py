@@ -180,7 +180,7 @@ def _refusal(builder: Builder, refused: Plan) -> PlanError:
 
 def _missing_for_draft(tile: Tile) -> int:
     bits = LEAST_DRAFT_BITS if tile.packed else tile.bits
-    return tile.weights * max(bits - sum(tile.widths[: tile.resident_planes]), 0) // 8
+    return tile.weights * max(bits - tile.resident_bits, 0) // 8
 
 
 def _choose_dtype(spec: ModelSpec, hardware: Hardware, settings: EngineSettings) -> DType:

@@ -100,7 +100,7 @@ class Scheduler:
         if drafting := result.drafting:
             totals.draft_steps += drafting.steps + drafting.steps_ahead
             totals.drafts += len(drafting.verified)
-            totals.draft_tokens += sum(drafting.verified.values())
+            totals.draft_tokens += drafting.verified_tokens
         for chunk, tokens in zip(step.chunks, result.tokens, strict=True):
             sequence = self._sequences[chunk.request.id]
             if tokens is None:

@@ -18,7 +18,7 @@ def survey(
 ) -> dict[str, int | None]:
     """The fewest bits that hold each matrix with room for its escapes, or None. Reads every weight."""
     cut_rows = {tile.matrix: tile.cut_rows for tile in plan.tiles}
-    size = max(tile.cut_rows * tile.columns for tile in plan.tiles)
+    size = max(tile.cut_weights for tile in plan.tiles)
     staging = torch.empty(size, dtype=getattr(torch, plan.dtype), device=where)
     stored = getattr(torch, stored_dtype(plan.spec, plan.dtype) or plan.dtype)
 
