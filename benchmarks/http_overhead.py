@@ -17,9 +17,8 @@ from time import perf_counter
 
 import aiohttp
 
-from benchmarks.served import collecting, serving, spans_in, write_full_tokenizer
+from benchmarks.served import collecting, serving, spans_in, synthetic_settings, write_full_tokenizer
 from engine.core.request import Request, SamplingParams
-from engine.core.settings import EngineSettings
 from engine.engine import Engine
 from engine.startup import load_engine, plan_here
 
@@ -84,8 +83,7 @@ def _rate(generate: Callable[[list[Stream]], int], mean: int, rounds: int) -> fl
 
 
 def main(shape: str, tokenizer: str, mean: str, rounds: str, *flags: str) -> None:
-    given = {flag[2:].replace("-", "_"): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
-    settings = EngineSettings.model_validate({"model": shape, "synthetic": True} | given)
+    settings = synthetic_settings(shape, flags)
     plan = plan_here(settings)
     engine = load_engine(settings, plan)
     alone = _rate(lambda streams: bare(engine, streams), int(mean), int(rounds))

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +14,14 @@ from threading import Thread
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from transformers import AutoTokenizer
+
+from engine.core.settings import EngineSettings
+
+
+def synthetic_settings(shape: str, flags: Sequence[str]) -> EngineSettings:
+    """From flags of `headrace serve`, each followed by its value."""
+    given = {flag[2:].replace("-", "_"): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
+    return EngineSettings.model_validate({"model": shape, "synthetic": True} | given)
 
 
 def write_full_tokenizer(source: str, vocabulary: int, folder: Path) -> None:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self, cast
 
-from cluster.text.codec import Codec
-from cluster.text.messages import Conversation
-from cluster.text.prompts import Prompter
-from cluster.text.reply import Reply
+from cluster.chat.conversation import Conversation, ResponseFormat
+from cluster.generation.prompts import Prompter
+from cluster.generation.reply import Reply
+from cluster.generation.voice import Voice
 from engine.core.errors import HeadraceError, InvalidRequest
 from engine.core.events import FinishReason, Token
 from engine.core.request import SamplingParams
 from engine.core.settings import EngineSettings
+from engine.core.spelling import not_a_setting
 from engine.engine import Engine
 from engine.startup import load_engine, plan_here
 
@@ -30,6 +31,11 @@ class Completion:
     finish_reason: FinishReason
     prompt_token_ids: list[int]
     cached_tokens: int
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    """As in Chat Completions."""
+    prompt_logprobs: list[Token]
+    """If asked for: the prompt's tokens from its second on."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -42,28 +48,35 @@ class LLM:
     def __init__(self, model: str, *, tokenizer: str | None = None, **settings: Any) -> None:
         checked = EngineSettings(model=str(model), **settings)
         plan = plan_here(checked)
-        codec = Codec(str(tokenizer or model))
-        self._engine: Engine | None = load_engine(checked, plan)
+        voice = Voice(str(tokenizer or model))
+        self._engine: Engine | None = load_engine(checked, plan, lexicon=voice.lexicon(plan.spec.vocabulary))
         self.plan = self._engine.plan
-        self._prompter = Prompter(codec, self._engine.limits)
+        self._prompter = Prompter(voice, self._engine.limits)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], sampling: Sampling = None) -> list[Completion]:
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling: Sampling = None,
+        *,
+        response_format: dict[str, Any] | None = None,
+    ) -> list[Completion]:
         """Continue one prompt or a batch. `sampling` is for all, or a list with one for each."""
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         batch = [_plain(each) for each in ([prompts] if single else prompts)]
-        return self._run(map(self._prompter.complete, batch, _one_each(sampling, len(batch))))
+        wanted = ResponseFormat.check(response_format or {}).wanted
+        pairs = zip(batch, _one_each(sampling, len(batch)), strict=True)
+        return self._run(self._prompter.complete([prompt], own, wanted=wanted)[0] for prompt, own in pairs)
 
     def chat(
-        self,
-        conversations: Messages | Sequence[Messages],
-        sampling: Sampling = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
+        self, conversations: Messages | Sequence[Messages], sampling: Sampling = None, **fields: Any
     ) -> list[Completion]:
-        """Answer one list of messages or a batch of them."""
+        """Answer one list of messages or a batch of them. `fields` are a chat's, such as `tools`."""
+        for name in fields.keys() - (known := Conversation.model_fields.keys() - {"messages"}):
+            raise TypeError(not_a_setting(name, list(known)))
         single = len(conversations) > 0 and isinstance(conversations[0], Mapping)
         batch = [
-            Conversation.check({"messages": messages, "chat_template_kwargs": chat_template_kwargs})
-            for messages in ([conversations] if single else conversations)
+            Conversation.check({"messages": each, **fields})
+            for each in ([conversations] if single else conversations)
         ]
         return self._run(map(self._prompter.chat, batch, _one_each(sampling, len(batch))))
 
@@ -94,12 +107,21 @@ class LLM:
         finally:
             for request_id in replies:
                 engine.abort(request_id)
-        return [
-            Completion(
-                r.whole.text, r.tokens, cast(FinishReason, r.finish), r.request.prompt, r.cached_tokens
-            )
-            for r in replies.values()
-        ]
+        return list(map(_completion, replies.values()))
+
+
+def _completion(reply: Reply) -> Completion:
+    whole = reply.whole
+    return Completion(
+        text=whole.text,
+        tokens=reply.tokens,
+        finish_reason=cast(FinishReason, reply.finish),
+        prompt_token_ids=reply.request.prompt,
+        cached_tokens=reply.cached_tokens,
+        reasoning=whole.joined("reasoning"),
+        tool_calls=[part.as_tool_call() for part in whole.parts if part.call],
+        prompt_logprobs=[reply.scores[at] for at in sorted(reply.scores)],
+    )
 
 
 def _plain(prompt: Any) -> str | list[int]:

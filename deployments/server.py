@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from cluster.text.codec import Codec
+from cluster.generation.voice import Voice
 from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import replicas_that_fit, settle
@@ -85,7 +85,7 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
         )
     check_host_memory(plan, *usable_host_memory(), replicas=most)
     # Download and check everything here, where progress bars and errors reach the user directly.
-    Codec(config.tokenizer or config.model)
+    Voice(config.tokenizer or config.model)
     if not config.synthetic:
         Checkpoint(config.model, plan.spec)
         if config.draft_model and plan.draft:

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from llguidance import LLTokenizer
+
 from engine.core.events import Stats, StepReport
 from engine.core.plan import Plan
 from engine.core.request import Limits, Request
 from engine.core.step import Step, StepResult
+from engine.guide import Guide, Guides
 from engine.scheduling.admission import Refusal
 from engine.scheduling.scheduler import Scheduler
 
@@ -22,13 +25,16 @@ class StepRunner(Protocol):
 class Engine:
     """Takes requests as token ids and advances all of them a pass at a time. Use it from one thread."""
 
-    def __init__(self, plan: Plan, runner: StepRunner) -> None:
+    def __init__(self, plan: Plan, runner: StepRunner, lexicon: LLTokenizer | None = None) -> None:
+        """Requests can have grammars only if there is a `lexicon`, which spells the model's tokens."""
+        self._guides = Guides(lexicon, plan.max_sequences) if lexicon else None
         self.plan = plan
         self.runner = runner
         self.limits = Limits(plan.max_model_len, plan.spec.vocabulary)
         self.scheduler = Scheduler(
             *(plan.spec.name, plan.kv_blocks, plan.max_model_len, plan.step_tokens, plan.max_sequences),
             lookahead_tokens=plan.speculation.lookahead_tokens if plan.speculation else 0,
+            logit_rows=plan.logit_rows,
         )
 
     @property
@@ -38,12 +44,12 @@ class Engine:
     def add(self, request: Request) -> None:
         """Take a request, which waits here until there is room for it."""
         self.limits.check(request)
-        self.scheduler.add(request)
+        self.scheduler.add(request, self._guide(request))
 
     def offer(self, request: Request) -> Refusal | None:
         """Take a request only if it can start now."""
         self.limits.check(request)
-        return self.scheduler.offer(request)
+        return self.scheduler.offer(request, self._guide(request))
 
     def abort(self, request_id: str) -> None:
         self.scheduler.remove(request_id)
@@ -72,3 +78,9 @@ class Engine:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _guide(self, request: Request) -> Guide | None:
+        if request.grammar is None:
+            return None
+        assert self._guides is not None, "a grammar needs a lexicon"
+        return self._guides.begin(request.grammar)

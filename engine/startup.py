@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from llguidance import LLTokenizer
 from tqdm import tqdm
 
 from engine.core.errors import ModelError
@@ -42,7 +43,9 @@ def plan_here(settings: EngineSettings, card_share: float = 1) -> Plan:
     return plan
 
 
-def load_engine(settings: EngineSettings, plan: Plan, progress: Progress = tqdm) -> Engine:
+def load_engine(
+    settings: EngineSettings, plan: Plan, progress: Progress = tqdm, lexicon: LLTokenizer | None = None
+) -> Engine:
     """The engine's plan differs from the one given if the weights do not pack as their type suggests."""
     check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
     where = find_device(settings.device)
@@ -57,7 +60,7 @@ def load_engine(settings: EngineSettings, plan: Plan, progress: Progress = tqdm)
     if any(tile.packed for tile in plan.tiles) and not settings.synthetic:
         plan = _revise(plan, settings, draft, survey(plan, source, where, progress))
         device.release()
-    return Engine(plan, Runner(plan, device, source, progress, draft_source))
+    return Engine(plan, Runner(plan, device, source, progress, draft_source), lexicon)
 
 
 def _revise(

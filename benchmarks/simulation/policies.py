@@ -10,6 +10,7 @@ from cluster.protocol import Abort, Offer, Report
 from cluster.routing.dispatcher import Dispatcher
 from cluster.routing.ticket import Ticket
 from cluster.settings import ClusterSettings
+from engine.core.errors import GenerationError
 from engine.core.events import Update
 from engine.core.hashing import prefix_hashes, root_hash
 from engine.core.request import Request
@@ -111,7 +112,9 @@ class Headrace(Policy):
         if ticket.replica is not None:
             self.replicas[int(ticket.replica)].send(Abort(ticket.id))
         self.dispatcher.withdraw(self._tickets.pop(ticket.id))
-        self._clock.after(0, partial(self._listener, Update(ticket.id, [], error="rejected")))
+        self._clock.after(
+            0, partial(self._listener, Update(ticket.id, [], error=GenerationError("rejected")))
+        )
 
 
 BASELINES: dict[str, type[Policy]] = {

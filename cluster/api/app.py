@@ -2,100 +2,174 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from time import monotonic, time
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from time import monotonic
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from cluster import limits
+from cluster.api.access import KEY_NUMBER, RequireKey
+from cluster.api.anthropic.body import MessagesBody
+from cluster.api.body import Body, GenerationBody
+from cluster.api.chat import ChatBody
+from cluster.api.completions import CompletionBody
+from cluster.api.delivery import Delivery
 from cluster.api.errors import error_response
 from cluster.api.exchange import Exchange
-from cluster.api.formats import ChatFormat, CompletionFormat, Format, Json
-from cluster.api.response import GeneratedResponse
-from cluster.api.schemas import Body, ChatBody, CompletionBody
+from cluster.api.openapi import openapi_document
+from cluster.api.responses.body import ResponsesBody
+from cluster.api.tokens import DetokenizeBody, TokenizeBody
+from cluster.api.writer import encoded
 from cluster.gateway.gateway import Gateway
+from cluster.generation.prompts import Prompter
+from cluster.generation.voice import Voice
+from cluster.settings import ApiSettings
 from cluster.telemetry.exposition import ingress_metrics, render, replica_metrics
 from cluster.telemetry.tracing import Tracing
-from cluster.text.codec import Codec
-from cluster.text.prompts import Prompter
-from cluster.text.reply import Reply
+from cluster.validation import Json, unsupported
 from engine.core.errors import HeadraceError, InvalidRequest
-from engine.core.sizes import KiB, MiB, format_size
-
-_MAX_BODY_BYTES = 16 * MiB
-# Up to this size, tokenizing takes less time than handing it to a thread.
-_QUICK_BODY_BYTES = 2 * KiB
+from engine.core.sizes import KiB, format_size
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+_GENERATING: dict[str, type[GenerationBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+_COUNTING: dict[str, tuple[type[Body], Callable[[Any, Prompter], Json]]] = {
+    "/tokenize": (TokenizeBody, TokenizeBody.answer),
+    "/detokenize": (DetokenizeBody, DetokenizeBody.answer),
+    "/v1/messages/count_tokens": (MessagesBody, MessagesBody.count),
+    "/v1/responses/input_tokens": (ResponsesBody, ResponsesBody.count),
+}
+_REFUSED = {
+    "/v1/embeddings": "embeddings",
+    "/v1/images/{rest:path}": "images",
+    "/v1/audio/{rest:path}": "audio",
+    "/v1/load_lora_adapter": "LoRA",
+    "/v1/responses/{rest:path}": "stored responses",
+}
+# Up to this size, and with no schema, preparing a request takes less time than handing it to a thread.
+_QUICK_BODY_BYTES = 2 * KiB
+_MAY_BE_COSTLY = (b"tools", b"schema", b"\\u")
+# Enough that a few costly requests leave threads for the rest.
+_PREPARING_THREADS = 32
 
 
 def build_api(
     model: str,
-    codec: Codec,
+    voice: Voice,
     gateway: Gateway,
     tracing: Tracing,
+    settings: ApiSettings,
     other_ingresses: Callable[[], Awaitable[Iterable[Metric]]] | None = None,
 ) -> FastAPI:
     """`model` is the name that clients ask for."""
     # FastAPI's documentation pages load scripts from other hosts, and its telemetry would export by itself.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "auto_configure": False})
-    started = int(time())
-    for kind in (HeadraceError, HTTPException):
-        app.add_exception_handler(kind, lambda request, error: error_response(error))
-
-    def check_model(name: str | None) -> None:
-        if name not in (None, model):
-            problem = f"{name!r:.200} is not served here; the model is {model!r}"
-            raise InvalidRequest("model", problem, code="model_not_found")
-
-    async def answer(
-        request: Request, schema: type[B], form: Format, prompts: Callable[[Prompter, B], list[Reply]]
-    ) -> Response:
-        arrived_s, prompter, raw = monotonic(), Prompter(codec, gateway.limits), bytearray()
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > _MAX_BODY_BYTES:
-                raise HTTPException(413, f"body: is larger than {format_size(_MAX_BODY_BYTES)}")
-
-        def prepare() -> tuple[B, list[Reply]]:
-            body = schema.parse(bytes(raw))
-            check_model(body.model)
-            return body, prompts(prompter, body)
-
-        body, replies = prepare() if len(raw) <= _QUICK_BODY_BYTES else await asyncio.to_thread(prepare)
-        exchange = Exchange(
-            gateway,
-            tracing,
-            operation=form.operation,
-            model=model,
-            response_id=f"{form.id_prefix}-{replies[0].request.id}",
-            replies=replies,
-            client=body.user or (request.client.host if request.client else ""),
-            arrived_s=arrived_s,
-            headers=request.headers,
+    for kind in (HeadraceError, HTTPException, Exception):
+        app.add_exception_handler(kind, lambda request, error: error_response(request.scope, error))
+    if settings.api_key:
+        app.add_middleware(RequireKey, keys=[key.get_secret_value() for key in settings.api_key])
+    if settings.cors_origin:  # outermost, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-ID"],
         )
-        return GeneratedResponse(exchange, body, form)
+    threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatBody, ChatFormat(codec), _chat_prompts)
+    async def prepare(request: Request, schema: type[B], work: Callable[[B, Prompter], T]) -> tuple[B, T]:
+        raw, prompter = await _read(request), Prompter(voice, gateway.limits)
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await answer(request, CompletionBody, CompletionFormat(codec), _completion_prompts)
+        def run() -> tuple[B, T]:
+            if not (body := schema.parse(raw)).asks_for(model):
+                raise _not_served(body.model, model)
+            return body, work(body, prompter)
+
+        if len(raw) <= _QUICK_BODY_BYTES and not any(word in raw for word in _MAY_BE_COSTLY):
+            return run()
+        return await asyncio.get_running_loop().run_in_executor(threads, run)
+
+    def add_generating(path: str, schema: type[GenerationBody]) -> None:
+        @app.post(path)
+        async def generate(request: Request) -> Response:
+            arrived_s = monotonic()
+            body, writer = await prepare(request, schema, lambda body, prompter: body.begin(prompter, model))
+            client = body.caller or (request.client.host if request.client else "")
+            if len(settings.api_key) > 1:  # then each is a tenant, who must not gain by naming more users
+                client = f"key {request.scope[KEY_NUMBER]}"
+            exchange = Exchange(gateway, tracing, writer, client, arrived_s, request.headers)
+            return Delivery(exchange, body.stream, settings.heartbeat)
+
+    def add_counting(path: str, schema: type[Body], answer: Callable[[Any, Prompter], Json]) -> None:
+        @app.post(path)
+        async def count(request: Request) -> Response:
+            _, data = await prepare(request, schema, lambda body, prompter: encoded(answer(body, prompter)))
+            return Response(data, media_type="application/json")
+
+    def add_refusal(path: str, subject: str) -> None:
+        @app.api_route(path, methods=["GET", "POST", "DELETE"])
+        async def refuse() -> None:
+            raise unsupported("route", f"Headrace does not serve {subject}")
+
+    for path, generating in _GENERATING.items():
+        add_generating(path, generating)
+    for path, counting in _COUNTING.items():
+        add_counting(path, *counting)
+    for path, subject in _REFUSED.items():
+        add_refusal(path, subject)
+    _add_pages(app, model, voice, gateway, other_ingresses)
+    return app
+
+
+def _add_pages(
+    app: FastAPI,
+    model: str,
+    voice: Voice,
+    gateway: Gateway,
+    other_ingresses: Callable[[], Awaitable[Iterable[Metric]]] | None,
+) -> None:
+    started = datetime.now(UTC).replace(microsecond=0)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [await show_model(model)]}
+        page = {"has_more": False, "first_id": model, "last_id": model}
+        return {"object": "list", "data": [await show_model(model)], **page}
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Json:
-        check_model(name)
-        owner = {"object": "model", "created": started, "owned_by": "headrace"}
-        return {"id": model, **owner, "max_model_len": gateway.limits.max_model_len}
+        """With the fields of both OpenAI and Anthropic."""
+        if name != model:
+            raise _not_served(name, model)
+        context = gateway.limits.max_model_len
+        openai = {"object": "model", "created": int(started.timestamp()), "owned_by": "headrace"}
+        anthropic = {"type": "model", "created_at": started, "display_name": model, "lifecycle": "active"}
+        return {"id": model, **openai, **anthropic, "max_model_len": context, "max_input_tokens": context}
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return {
+            name: getattr(voice.codec.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")
+        }
+
+    @app.get("/openapi.json")
+    def openapi() -> Json:
+        bodies = {**_GENERATING, **{path: schema for path, (schema, _) in _COUNTING.items()}}
+        return openapi_document(bodies, ["/v1/models", "/tokenizer_info", "/health", "/metrics"])
 
     @app.get("/health")
     async def health() -> Json:
@@ -112,13 +186,21 @@ def build_api(
         ]
         return Response(await asyncio.to_thread(render, page), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+
+async def _read(request: Request) -> bytes:
+    too_large = HTTPException(413, f"body: is larger than {format_size(limits.BODY_BYTES)}")
+    raw = bytearray()
+    try:
+        async for piece in request.stream():
+            raw += piece
+            if len(raw) > limits.BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise InvalidRequest("body", "was cut short") from None
+    return bytes(raw)
 
 
-def _chat_prompts(prompter: Prompter, body: ChatBody) -> list[Reply]:
-    return [prompter.chat(body, body.sampling(), body.cache_salt)]
-
-
-def _completion_prompts(prompter: Prompter, body: CompletionBody) -> list[Reply]:
-    sampling = body.sampling()
-    return [prompter.complete(prompt, sampling, body.cache_salt) for prompt in body.prompt]
+def _not_served(name: str | None, model: str) -> InvalidRequest:
+    return InvalidRequest(
+        "model", f"{name!r:.200} is not served here; the model is {model!r}", "model_not_found"
+    )

@@ -1,7 +1,7 @@
 """One HTTP request's replies, from admission to the last token, and the span that covers them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from time import monotonic, time
@@ -10,67 +10,74 @@ from typing import Any
 from opentelemetry.trace import StatusCode
 
 from cluster.api.errors import describe_error
+from cluster.api.writer import Writer
 from cluster.gateway.flight import Caller
 from cluster.gateway.gateway import Gateway
+from cluster.generation.reply import Delta
 from cluster.telemetry.spans import ReplyTrace
 from cluster.telemetry.tracing import Tracing
-from cluster.text.reply import Delta, Reply
 
 # A batch of thousands of prompts must not fill the queue ahead of everyone else.
 _PROMPTS_AT_ONCE = 128
 _TRACED_PROMPTS = 8
+_ID_CHARACTERS = 128
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
     gateway: Gateway
     tracing: Tracing
-    operation: str
-    model: str
-    response_id: str
-    replies: Sequence[Reply]
+    writer: Writer
     client: str
     arrived_s: float
     headers: Mapping[str, str]
 
     async def deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
         """Every reply's deltas, each with its reply's index. The first comes on admission."""
+        replies = self.writer.replies
         span = self.tracing.begin(
-            f"{self.operation} {self.model}",
+            f"{self.writer.operation} {self.writer.model}",
             self.headers,
             time() - (monotonic() - self.arrived_s),
             self._asked(),
         )
         queue: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
         turns = asyncio.Semaphore(_PROMPTS_AT_ONCE)
+        prefilled = {reply.leader: asyncio.Event() for reply in replies if reply.leader}
 
         async def follow(index: int) -> None:
+            reply = replies[index]
+            if reply.leader:  # then its prompt's blocks are there to share
+                await prefilled[reply.leader].wait()
             async with turns:
                 trace = None
                 if span.is_recording() and index < _TRACED_PROMPTS:
-                    trace = ReplyTrace(self.tracing.tracer, span, index if len(self.replies) > 1 else None)
-                reply, caller = self.replies[index], Caller(self.client, self.arrived_s, index > 0, trace)
-                flight = self.gateway.take_off(reply.request, caller)
+                    trace = ReplyTrace(self.tracing.tracer, span, index if len(replies) > 1 else None)
+                flight = self.gateway.take_off(
+                    reply.request, Caller(self.client, self.arrived_s, index > 0, trace)
+                )
                 try:
                     while reply.finish is None:
                         queue.put_nowait((index, reply.advance(await flight.next())))
+                        if reply in prefilled and (reply.tokens or reply.finish):
+                            prefilled[reply].set()
                 except Exception as error:
                     queue.put_nowait(error)
                 finally:
                     self.gateway.land(flight, reply.finish)
 
         tasks: list[asyncio.Task[None]] = []
-        unadmitted, unfinished = set(range(len(self.replies))), len(self.replies)
+        unadmitted, unfinished = set(range(len(replies))), len(replies)
         try:
             with ExitStack() as queueing:
-                if len(self.replies) > 1:
+                if len(replies) > 1:
                     queueing.enter_context(self.gateway.queueing_batch())
                 # The first prompt's admission stands for the batch's, which is never turned away half done.
                 tasks.append(asyncio.create_task(follow(0)))
                 while unfinished:
                     if isinstance(item := await queue.get(), Exception):
                         raise item
-                    tasks += [asyncio.create_task(follow(i)) for i in range(len(tasks), len(self.replies))]
+                    tasks += [asyncio.create_task(follow(i)) for i in range(len(tasks), len(replies))]
                     unadmitted.discard(item[0])
                     if not unadmitted:
                         queueing.close()
@@ -78,7 +85,7 @@ class Exchange:
                     yield item
         except Exception as error:
             # An error's own words may quote the request, so only its kind is recorded.
-            span.set_attribute("error.type", str(describe_error(error)[0]))
+            span.set_attribute("error.type", str(describe_error(error).status))
             span.set_status(StatusCode.ERROR)
             raise
         finally:
@@ -89,26 +96,29 @@ class Exchange:
                 span.end()
 
     def _asked(self) -> dict[str, Any]:
-        sampling = self.replies[0].request.sampling
-        return {
-            "gen_ai.operation.name": self.operation,
+        sampling = self.writer.replies[0].request.sampling
+        asked = {
+            "gen_ai.operation.name": self.writer.operation,
             "gen_ai.provider.name": "headrace",
-            "gen_ai.request.model": self.model,
-            "gen_ai.request.temperature": float(sampling.temperature),
-            "gen_ai.request.top_p": float(sampling.top_p),
-        } | (
-            {"gen_ai.request.max_tokens": min(sampling.max_tokens, 2**63 - 1)} if sampling.max_tokens else {}
-        )
+            "gen_ai.request.model": self.writer.model,
+            "gen_ai.request.temperature": 1.0
+            if sampling.temperature is None
+            else float(sampling.temperature),
+            "gen_ai.request.top_p": 1.0 if sampling.top_p is None else float(sampling.top_p),
+            "gen_ai.request.max_tokens": sampling.max_tokens and min(sampling.max_tokens, 2**63 - 1),
+            "headrace.request_id": self.headers.get("x-request-id", "")[:_ID_CHARACTERS] or None,
+        }
+        return {name: value for name, value in asked.items() if value is not None}
 
     def _answered(self) -> dict[str, Any]:
-        replies = self.replies
+        writer, usage = self.writer, self.writer.usage
         return {
-            "gen_ai.response.id": self.response_id,
-            "gen_ai.response.model": self.model,
-            "gen_ai.response.finish_reasons": sorted({reply.finish or "abort" for reply in replies}),
-            "gen_ai.usage.input_tokens": sum(len(reply.request.prompt) for reply in replies),
-            "gen_ai.usage.output_tokens": sum(len(reply.tokens) for reply in replies),
-            "gen_ai.usage.cache_read.input_tokens": sum(reply.cached_tokens for reply in replies),
+            "gen_ai.response.id": writer.id,
+            "gen_ai.response.model": writer.model,
+            "gen_ai.response.finish_reasons": sorted({reply.finish or "abort" for reply in writer.replies}),
+            "gen_ai.usage.input_tokens": usage.prompt_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
         }
 
 

@@ -40,7 +40,7 @@ class Flight:
         if not self.output:  # what a later replica finds cached includes the reply itself
             self._cached_tokens = update.cached_tokens
         self.output += [token.id for token in update.tokens]
-        update = Update(self.request.id, update.tokens, self._cached_tokens, update.finish, update.error)
+        update = replace(update, request_id=self.request.id, cached_tokens=self._cached_tokens)
         self._unread = update if self._unread is None else self._unread.followed_by(update)
         self._news.set()
 

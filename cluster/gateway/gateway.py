@@ -73,8 +73,9 @@ class Gateway:
     def take_off(self, request: Request, caller: Caller) -> Flight:
         """The flight's first update comes on admission, and may be empty. Always `land` it."""
         room = max(self.limits.max_model_len - len(request.prompt), 1)
-        if (request.sampling.max_tokens or inf) > room:
-            request = replace(request, sampling=replace(request.sampling, max_tokens=room))
+        if (sampling := request.sampling).max_tokens is None or sampling.max_tokens > room:
+            sampling = replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
+            request = replace(request, sampling=sampling)
         deadline_s = inf if caller.follows else monotonic() + self._settings.queue_timeout
         flight = Flight(request, caller, self._ticket(request, caller, deadline_s, caller.follows))
         self._submit(flight)
@@ -103,7 +104,8 @@ class Gateway:
             self._batches -= 1
 
     def _ticket(self, request: Request, caller: Caller, deadline_s: float, promised: bool) -> Ticket:
-        hashes = prefix_hashes(root_hash(self._model, request.cache_salt), [*request.prompt, *request.output])
+        cacheable = [] if request.scores else [*request.prompt, *request.output]
+        hashes = prefix_hashes(root_hash(self._model, request.cache_salt), cacheable)
         return Ticket(request, hashes, caller.client, caller.arrived_s, deadline_s, promised)
 
     def _submit(self, flight: Flight) -> None:

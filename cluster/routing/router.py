@@ -92,7 +92,7 @@ class Router:
             if v.version > ticket.seen_version and ticket.arrived_s < v.closed_s
         ]
         ticket.seen_version = self._version
-        fits, length = self._fits(ticket, views), ticket.request.length
+        fits, length, context = self._fits(ticket, views), ticket.request.length, ticket.request.least_context
         roomy: dict[_Fit, float] = {}
         doubtful: dict[_Fit, float] = {}
         tied_s = inf
@@ -101,11 +101,11 @@ class Router:
             if view.work_s(uncached) > tied_s:  # it cannot win, whatever its load
                 continue
             just_refused = ticket.refused_at.get(view.name) == view.eased
-            if refusal := view.refusal(length, uncached, blocks):
+            if refusal := view.refusal(context, uncached, blocks):
                 ticket.blocked_by = refusal
                 # Cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
                 own_blocks = blocks_for(uncached + GROWTH_TOKENS)
-                if just_refused or not view.is_shared or view.refusal(length, uncached, own_blocks):
+                if just_refused or not view.is_shared or view.refusal(context, uncached, own_blocks):
                     continue
             cost_s = view.first_token_s(uncached, now_s) + view.work_s(uncached)
             if refusal or just_refused:
@@ -129,7 +129,7 @@ class Router:
             for view in self.views.values()
             if not view.is_blocked
             and ticket.arrived_s < view.closed_s
-            and ticket.request.length < view.card.limits.max_model_len
+            and ticket.request.least_context <= view.card.limits.max_model_len
         ]
         if not (fits := self._fits(ticket, views)):
             return None
@@ -143,8 +143,8 @@ class Router:
         request, among = ticket.request, sum([view.bit for view in views])
         cached, in_use = (index.match(ticket.hashes, among) for index in (self._cached, self._in_use))
         length, max_tokens = request.length, request.sampling.max_tokens
-        growth = min(GROWTH_TOKENS, max_tokens - len(request.output) - 1) if max_tokens else GROWTH_TOKENS
-        wanted_blocks, fits = blocks_for(length + growth), []
+        growth = GROWTH_TOKENS if max_tokens is None else max(max_tokens - len(request.output) - 1, 0)
+        wanted_blocks, fits = blocks_for(length + min(growth, GROWTH_TOKENS)), []
         for view in views:
             shared = in_use.get(view.bit, 0)
             uncached = length - max(cached.get(view.bit, 0), shared) * BLOCK_TOKENS

@@ -66,10 +66,10 @@ class View:
         if self._claims.pop(request_id, None):
             self._add_up()
 
-    def refusal(self, length: int, uncached_tokens: int, blocks: int) -> Refusal | None:
+    def refusal(self, context: int, uncached_tokens: int, blocks: int) -> Refusal | None:
         """The answer that its scheduler would give."""
         card = self.card
-        if length >= card.limits.max_model_len:
+        if context > card.limits.max_model_len:
             return "context"
         if self.running >= card.max_sequences:
             return "sequences"

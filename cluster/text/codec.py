@@ -1,73 +1,106 @@
-"""A model's tokenizer, chat template and end-of-sequence ids."""
+"""A model's tokenizer and end-of-sequence ids."""
 
 import re
-from inspect import signature
+from codecs import BOM_UTF8
+from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from cluster.text.messages import Conversation
-from engine.core.errors import InvalidRequest, ModelError
+from cluster.text.escapes import Escaper
+from engine.core.errors import ModelError
 from engine.weights.files import fetch, read_json
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+# A checkpoint's code never runs. Mistral's own tokenizer, if installed, would come without a template.
+_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
+_TEXT_FILES = (".json", ".jinja", ".txt")
+# No token joins it to what follows.
+_ANCHOR = "\x02"
 
 
 class Codec:
     def __init__(self, model: str) -> None:
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                str(Path(model).expanduser()), trust_remote_code=False
-            )
-            self.backend: Tokenizer = self._tokenizer.backend_tokenizer
+            self.tokenizer: Any = _load_tokenizer(model)
+            self.backend: Tokenizer = self.tokenizer.backend_tokenizer
         except Exception as error:  # transformers raises many kinds for missing or unfit files
             raise ModelError(f"Cannot load the tokenizer of {model}: {error}") from error
-        # With no files to read, transformers returns a tokenizer that knows only its special tokens.
-        if not self.encode("a", special=False):
-            raise ModelError(f"{model} has no tokenizer files.")
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self._added = {token: each.content for token, each in added.items()}
+        self.special = {token: each.content for token, each in added.items() if each.special}
+        self._special_ids = {name: token for token, name in self.special.items()}
+        self.escaper = Escaper(self.special.values())
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
-        # transformers would take these as its own arguments, one of which replaces the template.
-        self._reserved_variables = {
-            "self",
-            "messages",
-            *signature(self._tokenizer.apply_chat_template).parameters,
-        }
-        self.eos_ids = frozenset({*_configured_eos_ids(model), self._tokenizer.eos_token_id} - {None})
+        # With no files to read, transformers returns a tokenizer that knows only its special tokens.
+        if not (ids := self._ids("a")):
+            raise ModelError(f"{model} has no tokenizer files.")
+        self._anchor_tokens = len(self._ids(_ANCHOR)) if self.token_bytes(ids[0]).startswith(b" ") else 0
+        self.eos_ids = frozenset({*_configured_eos_ids(model), self.tokenizer.eos_token_id} - {None})
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """`special` adds what the tokenizer puts around a text, such as BOS."""
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
-        return ids
+        """`special` adds what the tokenizer puts around a text, such as BOS. Escapes are undone."""
+        first, *rest = text.split(self.escaper.mark)
+        return self._ids(first, special) + [
+            token for piece in rest for token in self.encode_continuation(piece)
+        ]
 
-    def render_chat(self, conversation: Conversation) -> str:
-        """The prompt's text, in which the template has written any BOS itself."""
-        variables = conversation.chat_template_kwargs
-        if self._tokenizer.chat_template is None:
-            raise InvalidRequest(
-                "messages", "this model has no chat template; send it a plain prompt instead"
-            )
-        if reserved := sorted(variables.keys() & self._reserved_variables):
-            raise InvalidRequest("chat_template_kwargs", f"{reserved[0]} is not a variable of the template")
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                conversation.for_template(), add_generation_prompt=True, tokenize=False, **variables
-            )
-        except Exception as error:  # a template may raise anything
-            raise InvalidRequest("messages", f"the model's chat template refused them: {error}") from error
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts before a text."""
+        return self._ids(_ANCHOR + text)[self._anchor_tokens :] if self._anchor_tokens else self._ids(text)
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self.backend.decode_batch([ids], skip_special_tokens=False)[0]
         return text
+
+    def special_among(self, names: Iterable[str]) -> dict[int, str]:
+        return {self._special_ids[name]: name for name in names if name in self._special_ids}
 
     def token_bytes(self, token: int) -> bytes:
         """One token's own bytes, which need not be valid UTF-8. Ids that pad the vocabulary have none."""
+        if token in self._added:
+            return str(self._added[token]).encode()
         piece: str = self.backend.id_to_token(token) or ""
         if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
         if match := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(match[1])
         return piece.replace("\u2581", " ").encode()
+
+    def _ids(self, text: str, special: bool = False) -> list[int]:
+        # Only the calls for batches let other threads run.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return ids
+
+
+def _load_tokenizer(model: str) -> Any:
+    """transformers fails on a byte order mark, or keeps it in the template, so it gets copies without."""
+    name = Path(model).expanduser()
+    config = None if name.is_dir() else fetch(model, "tokenizer_config.json")
+    folder = config.parent if config else name
+    files = [path for path in folder.iterdir() if path.is_file()] if folder.is_dir() else []
+    marked = [path for path in files if path.suffix in _TEXT_FILES and _has_mark(path)]
+    if not marked:
+        return AutoTokenizer.from_pretrained(str(name), **_OPTIONS)
+    with TemporaryDirectory() as copies:
+        for path in files:
+            if path in marked:
+                Path(copies, path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+            else:
+                Path(copies, path.name).symlink_to(path.resolve())
+        return AutoTokenizer.from_pretrained(copies, **_OPTIONS)
+
+
+def _has_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(BOM_UTF8)) == BOM_UTF8
 
 
 def _configured_eos_ids(model: str) -> list[int]:

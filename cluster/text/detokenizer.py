@@ -1,6 +1,6 @@
 """Token ids to text, a token at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -10,8 +10,14 @@ _CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        """`context` is the text that the output continues. SentencePiece drops a leading space without it."""
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), shown: Mapping[int, str] = {}
+    ) -> None:
+        """`context` is the text that the output continues. SentencePiece drops a leading space without it.
+
+        Special tokens have no text, except those that are `shown`.
+        """
+        self._shown = shown
         self._tokenizer = tokenizer
         self._held: list[int] = []
         tail = list(context[-_CONTEXT_TOKENS:])
@@ -21,6 +27,10 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that this token completes. Part of a character is held back."""
+        if token in self._shown:
+            if self._held:
+                self._stream = DecodeStream(skip_special_tokens=True)
+            return self.flush() + self._shown[token]
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer, token)

@@ -2,24 +2,23 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from random import Random
 from time import perf_counter
 from typing import Any
 
-import aiohttp
 import numpy
 
-from deployments.bench.chat_client import ChatClient, Outcome
 from deployments.bench.traffic import Conversation, Traffic
+from deployments.chat_client import ChatClient, Outcome
 
 # After a space, each is one token in the common vocabularies.
 _WORDS = (  # noqa: SIM905
     "water wheel stone river mill grain flour gate field road house light night morning winter summer "
     "north south paper table window garden market bridge tree wind rain fire iron glass horse ship"
 ).split()
-_SILENCE_S = 600
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +33,7 @@ class Run:
 
 
 async def load_server(url: str, model: str | None, key: str | None, runs: Sequence[Run]) -> dict[str, Any]:
-    async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {key}"} if key else None,
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_S),
-    ) as session:
-        client = ChatClient(session, url)
+    async with aclosing(ChatClient(url, key)) as client:
         await client.connect(model)
         return {
             "model": client.model,
@@ -96,13 +90,13 @@ def _limited(conversations: Iterator[Conversation], requests: int) -> Iterator[C
 
 def _summary(outcomes: list[Outcome], took_s: float) -> dict[str, Any]:
     served = [each for each in outcomes if not each.error]
-    errors = [each.error for each in outcomes if each.error and each.status != 429]
+    errors = [each.error for each in outcomes if each.error and not each.rejected]
     prompt_tokens = sum(each.usage.get("prompt_tokens", 0) for each in served)
     output_tokens = sum(each.usage.get("completion_tokens", len(each.chunk_times_s)) for each in served)
     cached = sum((each.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for each in served)
     return {
         "served": len(served),
-        "rejected": sum(each.status == 429 for each in outcomes),
+        "rejected": sum(each.rejected for each in outcomes),
         "failed": len(errors),
         "first_error": errors[0] if errors else None,
         "duration_s": took_s,

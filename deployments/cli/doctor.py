@@ -19,6 +19,7 @@ def doctor(
     seconds: Annotated[
         float | None, Option(min=1, max=3600, help=f"How long to watch the deployment. Default: {_WINDOW_S}.")
     ] = None,
+    api_key: options.ClientKey = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Say what limits a deployment under its present load, or check this host."""
@@ -32,7 +33,10 @@ def doctor(
         from deployments.doctor.deployment import diagnose
         from deployments.doctor.readings import watch
 
-        findings, lead = diagnose(watch(options.http_url(url, "URL"), seconds or _WINDOW_S)), "limit is "
+        findings, lead = (
+            diagnose(watch(options.http_url(url, "URL"), seconds or _WINDOW_S, api_key)),
+            "limit is ",
+        )
     if as_json:
         print(json.dumps([asdict(finding) for finding in findings], indent=2))
         return

@@ -5,6 +5,7 @@ import sys
 from typer import Typer
 
 from deployments.cli.bench import bench
+from deployments.cli.chat import chat
 from deployments.cli.doctor import doctor
 from deployments.cli.plan import plan
 from deployments.cli.serve import serve
@@ -16,7 +17,7 @@ app = Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, plan, bench, doctor):
+for command in (serve, chat, plan, bench, doctor):
     app.command()(command)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import ValidationError
 from typer import Argument, BadParameter, Option
 
+from cluster.settings import KEY_VARIABLE
 from engine.core.settings import EngineSettings
 
 Settings = TypeVar("Settings", bound=EngineSettings)
@@ -41,6 +42,7 @@ DraftTokens = Annotated[
     int | None, Option(help="Always draft this many tokens for a pass, up to 31. Default: adapts.")
 ]
 Synthetic = Annotated[bool, Option("--synthetic", help="Use seeded Gaussian weights, to measure speed.")]
+ClientKey = Annotated[str | None, Option(envvar=KEY_VARIABLE, help="The server's API key.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

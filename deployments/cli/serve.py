@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from cluster.replica.worker import describe_missed_itl
+from cluster.settings import KEY_VARIABLE
 from deployments.cli import options
+from deployments.cli.config_file import ConfigFile
 from deployments.cli.tables import console, print_plan
 from deployments.serve.config import ServeConfig
 from deployments.signals import Terminated, ignore_stop_signals, interrupt_on_stop_signals
@@ -22,14 +24,29 @@ def _cluster(help: str, **more: Any) -> Any:
     return Option(help=help, rich_help_panel="Replicas", **more)
 
 
+def _access(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Access")
+
+
 def _time(help: str, panel: str = "Admission") -> Any:
     return Option(help=help, rich_help_panel=panel, metavar="TIME")
 
 
 def serve(
     model: options.Model,
+    config: ConfigFile = None,
     host: Annotated[str | None, Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="0 picks a free one. Default: 8000.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        _access(f"Required on every route but /health. Repeat it for several. Or set {KEY_VARIABLE}."),
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, _access("Let pages from this origin call the API, or * for all.")
+    ] = None,
+    heartbeat: Annotated[
+        str | None, _time("The longest silence in a stream. Default: 10s.", "Access")
+    ] = None,
     device: options.Device = "auto",
     dtype: options.DType = "auto",
     vram: options.Vram = None,
@@ -75,9 +92,11 @@ def serve(
     ] = None,
     queue_timeout: Annotated[str | None, _time("How long one may wait before a 429. Default: 60s.")] = None,
 ) -> None:
-    """Serve a model to OpenAI clients."""
-    config = options.checked(ServeConfig, locals())
+    """Serve a model to OpenAI and Anthropic clients."""
+    _serve(options.checked(ServeConfig, locals()).with_key_from_environment(), address, host, port)
 
+
+def _serve(config: ServeConfig, address: str | None, host: str | None, port: int | None) -> None:
     from cluster.telemetry.tracing import exporter_classes
     from deployments.server import free_address, serving_here, serving_on
     from engine.models.config import is_shape
@@ -94,8 +113,8 @@ def serve(
         serving = serving_here(config, plan, host, port)
     else:
         serving = serving_on(address, config, host, port)
-    if is_shape(model) and tokenizer is None:
-        raise BadParameter(f"{model} is a built-in shape, which needs one", param_hint="--tokenizer")
+    if is_shape(config.model) and config.tokenizer is None:
+        raise BadParameter(f"{config.model} is a built-in shape, which needs one", param_hint="--tokenizer")
     interrupt_on_stop_signals()
     with suppress(KeyboardInterrupt), serving as server:
         _serve_until_stopped(server, config)
@@ -107,6 +126,8 @@ def _serve_until_stopped(server: "Server", config: ServeConfig) -> None:
     replicas = f" on {server.replicas} replicas" if server.replicas > 1 else ""
     url = f"http://{host}:{server.port}/v1"
     try:
+        if warning := config.exposure(server.host):
+            console.print(f"\nWarning: {warning}", style="yellow", soft_wrap=True)
         console.print(
             f"\nServing {config.model_name}{weights}{replicas} at {url}", style="bold", soft_wrap=True
         )

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from http.client import HTTPException
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -34,16 +34,19 @@ class Readings:
         )
 
 
-def watch(url: str, window_s: float) -> Readings:
+def watch(url: str, window_s: float, key: str | None) -> Readings:
     url = url.rstrip("/").removesuffix("/v1").removesuffix("/metrics") + "/metrics"
-    before, began_s = _read(url), time.monotonic()
+    before, began_s = _read(url, key), time.monotonic()
     time.sleep(window_s)
-    return Readings(before, _read(url), time.monotonic() - began_s)
+    return Readings(before, _read(url, key), time.monotonic() - began_s)
 
 
-def _read(url: str) -> _Page:
+def _read(url: str, key: str | None) -> _Page:
     try:
-        with urlopen(url, timeout=30) as response:
+        request = Request(url)
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        with urlopen(request, timeout=30) as response:
             families = list(text_string_to_metric_families(response.read().decode()))
     except (OSError, ValueError, HTTPException) as error:
         raise HeadraceError(f"Cannot read {url}: {error}") from error

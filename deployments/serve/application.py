@@ -1,5 +1,6 @@
 """Binds the deployments to their settings and their share of the cluster."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
-from deployments.local_ray import TRANSPORT
+from deployments.local_ray import TRANSPORT, serve_address
 from deployments.serve.autoscaling import follow_pressure
 from deployments.serve.config import ServeConfig
 from deployments.serve.engine_replica import EngineReplica
@@ -17,6 +18,8 @@ from deployments.serve.sizing import settle
 from engine.core.errors import PlanError
 from engine.device.discovery import count_gpus
 
+logger = logging.getLogger(__name__)
+
 # Next to nothing, yet enough to stay off a head node that offers no CPUs.
 _CPUS = 0.01
 _HEALTH_PERIOD_S, _HEALTH_TIMEOUT_S = 2, 10
@@ -25,7 +28,9 @@ _PRESSURE_WINDOW_S = 10
 
 def build_app(config: ServeConfig) -> serve.Application:
     """The application for a Serve config file, whose `args` are the flags of `headrace serve`."""
-    config = ServeConfig.model_validate(config)  # from Python, a plain dict will do
+    config = ServeConfig.model_validate(config).with_key_from_environment()  # from Python, a dict will do
+    if ray.is_initialized() and (address := serve_address()) and (warning := config.exposure(address[0])):
+        logger.warning(warning)
     if ":" in config.device:
         raise PlanError(f"The device is {config.device}, but in a cluster Ray assigns the GPUs. Use cuda.")
     gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else count_gpus()

@@ -1,12 +1,17 @@
 """The arguments of the Serve application."""
 
-from pydantic import Field, ValidationInfo, field_validator
+import os
+from ipaddress import ip_address
+from typing import Self
 
-from cluster.settings import ClusterSettings, Duration
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
+
+from cluster.settings import KEY_VARIABLE, ApiSettings, ClusterSettings, Duration
+from engine.core.errors import HeadraceError
 from engine.core.settings import EngineSettings
 
 
-class ServeConfig(ClusterSettings, EngineSettings):
+class ServeConfig(ApiSettings, ClusterSettings, EngineSettings):
     served_model_name: str | None = Field(default=None, min_length=1)
     """The name that clients ask for. Default: `model`."""
     tokenizer: str | None = None
@@ -26,6 +31,29 @@ class ServeConfig(ClusterSettings, EngineSettings):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    def with_key_from_environment(self) -> Self:
+        if self.api_key or not (text := os.environ.get(KEY_VARIABLE)):
+            return self
+        try:
+            return self.model_copy(update={"api_key": ApiSettings.model_validate({"api_key": text}).api_key})
+        except ValidationError as error:
+            raise HeadraceError(
+                f"{KEY_VARIABLE}: {error.errors()[0]['msg'].removeprefix('Value error, ')}."
+            ) from None
+
+    def exposure(self, host: str) -> str | None:
+        """A warning, if anyone who can reach the host could use the server."""
+        try:
+            is_private = ip_address(host).is_loopback
+        except ValueError:
+            is_private = host == "localhost"
+        if is_private or self.api_key:
+            return None
+        return (
+            f"Listening on {host} with no API key, so anyone who reaches it can use the model. "
+            f"Set --api-key or {KEY_VARIABLE}."
+        )
 
     @field_validator("max_replicas")
     @classmethod

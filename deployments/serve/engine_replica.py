@@ -7,6 +7,7 @@ from functools import partial
 from ray import serve
 from ray.experimental.tqdm_ray import tqdm
 
+from cluster.generation.voice import Voice
 from cluster.protocol import Command, Report
 from cluster.replica.host import Replica
 from deployments.local_ray import keep_replica_on_loopback
@@ -51,4 +52,6 @@ def _load(config: ServeConfig, name: str) -> Engine:
         f"{format_size(plan.streamed_bytes)} streamed a pass, {plan.kv_tokens:,} tokens of KV.",
         *plan.notes,
     )
-    return load_engine(config, plan, tqdm)
+    return load_engine(
+        config, plan, tqdm, Voice(config.tokenizer or config.model).lexicon(plan.spec.vocabulary)
+    )

@@ -15,11 +15,11 @@ from ray.serve.handle import DeploymentHandle
 
 from cluster.api.app import build_api
 from cluster.gateway.gateway import Gateway
+from cluster.generation.voice import Voice
 from cluster.protocol import Command, Report
 from cluster.telemetry.exposition import ingress_metrics
 from cluster.telemetry.request_metrics import RequestMetrics
 from cluster.telemetry.tracing import Tracing, exporter_classes
-from cluster.text.codec import Codec
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve import roster
 from deployments.serve.config import ServeConfig
@@ -35,7 +35,8 @@ class Ingress:
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
         self._tracing = Tracing([exporter() for exporter in exporter_classes()])
-        codec = await asyncio.to_thread(Codec, config.tokenizer or config.model)
+        config = config.with_key_from_environment()
+        voice = await asyncio.to_thread(Voice, config.tokenizer or config.model)
         gateway = self._gateway = Gateway(config.model, config, RequestMetrics(config.model_name, self._name))
 
         loop = asyncio.get_running_loop()
@@ -48,7 +49,7 @@ class Ingress:
         await gateway.ready()
 
         others = self._others_metrics if config.ingress_replicas > 1 else None
-        self._app = build_api(config.model_name, codec, gateway, self._tracing, others)
+        self._app = build_api(config.model_name, voice, gateway, self._tracing, config, others)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

@@ -1,5 +1,7 @@
 """Errors whose message is written for the person who must fix them."""
 
+import re
+
 
 class HeadraceError(Exception):
     """A failure with a known cause. The CLI prints it without a traceback."""
@@ -29,3 +31,9 @@ class InvalidRequest(HeadraceError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+
+def unfit_grammar(cause: str, field: str = "schema") -> InvalidRequest:
+    """`cause` is llguidance's, which goes on to quote the grammar after its first line."""
+    reason = re.sub(r"^at \d+\(\d+\): ", "", cause).partition("\n")[0]
+    return InvalidRequest(field, f"cannot be enforced: {reason:.300}", code="unsupported_schema")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from engine.core.errors import HeadraceError
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -14,6 +16,10 @@ class Token:
     """The likeliest ids and their logprobs, best first."""
 
 
+Scores = dict[int, Token]
+"""Tokens of a prompt with their logprobs, by position. After a preemption or a failover, some come again."""
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
     """One request's news from one step."""
@@ -22,11 +28,13 @@ class Update:
     tokens: list[Token]
     cached_tokens: int = 0
     finish: FinishReason | None = None
-    error: str | None = None
+    error: HeadraceError | None = None
+    scores: Scores | None = None
 
     def followed_by(self, later: "Update") -> "Update":
+        tokens, scores = self.tokens + later.tokens, self.scores and (self.scores | (later.scores or {}))
         return Update(
-            self.request_id, self.tokens + later.tokens, later.cached_tokens, later.finish, later.error
+            self.request_id, tokens, later.cached_tokens, later.finish, later.error, scores or later.scores
         )
 
     @property

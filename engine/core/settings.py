@@ -3,18 +3,11 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from engine.core.plan import MOST_DRAFT_TOKENS, DraftSource
 from engine.core.sizes import DType, KiB, parse_size
+from engine.core.spelling import Settings
 
 
 def _size(value: object) -> object:
@@ -34,9 +27,7 @@ def _switch(value: object) -> object:
     return "off" if value is False else value  # as YAML reads a bare off
 
 
-class EngineSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class EngineSettings(Settings):
     model: str = Field(min_length=1)
     device: Annotated[str, AfterValidator(_device)] = "auto"
     dtype: Literal["auto", DType] = "auto"

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from engine.core.events import Drafting, PassTimes, Token
+from engine.core.events import Drafting, PassTimes, Scores, Token
 from engine.core.request import Request
+from engine.guide import Guide
 
 
 @dataclass(slots=True)
@@ -17,6 +18,7 @@ class Chunk:
     blocks: list[int]
     output: list[int]
     """The committed reply so far, from which penalties are derived."""
+    guide: Guide | None = None
     room: int = 0
     """For a decode: how many more tokens its blocks could take, should drafts be accepted."""
     guessed: Sequence[int] = ()
@@ -32,6 +34,15 @@ class Chunk:
         return self.end == len(self.request.prompt) + len(self.output) + len(self.guessed)
 
     @property
+    def scores(self) -> bool:
+        return self.request.scores and not self.output
+
+    @property
+    def extra_rows(self) -> int:
+        """Of logits, for the tokens before its last."""
+        return len(self.tokens) - 1 if self.scores else 0
+
+    @property
     def is_decode(self) -> bool:
         return len(self.tokens) == 1 and bool(self.output) and self.samples
 
@@ -44,18 +55,23 @@ class Step:
     """The time beyond which drafting must not stretch the step."""
     token_count: int = field(init=False)
     decodes: int = field(init=False)
+    logit_rows: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.token_count = sum(len(chunk.tokens) for chunk in self.chunks)
         self.decodes = sum(chunk.is_decode for chunk in self.chunks)
+        self.logit_rows = sum(1 + chunk.extra_rows for chunk in self.chunks)
 
 
 @dataclass(slots=True)
 class StepResult:
     tokens: list[list[Token] | None]
-    """For each chunk its new tokens: none inside a prompt, and None if its logits were not finite.
+    """For each chunk its new tokens: none inside a prompt or if its mask was late, and None if its
+    logits were not finite.
 
     The KV of all but the last has been stored.
     """
     times: PassTimes
     drafting: Drafting | None = None
+    scores: dict[str, Scores | None] = field(default_factory=dict)
+    """For each request that scores, the prompt's tokens that its chunk predicts. None is as above."""

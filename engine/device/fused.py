@@ -55,5 +55,8 @@ class FusedOps(Ops):
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, out: Tensor) -> None:
         attention.attend(qkv, kv, batch, window, out, self._multiprocessors)
 
+    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        sampling.forbid(logits, rows, masks)
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)

@@ -123,6 +123,15 @@ class Ops:
             attended = functional.scaled_dot_product_attention(query, key, value, visible)
             out[rows] = attended.permute(2, 0, 1, 3).reshape(count, -1)
 
+    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In each of these rows, set to -inf the logits whose bit in its int32 mask is clear or missing."""
+        places = torch.arange(32, dtype=torch.int32, device=masks.device)
+        for row, mask in zip(rows.tolist(), masks, strict=True):
+            allowed = (mask[:, None] >> places & 1).flatten()
+            logits[row].masked_fill_(
+                functional.pad(allowed, (0, logits.shape[1] - len(allowed))) == 0, -torch.inf
+            )
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """Each row's token, or -1 if the row holds NaN or +inf.
 

@@ -25,14 +25,15 @@ class Decoder:
         frequencies, self._rope_factor = rope_frequencies(plan.spec, plan.max_model_len)
         self._frequencies = buffers["frequencies"].copy_(frequencies)
 
-    def forward(self, batch: Batch) -> None:
-        """Store the batch's KV, and leave the logits of each chunk's last token in the `logits` buffer."""
+    def forward(self, batch: Batch, rows: Tensor | None = None) -> None:
+        """Store the batch's KV, and fill the `logits` buffer: for these rows, or for each chunk's last."""
+        rows = batch.last_rows if rows is None else rows
         ops, weights, epsilon = self._ops, self._weights, self._spec.norm_epsilon
         residual, branch, normed, qkv, attended, gate_up, rotations = (
             self._buffers[name][: len(batch.tokens)]
             for name in ("residual", "branch", "normed", "qkv", "attended", "gate_up", "rotations")
         )
-        last, logits = (self._buffers[name][: len(batch.counts)] for name in ("last", "logits"))
+        last, logits = (self._buffers[name][: len(rows)] for name in ("last", "logits"))
         activated = gate_up[:, : self._spec.mlp]
 
         weights.embed(batch.tokens, out=residual)
@@ -52,5 +53,5 @@ class Decoder:
             weights.multiply(f"{index}.down", activated, out=branch)
 
         ops.add_norm(residual, branch, weights.vectors["final_norm"], epsilon, out=normed)
-        ops.gather_rows(normed, batch.last_rows, out=last)
+        ops.gather_rows(normed, rows, out=last)
         weights.multiply(HEAD, last, out=logits)

@@ -1,7 +1,7 @@
 """Drafts with a model: the top planes, or a small model of its own.
 
-A draft step is an ordinary decode with the ordinary sampler. So a draft has the noise, the filters and the
-penalties that the exact model will have at that position, and differs only by its logits.
+A draft step is an ordinary decode with the ordinary sampler. So a draft has the noise, the filters, the
+penalties and the grammar that the exact model will have at that position, and differs only by its logits.
 """
 
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from engine.core.step import Chunk
 from engine.device.base import Mark
 from engine.runner.forward import Forward
 from engine.runner.guess import Guess
+from engine.runner.masks import Masks
 from engine.runner.sampler import Collect, begin_sampling
 
 
@@ -32,7 +33,9 @@ class Drafter:
         if growing:
             device, chunks = self.model.device, self._in_vocabulary(g.row(len(g.tokens)) for g in growing)
             with device.active():
-                collect = begin_sampling(device, self.model.run(chunks), chunks, scored=False)
+                masks = Masks(chunks)
+                logits = self.model.run(chunks)
+                collect = begin_sampling(device, logits, chunks, masks.collect(device), scored=False)
                 self._under_way = growing, collect, device.mark()
         return len(growing)
 

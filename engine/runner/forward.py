@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 
+import numpy as np
 from torch import Tensor
 
 from engine.core.plan import BLOCK_TOKENS, SHARING_BUFFERS, Buffer, PassShape, Plan
@@ -52,8 +54,8 @@ class Forward:
         Calls `meanwhile` once: while the device works if launching is quick, and otherwise first.
         """
         counts = [len(chunk.tokens) for chunk in chunks]
-        decodes = counts.count(1)
-        exact = PassShape(sum(counts), decodes, len(chunks) - decodes)
+        exact = _shape_of(counts)
+        decodes = exact.decodes
         shape = next((each for each in self.plan.shapes if each.holds(exact)), exact)
         self._inputs.upload(chunks, shape)
         if shape in self._replays:
@@ -67,6 +69,18 @@ class Forward:
             for offset in range(exact.prefills):
                 self.device.ops.move(self.logits[shape.decodes + offset], self.logits[decodes + offset])
         return self.logits[: len(chunks)]
+
+    def run_scoring(self, chunks: Sequence[Chunk], meanwhile: Work) -> Tensor:
+        """As `run`, but the chunks' extra rows follow in the logits. No graph has such a shape."""
+        counts = [len(chunk.tokens) for chunk in chunks]
+        rows = [end - 1 for end in accumulate(counts)]
+        for chunk, last in zip(chunks, rows.copy(), strict=True):
+            rows += range(last - chunk.extra_rows, last)
+        self._inputs.upload(chunks, _shape_of(counts))
+        meanwhile()
+        batch = self._inputs.batch(_shape_of(counts), max(counts))
+        self._decoder.forward(batch, self.device.upload(np.array(rows, np.int32)))
+        return self.logits[: len(rows)]
 
     def prepare_shapes(self) -> None:
         """Compile what each padded shape needs, and capture it if the plan has graphs."""
@@ -85,6 +99,11 @@ class Forward:
             self.device.download()
             if plan.graphs:
                 self._replays[shape] = self.device.capture(forward)
+
+
+def _shape_of(counts: list[int]) -> PassShape:
+    decodes = counts.count(1)
+    return PassShape(sum(counts), decodes, len(counts) - decodes)
 
 
 def _take_buffers(plan: Plan, arena: DeviceArena) -> dict[str, Tensor]:

@@ -49,4 +49,12 @@ class Guess:
         """The decode that would come next if the first `count` tokens were right."""
         chunk, before = self.chunk, self.tokens[:count]
         tokens = before[-1:] or chunk.tokens
-        return Chunk(chunk.request, chunk.start + count, tokens, chunk.blocks, chunk.output, guessed=before)
+        return Chunk(
+            chunk.request,
+            chunk.start + count,
+            tokens,
+            chunk.blocks,
+            chunk.output,
+            chunk.guide,
+            guessed=before,
+        )

@@ -1,17 +1,20 @@
 """Runs one step on the device: drafting if any, an exact pass, then sampling."""
 
+from dataclasses import replace
 from functools import cache
 from time import perf_counter, time
 
 from torch import Tensor
 
-from engine.core.events import PassTimes, Token
+from engine.core.events import PassTimes
 from engine.core.plan import Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk, Step, StepResult
 from engine.device.base import Device, Work
 from engine.runner.drafter import Drafter
 from engine.runner.forward import Forward
+from engine.runner.logprobs import begin_scoring
+from engine.runner.masks import Masks
 from engine.runner.sampler import begin_sampling
 from engine.runner.speculator import Speculator
 from engine.weights.arena import DeviceArena
@@ -53,11 +56,11 @@ class Runner:
         speculator = self.speculator
         try:
             if speculator is None:
-                return StepResult(*self._pass(step.chunks, meanwhile))
+                return self._pass(step.chunks, meanwhile)
             meanwhile = cache(meanwhile)
             chunks = speculator.propose(step, meanwhile)
-            tokens, times = self._pass(chunks, meanwhile)
-            return speculator.settle(step, tokens, times)
+            result = self._pass(chunks, meanwhile)
+            return replace(speculator.settle(step, result.tokens, result.times), scores=result.scores)
         except KeyboardInterrupt:  # in a notebook, the engine outlives Ctrl-C
             with self._device.active():
                 self._exact.weights.ring.rewind()
@@ -76,14 +79,20 @@ class Runner:
         del self._exact, self.drafter, self.speculator
         self._device.release()
 
-    def _pass(self, chunks: list[Chunk], meanwhile: Work) -> tuple[list[list[Token] | None], PassTimes]:
-        ring = self._exact.weights.ring
-        with self._device.active():
+    def _pass(self, chunks: list[Chunk], meanwhile: Work) -> StepResult:
+        device, ring = self._device, self._exact.weights.ring
+        forward = self._exact.run_scoring if any(chunk.extra_rows for chunk in chunks) else self._exact.run
+        with device.active():
             start_s, began_s = time(), perf_counter()
             ring.begin_pass(self.speculator.draft_ahead if self.speculator else None)
-            collect = begin_sampling(self._device, self._exact.run(chunks, meanwhile), chunks)
+            masks = Masks(chunks)
+            logits = forward(chunks, meanwhile)
+            scores = begin_scoring(device, logits, chunks)
+            tokens = begin_sampling(device, logits[: len(chunks)], chunks, masks.collect(device))
             transfers = ring.end_pass()
-            return collect(), PassTimes(start_s, perf_counter() - began_s, transfers)
+            return StepResult(
+                tokens(), PassTimes(start_s, perf_counter() - began_s, transfers), scores=scores()
+            )
 
 
 def _warm_up(model: Forward) -> None:
@@ -100,7 +109,7 @@ def _warm_up(model: Forward) -> None:
             request, blocks = Request("warm-up", [0] * length, params, 0), list(range(blocks_for(length)))
             chunks = [Chunk(request, 0, request.prompt, blocks, [])]
             ring.begin_pass()
-            collect = begin_sampling(model.device, model.run(chunks), chunks)
+            collect = begin_sampling(model.device, model.run(chunks), chunks, masks={0: b"\xff" * 4})
             ring.end_pass()
             collect()
         model.prepare_shapes()

@@ -6,7 +6,7 @@ output before it, so a reply is the same in any batch and after any preemption.
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import blake2b
 
 import numpy as np
@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.core.events import Token
-from engine.core.plan import SAMPLING_SLICE_ROWS
-from engine.core.request import MAX_TOP_LOGPROBS, SamplingParams
+from engine.core.request import SamplingParams
 from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.device.batch import Draws
+from engine.runner.logprobs import Logprobs
 
 # Below this, dividing by the temperature overflows long before the noise could matter.
 _GREEDY_TEMPERATURE = 1e-6
@@ -27,29 +27,39 @@ _GREEDY_TEMPERATURE = 1e-6
 Collect = Callable[[], list[list[Token] | None]]
 
 
-def begin_sampling(device: Device, logits: Tensor, chunks: Sequence[Chunk], scored: bool = True) -> Collect:
+def begin_sampling(
+    device: Device,
+    logits: Tensor,
+    chunks: Sequence[Chunk],
+    masks: Mapping[int, bytes | None] = {},
+    scored: bool = True,
+) -> Collect:
     """Row i of `logits` belongs to chunk i. The function returned waits, and gives a StepResult's `tokens`.
 
-    Unless `scored`, no request gets logprobs.
+    A row whose mask is None gets no token. Unless `scored`, no request gets logprobs.
     """
-    vocabulary = logits.shape[1]
-    draws = _draws(device, chunks, vocabulary)
-    edits = [(row, chunk) for row, chunk in enumerate(chunks) if chunk.samples and _edits_logits(chunk)]
+    samples = [chunk.samples and masks.get(row, b"") is not None for row, chunk in enumerate(chunks)]
+    alternatives = {
+        row: count
+        for row, chunk in enumerate(chunks)
+        if (count := chunk.request.sampling.logprobs) is not None and scored and samples[row]
+    }
+    logprobs = Logprobs(device, logits, list(alternatives)) if alternatives else None
+    if ready := {row: mask for row, mask in masks.items() if mask is not None}:
+        words = np.frombuffer(bytearray().join(ready.values()), "<i4").reshape(len(ready), -1)
+        device.ops.forbid(logits, device.upload(np.array(list(ready), np.int32)), device.upload(words))
+    draws = _draws(device, chunks, logits.shape[1])
+    edits = [(row, chunk) for row, chunk in enumerate(chunks) if samples[row] and _edits_logits(chunk)]
     chosen = _sample_edited(device, logits, draws, edits) if edits else device.ops.sample(logits, draws)
-    rows = [
-        i for i, c in enumerate(chunks) if scored and c.request.sampling.logprobs is not None and c.samples
-    ]
-    results = chosen, *_logprobs(device, logits, chosen, rows)
+    with_logprobs = logprobs.of(chosen[logprobs.rows], list(alternatives.values())) if logprobs else list
 
     def collect() -> list[list[Token] | None]:
-        ids, *scores = device.download(*results)
-        tokens = [Token(token) for token in ids]
-        for row, logprob, top_ids, top_logprobs in zip(rows, *scores, strict=True) if rows else ():
-            top = tuple(zip(top_ids, top_logprobs, strict=True))[: chunks[row].request.sampling.logprobs]
-            tokens[row] = Token(ids[row], logprob, top)
+        tokens = list(map(Token, *device.download(chosen)))
+        for row, token in zip(alternatives, with_logprobs(), strict=True):
+            tokens[row] = token
         return [
-            None if token.id < 0 else [token] if chunk.samples else []
-            for chunk, token in zip(chunks, tokens, strict=True)
+            None if token.id < 0 else [token] if sampled else []
+            for sampled, token in zip(samples, tokens, strict=True)
         ]
 
     return collect
@@ -57,12 +67,7 @@ def begin_sampling(device: Device, logits: Tensor, chunks: Sequence[Chunk], scor
 
 def _draws(device: Device, chunks: Sequence[Chunk], vocabulary: int) -> Draws:
     greedy = (0.0, vocabulary, 1.0, -math.inf)
-    controls = [
-        _controls(chunk.request.sampling, vocabulary)
-        if chunk.samples and chunk.request.sampling.temperature >= _GREEDY_TEMPERATURE
-        else greedy
-        for chunk in chunks
-    ]
+    controls = [(c.samples and _controls(c.request.sampling, vocabulary)) or greedy for c in chunks]
     keys = bytearray().join(_noise_key(chunk.request.seed, chunk.end) for chunk in chunks)
     return Draws(
         controls=device.upload(np.array(controls, np.float32)),
@@ -71,9 +76,13 @@ def _draws(device: Device, chunks: Sequence[Chunk], vocabulary: int) -> Draws:
     )
 
 
-def _controls(params: SamplingParams, vocabulary: int) -> tuple[float, float, float, float]:
-    top_k = min(params.top_k, vocabulary) if params.top_k > 0 else vocabulary
-    return params.temperature, top_k, params.top_p, math.log(params.min_p) if params.min_p else -math.inf
+def _controls(params: SamplingParams, vocabulary: int) -> tuple[float, float, float, float] | None:
+    """None if greedy."""
+    temperature, top_p = (1.0 if each is None else each for each in (params.temperature, params.top_p))
+    if temperature < _GREEDY_TEMPERATURE:
+        return None
+    top_k = params.top_k if params.top_k and 0 < params.top_k < vocabulary else vocabulary
+    return temperature, top_k, top_p, math.log(params.min_p) if params.min_p else -math.inf
 
 
 def _noise_key(seed: int, position: int) -> bytes:
@@ -83,24 +92,30 @@ def _noise_key(seed: int, position: int) -> bytes:
 def _edits_logits(chunk: Chunk) -> bool:
     params = chunk.request.sampling
     counted = bool(chunk.output and (params.presence_penalty or params.frequency_penalty))
-    return counted or bool(params.logit_bias) or params.repetition_penalty != 1
+    return counted or bool(params.logit_bias or _banned(chunk)) or params.repetition_penalty not in (None, 1)
+
+
+def _banned(chunk: Chunk) -> frozenset[int]:
+    too_soon = len(chunk.output) + len(chunk.guessed) < chunk.request.sampling.min_tokens
+    return chunk.request.stop_ids if too_soon else frozenset()
 
 
 def _edits(chunk: Chunk, vocabulary: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """The ids whose logits change, and for each a repetition penalty and an amount to add."""
     params = chunk.request.sampling
     output = np.array([*chunk.output, *chunk.guessed], np.int64)
-    seen = output
-    if params.repetition_penalty != 1:
+    seen, penalty = output, params.repetition_penalty or 1
+    if penalty != 1:
         seen = np.concatenate([np.array(chunk.request.prompt, np.int64), output])
-    biased = np.fromiter(params.logit_bias, np.int64)
+    biases = {**params.logit_bias, **dict.fromkeys(_banned(chunk), -math.inf)}
+    biased = np.fromiter(biases, np.int64)
     ids, places = np.unique(np.concatenate([biased, seen]), return_inverse=True)
 
     counts = np.bincount(places[len(places) - len(output) :], minlength=len(ids))
     changes = np.ones((len(ids), 2), np.float32)
-    changes[places[len(biased) :], 0] = params.repetition_penalty
+    changes[places[len(biased) :], 0] = penalty
     changes[:, 1] = -params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
-    changes[places[: len(biased)], 1] += np.fromiter(params.logit_bias.values(), np.float32)
+    changes[places[: len(biased)], 1] += np.fromiter(biases.values(), np.float32)
     known = np.searchsorted(ids, vocabulary)  # a draft model may lack the last few
     return ids[:known], changes[:known]
 
@@ -116,15 +131,3 @@ def _sample_edited(device: Device, logits: Tensor, draws: Draws, rows: list[tupl
     chosen = device.ops.sample(logits, draws)
     flat[places] = original
     return chosen
-
-
-def _logprobs(device: Device, logits: Tensor, chosen: Tensor, rows: list[int]) -> list[Tensor]:
-    """For these rows: the chosen token's logprob, the likeliest ids, and their logprobs."""
-    if not rows:
-        return []
-    slices = []
-    for part in device.upload(np.array(rows, np.int64)).split(SAMPLING_SLICE_ROWS):
-        logprobs = logits[part].log_softmax(dim=1)
-        top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
-        slices.append((logprobs.gather(1, chosen[part, None].clamp(min=0))[:, 0], top.indices, top.values))
-    return [torch.cat(column) for column in zip(*slices, strict=True)]

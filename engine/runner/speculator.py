@@ -107,7 +107,7 @@ class Speculator:
     def _resume(self, step: Step) -> list[Guess]:
         """A guess for each decode that can be drafted for. One that the last step left keeps its tokens."""
         earlier, self.guesses = self.guesses, {}
-        if len(step.chunks) >= self._rows:
+        if step.logit_rows >= self._rows:
             return []
         most = self._plan.draft.max_sequences if self._plan.draft else None
         for chunk in islice((each for each in step.chunks if each.room), most):
@@ -154,4 +154,4 @@ def _accepted(guessed: list[int], rows: list[Sampled]) -> Sampled:
         kept += row
         if row[0].id != expected:
             break
-    return kept or None
+    return None if rows[0] is None else kept

@@ -7,11 +7,13 @@ never loses its blocks, and since the context is no larger than the pool it alwa
 from collections import deque
 from dataclasses import replace
 
-from engine.core.events import Stats, Token, Totals, Update
+from engine.core.errors import GenerationError, unfit_grammar
+from engine.core.events import FinishReason, Stats, Token, Totals, Update
 from engine.core.hashing import root_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
 from engine.core.step import Chunk, Step, StepResult
+from engine.guide import Guide
 from engine.scheduling.admission import GROWTH_TOKENS, Refusal, backlog_limit, backlog_tokens
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Sequence
@@ -31,6 +33,7 @@ class Scheduler:
         step_tokens: int,
         max_sequences: int,
         lookahead_tokens: int = 0,
+        logit_rows: int = 0,
     ) -> None:
         assert blocks_for(max_model_len) <= kv_blocks and max_sequences <= step_tokens
         assert lookahead_tokens <= GROWTH_TOKENS, "admission would not cover the blocks lent to drafts"
@@ -44,6 +47,7 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._max_sequences = max_sequences
         self._lookahead_tokens = lookahead_tokens
+        self._logit_rows = max(logit_rows, max_sequences)
 
     @property
     def has_work(self) -> bool:
@@ -54,13 +58,13 @@ class Scheduler:
         counts = len(self.running), len(self.waiting)
         return Stats(*counts, usage, self._spare_blocks(), self._prefills(), replace(self._totals))
 
-    def add(self, request: Request) -> None:
-        sequence = self._sequences[request.id] = self._new_sequence(request)
+    def add(self, request: Request, guide: Guide | None = None) -> None:
+        sequence = self._sequences[request.id] = self._new_sequence(request, guide)
         self.waiting.append(sequence)
 
-    def offer(self, request: Request) -> Refusal | None:
+    def offer(self, request: Request, guide: Guide | None = None) -> Refusal | None:
         """Admit a request now, or say why not. Sequences that were preempted come first."""
-        sequence = self._new_sequence(request)
+        sequence = self._new_sequence(request, guide)
         refusal = "kv" if self.waiting else self._admit(sequence)
         if refusal is None:
             self._sequences[request.id] = sequence
@@ -84,13 +88,10 @@ class Scheduler:
             for sequence in prompts:
                 self._take_cached(sequence, self.pool.match(sequence.uncomputed_hashes()))
             budget = min(most_tokens or self._step_tokens, self._step_tokens)
-            counts |= share_pass(prompts, max(budget - len(counts), 1))
-        chunks = [
-            Chunk(
-                s.request, s.computed, s.tokens(s.computed, s.computed + n), s.blocks, s.output, self._lend(s)
-            )
-            for s, n in counts.items()
-        ]
+            # Beside decodes, half of the spare rows are left for their drafts.
+            spare_rows = (self._logit_rows - len(self.running)) // (2 if counts else 1)
+            counts |= share_pass(prompts, max(budget - len(counts), 1), spare_rows)
+        chunks = [self._chunk(sequence, count) for sequence, count in counts.items()]
         return sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
 
     def commit(self, step: Step, result: StepResult) -> list[Update]:
@@ -103,12 +104,20 @@ class Scheduler:
             totals.draft_tokens += drafting.verified_tokens
         for chunk, tokens in zip(step.chunks, result.tokens, strict=True):
             sequence = self._sequences[chunk.request.id]
-            if tokens is None:
-                updates.append(Update(chunk.request.id, [], error=NOT_FINITE))
+            scores = result.scores.get(chunk.request.id, {})
+            if tokens is None or scores is None:
+                updates.append(Update(chunk.request.id, [], error=GenerationError(NOT_FINITE)))
                 continue
-            sequence.computed = chunk.end
-            if tokens:
-                updates.append(self._extend(sequence, tokens))
+            if not tokens and sequence.guide and sequence.guide.failure:
+                updates.append(Update(chunk.request.id, [], error=unfit_grammar(sequence.guide.failure)))
+                continue
+            # If its mask was late, the last token runs again.
+            sequence.computed = chunk.end - (not tokens and chunk.samples)
+            if tokens or scores:
+                kept, finish = self._extend(sequence, tokens) if tokens else ([], None)
+                updates.append(
+                    Update(chunk.request.id, kept, sequence.cached_tokens, finish, None, scores or None)
+                )
             for index in range(chunk.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
                 self.pool.publish(sequence.blocks[index], sequence.hash_of(index))
         for update in updates:
@@ -116,13 +125,21 @@ class Scheduler:
                 self.remove(update.request_id)
         return updates
 
-    def _new_sequence(self, request: Request) -> Sequence:
+    def _new_sequence(self, request: Request, guide: Guide | None) -> Sequence:
         assert request.id not in self._sequences
-        wanted = len(request.prompt) + (request.sampling.max_tokens or self._max_model_len)
+        max_tokens = request.sampling.max_tokens
+        wanted = len(request.prompt) + (self._max_model_len if max_tokens is None else max_tokens)
         root = root_hash(self._model, request.cache_salt)
-        return Sequence(request, min(wanted, self._max_model_len), root, list(request.output))
+        return Sequence(request, min(wanted, self._max_model_len), root, list(request.output), guide)
 
-    def _extend(self, sequence: Sequence, tokens: list[Token]) -> Update:
+    def _chunk(self, sequence: Sequence, count: int) -> Chunk:
+        start, room = sequence.computed, self._lend(sequence)
+        tokens = sequence.tokens(start, start + count)
+        return Chunk(sequence.request, start, tokens, sequence.blocks, sequence.output, sequence.guide, room)
+
+    def _extend(self, sequence: Sequence, tokens: list[Token]) -> tuple[list[Token], FinishReason | None]:
+        if sequence.request.sampling.max_tokens == 0:
+            return [], "length"
         kept, finish = [], None
         for token in tokens:
             kept.append(token)
@@ -131,7 +148,7 @@ class Scheduler:
         sequence.computed += len(kept) - 1
         self._totals.generated_tokens += len(kept)
         self._totals.accepted_tokens += len(kept) - 1
-        return Update(sequence.request.id, kept, sequence.cached_tokens, finish)
+        return kept, finish
 
     def _grow_running(self) -> None:
         """Give each sequence blocks for all its tokens, taking them from the youngest if need be."""

@@ -7,6 +7,7 @@ from engine.core.events import FinishReason
 from engine.core.hashing import block_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
+from engine.guide import Guide
 from engine.scheduling.admission import GROWTH_TOKENS
 
 
@@ -16,6 +17,7 @@ class Sequence:
     max_length: int
     root_hash: bytes
     output: list[int]
+    guide: Guide | None = None
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """Tokens whose KV is committed. Tokens in a running step count only once it returns."""
@@ -38,13 +40,18 @@ class Sequence:
         return bool(self.output) and self.pending == 1
 
     @property
+    def is_scoring(self) -> bool:
+        return self.request.scores and not self.output
+
+    @property
     def wanted_blocks(self) -> int:
         """Blocks for its tokens and some growth. A reply's last token is never fed back, so needs no KV."""
-        return blocks_for(min(self.length + GROWTH_TOKENS, self.max_length - 1))
+        return blocks_for(max(min(self.length + GROWTH_TOKENS, self.max_length - 1), self.length))
 
     def uncomputed_hashes(self) -> Iterator[bytes]:
         """Of the blocks that a cache could supply. The last token is always computed, for its logits."""
-        return map(self.hash_of, range(self.computed // BLOCK_TOKENS, (self.length - 1) // BLOCK_TOKENS))
+        end = 0 if self.is_scoring else (self.length - 1) // BLOCK_TOKENS
+        return map(self.hash_of, range(self.computed // BLOCK_TOKENS, end))
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.request.prompt

@@ -53,7 +53,7 @@ def test_a_replica_that_waits_for_its_host_is_a_starved_scheduler(tiny_chat):
     with serve(tiny_chat) as served:
         served.r0.before_step = lambda: time.sleep(0.3)
         with sustained(lambda n: complete(served.url, prompt="a", max_tokens=4), streams=2):
-            (finding,) = diagnose(watch(f"{served.url}/v1", 3))
+            (finding,) = diagnose(watch(f"{served.url}/v1", 3, None))
     assert finding.verdict == "starved scheduler" and "cores" in finding.advice
 
 

@@ -145,6 +145,6 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tmp_path):
     healthy = request("healthy", [1, 2, 3], max_tokens=40, logit_bias={7: -100})
     alone = generate(engine, healthy)
     updates = run(engine, request("spoilt", [7] * 20, temperature=1, top_p=0.9, logprobs=2), healthy)
-    assert "not finite" in updates["spoilt"][-1].error
+    assert "not finite" in str(updates["spoilt"][-1].error)
     # The healthy request grows into the blocks that the other filled with NaN.
     assert [[update.tokens[0].id for update in updates["healthy"]]] == alone

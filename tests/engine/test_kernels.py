@@ -244,3 +244,18 @@ def test_every_kernel_compiles_for_16_gb_cards_within_their_shared_memory(capabi
     report = json.loads(done.stdout)
     assert set(report["shared_bytes"]) == set(report["kernels"])
     assert max(report["shared_bytes"].values()) <= 99 * 1024
+
+
+@pytest.mark.parametrize("words", [200, 282, 300])
+def test_masks_forbid_exactly_the_tokens_whose_bit_is_clear_or_missing(words):
+    logits, rows = random(5, 9001), torch.tensor([3, 0], dtype=torch.int32, device=WHERE)
+    masks = torch.randint(-(2**31), 2**31, (2, words), dtype=torch.int32, device=WHERE)
+    expected = logits.clone()
+    for row, mask in zip(rows.tolist(), masks.tolist(), strict=True):
+        clear = [
+            token for token in range(9001) if token >= 32 * words or not mask[token // 32] >> token % 32 & 1
+        ]
+        expected[row, clear] = -torch.inf
+    for ops in (FUSED, REFERENCE):
+        ops.forbid(masked := logits.clone(), rows, masks)
+        assert torch.equal(masked, expected)

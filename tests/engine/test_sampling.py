@@ -107,10 +107,10 @@ def test_a_seeded_reply_does_not_depend_on_its_batch(tiny):
     [
         ("temperature", -0.1),
         ("temperature", float("nan")),
-        ("temperature", None),
+        ("presence_penalty", None),
         ("top_p", 1.5),
         ("top_k", 2.5),
-        ("max_tokens", 0),
+        ("max_tokens", -1),
         ("seed", 2**64),
         ("logprobs", 21),
         ("repetition_penalty", 0),

@@ -208,7 +208,7 @@ def test_logits_that_are_not_finite_fail_a_request_only_once_it_reaches_them(tmp
     engine = load(broken, dtype="float32", speculation="draft", draft_model=str(clean), draft_tokens=10)
     updates = run(engine, request("a", prompt(9), max_tokens=12))["a"]
     assert [token.id for update in updates for token in update.tokens] == reply[:6]
-    assert "not finite" in updates[-1].error
+    assert "not finite" in str(updates[-1].error)
 
 
 def test_an_interrupted_draft_leaves_the_engine_usable(target, monkeypatch):

@@ -76,6 +76,7 @@ def launch_everything(ops):
         qkv, kv = empty(4, 56 * size, dtype=dtype), empty(1, 2, 8, 16, size, dtype=dtype)
         ops.rotate_and_store(qkv, wide, empty(2 * size, dtype=dtype), 1e-6, indices, kv)
         ops.attend(qkv, kv, batch, None, empty(4, 40 * size, dtype=dtype))
+    ops.forbid(empty(4, 152064, dtype=torch.float32), indices, empty(4, 4753, dtype=torch.int32))
     ops.sample(empty(4, 152064, dtype=torch.float32), Draws(wide, indices, filtered=True))
 
 

@@ -6,16 +6,18 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import uvicorn
 
 from cluster.api.app import build_api
 from cluster.gateway.gateway import Gateway
+from cluster.generation.voice import Voice
 from cluster.replica.host import Replica
-from cluster.settings import ClusterSettings
+from cluster.settings import ApiSettings, ClusterSettings
 from cluster.telemetry.request_metrics import RequestMetrics
 from cluster.telemetry.tracing import Tracing
-from cluster.text.codec import Codec
+from engine.models.config import read_spec
 from tests.support.http import wait_until
 from tests.support.models import load
 
@@ -50,13 +52,17 @@ class Paced:
 
 
 @contextmanager
-def serve(folder, replicas=1, exporters=(), engine=None, last_engine=None, **settings):
+def serve(folder, replicas=1, exporters=(), engine=None, last_engine=None, api=None, **settings):
     """Replicas are named r0, r1 and so on."""
     settings, tracing = ClusterSettings(**settings), Tracing(list(exporters))
-    options = {"tile_bytes": 2**26, "kv_tokens": CONTEXT, "resident_layers": 1} | (engine or {})
+    voice = Voice(str(folder))
+    lexicon = voice.lexicon(read_spec(str(folder)).vocabulary)
+    options = {"tile_bytes": 2**26, "kv_tokens": CONTEXT, "resident_layers": 1, "lexicon": lexicon} | (
+        engine or {}
+    )
     each = [options] * (replicas - 1) + [options | (last_engine or {})]
     paced = {f"r{n}": Paced(load(folder, **own), settings) for n, own in enumerate(each)}
-    served = SimpleNamespace(server=None, tracing=tracing, **paced)
+    served = SimpleNamespace(server=None, voice=voice, tracing=tracing, **paced)
 
     async def main(listener):
         loop = asyncio.get_running_loop()
@@ -68,13 +74,14 @@ def serve(folder, replicas=1, exporters=(), engine=None, last_engine=None, **set
             await each.replica.start()
         served.keep(*paced)
         await gateway.ready()
-        app = build_api("tiny", Codec(str(folder)), gateway, tracing)
+        app = build_api("tiny", voice, gateway, tracing, ApiSettings(**(api or {})))
         served.server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         await served.server.serve([listener])
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         served.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         served.client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
+        served.anthropic = anthropic.Anthropic(base_url=served.url, api_key="none", max_retries=0)
         thread = threading.Thread(target=asyncio.run, args=(main(listener),), daemon=True)
         thread.start()
         wait_until(lambda: served.server and served.server.started and len(served.gateway.views) == replicas)

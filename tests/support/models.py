@@ -70,14 +70,13 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
     return builder.build(stream_planes(tiles, bits, nbytes), plan.kv_blocks)
 
 
-def load(folder, *, on=None, adjust=lambda plan: plan, **settings):
+def load(folder, *, on=None, adjust=lambda plan: plan, lexicon=None, **settings):
     """An engine on the device `on`, or on this machine's own. `adjust` may rewrite the plan."""
     plan = adjust(plan_of(folder, on=on, **settings))
     device = on or open_device(WHERE, plan.hardware)
     draft = Checkpoint(plan.draft.spec.name, plan.draft.spec) if "draft_model" in settings else None
-    return Engine(
-        plan, Runner(plan, device, Checkpoint(str(folder), plan.spec), partial(tqdm, disable=True), draft)
-    )
+    runner = Runner(plan, device, Checkpoint(str(folder), plan.spec), partial(tqdm, disable=True), draft)
+    return Engine(plan, runner, lexicon)
 
 
 def prompt(length, seed=0):

@@ -1,6 +1,7 @@
 """Sampling without a sort or a sync. Each row is handled alone, so its token never depends on the batch.
 
-Layout: `logits` is contiguous float32 [row, vocabulary]; `controls` and `keys` are as in `Draws`.
+Layout: `logits` is contiguous float32 [row, vocabulary]; `controls` and `keys` are as in `Draws`. `masks` is
+int32 [masked row, word], with a bit for each token.
 One kernel finds the lowest logit that a row's filters keep. The next holds the Gumbel race within each
 block of the vocabulary, and the last picks among the blocks' winners.
 """
@@ -13,6 +14,21 @@ from torch import Tensor
 from engine.device.batch import Draws
 
 _RACE_BLOCK, _SEARCH_BLOCK = 2048, 8192
+
+
+@triton.jit(do_not_specialize=["words"])
+def _forbid(logits, rows, masks, words, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    word = tl.load(masks + index * words + token // 32, mask=token < 32 * words, other=0)
+    forbidden = (token < VOCABULARY) & (((word >> (token % 32)) & 1) == 0)
+    tl.store(logits + tl.load(rows + index).to(tl.int64) * VOCABULARY + token, float("-inf"), mask=forbidden)
+
+
+def forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    vocabulary = logits.shape[1]
+    grid = (len(rows), triton.cdiv(vocabulary, _RACE_BLOCK))
+    _forbid[grid](logits, rows, masks, masks.shape[1], vocabulary, _RACE_BLOCK)
 
 
 @triton.jit

@@ -1,0 +1,116 @@
+"""What every route's request holds. Types are checked here, and ranges by SamplingParams.
+
+Unknown fields are ignored, as clients expect. A field that asks for what Headrace does not do is refused.
+"""
+
+from codecs import BOM_UTF8
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Field
+
+from cluster import limits
+from cluster.api.writer import Writer
+from cluster.generation.prompts import Prompter
+from cluster.generation.reply import Reply
+from cluster.validation import Checked, Label, parse_json, unsupported
+from engine.core.errors import InvalidRequest
+from engine.core.request import SamplingParams
+
+_LORA = ("lora", "lora_path", "lora_request")
+# Other servers' ways to constrain a reply. To ignore one would give a reply that only seems constrained.
+_CONSTRAINTS = (
+    "grammar",
+    "json_schema",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
+    Field(max_length=limits.STOP_STRINGS),
+    BeforeValidator(_listed, str | list[str]),
+]
+Choices = Annotated[int, Field(ge=1, le=limits.CHOICES)]
+
+
+class Body(Checked):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """The route's own fields that are not supported, with the values that ask for nothing."""
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            data = parse_json(raw.removeprefix(BOM_UTF8), allow_nan=True)  # a field's own check names it
+        except ValueError as error:
+            raise InvalidRequest("body", str(error)) from None
+        if not isinstance(data, dict):
+            raise InvalidRequest("body", "must be a JSON object")
+        for name in (*_LORA, *_CONSTRAINTS):
+            if data.get(name):
+                raise unsupported(name, "is not supported" + "; use response_format" * (name in _CONSTRAINTS))
+        for name, harmless in cls.refused.items():
+            if data.get(name) is not None and data[name] not in harmless:
+                raise unsupported(name)
+        return cls.check(data)
+
+    def asks_for(self, model: str) -> bool:
+        return self.model in (None, "", model)
+
+
+class GenerationBody(Body):
+    stream: bool = False
+    cache_salt: Label | None = None
+    user: Label | None = None
+
+    # Passed on to SamplingParams, which has the defaults.
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[str, float] = Field(default_factory=dict, max_length=limits.BIASES)
+    stop: Stops = Field(default_factory=list)
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=limits.STOP_IDS)
+
+    @property
+    def caller(self) -> str | None:
+        """The end user that the client speaks for."""
+        return self.user
+
+    def begin(self, prompter: Prompter, model: str) -> Writer:
+        """Check and tokenize the request. The writer holds its replies."""
+        raise NotImplementedError
+
+    def _sampling(self, **settled: Any) -> SamplingParams:
+        shared = GenerationBody.model_fields
+        given = {
+            each.name: getattr(self, each.name) for each in fields(SamplingParams) if each.name in shared
+        }
+        try:
+            given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise InvalidRequest("logit_bias", "its keys must be token ids") from None
+        return SamplingParams(
+            **{name: value for each in (given, settled) for name, value in each.items() if value is not None}
+        )
+
+
+def with_choices(firsts: list[Reply], count: int) -> list[Reply]:
+    return [reply for first in firsts for reply in (first, *map(first.another, range(1, count)))]

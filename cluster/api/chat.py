@@ -1,0 +1,96 @@
+"""OpenAI's Chat Completions."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from cluster.api.body import with_choices
+from cluster.api.choices import ChoicesBody, ChoicesWriter, choice, token_text
+from cluster.api.writer import Writer
+from cluster.chat.conversation import Conversation
+from cluster.generation.prompts import Prompter
+from cluster.generation.reply import Delta
+from cluster.text.parts import Part
+from cluster.validation import Json
+from engine.core.errors import InvalidRequest
+from engine.core.events import Token
+from engine.core.request import MAX_TOP_LOGPROBS
+
+
+class ChatBody(ChoicesBody, Conversation):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "best_of": (1,),
+        "echo": (False,),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "audio": (),
+        "web_search_options": (),
+        "add_generation_prompt": (True,),
+    }
+
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def begin(self, prompter: Prompter, model: str) -> Writer:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
+        logprobs = self.top_logprobs if self.logprobs else None
+        sampling = self._sampling(max_tokens=self.max_completion_tokens, logprobs=logprobs)
+        first = prompter.chat(self, sampling, self.cache_salt)
+        return ChatWriter(model, with_choices([first], self.n), self, prompter.codec)
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def opening(self) -> Iterable[Json]:
+        return [self._chunk(n, delta={"role": "assistant", "content": ""}) for n in range(len(self.replies))]
+
+    def events(self, index: int, delta: Delta) -> Iterator[Json]:
+        logprobs = self._logprobs(delta.tokens)
+        for news in [_news(part) for part in delta.parts] or [{"content": ""}] * bool(logprobs):
+            yield self._chunk(index, logprobs, delta=news)
+            logprobs = None
+        if delta.finish:
+            yield self._chunk(index, finish=self._finish(index), delta={})
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        calls = [part.as_tool_call() for part in delta.parts if part.call]
+        message: Json = {"role": "assistant", "content": delta.text or (None if calls else "")}
+        if reasoning := delta.joined("reasoning"):
+            message |= _reasoning(reasoning)
+        if calls:
+            message["tool_calls"] = calls
+        return choice(index, self._logprobs(delta.tokens), self._finish(index), message=message)
+
+    def _finish(self, index: int) -> str | None:
+        reply = self.replies[index]
+        return "tool_calls" if reply.finish == "stop" and reply.parts.calls else reply.finish
+
+    def _logprobs(self, tokens: list[Token]) -> Json | None:
+        content = [
+            self._entry(token.id, token.logprob)
+            | {"top_logprobs": [self._entry(*each) for each in token.top]}
+            for token in tokens
+            if token.logprob is not None
+        ]
+        return {"content": content} if content else None
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        raw = self._codec.token_bytes(token)
+        return {"token": token_text(raw), "logprob": logprob, "bytes": list(raw)}
+
+
+def _news(part: Part) -> Json:
+    if part.call is None:
+        return {"content": part.text} if part.kind == "text" else _reasoning(part.text)
+    call = part.as_tool_call() if part.begins else {"function": {"arguments": part.text}}
+    return {"tool_calls": [{"index": part.call.index, **call}]}
+
+
+def _reasoning(text: str) -> Json:
+    """Clients read one name or the other."""
+    return {"reasoning": text, "reasoning_content": text}

@@ -1,0 +1,135 @@
+"""A model's chat template. What it accepts and how it writes calls are learnt by rendering trial chats."""
+
+import re
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any, get_args
+
+from cluster.chat.conversation import Conversation, Effort, Function
+from cluster.chat.history import Accepts, described, fit
+from cluster.chat.json_calls import BARE, LISTED, NAMED, TAGGED
+from cluster.chat.syntax import CallSyntax
+from cluster.chat.xml_calls import XML
+from cluster.text.escapes import Escaper
+from cluster.validation import Json
+from engine.core.errors import InvalidRequest
+
+_SYNTAXES = (TAGGED, XML, LISTED, NAMED, BARE)
+_THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_TRIAL_TOOLS = [described(Function(name="trial", description="A trial."))]
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    opener: str
+    closer: str
+    begun: bool = False
+    """The prompt has written the opener. Otherwise the model may."""
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, escaper: Escaper) -> None:
+        self._tokenizer, self._escaper = tokenizer, escaper
+        # transformers would take these as its own arguments, one of which replaces the template.
+        self._reserved = {"self", "messages", *signature(tokenizer.apply_chat_template).parameters}
+        source = str(tokenizer.chat_template)
+        self.thought_markers = next((pair for pair in _THOUGHT_MARKERS if pair[1] in source), None)
+        written = self._trial("uct", _TRIAL_TOOLS) or ""
+        native = next((each for each in _SYNTAXES if re.search(each.signature, written)), None)
+        self.syntax: CallSyntax = native or TAGGED
+
+        def renders(*orders: str) -> bool:
+            return all(self._trial(order, _TRIAL_TOOLS if "c" in order else None) for order in orders)
+
+        self._accepts = Accepts(
+            system=renders("su"),
+            late_system=renders("susu", "suasu", *["suctsu"] * bool(native)),
+            any_order=renders("uu", "uaau", "au"),
+            silence=renders("ueu"),
+            reasoning=self.thought_markers is not None,
+            tools=native is not None,
+            many_calls=renders("uCtt"),
+            user_after_tool=renders("uctu"),
+            any_call_id=native not in (LISTED, NAMED),
+        )
+        self._efforts = [each for each in _EFFORTS if self._trial("u", reasoning_effort=each)]
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Texts that structure a reply. Some tokenizers make special tokens of them."""
+        return *self.syntax.markers, *(self.thought_markers or ())
+
+    def render(self, conversation: Conversation) -> tuple[str, Thinking | None]:
+        """The prompt's text, with any BOS and with escapes, and how the reply can think."""
+        if self._tokenizer.chat_template is None:
+            raise InvalidRequest(
+                "messages", "this model has no chat template; send it a plain prompt instead"
+            )
+        if reserved := sorted(conversation.chat_template_kwargs.keys() & self._reserved):
+            raise InvalidRequest("chat_template_kwargs", f"{reserved[0]} is not a variable of the template")
+        tools = list(map(described, conversation.offered))
+        variables = self._effort_variables(conversation.reasoning_effort) | conversation.chat_template_kwargs
+        messages = fit(conversation.messages, tools, self._accepts)
+        arguments = self._escaper.escape({"conversation": messages, **variables})
+        if tools and self._accepts.tools:
+            arguments["tools"] = self._escaper.escape(tools)
+        continues = conversation.continue_final_message
+        try:
+            text = self._apply(continues, **arguments)
+        except Exception as error:  # a template may raise anything
+            problem = self._escaper.unescape(str(error))
+            raise InvalidRequest(
+                "messages", f"the model's chat template refused them: {problem:.300}"
+            ) from error
+
+        if self.thought_markers is None:
+            return text, None
+        (opener, closer), end = self.thought_markers, text.rstrip()
+        if not end.endswith(opener):
+            return text, None if continues or end.endswith(closer) else Thinking(opener, closer)
+        if variables.get("enable_thinking") is False and not continues:  # the template has no switch
+            return f"{text}\n{closer}\n\n", None
+        return text, Thinking(opener, closer, begun=True)
+
+    def _effort_variables(self, effort: Effort | None) -> Json:
+        """With the nearest effort that the template knows. Asking for some never gives none."""
+        if effort is None:
+            return {}
+        variables: Json = {"enable_thinking": effort != "none"}
+        if known := [each for each in self._efforts if (each == "none") == (effort == "none")]:
+            wanted = _EFFORTS.index(effort)
+            variables["reasoning_effort"] = min(known, key=lambda each: abs(_EFFORTS.index(each) - wanted))
+        return variables
+
+    def _apply(self, continues: bool, /, **arguments: Any) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            add_generation_prompt=not continues, continue_final_message=continues, tokenize=False, **arguments
+        )
+        return text
+
+    def _trial(self, order: str, tools: list[Json] | None = None, **variables: Any) -> str | None:
+        """The text of a chat with a message for each letter, if it shows them all in that order."""
+        messages = [_trial_message(letter, f"Trial{index}") for index, letter in enumerate(order)]
+        try:
+            text = self._apply(False, conversation=messages, tools=tools, **variables)
+        except Exception:  # as above
+            return None
+        # Where the opening system message goes is the template's affair.
+        first, *rest = [text.find(message["content"]) for message in messages if message["content"]]
+        places = rest if order[0] == "s" else [first, *rest]
+        return text if min(first, *places) >= 0 and places == sorted(places) else None
+
+
+def _trial_message(letter: str, content: str) -> Json:
+    """System, user, assistant, empty, one call, two Calls, or tool."""
+    call = {
+        "id": "trialcall",
+        "type": "function",
+        "function": {"name": "trial", "arguments": {"key": "value"}},
+    }
+    if letter in "ecC":
+        calls = {"tool_calls": [call] * (1 + (letter == "C"))} if letter != "e" else {}
+        return {"role": "assistant", "content": "", **calls}
+    role = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}[letter]
+    return {"role": role, "content": content} | ({"tool_call_id": call["id"]} if letter == "t" else {})

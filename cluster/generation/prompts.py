@@ -1,0 +1,96 @@
+"""From a caller's prompt to a checked request for the engine, and the reply that will collect its text."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+from uuid import uuid4
+
+from cluster import limits as request_limits
+from cluster.chat.conversation import Conversation, JsonSchema
+from cluster.chat.grammar import chat_grammar, json_grammar
+from cluster.chat.parser import Layout
+from cluster.generation.reply import Reply
+from cluster.generation.voice import Voice
+from engine.core.errors import InvalidRequest
+from engine.core.request import Limits, Request, SamplingParams
+
+_PIECE_CHARACTERS = 2**16
+
+
+class Prompter:
+    def __init__(self, voice: Voice, limits: Limits) -> None:
+        self.codec, self.limits = voice.codec, limits
+        self._template, self._defaults = voice.template, voice.defaults
+
+    def complete(
+        self,
+        prompts: Iterable[str | list[int]],
+        sampling: SamplingParams,
+        salt: str | None = None,
+        wanted: JsonSchema | None = None,
+    ) -> list[Reply]:
+        grammar, replies = json_grammar(wanted) if wanted else None, []
+        for prompt in prompts:
+            ids = self._encode(prompt, "prompt", special=True) if isinstance(prompt, str) else prompt
+            request = _held(self._request(ids, "prompt", sampling, salt), grammar)
+            replies.append(Reply(self.codec, request, Layout(), continues_prompt=True))
+        return replies
+
+    def chat(
+        self,
+        conversation: Conversation,
+        sampling: SamplingParams,
+        salt: str | None = None,
+        field: str = "messages",
+    ) -> Reply:
+        text, thinking = self._template.render(conversation)
+        request = self._request(self._encode(text, field, special=False), field, sampling, salt)
+        syntax, continues = self._template.syntax, conversation.continue_final_message
+        grammar = chat_grammar(conversation, syntax, thinking)
+        if grammar and continues:
+            raise InvalidRequest(field, "the assistant's last message cannot be continued under a grammar")
+        functions, is_json = conversation.callable, conversation.response_format.wanted is not None
+        layout = Layout(thinking, syntax if functions else None, functions, is_json)
+        return Reply(self.codec, _held(request, grammar), layout, continues)
+
+    def tokenize(self, prompt: str | Conversation, special: bool = True) -> list[int]:
+        """The ids that a request would have, even if they overflow the context."""
+        most = request_limits.COUNTED_TOKENS
+        if isinstance(prompt, str):
+            return self._encode(prompt, "prompt", special, most)
+        return self._encode(self._template.render(prompt)[0], "messages", False, most)
+
+    def _encode(self, text: str, field: str, special: bool, most_tokens: int = 0) -> list[int]:
+        # Tokenizing takes some 300 bytes a token, so a long text is first counted in pieces. Each cut may
+        # add a few tokens, which is why only a count far past the context refuses it.
+        count = 0
+        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            count += len(self.codec.encode(text[end - _PIECE_CHARACTERS : end], special=False))
+            if count > max(2 * self.limits.max_model_len, most_tokens):
+                raise self.limits.overflow(field, f"about {count * len(text) // end}")
+        return self.codec.encode(text, special)
+
+    def _request(self, ids: list[int], field: str, sampling: SamplingParams, salt: str | None) -> Request:
+        """Settles what the engine leaves to its caller: defaults, the seed, and the ids that end a reply."""
+        defaults = {name: value for name, value in self._defaults.items() if getattr(sampling, name) is None}
+        if "max_tokens" in defaults:
+            defaults["max_tokens"] = max(defaults["max_tokens"], sampling.min_tokens)
+        sampling = replace(sampling, **defaults)
+        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        eos_ids = () if sampling.ignore_eos else self.codec.eos_ids
+        request = Request(
+            uuid4().hex, ids, sampling, seed, frozenset([*sampling.stop_token_ids, *eos_ids]), salt
+        )
+        self.limits.check(request, field)
+        return request
+
+
+def _held(request: Request, grammar: str | None) -> Request:
+    if grammar is None:
+        return request
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(request.sampling, name):
+            raise InvalidRequest(name, "cannot hold, since a response format or enforced tools end the reply")
+    if not request.stop_ids:
+        raise InvalidRequest("model", "has no EOS token, so it cannot end a reply under a grammar")
+    return replace(request, grammar=grammar)

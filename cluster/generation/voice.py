@@ -1,0 +1,40 @@
+"""All that a checkpoint says about text: its tokenizer, its chat template and its sampling defaults."""
+
+from typing import Any
+
+from llguidance import LLTokenizer
+
+from cluster.chat.template import ChatTemplate
+from cluster.text.codec import Codec
+from cluster.text.lexicon import build_lexicon
+from engine.core.errors import InvalidRequest, ModelError
+from engine.core.request import SamplingParams
+from engine.weights.files import fetch, read_json
+
+_SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Voice:
+    def __init__(self, model: str) -> None:
+        self.codec = Codec(model)
+        self.template = ChatTemplate(self.codec.tokenizer, self.codec.escaper)
+        self.defaults = _sampling_defaults(model)
+        """Fields of SamplingParams."""
+
+    def lexicon(self, vocabulary: int) -> LLTokenizer:
+        """For an engine whose logits have this many ids."""
+        return build_lexicon(self.codec, vocabulary, self.template.markers)
+
+
+def _sampling_defaults(model: str) -> dict[str, Any]:
+    path = fetch(model, "generation_config.json")
+    config = read_json(path) if path else {}
+    given: dict[str, Any] = {name: config.get(name) for name in _SAME_NAMES}
+    given["max_tokens"] = config.get("max_new_tokens")
+    if config.get("do_sample") is False:
+        given["temperature"] = 0.0
+    try:
+        SamplingParams(**given)
+    except InvalidRequest as error:
+        raise ModelError(f"{path} has a default that cannot be used. {error}.") from None
+    return {name: value for name, value in given.items() if value is not None}

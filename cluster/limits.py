@@ -1,0 +1,22 @@
+"""The limits on one request. Each lies well above what agents send, and docs/api.md states them."""
+
+from engine.core.sizes import KiB, MiB
+
+BODY_BYTES = 16 * MiB
+NESTING = 96
+"""Levels of JSON. llguidance reads 128, of which a grammar takes a few for itself."""
+MESSAGES = 10_000
+TOOLS = 512
+SCHEMA_BYTES = 256 * KiB
+GRAMMAR_BYTES = 4 * MiB
+CHOICES = 128
+REPLIES = 2048
+"""Prompts times choices."""
+ECHOED_ENTRIES = 2**21
+"""Prompt tokens times choices, with their alternatives."""
+STOP_STRINGS, STOP_CHARACTERS, STOP_IDS = 64, 1024, 1024
+BIASES = 4096
+LABEL_CHARACTERS = 1024
+"""Of a salt, a user's name or an id."""
+COUNTED_TOKENS = 2**18
+"""What may be tokenized just to be counted, if twice the context is less."""

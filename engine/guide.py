@@ -1,0 +1,113 @@
+"""Holds a reply to a grammar, by saying which tokens may come next.
+
+A guide's state follows from the grammar and the tokens so far, so it is rebuilt anywhere from a request's
+output. Its masks are made on other threads while the device works. A row whose mask is late gets no token
+from that pass, so a costly grammar delays only its own reply.
+"""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from threading import get_native_id
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+_CACHED_GRAMMARS = 32
+_NICENESS = 5
+
+
+class Guides:
+    def __init__(self, lexicon: LLTokenizer, most_guides: int) -> None:
+        # Threads start only when needed. With one for each guide and grammar, no job waits behind another.
+        self._threads = ThreadPoolExecutor(2 * most_guides, "guide", _give_way)
+        self._lexicon = lexicon
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def begin(self, grammar: str) -> "Guide":
+        return Guide(self._threads, self._compiled(grammar), self._lexicon.eos_tokens)
+
+    def _compile(self, grammar: str) -> Future[LLMatcher]:
+        return self._threads.submit(LLMatcher, self._lexicon, grammar, log_level=0, limits=LIMITS)
+
+
+class Guide:
+    """Call it from one thread. While a job runs, only the job changes it."""
+
+    def __init__(self, threads: ThreadPoolExecutor, compiled: Future[LLMatcher], eos_ids: list[int]) -> None:
+        self.failure: str | None = None
+        """Why the reply cannot go on."""
+        self.job: Future[None] | None = None
+        self._threads, self._compiled, self._eos_ids = threads, compiled, eos_ids
+        self._matcher: LLMatcher | None = None
+        self._path: list[int] = []
+        """The reply, and then guesses."""
+        self._committed = self._consumed = 0
+        """How much of the path is the reply, and how much the matcher has taken."""
+        self._masks: dict[int, bytes] = {}
+        """By the length of path before them."""
+        self._takes_guesses = True
+
+    def prepare(self, output: list[int], guessed: Sequence[int]) -> bool:
+        """Start on the masks that follow the output and each guess. Returns whether this began a job."""
+        if self.job is not None:
+            if not self.job.done():
+                return False
+            self.job.result()
+        guessed = guessed if self._takes_guesses else ()
+        if self.failure is not None or self.mask(output, guessed) is not None:
+            return False
+        news, kept = [*output[self._committed :], *guessed], self._committed
+        for old, new in zip(self._path[kept:], news, strict=False):
+            if old != new:
+                break
+            kept += 1
+        self._path[self._committed :], self._committed = news, len(output)
+        self._masks = {at: mask for at, mask in self._masks.items() if len(output) <= at <= kept}
+        self.job = self._threads.submit(self._follow, kept)
+        return True
+
+    def mask(self, output: list[int], guessed: Sequence[int]) -> bytes | None:
+        """A bit for each token id. None if it is not ready, or if the grammar forbids a guess."""
+        length = len(output) + len(guessed)
+        on_path = self._path[self._committed : length] == [*output[self._committed :], *guessed]
+        return self._masks.get(length) if on_path else None
+
+    def _follow(self, kept: int) -> None:
+        """Bring the matcher to the end of the path, whose first `kept` tokens have not changed."""
+        if self._matcher is None:
+            self._matcher, self._consumed = self._compiled.result().deep_copy(), 0
+        matcher, path = self._matcher, self._path
+        if self._consumed > kept:
+            matcher.rollback(self._consumed - kept)
+            self._consumed = kept
+        if self._consumed < self._committed:
+            matcher.consume_tokens(path[self._consumed : self._committed])
+            self._consumed = self._committed
+        while not matcher.is_error():
+            at = self._consumed
+            mask = self._masks.get(at) or matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            self._masks[at] = mask
+            # Nothing follows an EOS, and llguidance miscounts a rollback over one.
+            if at == len(path) or path[at] in self._eos_ids or not _allows(mask, path[at]):
+                return
+            matcher.consume_token(path[at])
+            self._consumed += 1
+        if self._consumed == self._committed:
+            self.failure = matcher.get_error()
+        else:  # a matcher never leaves an error, and a guess must not decide a reply's fate
+            self._matcher, self._takes_guesses = None, False
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
+
+
+def _give_way() -> None:
+    """On Linux each thread has a priority of its own."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, get_native_id(), _NICENESS)

@@ -1,0 +1,65 @@
+"""Prompt logprobs, with transformers as the oracle, and the bounds on a reply's length."""
+
+import pytest
+import torch
+
+from engine.core.errors import InvalidRequest
+from tests.support.models import generate, load, oracle_logits, prompt, request, run
+
+
+def scores_of(updates):
+    scores = {at: token for update in updates for at, token in (update.scores or {}).items()}
+    return [scores[at] for at in sorted(scores)]
+
+
+def assert_scored(folder, tokens, updates):
+    expected, scores = oracle_logits(folder, tokens)[:-1].log_softmax(1), scores_of(updates)
+    assert [each.id for each in scores] == tokens[1:]
+    own = expected.gather(1, torch.tensor(tokens[1:], dtype=torch.long)[:, None])[:, 0]
+    assert [each.logprob for each in scores] == pytest.approx(own.tolist(), abs=2e-3)
+    assert [each.top[0][1] for each in scores] == pytest.approx(expected.amax(1).tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"resident_layers": 0}, {"speculation": "ngram", "draft_tokens": 4}]
+)
+def test_prompts_are_scored_in_slices_beside_decodes_and_whatever_is_cached(tiny, settings):
+    engine, prompts = load(tiny, **settings), [prompt(length, length) for length in (1, 2, 33, 150)]
+    decoding = request("decoding", [5, 6, 7] * 4, max_tokens=30)
+    expected = generate(engine, decoding, request("cached", prompts[-1], max_tokens=1))[0]
+    scoring = [request(str(n), each, prompt_logprobs=1, max_tokens=n % 2) for n, each in enumerate(prompts)]
+    updates = run(engine, decoding, *scoring)
+    assert len(prompts[-1]) > engine.plan.logit_rows
+    for n, tokens in enumerate(prompts):
+        assert_scored(tiny, tokens, updates[str(n)])
+        assert (len(updates[str(n)][-1].tokens), updates[str(n)][-1].finish) == (n % 2, "length")
+    assert [token.id for update in updates["decoding"] for token in update.tokens] == expected
+
+
+def test_a_prompt_that_wants_no_reply_may_fill_the_context(tiny):
+    engine, tokens = load(tiny), prompt(512)
+    assert_scored(tiny, tokens, run(engine, request("a", tokens, prompt_logprobs=1, max_tokens=0))["a"])
+    with pytest.raises(InvalidRequest, match="maximum context length"):
+        engine.add(request("a", tokens, prompt_logprobs=1, max_tokens=1))
+
+
+def test_a_greedy_tokens_score_is_exactly_the_top_one(tiny):
+    engine, start = load(tiny), prompt(10)
+    tokens = start + generate(engine, request("a", start, max_tokens=40))[0]
+    scores = scores_of(run(engine, request("b", tokens, prompt_logprobs=1, max_tokens=0))["b"])
+    assert all(each.top == ((each.id, each.logprob),) for each in scores[9:])
+
+
+@pytest.mark.parametrize("settings", [{}, {"speculation": "ngram", "draft_tokens": 4}])
+def test_min_tokens_bans_the_stop_ids_until_it_is_reached(tiny, settings):
+    eager = {
+        "stop_token_ids": [3],
+        "logit_bias": {3: 100, 4: 50},
+        "max_tokens": 30,
+        "temperature": 1.0,
+        "top_k": 1,
+    }
+    replies = generate(
+        load(tiny, **settings), *(request(str(n), prompt(5), min_tokens=n, **eager) for n in (0, 11))
+    )
+    assert replies == [[3], [4] * 11 + [3]]
