@@ -6,17 +6,21 @@ from that pass, so a costly grammar delays only its own reply.
 """
 
 import os
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from threading import get_native_id
+from time import perf_counter
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+# llguidance's own limits bound each step, and with it the time for which taking a token holds the GIL.
+LIMITS = LLParserLimits(verbose_errors=False)
 _CACHED_GRAMMARS = 32
 _NICENESS = 5
+_QUICK_S = 0.001
 
 
 class Guides:
@@ -40,18 +44,20 @@ class Guide:
         self.failure: str | None = None
         """Why the reply cannot go on."""
         self.job: Future[None] | None = None
-        self._threads, self._compiled, self._eos_ids = threads, compiled, eos_ids
+        self.is_quick = False
+        """Whether its last job was."""
+        self.threads, self._compiled, self._eos_ids = threads, compiled, eos_ids
         self._matcher: LLMatcher | None = None
         self._path: list[int] = []
         """The reply, and then guesses."""
-        self._committed = self._consumed = 0
-        """How much of the path is the reply, and how much the matcher has taken."""
+        self._committed = self._consumed = self._kept = 0
+        """How much of the path is the reply, was taken by the matcher, and is as at the last job."""
         self._masks: dict[int, bytes] = {}
         """By the length of path before them."""
         self._takes_guesses = True
 
     def prepare(self, output: list[int], guessed: Sequence[int]) -> bool:
-        """Start on the masks that follow the output and each guess. Returns whether this began a job."""
+        """Ask for the masks that follow the output and each guess. If True, `work` must make them."""
         if self.job is not None:
             if not self.job.done():
                 return False
@@ -66,8 +72,19 @@ class Guide:
             kept += 1
         self._path[self._committed :], self._committed = news, len(output)
         self._masks = {at: mask for at, mask in self._masks.items() if len(output) <= at <= kept}
-        self.job = self._threads.submit(self._follow, kept)
+        self._kept, self.job = kept, Future()
         return True
+
+    def work(self) -> None:
+        job, began_s = self.job, perf_counter()
+        assert job is not None
+        try:
+            self._follow()
+        except Exception as error:
+            job.set_exception(error)
+        else:
+            self.is_quick = perf_counter() - began_s < _QUICK_S
+            job.set_result(None)
 
     def mask(self, output: list[int], guessed: Sequence[int]) -> bytes | None:
         """A bit for each token id. None if it is not ready, or if the grammar forbids a guess."""
@@ -75,17 +92,17 @@ class Guide:
         on_path = self._path[self._committed : length] == [*output[self._committed :], *guessed]
         return self._masks.get(length) if on_path else None
 
-    def _follow(self, kept: int) -> None:
-        """Bring the matcher to the end of the path, whose first `kept` tokens have not changed."""
+    def _follow(self) -> None:
+        """Bring the matcher to the end of the path."""
         if self._matcher is None:
             self._matcher, self._consumed = self._compiled.result().deep_copy(), 0
         matcher, path = self._matcher, self._path
-        if self._consumed > kept:
-            matcher.rollback(self._consumed - kept)
-            self._consumed = kept
-        if self._consumed < self._committed:
-            matcher.consume_tokens(path[self._consumed : self._committed])
-            self._consumed = self._committed
+        if self._consumed > self._kept:
+            matcher.rollback(self._consumed - self._kept)
+            self._consumed = self._kept
+        while self._consumed < self._committed:
+            matcher.consume_token(path[self._consumed])
+            self._consumed += 1
         while not matcher.is_error():
             at = self._consumed
             mask = self._masks.get(at) or matcher.compute_bitmask()
@@ -101,6 +118,33 @@ class Guide:
             self.failure = matcher.get_error()
         else:  # a matcher never leaves an error, and a guess must not decide a reply's fate
             self._matcher, self._takes_guesses = None, False
+
+
+class Crew:
+    """Does the work of prepared guides. Waking a thread costs more than most masks, so quick ones share."""
+
+    def __init__(self) -> None:
+        self.jobs: list[Future[None]] = []
+        self._line: deque[Guide] = deque()
+
+    def begin(self, guides: Sequence[Guide]) -> None:
+        self.jobs = [guide.job for guide in guides if guide.job]
+        self._line += (guide for guide in guides if guide.is_quick)
+        slow = [guide for guide in guides if not guide.is_quick]
+        if self._line:
+            guides[0].threads.submit(self._work_through_line)
+        for guide in slow:
+            guide.threads.submit(guide.work)
+
+    def spread(self) -> None:
+        """Give a thread to each that still waits, since one ahead of it may have turned out slow."""
+        for guide in self._line.copy():
+            guide.threads.submit(self._work_through_line)
+
+    def _work_through_line(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._line.popleft().work()
 
 
 def _allows(mask: bytes, token: int) -> bool:

@@ -37,9 +37,9 @@ def chat_grammar(conversation: Conversation, syntax: CallSyntax, thinking: Think
     answer, prose = _checked(wanted) if wanted and not required else None, not (required or wanted)
     opener, shunned = literal(syntax.opener), [literal(thinking.opener)] if thinking else []
     if syntax is BARE:
-        shunned += ['"{"', literal(BARE.markers[0])]
+        shunned += ['"{"', literal(BARE.preamble)]
         rules = BARE.rules(schemas, many, [_NAMELESS_OBJECT] if prose else [answer] if answer else [])
-        options = [f"(SPACE | {literal(BARE.markers[0])})? calls"]
+        options = [f"(SPACE | {literal(BARE.preamble)})? calls"]
     else:
         rules = [*syntax.rules(schemas, many), f"opening[lazy]: {'PROSE' if prose else 'SPACE'}? {opener}"]
         options = ["opening calls"]

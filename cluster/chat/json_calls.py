@@ -82,11 +82,11 @@ class Bare(CallSyntax):
     """{"name": ..., "parameters": {...}} as the whole reply. Only its name tells it from a JSON answer."""
 
     opener = ""
-    markers = ("<|python_tag|>",)
+    preamble = "<|python_tag|>"
+    markers = (preamble,)
     signature = r'\{"name": "trial", "parameters": \{"key"'
 
     def read(self, cursor: Cursor, parts: Parts, functions: Mapping[str, Function]) -> Reading[bool]:
-        yield from cursor.accept("<|python_tag|>")
         if found := (yield from _read_object(cursor, parts, functions)):
             yield from cursor.accept(";")
         return found

@@ -48,7 +48,9 @@ class Parser:
             yield from cursor.until((thinking.closer,), parts.reasoning, spaced=True)
             self.is_thinking = not (yield from cursor.accept(thinking.closer))
             yield from cursor.skip_space()
-        while syntax := layout.syntax:
+        if (syntax := layout.syntax) and syntax.preamble:
+            yield from cursor.accept(syntax.preamble)
+        while syntax:
             if (yield from cursor.attempt(self._read_calls(syntax))):
                 yield from cursor.skip_space()
                 continue

@@ -12,6 +12,8 @@ from cluster.validation import Json
 class CallSyntax(ABC):
     opener: str
     """What calls begin with. If empty, they are recognised only at the start of a reply."""
+    preamble = ""
+    """What may open a reply and means nothing."""
     markers: tuple[str, ...]
     signature: str
     """A pattern found where a template has written a call of `trial` with the argument `key`."""

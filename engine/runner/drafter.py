@@ -6,12 +6,13 @@ penalties and the grammar that the exact model will have at that position, and d
 
 from collections.abc import Iterable
 from dataclasses import replace
+from math import inf
 
 from engine.core.step import Chunk
 from engine.device.base import Mark
 from engine.runner.forward import Forward
 from engine.runner.guess import Guess
-from engine.runner.masks import Masks
+from engine.runner.masks import run_with_masks
 from engine.runner.sampler import Collect, begin_sampling
 
 
@@ -33,9 +34,8 @@ class Drafter:
         if growing:
             device, chunks = self.model.device, self._in_vocabulary(g.row(len(g.tokens)) for g in growing)
             with device.active():
-                masks = Masks(chunks)
-                logits = self.model.run(chunks)
-                collect = begin_sampling(device, logits, chunks, masks.collect(device), scored=False)
+                logits, masks = run_with_masks(device, self.model.run, chunks, lambda: None, inf)
+                collect = begin_sampling(device, logits, chunks, masks, scored=False)
                 self._under_way = growing, collect, device.mark()
         return len(growing)
 

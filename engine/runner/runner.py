@@ -14,7 +14,7 @@ from engine.device.base import Device, Work
 from engine.runner.drafter import Drafter
 from engine.runner.forward import Forward
 from engine.runner.logprobs import begin_scoring
-from engine.runner.masks import Masks
+from engine.runner.masks import run_with_masks
 from engine.runner.sampler import begin_sampling
 from engine.runner.speculator import Speculator
 from engine.weights.arena import DeviceArena
@@ -32,6 +32,7 @@ class Runner:
     ) -> None:
         """`draft_source` has the draft model's weights, if the plan uses one."""
         self._device = device
+        self._last_pass_s = 0.0
         draft = None
         with device.active():
             arena = DeviceArena(device.allocate(plan.memory.arena_bytes))
@@ -85,14 +86,12 @@ class Runner:
         with device.active():
             start_s, began_s = time(), perf_counter()
             ring.begin_pass(self.speculator.draft_ahead if self.speculator else None)
-            masks = Masks(chunks)
-            logits = forward(chunks, meanwhile)
+            logits, masks = run_with_masks(device, forward, chunks, meanwhile, self._last_pass_s)
             scores = begin_scoring(device, logits, chunks)
-            tokens = begin_sampling(device, logits[: len(chunks)], chunks, masks.collect(device))
+            tokens = begin_sampling(device, logits[: len(chunks)], chunks, masks)
             transfers = ring.end_pass()
-            return StepResult(
-                tokens(), PassTimes(start_s, perf_counter() - began_s, transfers), scores=scores()
-            )
+            sampled, scored, self._last_pass_s = tokens(), scores(), perf_counter() - began_s
+            return StepResult(sampled, PassTimes(start_s, self._last_pass_s, transfers), scores=scored)
 
 
 def _warm_up(model: Forward) -> None:

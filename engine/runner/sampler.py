@@ -44,14 +44,14 @@ def begin_sampling(
         for row, chunk in enumerate(chunks)
         if (count := chunk.request.sampling.logprobs) is not None and scored and samples[row]
     }
-    logprobs = Logprobs(device, logits, list(alternatives)) if alternatives else None
+    logprobs = Logprobs(device, logits, alternatives) if alternatives else None
     if ready := {row: mask for row, mask in masks.items() if mask is not None}:
         words = np.frombuffer(bytearray().join(ready.values()), "<i4").reshape(len(ready), -1)
         device.ops.forbid(logits, device.upload(np.array(list(ready), np.int32)), device.upload(words))
     draws = _draws(device, chunks, logits.shape[1])
     edits = [(row, chunk) for row, chunk in enumerate(chunks) if samples[row] and _edits_logits(chunk)]
     chosen = _sample_edited(device, logits, draws, edits) if edits else device.ops.sample(logits, draws)
-    with_logprobs = logprobs.of(chosen[logprobs.rows], list(alternatives.values())) if logprobs else list
+    with_logprobs = logprobs.of(chosen[logprobs.rows]) if logprobs else list
 
     def collect() -> list[list[Token] | None]:
         tokens = list(map(Token, *device.download(chosen)))

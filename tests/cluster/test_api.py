@@ -8,6 +8,7 @@ import pytest
 from cluster.text.codec import Codec
 from tests.support.http import fetch, metrics, open_completion, wait_until
 from tests.support.in_process import CONTEXT, serve
+from tests.support.models import oracle_logits
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -62,6 +63,76 @@ def test_completions_take_text_ids_and_batches_of_either(served, tiny_chat):
     ]
 
 
+def test_choices_differ_repeat_with_their_seed_and_share_their_prompts_blocks(served):
+    # The pool could not hold two copies of this prompt.
+    ask = {"model": "tiny", "prompt": list(range(100, 400)), "seed": 5, "max_tokens": 6, "logprobs": 0}
+    before = metrics(served.url)
+    whole = served.client.completions.create(**ask, n=4)
+    wait_until(
+        lambda: metrics(served.url)["generation_tokens_total"] - before["generation_tokens_total"] == 24
+    )
+    after, texts = metrics(served.url), [choice.text for choice in whole.choices]
+    assert after["prefix_cache_hits_total"] - before["prefix_cache_hits_total"] == 3 * 288
+    assert after["passes_total"] - before["passes_total"] < 20, "they decoded together"
+    assert (len(set(texts)), whole.usage.prompt_tokens, whole.usage.completion_tokens) == (4, 300, 24)
+    assert served.client.completions.create(**ask).choices[0].text == texts[0]
+    chunks = [chunk.choices[0] for chunk in served.client.completions.create(**ask, n=4, stream=True)]
+    assert ["".join(each.text for each in chunks if each.index == n) for n in range(4)] == texts
+    chat = served.client.chat.completions.create(model="tiny", messages=HELLO, n=3, max_tokens=4)
+    assert [choice.index for choice in chat.choices] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_gives_the_prompts_logprobs_as_transformers_does(served, tiny_chat, stream, max_tokens):
+    text = "The race carries é🦊 water to the wheel. " * 4
+    ids = served.voice.codec.encode(text)
+    expected = oracle_logits(tiny_chat, ids).log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
+    ask = {"model": "tiny", "echo": True, "logprobs": 2, "max_tokens": max_tokens, "n": 2}
+    reply = served.client.completions.create(
+        **ask, prompt=[text, text] if stream else [ids, ids], stream=stream
+    )
+    firsts = {}
+    for choice in (choice for chunk in (reply if stream else [reply]) for choice in chunk.choices):
+        firsts.setdefault(choice.index, choice)
+    assert len(firsts) == 4
+    for choice in firsts.values():
+        logprobs = choice.logprobs
+        assert choice.text.startswith(text) and (max_tokens or choice.text == text)
+        assert logprobs.token_logprobs[0] is None and logprobs.top_logprobs[0] is None
+        assert logprobs.token_logprobs[1 : len(ids)] == pytest.approx(expected, abs=2e-3)
+        assert {len(top) for top in logprobs.top_logprobs[1:]} == {2}
+        assert text[logprobs.text_offset[len(ids) - 4] :].startswith(logprobs.tokens[len(ids) - 4])
+        assert stream or len(logprobs.tokens) == len(ids) + max_tokens
+
+
+def test_min_tokens_outlasts_eos_and_stop_strings(served):
+    ask = {
+        "model": "tiny",
+        "prompt": "a",
+        "logit_bias": {"2": 100, "260": 50},
+        "stop": "the",
+        "max_tokens": 30,
+    }
+    reply = served.client.completions.create(**ask, extra_body={"min_tokens": 20})
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" the" * 20, "stop")
+
+
+def test_tokenize_agrees_with_usage_and_detokenize_undoes_it(served):
+    def post(route, **body):
+        return json.loads(fetch(f"{served.url}/{route}", body)[1])
+
+    text = "Water é🦊 wheel<|im_end|>" * 200
+    tokens = post("tokenize", prompt=text)
+    assert tokens["count"] == len(tokens["tokens"]) > tokens["max_model_len"] == CONTEXT
+    assert post("detokenize", tokens=tokens["tokens"]) == {"prompt": text}
+    chat = {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}
+    usage = post("v1/chat/completions", **chat, max_tokens=0)["usage"]
+    assert post("tokenize", **chat)["count"] == usage["prompt_tokens"] == usage["total_tokens"]
+    assert post("detokenize", tokens=[-1])["error"]["param"] == "tokens"
+    assert post("tokenize")["error"]["param"] == "body"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_cuts_the_reply_and_frees_the_request(served, stream):
     ask = {"model": "tiny", "prompt": "Once", "temperature": 0}
@@ -107,7 +178,10 @@ BAD_REQUESTS = [
     ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
     ("completions", {"prompt": "a", "logit_bias": {"99999": 1}}, "logit_bias"),
     ("completions", {"prompt": "a", "stop": [3]}, "stop[0]"),
-    ("completions", {"prompt": "a", "echo": True}, "echo"),
+    ("completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+    ("completions", {"prompt": "a", "min_tokens": 9, "max_tokens": 8}, "min_tokens"),
+    ("completions", {"prompt": "a", "guided_json": {"type": "object"}}, "guided_json"),
+    ("completions", {"prompt": "a", "lora_path": "b"}, "lora_path"),
     ("completions", {"prompt": "\ud800"}, "body"),
     ("completions", b"{", "body"),
     ("completions", b"[" * 5000, "body"),
@@ -120,8 +194,28 @@ BAD_REQUESTS = [
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         "messages[0].content",
     ),
-    ("chat/completions", {"messages": HELLO, "n": 2}, "n"),
-    ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
+    ("chat/completions", {"messages": HELLO, "n": 0}, "n"),
+    ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, "tools[0].function"),
+    (
+        "chat/completions",
+        {"messages": HELLO, "tools": [{"function": {"name": "a b"}}]},
+        "tools[0].function.name",
+    ),
+    ("chat/completions", {"messages": HELLO, "tools": [{"function": {"name": "a"}}] * 2}, "tools"),
+    ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
+    (
+        "chat/completions",
+        {"messages": HELLO, "tool_choice": {"type": "function", "name": "a"}},
+        "tool_choice",
+    ),
+    ("chat/completions", {"messages": HELLO, "response_format": {"type": "json_schema"}}, "response_format"),
+    ("chat/completions", {"messages": HELLO, "reasoning_effort": "huge"}, "reasoning_effort"),
+    ("chat/completions", {"messages": HELLO, "audio": {}}, "audio"),
+    ("responses", {"input": "a", "previous_response_id": "b"}, "previous_response_id"),
+    ("responses", {"input": [{"type": "item_reference", "id": "b"}]}, "input[0].type"),
+    ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
+    ("embeddings", {"input": "a"}, "route"),
+    ("audio/speech", {"input": "a"}, "route"),
     ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
     (
         "chat/completions",

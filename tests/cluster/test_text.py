@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoTokenizer
 
+from cluster.chat.conversation import Conversation
+from cluster.generation.prompts import Prompter
+from cluster.generation.voice import Voice
 from cluster.text.codec import Codec
 from cluster.text.detokenizer import Detokenizer
-from cluster.text.messages import Conversation
-from cluster.text.prompts import Prompter
 from cluster.text.stops import StopScanner
 from engine.core.errors import InvalidRequest, ModelError
 from engine.core.events import Token, Update
@@ -22,8 +23,17 @@ LIMITS = Limits(max_model_len=40_000, vocabulary=49152)
 
 
 @pytest.fixture(scope="module")
-def codec(tiny_chat):
-    return Codec(str(tiny_chat))
+def voice(tiny_chat):
+    return Voice(str(tiny_chat))
+
+
+@pytest.fixture(scope="module")
+def codec(voice):
+    return voice.codec
+
+
+def completer(voice):
+    return lambda prompt, sampling: Prompter(voice, LIMITS).complete([prompt], sampling)[0]
 
 
 @pytest.fixture(scope="module")
@@ -75,20 +85,20 @@ def test_a_completion_keeps_its_leading_space(sentencepiece):
 def test_stop_strings_cut_at_the_same_place_however_the_text_is_split(pieces, stops):
     scanner, text, sent = StopScanner(stops), "".join(pieces), ""
     for piece in pieces:
-        sent += "" if scanner.stopped else scanner.push(piece)
+        sent += "" if scanner.match else scanner.push(piece)
     ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))]
     if ends:
         text = text[: ends[0] - max(len(stop) for stop in stops if text[: ends[0]].endswith(stop))]
-    assert (sent + scanner.flush(), scanner.stopped) == (text, bool(ends))
+    assert (sent + scanner.flush(), bool(scanner.match)) == (text, bool(ends))
 
 
 @pytest.mark.parametrize(
     ("stop", "texts", "finish"),
     [("green bl", ["red", " ", ""], "stop"), ("green bx", ["red", " ", "green blue", " sky"], "length")],
 )
-def test_text_that_may_start_a_stop_string_is_held_then_dropped_or_released(codec, stop, texts, finish):
-    reply = Prompter(codec, LIMITS).complete([1], SamplingParams(stop=stop))
-    tokens, sent = codec.encode("red green blue sky"), []
+def test_text_that_may_start_a_stop_string_is_held_then_dropped_or_released(voice, stop, texts, finish):
+    reply = completer(voice)([1], SamplingParams(stop=stop))
+    tokens, sent = voice.codec.encode("red green blue sky"), []
     while reply.finish is None:
         token = Token(tokens.pop(0))
         sent.append(reply.advance(Update("a", [token], finish=None if tokens else "length")).text)
@@ -102,9 +112,9 @@ def test_a_template_that_writes_bos_gets_no_second_one(tiny_chat, tmp_path):
         single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
     tokenizer.save_pretrained(tmp_path)
-    codec, messages = Codec(str(tmp_path)), [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
-    assert codec.encode("Hi")[0] == 1
-    ids = Prompter(codec, LIMITS).chat(Conversation(messages=messages), SamplingParams()).request.prompt
+    voice, messages = Voice(str(tmp_path)), [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
+    assert voice.codec.encode("Hi")[0] == 1
+    ids = Prompter(voice, LIMITS).chat(Conversation(messages=messages), SamplingParams()).request.prompt
     assert ids == tokenizer.apply_chat_template(messages, return_dict=False) and ids.count(1) == 1
     assert tokenizer.decode(ids).endswith("{{ 1 + 1 }}")
 
@@ -112,13 +122,29 @@ def test_a_template_that_writes_bos_gets_no_second_one(tiny_chat, tmp_path):
 def test_every_configured_eos_id_stops_unless_ignored(tiny_chat, tmp_path):
     shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 77]}))
-    complete = Prompter(Codec(str(tmp_path)), LIMITS).complete
+    complete = completer(Voice(str(tmp_path)))
     assert complete([1], SamplingParams()).request.stop_ids == {2, 77}
     assert complete([1], SamplingParams(ignore_eos=True, stop_token_ids=[5])).request.stop_ids == {5}
 
 
-def test_a_huge_prompt_is_refused_without_tokenizing_it_and_a_long_one_is_exact(codec, monkeypatch):
-    complete, long = Prompter(codec, LIMITS).complete, " headrace" * 19_000
+def test_unset_sampling_fields_come_from_the_generation_config(tiny_chat, tmp_path):
+    def settled(config, **given):
+        (tmp_path / "generation_config.json").write_text(json.dumps(config))
+        return completer(Voice(str(tmp_path)))([1], SamplingParams(**given)).request.sampling
+
+    shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True)
+    config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1}
+    assert settled(config | {"max_new_tokens": 9}) == SamplingParams(**config, max_tokens=9)
+    assert settled(config, temperature=0, top_k=0) == SamplingParams(
+        **config | {"temperature": 0, "top_k": 0}
+    )
+    assert settled(config | {"do_sample": False}).temperature == 0
+    with pytest.raises(ModelError, match=r"generation_config\.json .* top_p: must be a number"):
+        settled({"top_p": "high"})
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_it_and_a_long_one_is_exact(voice, codec, monkeypatch):
+    complete, long = completer(voice), " headrace" * 19_000
     assert complete(long, SamplingParams()).request.prompt == codec.encode(long)
     encode, lengths = codec.encode, []
     monkeypatch.setattr(
@@ -134,4 +160,4 @@ def test_a_missing_tokenizer_or_template_is_named(tiny, tiny_chat, tmp_path):
         Codec(str(tiny))
     shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.jinja"))
     with pytest.raises(InvalidRequest, match="no chat template"):
-        Codec(str(tmp_path)).render_chat(Conversation(messages=[{"role": "user", "content": "Hi"}]))
+        Voice(str(tmp_path)).template.render(Conversation(messages=[{"role": "user", "content": "Hi"}]))

@@ -106,8 +106,8 @@ def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(gramma
         while random.random() < 0.8 and EOS not in guessed:
             guessed.append(legal(output + guessed))
         right, guessed = guessed[: random.randint(0, len(guessed))], guessed + [7, 7] * random.randint(0, 1)
-        guide.prepare(output, guessed)
-        guide.job.result()
+        if guide.prepare(output, guessed):
+            guide.work()
         for count in range(len(guessed) + 1):
             if EOS not in guessed[:count]:
                 assert guide.mask(output, guessed[:count]) == expected(output + guessed[:count])
@@ -119,7 +119,9 @@ def test_a_slow_grammar_holds_up_no_other_reply(tiny, alone, monkeypatch):
     slow, *others = requests()
     engine.add(slow)
     stuck = engine.scheduler.waiting[0].guide
-    monkeypatch.setattr(Guide, "_follow", lambda g, kept: (g is stuck and release.wait(60), follow(g, kept)))
+    monkeypatch.setattr(
+        Guide, "_follow", lambda g: (g is stuck and g._committed == 3 and release.wait(60), follow(g))
+    )
     for each in others:
         engine.add(each)
     replies = {each.id: [] for each in requests()}
@@ -127,7 +129,7 @@ def test_a_slow_grammar_holds_up_no_other_reply(tiny, alone, monkeypatch):
         for update in engine.step().updates:
             replies[update.request_id] += [token.id for token in update.tokens]
         if len(engine.scheduler.running) == 1 and not release.is_set():
-            assert list(replies.values()) == [[], *alone[1:]]
+            assert list(replies.values()) == [alone[0][:3], *alone[1:]]
             release.set()
     assert list(replies.values()) == alone
 

@@ -1,9 +1,11 @@
 """The HTTP API over real engines and a real socket, without Ray."""
 
 import asyncio
+import json
 import socket
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import anthropic
@@ -29,7 +31,7 @@ class Paced:
 
     def __init__(self, engine, settings):
         self.engine, self.before_step = engine, lambda: None
-        step = engine.step
+        step, offer, self.script, self.requests = engine.step, engine.offer, None, []
 
         def paced_step(most_tokens, meanwhile, most_s):
             meanwhile()
@@ -37,7 +39,15 @@ class Paced:
             return step(most_tokens, most_s=most_s)
 
         engine.step = paced_step
+        engine.offer = lambda request: offer(self._scripted(request))
         self.replica = Replica(lambda: engine, settings)
+
+    def _scripted(self, request):
+        """With a `script`, random weights say just that, as a model that knows its family's syntax would."""
+        self.requests.append(request)
+        return (
+            request if self.script is None else replace(request, grammar=f"start: {json.dumps(self.script)}")
+        )
 
     @contextmanager
     def gated(self):

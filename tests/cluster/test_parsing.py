@@ -1,0 +1,213 @@
+"""Reasoning and tool calls, read from what the families' real templates write."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cluster.chat.conversation import Conversation, Function
+from cluster.chat.json_calls import BARE, LISTED, NAMED, TAGGED
+from cluster.chat.parser import Layout, Parser
+from cluster.chat.template import Thinking
+from cluster.chat.xml_calls import XML
+from cluster.generation.prompts import Prompter
+from cluster.text.parts import Parts, merged
+from engine.core.events import Token, Update
+from engine.core.request import Limits, SamplingParams
+from tests.support.families import CLOCK, LLAMA, QWEN, THINKING, WITH_TOOLS, voice_of
+
+PROPERTIES = {
+    "path": {"type": "string"},
+    "code": {"type": "string"},
+    "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "line": {"type": "integer"},
+    "dry": {"type": "boolean"},
+    "more": {"$ref": "#/$defs/More"},
+}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"More": {"type": "object"}}}
+EDIT = {"type": "function", "function": {"name": "edit", "description": "Edits.", "parameters": SCHEMA}}
+ARGUMENTS = {
+    "path": '  é🦊 "a\\b" }] <b>',
+    "code": "    if x:\n\treturn {\n",
+    "zip": "01234",
+    "line": 7,
+    "dry": True,
+    "more": {"list": [1.5, None, "</tool_call>"]},
+}
+QUESTION = [{"role": "user", "content": "Go"}]
+FUNCTIONS = {"edit": Function.check(EDIT["function"]), "get_time": Function(name="get_time")}
+
+
+def parsed(layout, pieces, stops=()):
+    parts, sent = Parts(stops), []
+    parser = Parser(layout, parts)
+    for piece in pieces:
+        parser.push(piece)
+        sent += parts.take()
+    parser.push("", is_last=True)
+    parts.flush()
+    return blocks(merged(sent + parts.take()))
+
+
+def blocks(parts):
+    return [(part.call.name if part.call else part.kind, part.text) for part in parts]
+
+
+def begin(family, **fields):
+    conversation = Conversation.check({"messages": QUESTION, "tools": [EDIT, CLOCK], **fields})
+    return Prompter(voice_of(family), Limits(8192, 10**6)).chat(conversation, SamplingParams())
+
+
+def written_by_template(family, message):
+    """The text that follows the prompt when the template itself writes the assistant's turn."""
+    tokenizer, tools = (
+        voice_of(family).codec.tokenizer,
+        [EDIT, CLOCK | {"function": FUNCTIONS["get_time"].model_dump()}],
+    )
+    prompt = tokenizer.apply_chat_template(QUESTION, tools=tools, add_generation_prompt=True, tokenize=False)
+    turn = tokenizer.apply_chat_template(
+        [*QUESTION, {"role": "assistant", **message}], tools=tools, tokenize=False
+    )
+    assert turn.startswith(prompt)
+    return turn[len(prompt) : turn.rindex(tokenizer.eos_token)]
+
+
+@pytest.mark.parametrize("family", WITH_TOOLS)
+def test_a_turn_that_the_template_wrote_is_read_back_however_it_is_split(family):
+    calls = [("edit", ARGUMENTS), ("get_time", {})][: 1 if family in LLAMA else 2]
+    message = {
+        "content": "Let me <look>." if family in [*QWEN, "mistral-v13"] else "",
+        "tool_calls": [
+            {"id": f"call{n}0000", "type": "function", "function": {"name": name, "arguments": arguments}}
+            for n, (name, arguments) in enumerate(calls)
+        ],
+    } | ({"reasoning_content": "Hm.\n\nA <tool_call> or [TOOL_CALLS]?"} if family in THINKING else {})
+    expected = [
+        (kind, message[key])
+        for kind, key in (("reasoning", "reasoning_content"), ("text", "content"))
+        if message.get(key)
+    ]
+    expected += [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
+    text, reply = written_by_template(family, message), begin(family)
+    layout = reply._parser._layout
+
+    for cut in range(len(text) + 1):
+        assert parsed(layout, [text[:cut], text[cut:]]) == expected, cut
+    assert parsed(layout, text) == expected
+
+    ids = voice_of(family).codec.encode_continuation(text)
+    deltas = [reply.advance(Update("a", [Token(token)])) for token in ids]
+    deltas.append(reply.advance(Update("a", [], finish="stop")))
+    assert (
+        blocks(merged(part for delta in deltas for part in delta.parts))
+        == blocks(reply.whole.parts)
+        == expected
+    )
+    found = [part.call for part in reply.whole.parts if part.call]
+    assert [call.index for call in found] == list(range(len({call.id for call in found})))
+    assert sum(bool(delta.parts) for delta in deltas) > 20, "arguments stream"
+    assert (reply.reasoning_tokens > 5) == (family in THINKING) and reply.reasoning_tokens < 30
+
+
+@pytest.mark.parametrize("family", WITH_TOOLS)
+def test_a_plain_answer_is_all_text(family):
+    message = {"content": 'It is {"name": "Bob"} < 3 [TOOL'} | (
+        {"reasoning_content": "Hm."} if family in THINKING else {}
+    )
+    found = parsed(begin(family)._parser._layout, written_by_template(family, message))
+    assert [(kind, text.strip()) for kind, text in found][-1] == ("text", message["content"])
+    assert len(found) == len(message)
+
+
+THINK = Thinking("<think>", "</think>")
+ODD = [
+    (TAGGED, '<tool_call>{"arguments": {"a": 1}, "name": "edit"}</tool_call>', [("edit", '{"a": 1}')]),
+    (TAGGED, '<tool_call>{"name": "edit", "arguments": "{\\"a\\": 1}"}', [("edit", '{"a": 1}')]),
+    (
+        TAGGED,
+        '<tool_call>[{"name": "a"}, {"name": "b", "arguments": null}]</tool_call>',
+        [("a", "{}"), ("b", "{}")],
+    ),
+    (TAGGED, '<tool_call>{"name": "edit", "arguments": {"a": "cut', [("edit", '{"a": "cut')]),
+    (
+        TAGGED,
+        '<tool_call>{"name": "a", "arguments": {"b": [1}</tool_call> Oh',
+        [("a", '{"b": [1}'), ("text", "Oh")],
+    ),
+    (TAGGED, 'Use <tool_call> so \n<tool_call>{"na', [("text", 'Use <tool_call> so \n<tool_call>{"na')]),
+    (TAGGED, " \n Spaces stay <tool_ \n", [("text", " \n Spaces stay <tool_ \n")]),
+    (TAGGED, "\n<think>\nnever ends </thin", [("reasoning", "never ends </thin")]),
+    (TAGGED, "<think>\n\n</think>\n\nOf <think>", [("text", "Of <think>")]),
+    (XML, "<tool_call>\n<function=edit>\n<parameter=path>\ncut", [("edit", '{"path": "cut')]),
+    (XML, "<tool_call><function=edit><parameter=line>x</parameter></function>", [("edit", '{"line": "x"}')]),
+    (
+        XML,
+        "<tool_call><function=edit><parameter=zip>None</parameter></function>",
+        [("edit", '{"zip": null}')],
+    ),
+    (
+        XML,
+        "<tool_call><function=edit><parameter=zip>123</parameter></function>",
+        [("edit", '{"zip": "123"}')],
+    ),
+    (XML, "<tool_call><function=new><parameter=n>[1]</parameter></function>", [("new", '{"n": [1]}')]),
+    (BARE, '{"name": "Bob", "parameters": {}}', [("text", '{"name": "Bob", "parameters": {}}')]),
+    (BARE, '{"age": 3, "name": "edit"}', [("text", '{"age": 3, "name": "edit"}')]),
+    (
+        BARE,
+        '<|python_tag|>{"type": "function", "name": "edit", "parameters": {}}; {"name": "get_time"}',
+        [("edit", "{}"), ("get_time", "{}")],
+    ),
+    (LISTED, "[TOOL_CALLS] no", [("text", "[TOOL_CALLS] no")]),
+    (NAMED, "Hi[TOOL_CALLS]edit", [("text", "Hi[TOOL_CALLS]edit")]),
+]
+
+
+@pytest.mark.parametrize(("syntax", "text", "expected"), ODD)
+def test_what_is_malformed_or_cut_short_raises_nothing_and_loses_nothing(syntax, text, expected):
+    for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        assert parsed(Layout(THINK, syntax, FUNCTIONS), pieces) == expected
+
+
+FRAGMENTS = [
+    *(
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        "[TOOL_CALLS]",
+        "[ARGS]",
+        "<function=edit>",
+        "</function>",
+    ),
+    *(
+        "<parameter=path>",
+        "<parameter=line>",
+        "</parameter>",
+        '{"name": "edit"',
+        ', "arguments": ',
+        "<|python_tag|>",
+    ),
+    *'{}[]",:;\\<\n a1',
+    " " * 200,
+]
+
+
+@pytest.mark.parametrize("syntax", [TAGGED, XML, LISTED, NAMED, BARE])
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=30), st.integers(1, 9))
+def test_any_text_reads_the_same_whole_and_in_pieces(syntax, fragments, size):
+    text, layout = "".join(fragments), Layout(THINK, syntax, FUNCTIONS)
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    assert parsed(layout, pieces) == parsed(layout, fragments) == parsed(layout, [text])
+
+
+def test_stop_strings_are_sought_in_the_text_alone():
+    text = '<think>a END</think>Go EN<tool_call>{"name": "edit", "arguments": {"a": "END"}}</tool_call>D so END no'
+    expected = [("reasoning", "a END"), ("text", "Go EN"), ("edit", '{"a": "END"}'), ("text", "D so ")]
+    assert parsed(Layout(THINK, TAGGED, FUNCTIONS), text, ["END"]) == expected
+
+
+def test_an_opener_inside_a_json_answer_is_part_of_it():
+    text = '{"a": "<tool_call>{\\"name\\": 1} [TOOL_CALLS]edit[ARGS]{}"}'
+    assert parsed(Layout(None, NAMED, FUNCTIONS, is_json=True), text) == [("text", text)]
