@@ -20,7 +20,7 @@ spec:
           ingress_replicas: 2
   rayClusterConfig:
     rayVersion: 2.61.0
-    # Guards Ray's own ports, with a Secret that KubeRay makes. It does not guard port 8000.
+    # Guards Ray's own ports, with a Secret that KubeRay makes. HEADRACE_API_KEY guards port 8000.
     authOptions:
       mode: token
     headGroupSpec:
@@ -34,6 +34,7 @@ spec:
               image: headrace
               envFrom:
                 - configMapRef: { name: headrace-environment }
+                - secretRef: { name: headrace-secrets }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }

@@ -1,8 +1,10 @@
 """Replies outlive engines that fail, hang or drain."""
 
+import json
 import threading
 from itertools import count
 
+import jsonschema
 import pytest
 
 from tests.support.http import Stream, fetch, metric_by, metrics, wait_until
@@ -44,6 +46,23 @@ def test_replies_resume_elsewhere_with_no_gap_or_repeat(tiny_chat, fault):
         thawed.set()
         if fault == "hangs":  # it rejoins, having dropped what it held
             wait_until(lambda: metric_by(served.url, "kv_cache_usage_perc") == {"r0": 0, "r1": 0})
+
+
+def test_a_reply_under_a_schema_resumes_elsewhere_with_drafts_and_stays_valid(tiny_chat):
+    schema = {"type": "array", "items": {"enum": ["oak", "ash"]}, "minItems": 20, "maxItems": 24}
+    ask = {"prompt": "a", "seed": 1, "max_tokens": 400, "ignore_eos": False}
+    ask["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with serve(tiny_chat, replicas=2, engine={"speculation": "ngram", "draft_tokens": 3}) as served:
+        expected = Stream(served.url, **ask).ended().tokens
+        served.keep("r0")
+        wait_until(lambda: list(served.gateway.views) == ["r0"])
+        served.r0.before_step = after_steps(15, lambda: 1 / 0)
+        stream = Stream(served.url, **ask)
+        wait_until(lambda: stream.tokens)
+        served.keep("r0", "r1")
+        assert (stream.ended().tokens, stream.finish) == (expected, "stop")
+        assert metric_by(served.url, "resumed_total") == {"r0": 1}
+    jsonschema.validate(json.loads("".join(expected[:-1])), schema)
 
 
 def test_with_no_replica_left_a_stream_ends_in_an_error_event_and_new_requests_get_503(tiny_chat):

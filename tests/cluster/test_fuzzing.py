@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tracemalloc
 
 import pytest
 import schemathesis
@@ -10,13 +9,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
+from benchmarks.large_requests import agent_request, peak_bytes
 from cluster.api.anthropic.body import MessagesBody
 from cluster.api.chat import ChatBody
 from cluster.api.responses.body import ResponsesBody
 from cluster.generation.prompts import Prompter
 from engine.core.events import Token, Update
 from engine.core.request import Limits
-from tests.support.families import WEATHER, save_family_model, voice_of
+from tests.support.families import save_family_model, voice_of
 from tests.support.http import complete, fetch, metrics, wait_until
 from tests.support.in_process import serve
 
@@ -211,50 +211,15 @@ def test_a_valid_request_with_odd_values_put_in_is_served_or_refused_clearly(ser
     assert status == 200 or json.loads(text)["error"]["message"]
 
 
-def agent_request(schema, scale):
-    """At a scale of 1, about 100 KB: 40 tools, and 20 turns that each call one."""
-    text = "Some output with <tags>, [brackets] and <|im_end|> in it. " * 60
-    functions = [
-        WEATHER["function"] | {"name": f"f{n}", "description": text[:600]} for n in range(40 * scale)
-    ]
-    turns = [{"role": "user", "content": text}]
-    for id in map(str, range(20 * scale)):
-        turns += {
-            ChatBody: [
-                {
-                    "role": "assistant",
-                    "tool_calls": [{"id": id, "function": {"name": "f0", "arguments": "{}"}}],
-                },
-                {"role": "tool", "tool_call_id": id, "content": text},
-            ],
-            ResponsesBody: [
-                {"type": "function_call", "call_id": id, "name": "f0", "arguments": "{}"},
-                {"type": "function_call_output", "call_id": id, "output": text},
-            ],
-            MessagesBody: [
-                {"role": "assistant", "content": [{"type": "tool_use", "id": id, "name": "f0", "input": {}}]},
-                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": text}]},
-            ],
-        }[schema]
-    tools = [{"function": each} for each in functions] if schema is ChatBody else functions
-    return json.dumps({"input" if schema is ResponsesBody else "messages": turns, "tools": tools}).encode()
-
-
 def cost_of(work):
     """Calls made and peak bytes allocated. Unlike seconds, neither depends on the machine's load."""
-    calls = []
-    tracemalloc.start()
-    try:
-        work()
-        peak_bytes = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    calls, nbytes = [], peak_bytes(work)
     sys.setprofile(lambda *event: calls.append(None))
     try:
         work()
     finally:
         sys.setprofile(None)
-    return len(calls), peak_bytes
+    return len(calls), nbytes
 
 
 @pytest.mark.parametrize("schema", [ChatBody, ResponsesBody, MessagesBody])

@@ -8,6 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from headrace import LLM, HeadraceError, SamplingParams
+from tests.support.families import CLOCK
 from tests.support.models import SMOL
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -73,3 +74,15 @@ def test_a_users_own_engine_module_is_named_on_import_and_harmless_to_the_comman
     (tmp_path / "engine.py").touch()
     assert "engine.py hides Headrace's" in python(tmp_path, "-c", "from headrace import LLM").stderr
     assert "serve" in python(tmp_path, "-m", "headrace", "--help").stdout
+
+
+def test_the_library_has_tools_schemas_and_prompt_logprobs(tiny_chat):
+    llm, question = LLM(tiny_chat), [{"role": "user", "content": "Go"}]
+    (called,) = llm.chat(question, tools=[CLOCK], tool_choice="required", parallel_tool_calls=False)
+    assert [call["function"]["name"] for call in called.tool_calls] == ["get_time"] and called.text == ""
+    form = {"type": "json_schema", "json_schema": {"schema": {"enum": ["wheel"]}}}
+    (held,) = llm.generate("A mill has a", SamplingParams(prompt_logprobs=0), response_format=form)
+    assert held.text.strip() == '"wheel"'
+    assert [token.id for token in held.prompt_logprobs] == held.prompt_token_ids[1:]
+    with pytest.raises(TypeError, match="the nearest is tools"):
+        llm.chat(question, tool=[CLOCK])

@@ -1,0 +1,138 @@
+"""Settings and checkpoints as people write and save them."""
+
+import json
+import shutil
+from codecs import BOM_UTF8
+
+import pytest
+import torch
+from pydantic import ValidationError
+from typer.testing import CliRunner
+
+from deployments.cli import serve
+from deployments.cli.main import app
+from deployments.serve.config import ServeConfig
+from engine.core.sizes import GiB
+from headrace import LLM, HeadraceError, SamplingParams
+
+YAML = "model: m\nvram: 16 GiB\npacking: off\nmax-queue: 7\nsynthetic: false\napi_key: [a, b]\nport: 9\n"
+SETTINGS = {"model": "m", "vram": 16 * GiB, "packing": "off", "max_queue": 7, "api_key": ["a", "b"]}
+
+
+@pytest.fixture
+def configured(monkeypatch, tmp_path):
+    """What `serve` would run with, or its complaint."""
+
+    def run(content, *flags):
+        (tmp_path / "c").write_bytes(content)
+        served = []
+        monkeypatch.setattr(
+            serve, "_serve", lambda config, address, host, port: served.append((config, port))
+        )
+        done = CliRunner().invoke(
+            app, ["serve", "--config", str(tmp_path / "c"), *flags], env={"COLUMNS": "400"}
+        )
+        return served[0] if served else done.output
+
+    return run
+
+
+@pytest.mark.parametrize("text", [YAML, json.dumps(SETTINGS | {"port": 9}, indent="\t")])
+def test_a_config_file_reads_the_same_with_a_bom_or_crlf(configured, text):
+    windows = text.replace("\n", "\r\n")
+    for content in (text.encode(), BOM_UTF8 + windows.encode(), windows.encode("utf-16")):
+        assert configured(content) == (ServeConfig(**SETTINGS), 9)
+
+
+def test_flags_win_over_the_file(configured):
+    assert configured(YAML.encode(), "other", "--max-queue", "1")[0] == ServeConfig(
+        **SETTINGS | {"model": "other", "max_queue": 1}
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (
+            b"model: m\nmax_model_length: 9",
+            "'max_model_length' is not a setting; the nearest is max_model_len",
+        ),
+        (b"model: m\nvram: lots", "'lots' is not a size"),
+        (b"model: m\nvram: [1, 2]", "vram takes one value"),
+        (b"model: m\napi_key: ''", "not empty"),
+        (b"model: m\napi_key: 0123", "must be in quotes"),
+        (b"model: m\ncors_origin: example.com", "not an origin"),
+        (b"- a", "key: value"),
+        (b"a: [", "cannot read"),
+    ],
+)
+def test_a_bad_config_file_is_refused_with_its_cause(configured, content, words):
+    assert words in configured(content)
+
+
+def test_a_misspelt_setting_is_named_with_the_nearest_right_one_everywhere(configured):
+    assert "--kv-tokens" in configured(b"model: m", "--kv-token", "9")
+    with pytest.raises(ValidationError, match=r"'kv_token' .* the nearest is kv_tokens"):
+        LLM("m", kv_token=9)
+    with pytest.raises(ValidationError, match=r"'apikey' .* the nearest is api_key") as refusal:
+        ServeConfig.model_validate({"model": "m", "apikey": "secret"})
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"), [("16GB", 16 * 10**9), ("16 GiB", 16 * GiB), ("15.5g", 15.5 * GiB)]
+)
+def test_sizes_parse_as_people_write_them(text, nbytes):
+    assert ServeConfig(model="m", vram=text).vram == nbytes
+
+
+def test_listening_beyond_loopback_without_a_key_is_warned_of(monkeypatch):
+    config, hosts = ServeConfig(model="m"), ["127.0.0.1", "::1", "localhost", "0.0.0.0", "::", "gpu-box"]
+    assert [bool(config.exposure(host)) for host in hosts] == [False] * 3 + [True] * 3
+    monkeypatch.setenv("HEADRACE_API_KEY", "secret")
+    keyed = config.with_key_from_environment()
+    assert keyed.exposure("0.0.0.0") is None and "secret" not in repr(keyed)
+
+
+def reply_of(folder):
+    with LLM(folder) as llm:
+        (reply,) = llm.chat([{"role": "user", "content": "Hello"}], SamplingParams(seed=1))
+    return reply.prompt_token_ids, reply.token_ids
+
+
+def test_a_checkpoint_reads_the_same_with_a_bom_and_crlf(tiny_chat, tmp_path):
+    shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{\n"max_new_tokens": 5,\n"top_k": 3\n}')
+    weights = {"weight_map": {"any": "model.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(weights, indent=1))
+    expected, texts = reply_of(tmp_path), [*tmp_path.glob("*.json"), *tmp_path.glob("*.jinja")]
+    for path in texts:
+        path.write_bytes(BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert len(texts) >= 6 and len(expected[1]) == 5 and reply_of(tmp_path) == expected
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_a_checkpoints_code_and_pickles_never_run(tiny_chat, tmp_path):
+    folder, ran = shutil.copytree(tiny_chat, tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(f"open({str(ran)!r}, 'w')")
+    torch.save(Trap(ran), folder / "pytorch_model.bin")
+    classes = {"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B", "AutoTokenizer": ["own.C", "own.C"]}
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": classes}))
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 2}')
+    assert len(reply_of(folder)[1]) == 2
+
+    (folder / "chat_template.jinja").write_text(f"{{{{ lipsum.__globals__.os.mknod({str(ran)!r}) }}}}")
+    with pytest.raises(HeadraceError, match="template"):
+        reply_of(folder)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(HeadraceError, match="safetensors"):
+        LLM(folder)
+    assert not ran.exists()
