@@ -3,12 +3,15 @@
 from engine.core.sizes import KiB, MiB
 
 BODY_BYTES = 16 * MiB
+MEMBERS = 2**19
+"""Opening brackets and colons, which bound the objects that parsing makes while it holds the GIL."""
 NESTING = 96
 """Levels of JSON. llguidance reads 128, of which a grammar takes a few for itself."""
 MESSAGES = 10_000
 TOOLS = 512
 SCHEMA_BYTES = 256 * KiB
 GRAMMAR_BYTES = 4 * MiB
+COMPILE_CPU_S, COMPILE_BYTES = 2, 512 * MiB
 CHOICES = 128
 REPLIES = 2048
 """Prompts times choices."""

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 from cluster.chat.conversation import Conversation, ResponseFormat
 from cluster.generation.prompts import Prompter
 from cluster.generation.reply import Reply
-from cluster.generation.voice import Voice
+from deployments.voice import voice_for
 from engine.core.errors import HeadraceError, InvalidRequest
 from engine.core.events import FinishReason, Token
 from engine.core.request import SamplingParams
@@ -48,7 +48,7 @@ class LLM:
     def __init__(self, model: str, *, tokenizer: str | None = None, **settings: Any) -> None:
         checked = EngineSettings(model=str(model), **settings)
         plan = plan_here(checked)
-        voice = Voice(str(tokenizer or model))
+        voice = voice_for(checked.model, str(tokenizer) if tokenizer else None)
         self._engine: Engine | None = load_engine(checked, plan, lexicon=voice.lexicon(plan.spec.vocabulary))
         self.plan = self._engine.plan
         self._prompter = Prompter(voice, self._engine.limits)

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from cluster.generation.voice import Voice
 from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import replicas_that_fit, settle
 from deployments.signals import interrupt_on_stop_signals
+from deployments.voice import voice_for
 from engine.core.errors import HeadraceError, PlanError
 from engine.core.plan import Plan
 from engine.device.discovery import count_gpus, find_device
@@ -85,7 +85,7 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
         )
     check_host_memory(plan, *usable_host_memory(), replicas=most)
     # Download and check everything here, where progress bars and errors reach the user directly.
-    Voice(config.tokenizer or config.model)
+    voice_for(config.model, config.tokenizer)
     if not config.synthetic:
         Checkpoint(config.model, plan.spec)
         if config.draft_model and plan.draft:

@@ -34,7 +34,6 @@ class Engine:
         self.scheduler = Scheduler(
             *(plan.spec.name, plan.kv_blocks, plan.max_model_len, plan.step_tokens, plan.max_sequences),
             lookahead_tokens=plan.speculation.lookahead_tokens if plan.speculation else 0,
-            logit_rows=plan.logit_rows,
         )
 
     @property

@@ -11,20 +11,24 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
-from threading import get_native_id
+from threading import get_native_id, stack_size
 from time import perf_counter
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-# llguidance's own limits bound each step, and with it the time for which taking a token holds the GIL.
-LIMITS = LLParserLimits(verbose_errors=False)
+# Enough items to choose among 512 tools. They also bound the time for which taking a token holds the GIL.
+LIMITS = LLParserLimits(max_items_in_row=2560, verbose_errors=False)
+STACK_BYTES = 32 * 2**20
+"""Compiling a schema recurses along its references."""
 _CACHED_GRAMMARS = 32
 _NICENESS = 5
 _QUICK_S = 0.001
+_GUIDES_PER_THREAD = 16
 
 
 class Guides:
     def __init__(self, lexicon: LLTokenizer, most_guides: int) -> None:
+        stack_size(STACK_BYTES)  # for all later threads, but only what they touch takes memory
         # Threads start only when needed. With one for each guide and grammar, no job waits behind another.
         self._threads = ThreadPoolExecutor(2 * most_guides, "guide", _give_way)
         self._lexicon = lexicon
@@ -58,10 +62,8 @@ class Guide:
 
     def prepare(self, output: list[int], guessed: Sequence[int]) -> bool:
         """Ask for the masks that follow the output and each guess. If True, `work` must make them."""
-        if self.job is not None:
-            if not self.job.done():
-                return False
-            self.job.result()
+        if self.job is not None and not self.job.done():
+            return False
         guessed = guessed if self._takes_guesses else ()
         if self.failure is not None or self.mask(output, guessed) is not None:
             return False
@@ -80,11 +82,10 @@ class Guide:
         assert job is not None
         try:
             self._follow()
-        except Exception as error:
-            job.set_exception(error)
-        else:
-            self.is_quick = perf_counter() - began_s < _QUICK_S
-            job.set_result(None)
+        except BaseException as error:  # a panic in llguidance is not an Exception
+            self.failure = repr(error)
+        self.is_quick = perf_counter() - began_s < _QUICK_S
+        job.set_result(None)
 
     def mask(self, output: list[int], guessed: Sequence[int]) -> bytes | None:
         """A bit for each token id. None if it is not ready, or if the grammar forbids a guess."""
@@ -100,6 +101,7 @@ class Guide:
         if self._consumed > self._kept:
             matcher.rollback(self._consumed - self._kept)
             self._consumed = self._kept
+            matcher.compute_bitmask()  # or llguidance may serve its last mask again, on another path
         while self._consumed < self._committed:
             matcher.consume_token(path[self._consumed])
             self._consumed += 1
@@ -131,7 +133,7 @@ class Crew:
         self.jobs = [guide.job for guide in guides if guide.job]
         self._line += (guide for guide in guides if guide.is_quick)
         slow = [guide for guide in guides if not guide.is_quick]
-        if self._line:
+        for _ in range(0, len(self._line), _GUIDES_PER_THREAD):
             guides[0].threads.submit(self._work_through_line)
         for guide in slow:
             guide.threads.submit(guide.work)

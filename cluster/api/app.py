@@ -60,9 +60,9 @@ _REFUSED = {
     "/v1/load_lora_adapter": "LoRA",
     "/v1/responses/{rest:path}": "stored responses",
 }
-# Up to this size, and with no schema, preparing a request takes less time than handing it to a thread.
+# Up to this size, with no grammar and one choice, preparing a request is quicker than handing it over.
 _QUICK_BODY_BYTES = 2 * KiB
-_MAY_BE_COSTLY = (b"tools", b"schema", b"\\u")
+_MAY_BE_COSTLY = (b"tools", b"schema", b"json_object", b'"n"', b"\\u")
 # Enough that a few costly requests leave threads for the rest.
 _PREPARING_THREADS = 32
 

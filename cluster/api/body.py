@@ -31,12 +31,19 @@ _CONSTRAINTS = (
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] * bool(value) if isinstance(value, str) else value
+
+
+def _few_biases(value: Any) -> Any:
+    """pydantic would check each entry first."""
+    if isinstance(value, dict) and len(value) > limits.BIASES:
+        raise ValueError(f"has more than {limits.BIASES} entries")
+    return value
 
 
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
-    Field(max_length=limits.STOP_STRINGS),
+    Field(max_length=limits.STOP_STRINGS, fail_fast=True),
     BeforeValidator(_listed, str | list[str]),
 ]
 Choices = Annotated[int, Field(ge=1, le=limits.CHOICES)]
@@ -50,6 +57,8 @@ class Body(Checked):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        if len(raw) > limits.MEMBERS and sum(map(raw.count, (b"{", b"[", b":"))) > limits.MEMBERS:
+            raise InvalidRequest("body", f"has more than {limits.MEMBERS} opening brackets and colons")
         try:
             data = parse_json(raw.removeprefix(BOM_UTF8), allow_nan=True)  # a field's own check names it
         except ValueError as error:
@@ -85,9 +94,9 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[str, float] = Field(default_factory=dict, max_length=limits.BIASES)
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_few_biases)] = Field(default_factory=dict)
     stop: Stops = Field(default_factory=list)
-    stop_token_ids: list[int] = Field(default_factory=list, max_length=limits.STOP_IDS)
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=limits.STOP_IDS, fail_fast=True)
 
     @property
     def caller(self) -> str | None:

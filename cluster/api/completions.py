@@ -36,7 +36,7 @@ class CompletionBody(ChoicesBody):
 
     prompt: Annotated[
         list[str | list[int]],
-        Field(max_length=limits.REPLIES),
+        Field(max_length=limits.REPLIES, fail_fast=True),
         BeforeValidator(_prompts, str | list[int] | list[str | list[int]]),
     ]
     logprobs: int | None = None

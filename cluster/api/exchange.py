@@ -19,7 +19,10 @@ from cluster.telemetry.tracing import Tracing
 
 # A batch of thousands of prompts must not fill the queue ahead of everyone else.
 _PROMPTS_AT_ONCE = 128
+# Of prompts on their way in. Hashing them holds up the ingress, and then the engine.
+_TOKENS_AT_ONCE = 2**17
 _TRACED_PROMPTS = 8
+_BACKLOG = 8
 _ID_CHARACTERS = 128
 
 
@@ -43,6 +46,7 @@ class Exchange:
         )
         queue: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
         turns = asyncio.Semaphore(_PROMPTS_AT_ONCE)
+        door = asyncio.Semaphore(max(_TOKENS_AT_ONCE // max(len(r.request.prompt) for r in replies), 1))
         prefilled = {reply.leader: asyncio.Event() for reply in replies if reply.leader}
 
         async def follow(index: int) -> None:
@@ -53,12 +57,15 @@ class Exchange:
                 trace = None
                 if span.is_recording() and index < _TRACED_PROMPTS:
                     trace = ReplyTrace(self.tracing.tracer, span, index if len(replies) > 1 else None)
-                flight = self.gateway.take_off(
-                    reply.request, Caller(self.client, self.arrived_s, index > 0, trace)
-                )
+                caller = Caller(self.client, self.arrived_s, index > 0, trace)
+                await door.acquire()
+                flight, is_entering = self.gateway.take_off(reply.request, caller), True
                 try:
                     while reply.finish is None:
                         queue.put_nowait((index, reply.advance(await flight.next())))
+                        if is_entering:
+                            door.release()
+                            is_entering = False
                         if reply in prefilled and (reply.tokens or reply.finish):
                             prefilled[reply].set()
                 except Exception as error:
@@ -83,6 +90,8 @@ class Exchange:
                         queueing.close()
                     unfinished -= item[1].finish is not None
                     yield item
+                    if queue.qsize() > _BACKLOG:  # after a slow reader, working it off would hold up others
+                        await asyncio.sleep(0)
         except Exception as error:
             # An error's own words may quote the request, so only its kind is recorded.
             span.set_attribute("error.type", str(describe_error(error).status))
@@ -101,10 +110,8 @@ class Exchange:
             "gen_ai.operation.name": self.writer.operation,
             "gen_ai.provider.name": "headrace",
             "gen_ai.request.model": self.writer.model,
-            "gen_ai.request.temperature": 1.0
-            if sampling.temperature is None
-            else float(sampling.temperature),
-            "gen_ai.request.top_p": 1.0 if sampling.top_p is None else float(sampling.top_p),
+            "gen_ai.request.temperature": float(1 if sampling.temperature is None else sampling.temperature),
+            "gen_ai.request.top_p": float(1 if sampling.top_p is None else sampling.top_p),
             "gen_ai.request.max_tokens": sampling.max_tokens and min(sampling.max_tokens, 2**63 - 1),
             "headrace.request_id": self.headers.get("x-request-id", "")[:_ID_CHARACTERS] or None,
         }

@@ -35,7 +35,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int] = Field(max_length=limits.COUNTED_TOKENS)
+    tokens: list[int] = Field(max_length=limits.COUNTED_TOKENS, fail_fast=True)
 
     def answer(self, prompter: Prompter) -> Json:
         prompter.limits.check_ids("tokens", self.tokens)

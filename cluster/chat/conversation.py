@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from cluster import limits
@@ -78,13 +78,12 @@ class ToolCall(Checked):
 
 
 class Message(Checked):
-    model_config = ConfigDict(extra="allow")  # templates may read other keys, such as `name`
-
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
+    name: Label = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=limits.MESSAGES)
+    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=limits.MESSAGES, fail_fast=True)
     tool_call_id: Label = ""
 
     @model_validator(mode="after")
@@ -96,7 +95,7 @@ class Message(Checked):
 
 class ToolChoice(Checked):
     mode: Literal["none", "auto", "required"] = "auto"
-    names: list[str] | None = Field(default=None, max_length=limits.TOOLS)
+    names: Annotated[list[str], Field(max_length=limits.TOOLS, fail_fast=True)] | None = None
     """The only functions that may be called."""
     once: bool = False
 
@@ -119,28 +118,35 @@ def _choice(value: Any) -> Any:
 
 
 class JsonSchema(Checked):
-    definition: Schema = Field(default={"type": "object"}, alias="schema")
+    definition: Schema = Field(alias="schema")
     strict: bool = False
 
 
 class ResponseFormat(Checked):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema = JsonSchema()
+    json_schema: JsonSchema | None = None
+    definition: Schema | None = Field(default=None, alias="schema")
+    """Where some clients put it."""
 
     @model_validator(mode="after")
-    def _needs_schema(self) -> Self:
-        if (self.type == "json_schema") != ("json_schema" in self.model_fields_set):
-            raise ValueError("json_schema must be given exactly when the type is json_schema")
+    def _has_what_its_type_needs(self) -> Self:
+        has_schema = self.json_schema is not None or self.definition is not None
+        if self.type != "json_object" and has_schema != (self.type == "json_schema"):
+            raise ValueError(f"of type {self.type} {'takes no' if has_schema else 'needs a'} schema")
         return self
 
     @property
     def wanted(self) -> JsonSchema | None:
-        return None if self.type == "text" else self.json_schema
+        if self.type == "text":
+            return None
+        return self.json_schema or JsonSchema(
+            schema={"type": "object"} if self.definition is None else self.definition
+        )
 
 
 class Conversation(Checked):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES)
-    tools: list[Tool] = Field(default_factory=list, max_length=limits.TOOLS)
+    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Annotated[
         ToolChoice, BeforeValidator(_choice, Literal["none", "auto", "required"] | Json)
     ] = ToolChoice()
@@ -148,7 +154,7 @@ class Conversation(Checked):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Effort | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Json = Field(default_factory=dict)
+    chat_template_kwargs: Schema = Field(default_factory=dict)
 
     @property
     def offered(self) -> list[Function]:
@@ -159,6 +165,15 @@ class Conversation(Checked):
     def callable(self) -> dict[str, Function]:
         names = self.tool_choice.names
         return {each.name: each for each in self.offered if names is None or each.name in names}
+
+    def essential_text(self) -> str:
+        """What any template writes in some form. One may leave out the assistant's earlier words."""
+        texts = [message.content for message in self.messages if message.role != "assistant"]
+        values = [call.function.arguments for message in self.messages for call in message.tool_calls]
+        values += [function.parameters for function in self.offered]
+        return "".join(
+            [*texts, *(each if isinstance(each, str) else to_json(each).decode() for each in values)]
+        )
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:

@@ -1,9 +1,10 @@
 """The grammar that holds a reply to its tools and its format. Any thinking comes first, and is free."""
 
 from cluster import limits
+from cluster.chat.checker import fault_of
 from cluster.chat.conversation import Conversation, Function, JsonSchema
 from cluster.chat.json_calls import BARE
-from cluster.chat.schemas import fault_of, fault_of_schema, json_rule, literal
+from cluster.chat.schemas import json_rule, literal
 from cluster.chat.syntax import CallSyntax
 from cluster.chat.template import Thinking
 from cluster.validation import Json
@@ -30,18 +31,21 @@ def chat_grammar(conversation: Conversation, syntax: CallSyntax, thinking: Think
     if not functions:
         return json_grammar(wanted, thinking) if wanted else None
     required, many = choice.mode == "required", conversation.parallel_tool_calls and not choice.once
-    if many and not (required or wanted or choice.names or any(each.strict for each in functions.values())):
+    strict = any(each.strict for each in functions.values())
+    if many and not (required or wanted or choice.names or strict):
         return None
 
-    schemas = {name: _arguments(function, syntax, required) for name, function in functions.items()}
+    held = [f.model_copy(update={"parameters": _arguments(f, syntax, required)}) for f in functions.values()]
     answer, prose = _checked(wanted) if wanted and not required else None, not (required or wanted)
     opener, shunned = literal(syntax.opener), [literal(thinking.opener)] if thinking else []
     if syntax is BARE:
         shunned += ['"{"', literal(BARE.preamble)]
-        rules = BARE.rules(schemas, many, [_NAMELESS_OBJECT] if prose else [answer] if answer else [])
+        if prose:  # then any object will do, unless it could pass for a strict function's call
+            answer = _NAMELESS_OBJECT if strict else _ANY_OBJECT
+        rules = BARE.rules(held, many, [] if answer is None else [answer])
         options = [f"(SPACE | {literal(BARE.preamble)})? calls"]
     else:
-        rules = [*syntax.rules(schemas, many), f"opening[lazy]: {'PROSE' if prose else 'SPACE'}? {opener}"]
+        rules = [*syntax.rules(held, many), f"opening[lazy]: {'PROSE' if prose else 'SPACE'}? {opener}"]
         options = ["opening calls"]
         if answer is not None:
             options.append("SPACE? json")
@@ -52,7 +56,7 @@ def chat_grammar(conversation: Conversation, syntax: CallSyntax, thinking: Think
     grammar = _joined(thinking, [f"answer: {' | '.join(options)}", *rules])
     if len(grammar) > limits.GRAMMAR_BYTES:
         raise InvalidRequest("tools", f"their schemas come to more than {format_size(limits.GRAMMAR_BYTES)}")
-    if fault := fault_of(grammar):
+    if fault := fault_of(grammar, "tools"):
         raise unfit_grammar(fault, "tools")
     return grammar
 
@@ -66,7 +70,7 @@ def _joined(thinking: Thinking | None, rules: list[str]) -> str:
 
 
 def _checked(wanted: JsonSchema) -> Json:
-    if fault := fault_of_schema(wanted.definition, wanted.strict):
+    if fault := fault_of(f"start: {json_rule(wanted.definition, wanted.strict)}", "response_format"):
         raise unfit_grammar(fault, "response_format")
     return wanted.definition
 
@@ -80,7 +84,7 @@ def _arguments(function: Function, syntax: CallSyntax, required: bool) -> Json:
         schema = {
             "additionalProperties": False
         } | schema  # a function takes only the parameters that it lists
-    fault = fault_of_schema(schema, function.strict)
+    fault = fault_of(f"start: {json_rule(schema, function.strict)}", "tools")
     if function.strict and (fault := fault or syntax.check_strict(schema) or ""):
         raise unfit_grammar(f"{function.name}: {fault}", "tools")
     return _ANY_OBJECT if fault else schema

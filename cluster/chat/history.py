@@ -31,10 +31,12 @@ class Accepts:
     late_system: bool
     any_order: bool
     """Rather than only user and assistant by turns."""
+    no_user: bool
     silence: bool
     """An assistant's message with nothing in it."""
     reasoning: bool
     tools: bool
+    text_with_calls: bool
     many_calls: bool
     user_after_tool: bool
     any_call_id: bool
@@ -66,19 +68,22 @@ def fit(messages: Sequence[Message], tools: Sequence[Json], accepts: Accepts) ->
         turns.insert(0, _merged(opening) | {"role": "system" if accepts.system else "user"})
     if not accepts.any_order:
         turns = _merge_runs(turns, lambda turn: turn["role"] != "tool" and turn["role"])
-        first = int(bool(opening) and accepts.system)
-        if len(turns) == first or turns[first]["role"] != "user":
-            turns.insert(first, {"role": "user", "content": ""})
+    first = int(bool(opening) and accepts.system)
+    roles = [turn["role"] for turn in turns[first:]]
+    if not (accepts.any_order or roles[:1] == ["user"]) or not (accepts.no_user or "user" in roles):
+        turns.insert(first, {"role": "user", "content": ""})
     return turns if accepts.many_calls else list(_one_call_each(turns))
 
 
 def _plain(message: Message, accepts: Accepts) -> Json:
     role = "system" if message.role == "developer" else message.role
-    turn: Json = {**(message.model_extra or {}), "role": role, "content": message.content}
+    turn: Json = {"role": role, "content": message.content} | ({"name": message.name} if message.name else {})
     if role == "tool":
         turn["tool_call_id"] = _call_id(message.tool_call_id, accepts)
     if role == "assistant" and message.tool_calls:
         turn["tool_calls"] = [_plain_call(call, accepts) for call in message.tool_calls]
+        if accepts.tools and not accepts.text_with_calls:
+            turn["content"] = ""
     reasoning = message.reasoning_content or message.reasoning
     if role == "assistant" and reasoning and accepts.reasoning:
         turn["reasoning"] = turn["reasoning_content"] = reasoning

@@ -25,12 +25,12 @@ class Tagged(CallSyntax):
             yield from cursor.accept("</tool_call>")
         return found
 
-    def rules(self, schemas: Mapping[str, Json], many: bool) -> list[str]:
+    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
         more = r' ("\n<tool_call>" call)*' if many else ""
         return [
             f"calls: call{more}",
             r'call: "\n" object "\n</tool_call>"',
-            _object_rule(schemas, "arguments"),
+            _object_rule(functions, "arguments"),
         ]
 
 
@@ -44,10 +44,10 @@ class Listed(CallSyntax):
     def read(self, cursor: Cursor, parts: Parts, functions: Mapping[str, Function]) -> Reading[bool]:
         return _read_objects(cursor, parts)
 
-    def rules(self, schemas: Mapping[str, Json], many: bool) -> list[str]:
+    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
         more = ' (", " object)*' if many else ""
         identified = {"id": {"type": "string", "pattern": "^[a-zA-Z0-9]{9}$"}}
-        return [rf'calls: / ?\[/ object{more} "]"', _object_rule(schemas, "arguments", optional=identified)]
+        return [rf'calls: / ?\[/ object{more} "]"', _object_rule(functions, "arguments", after=identified)]
 
 
 class Named(CallSyntax):
@@ -66,15 +66,15 @@ class Named(CallSyntax):
         yield from cursor.json_value(parts.arguments)
         return True
 
-    def rules(self, schemas: Mapping[str, Json], many: bool) -> list[str]:
+    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
         more = ' ("[TOOL_CALLS]" call)*' if many else ""
         rules = [
             f"calls: call{more}",
-            "call: " + " | ".join(f"HEAD{n} arguments{n}" for n in range(len(schemas))),
+            "call: " + " | ".join(f"HEAD{n} arguments{n}" for n in range(len(functions))),
         ]
-        for n, (name, schema) in enumerate(schemas.items()):
-            rules.append(f'HEAD{n}: {literal(name)} ("[CALL_ID]" /[a-zA-Z0-9]{{9}}/)? "[ARGS]"')
-            rules.append(f"arguments{n}: {json_rule(schema)}")
+        for n, function in enumerate(functions):
+            rules.append(f'HEAD{n}: {literal(function.name)} ("[CALL_ID]" /[a-zA-Z0-9]{{9}}/)? "[ARGS]"')
+            rules.append(f"arguments{n}: {json_rule(function.parameters)}")
         return rules
 
 
@@ -91,9 +91,12 @@ class Bare(CallSyntax):
             yield from cursor.accept(";")
         return found
 
-    def rules(self, schemas: Mapping[str, Json], many: bool, answers: Sequence[Json] = ()) -> list[str]:
+    def rules(self, functions: Sequence[Function], many: bool, answers: Sequence[Json] = ()) -> list[str]:
         """One call, as the template allows. `answers` begin as a call does, so they share its rule."""
-        return ["calls: object", _object_rule(schemas, "parameters", answers=answers)]
+        return [
+            "calls: object",
+            _object_rule(functions, "parameters", {"type": {"const": "function"}}, answers=answers),
+        ]
 
 
 TAGGED, LISTED, NAMED, BARE = Tagged(), Listed(), Named(), Bare()
@@ -151,12 +154,17 @@ def _string(text: str) -> str:
 
 
 def _object_rule(
-    schemas: Mapping[str, Json], key: str, optional: Json | None = None, answers: Sequence[Json] = ()
+    functions: Sequence[Function],
+    key: str,
+    before: Json | None = None,
+    after: Json | None = None,
+    answers: Sequence[Json] = (),
 ) -> str:
-    inner = [*schemas.values(), *answers]
+    """`before` and `after` are members that a call may have besides."""
+    inner = [*(each.parameters for each in functions), *answers]
     options: list[Json] = [{"$ref": f"#/$defs/{n}"} for n in range(len(inner))]
-    for n, name in enumerate(schemas):
-        properties = {"name": {"const": name}, key: options[n], **(optional or {})}
+    for n, function in enumerate(functions):
+        properties = {**(before or {}), "name": {"const": function.name}, key: options[n], **(after or {})}
         options[n] = {"type": "object", "properties": properties, "required": ["name", key]}
         options[n]["additionalProperties"] = False
     definitions = {str(n): moved(schema, f"#/$defs/{n}") for n, schema in enumerate(inner)}

@@ -1,13 +1,9 @@
 """JSON schemas as parts of a grammar."""
 
 import json
-from functools import cache, lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
-
 from cluster.validation import Json
-from engine.guide import LIMITS
 
 # One space, or a new line with its indent. Unbounded, a model may write whitespace for ever.
 _WHITESPACE = r"( |\n[ \t]{0,32})"
@@ -32,30 +28,10 @@ def moved(schema: Json, pointer: str) -> Json:
         if not isinstance(value, dict):
             return value
         target = value.get("$ref")
-        is_local = isinstance(target, str) and target[:2] in ("#", "#/")
+        target = target.removeprefix(str(schema.get("$id", ""))) or "#" if isinstance(target, str) else None
         members = {key: rewritten(member) for key, member in value.items()}
-        return members | {"$ref": f"{pointer}{value['$ref'][1:]}"} if is_local else members
+        return members | {"$ref": pointer + target[1:]} if target and target[:2] in ("#", "#/") else members
 
     return {
         key: value for key, value in rewritten(schema).items() if key not in ("$id", "$schema", "x-guidance")
     }
-
-
-def fault_of(grammar: str) -> str:
-    """Why no reply could follow the grammar, if that is so. Other threads run meanwhile."""
-    matcher = LLMatcher(_bytes_only(), grammar, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()
-    return matcher.get_error()
-
-
-def fault_of_schema(schema: Json, strict: bool) -> str:
-    return _remembered_fault(f"start: {json_rule(schema, strict)}")
-
-
-# An agent sends the same tools with every turn.
-_remembered_fault = lru_cache(256)(fault_of)
-
-
-@cache
-def _bytes_only() -> LLTokenizer:
-    return LLTokenizer("byte")

@@ -1,7 +1,7 @@
 """What each family's way of writing tool calls must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from cluster.chat.conversation import Function
 from cluster.chat.cursor import Cursor, Reading
@@ -23,8 +23,8 @@ class CallSyntax(ABC):
         """Read what follows the opener. False if it is no call, in which case nothing was added."""
 
     @abstractmethod
-    def rules(self, schemas: Mapping[str, Json], many: bool) -> list[str]:
-        """Lark in which `calls` is what follows the opener. `schemas` are the arguments', by function."""
+    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
+        """Lark in which `calls` is what follows the opener."""
 
     def check_strict(self, schema: Json) -> str | None:
         """What in this schema the syntax cannot enforce, if anything."""

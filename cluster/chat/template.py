@@ -33,6 +33,7 @@ class ChatTemplate:
         self._tokenizer, self._escaper = tokenizer, escaper
         # transformers would take these as its own arguments, one of which replaces the template.
         self._reserved = {"self", "messages", *signature(tokenizer.apply_chat_template).parameters}
+        self._reserved |= {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *tokenizer.special_tokens_map}
         source = str(tokenizer.chat_template)
         self.thought_markers = next((pair for pair in _THOUGHT_MARKERS if pair[1] in source), None)
         written = self._trial("uct", _TRIAL_TOOLS) or ""
@@ -40,15 +41,17 @@ class ChatTemplate:
         self.syntax: CallSyntax = native or TAGGED
 
         def renders(*orders: str) -> bool:
-            return all(self._trial(order, _TRIAL_TOOLS if "c" in order else None) for order in orders)
+            return all(self._trial(order, _TRIAL_TOOLS if "t" in order else None) for order in orders)
 
         self._accepts = Accepts(
             system=renders("su"),
             late_system=renders("susu", "suasu", *["suctsu"] * bool(native)),
             any_order=renders("uu", "uaau", "au"),
+            no_user=renders("s") and bool(self._trial("s", _TRIAL_TOOLS)),
             silence=renders("ueu"),
             reasoning=self.thought_markers is not None,
             tools=native is not None,
+            text_with_calls=renders("ubt"),
             many_calls=renders("uCtt"),
             user_after_tool=renders("uctu"),
             any_call_id=native not in (LISTED, NAMED),
@@ -118,18 +121,18 @@ class ChatTemplate:
         # Where the opening system message goes is the template's affair.
         first, *rest = [text.find(message["content"]) for message in messages if message["content"]]
         places = rest if order[0] == "s" else [first, *rest]
-        return text if min(first, *places) >= 0 and places == sorted(places) else None
+        return text if min([first, *places]) >= 0 and places == sorted(places) else None
 
 
 def _trial_message(letter: str, content: str) -> Json:
-    """System, user, assistant, empty, one call, two Calls, or tool."""
+    """System, user, assistant, empty, one call, two Calls, both text and a call, or tool."""
     call = {
         "id": "trialcall",
         "type": "function",
         "function": {"name": "trial", "arguments": {"key": "value"}},
     }
-    if letter in "ecC":
+    if letter in "ecCb":
         calls = {"tool_calls": [call] * (1 + (letter == "C"))} if letter != "e" else {}
-        return {"role": "assistant", "content": "", **calls}
+        return {"role": "assistant", "content": content if letter == "b" else "", **calls}
     role = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}[letter]
     return {"role": role, "content": content} | ({"tool_call_id": call["id"]} if letter == "t" else {})

@@ -1,10 +1,11 @@
 """The tool calls of Qwen3-Coder and Qwen3.5, which write each argument between tags.
 
-Strings have no quotes there, so only a parameter's schema says whether 7 is a number.
+Strings have no quotes there, so only a parameter's schema says whether 7 is a number. The exception is a
+strict function's string that has constraints, which the grammar can enforce only as JSON.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cluster import limits
@@ -20,6 +21,8 @@ _ENDS = ("\n</parameter>", "</parameter>")
 _NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$defs", "definitions"}
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
+_MOST_OPTIONS = 64
+_UNKNOWN = Function(name="unknown")
 
 
 class Xml(CallSyntax):
@@ -35,14 +38,16 @@ class Xml(CallSyntax):
         name, marker = yield from cursor.word(">", "\n")
         if marker != ">" or not name:
             return False
-        schema, separator = functions[name].parameters if name in functions else {}, ""
+        function, separator = functions.get(name, _UNKNOWN), ""
+        properties = _whole(function).get("properties")
         parts.call(name)
         parts.arguments("{")
         while (yield from cursor.accept("<parameter=")):
             key, _ = yield from cursor.word(">")
             yield from cursor.accept("\n", spaced=False)
             parts.arguments(f"{separator}{literal(key)}: ")
-            yield from _read_value(cursor, parts, _options(_properties(schema).get(key), schema))
+            schema = properties.get(key) if isinstance(properties, dict) else None
+            yield from _read_value(cursor, parts, _Value(schema, function))
             separator = ", "
         # The arguments of a call that was cut short stay unclosed, so that nobody takes them for whole.
         if (yield from cursor.accept("</function>")):
@@ -50,24 +55,23 @@ class Xml(CallSyntax):
             yield from cursor.accept("</tool_call>")
         return True
 
-    def rules(self, schemas: Mapping[str, Json], many: bool) -> list[str]:
+    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
         rules = [
             "calls: call" + (r' ("\n<tool_call>" call)*' if many else ""),
-            f"call: ({' | '.join(f'function{n}' for n in range(len(schemas)))}) "
+            f"call: ({' | '.join(f'function{n}' for n in range(len(functions)))}) "
             + r'"\n</function>\n</tool_call>"',
             r'raw[lazy]: /(?s:.*)/ "</parameter>"',
             r"any: /\n<parameter=[^>\n]{1,256}>\n/ raw",
         ]
         size = 0
-        for n, (name, schema) in enumerate(schemas.items()):
-            properties, required = _properties(schema), schema.get("required")
-            sequence = [literal(f"\n<function={name}>")]
-            for m, key in enumerate(properties):
-                sequence.append(
-                    f"value{n}_{m}" + "?" * (not isinstance(required, list) or key not in required)
-                )
+        for n, function in enumerate(functions):
+            schema, sequence = _whole(function), [literal(f"\n<function={function.name}>")]
+            properties = given if isinstance(given := schema.get("properties"), dict) else {}
+            required = set(map(str, given)) if isinstance(given := schema.get("required"), list) else set()
+            for m, key in enumerate(key for key in properties if properties[key] is not False):
+                sequence.append(f"value{n}_{m}" + "?" * (key not in required))
                 opening = literal(f"\n<parameter={key}>\n")
-                rules.append(f"value{n}_{m}: {opening} {_value_rule(properties[key], schema)}")
+                rules.append(f"value{n}_{m}: {opening} {_Value(properties[key], function).rule()}")
                 if (size := size + len(rules[-1])) > limits.GRAMMAR_BYTES:
                     raise unfit_grammar("too many parameters refer to definitions", "tools")
             is_open = not properties and schema.get("additionalProperties") is not False
@@ -84,9 +88,34 @@ class Xml(CallSyntax):
 XML = Xml()
 
 
-def _read_value(cursor: Cursor, parts: Parts, options: list[Json]) -> Reading[None]:
-    types = {kind for option in options for kind in _types_of(option)}
-    if types == {"string"} and _is_raw(options):
+class _Value:
+    """How one parameter is written."""
+
+    def __init__(self, schema: Any, function: Function) -> None:
+        self._schema, self._root = schema if isinstance(schema, dict) else {}, function.parameters
+        options = _options(schema, self._root)
+        self.types = {kind for option in options for kind in _types_of(option)}
+        is_plain = all(option.keys() <= {"type", "enum", "const", *_NOTES} for option in options)
+        self._words = [word for option in options for word in _words_of(option) or [None]]
+        if not all(isinstance(word, str) for word in self._words):
+            self._words, is_plain = [], is_plain and not any(map(_words_of, options))
+        may_be_string = "string" in self.types or not self.types
+        self.is_json = not may_be_string or (
+            function.strict and not (is_plain and self.types <= {"string", "null"})
+        )
+
+    def rule(self) -> str:
+        if not self.is_json:
+            words = " | ".join(literal(f"{word}\n</parameter>") for word in self._words)
+            return f"({words})" if words else "raw"
+        inner = moved(self._schema | {"$id": self._root.get("$id", "")}, "#/$defs/root")
+        if "$ref" in json.dumps(inner):
+            inner["$defs"] = {"root": moved(self._root, "#/$defs/root")}
+        return json_rule(inner) + r' "\n</parameter>"'
+
+
+def _read_value(cursor: Cursor, parts: Parts, value: _Value) -> Reading[None]:
+    if value.types == {"string"} and not value.is_json:
         parts.arguments('"')
         marker = yield from cursor.until(_ENDS, lambda text: parts.arguments(literal(text)[1:-1]))
         parts.arguments('"' if cursor.take(len(marker)) else "")
@@ -96,49 +125,38 @@ def _read_value(cursor: Cursor, parts: Parts, options: list[Json]) -> Reading[No
     try:
         kind = _TYPES.get(type(parse_json(written)), "null")
     except ValueError:
-        kind = None
-    if kind == "string":
-        is_json = not _is_raw(options)
-    else:
-        is_json = bool(kind) and (
-            kind in types or "string" not in types or (kind == "integer" and "number" in types)
-        )
-    parts.arguments(written if is_json else literal(text))
+        parts.arguments(literal(text))
+        return
+    fits = not value.types or kind in value.types or (kind == "integer" and "number" in value.types)
+    parts.arguments(written if value.is_json or (fits and kind != "string") else literal(text))
 
 
-def _value_rule(schema: Any, root: Json) -> str:
-    options = _options(schema, root)
-    if _is_raw(options):
-        return "raw"
-    words = [word for option in options for word in _words_of(option) or [None]]
-    if words and all(isinstance(word, str) for word in words):
-        return "(" + " | ".join(literal(f"{word}\n</parameter>") for word in words) + ")"
-    inner = moved(schema, "#/$defs/root") if isinstance(schema, dict) else {}
-    if "$ref" in json.dumps(inner):
-        inner["$defs"] = {"root": moved(root, "#/$defs/root")}
-    return json_rule(inner) + r' "\n</parameter>"'
-
-
-def _is_raw(options: list[Json]) -> bool:
-    """Whether it is any string, or else null. Every other string is quoted under a grammar."""
-    types = {kind for option in options for kind in _types_of(option)}
-    return types - {"null"} == {"string"} and all(option.keys() <= {"type", *_NOTES} for option in options)
+def _whole(function: Function) -> Json:
+    """The schema of all its arguments, which may lie behind a reference."""
+    options = _options(function.parameters, function.parameters)
+    return (
+        options[0] if len(options) == 1 and "properties" not in function.parameters else function.parameters
+    )
 
 
 def _options(schema: Any, root: Json) -> list[Json]:
-    """The schemas that a value may follow, with references and unions opened."""
-    pending, seen, options = [schema], set(), []
+    """The schemas that a value may follow, with references and unions opened. Too many count as any."""
+    pending, seen, options = [schema], set[int](), []
     while pending:
         each = pending.pop()
         if not isinstance(each, dict) or id(each) in seen:
             continue
+        if len(seen) + len(pending) > _MOST_OPTIONS:
+            return [{"anyOf": []}]
         seen.add(id(each))
         if isinstance(pointer := each.get("$ref"), str):
             target: Any = root
-            for key in pointer.split("/")[1:]:
+            for key in pointer.partition("#")[2].split("/")[1:]:
                 target = target.get(key) if isinstance(target, dict) else None
             pending.append(target)
         elif isinstance(members := each.get("anyOf", each.get("oneOf")), list):
+            pending += members[: _MOST_OPTIONS + 1]
+        elif isinstance(members := each.get("allOf"), list) and len(members) == 1:
             pending += members
         else:
             options.append(each)
@@ -153,14 +171,5 @@ def _types_of(option: Json) -> list[str]:
 
 
 def _words_of(option: Json) -> list[Any]:
-    return (
-        [option["const"]]
-        if "const" in option
-        else words
-        if isinstance(words := option.get("enum"), list)
-        else []
-    )
-
-
-def _properties(schema: Json) -> Json:
-    return properties if isinstance(properties := schema.get("properties"), dict) else {}
+    words = [option["const"]] if "const" in option else option.get("enum")
+    return words if isinstance(words, list) else []

@@ -9,6 +9,7 @@ from cluster import limits as request_limits
 from cluster.chat.conversation import Conversation, JsonSchema
 from cluster.chat.grammar import chat_grammar, json_grammar
 from cluster.chat.parser import Layout
+from cluster.chat.template import Thinking
 from cluster.generation.reply import Reply
 from cluster.generation.voice import Voice
 from engine.core.errors import InvalidRequest
@@ -43,8 +44,8 @@ class Prompter:
         salt: str | None = None,
         field: str = "messages",
     ) -> Reply:
-        text, thinking = self._template.render(conversation)
-        request = self._request(self._encode(text, field, special=False), field, sampling, salt)
+        ids, thinking = self._encode_chat(conversation, field)
+        request = self._request(ids, field, sampling, salt)
         syntax, continues = self._template.syntax, conversation.continue_final_message
         grammar = chat_grammar(conversation, syntax, thinking)
         if grammar and continues:
@@ -58,17 +59,32 @@ class Prompter:
         most = request_limits.COUNTED_TOKENS
         if isinstance(prompt, str):
             return self._encode(prompt, "prompt", special, most)
-        return self._encode(self._template.render(prompt)[0], "messages", False, most)
+        return self._encode_chat(prompt, "messages", most)[0]
+
+    def _encode_chat(
+        self, conversation: Conversation, field: str, most_tokens: int = 0
+    ) -> tuple[list[int], Thinking | None]:
+        # Rendering may make a hundred times more of them, as by indenting.
+        self._refuse_huge(conversation.essential_text(), field, most_tokens)
+        text, thinking = self._template.render(conversation)
+        return self._encode(text, field, False, most_tokens), thinking
 
     def _encode(self, text: str, field: str, special: bool, most_tokens: int = 0) -> list[int]:
-        # Tokenizing takes some 300 bytes a token, so a long text is first counted in pieces. Each cut may
-        # add a few tokens, which is why only a count far past the context refuses it.
-        count = 0
+        self._refuse_huge(text, field, most_tokens)
+        return self.codec.encode(text, special)
+
+    def _refuse_huge(self, text: str, field: str, most_tokens: int) -> None:
+        """Tokenizing takes some 300 bytes a token, so a long text is first counted in pieces.
+
+        Each cut may add a few tokens, which is why only a count far past the context refuses it.
+        """
+        count, most_tokens = 0, max(2 * self.limits.max_model_len, most_tokens)
+        if len(text) <= most_tokens:
+            return
         for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
             count += len(self.codec.encode(text[end - _PIECE_CHARACTERS : end], special=False))
-            if count > max(2 * self.limits.max_model_len, most_tokens):
+            if count > most_tokens:
                 raise self.limits.overflow(field, f"about {count * len(text) // end}")
-        return self.codec.encode(text, special)
 
     def _request(self, ids: list[int], field: str, sampling: SamplingParams, salt: str | None) -> Request:
         """Settles what the engine leaves to its caller: defaults, the seed, and the ids that end a reply."""

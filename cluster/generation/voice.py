@@ -15,10 +15,10 @@ _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Voice:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, defaults_from: str | None = None) -> None:
         self.codec = Codec(model)
         self.template = ChatTemplate(self.codec.tokenizer, self.codec.escaper)
-        self.defaults = _sampling_defaults(model)
+        self.defaults = _sampling_defaults(defaults_from or model)
         """Fields of SamplingParams."""
 
     def lexicon(self, vocabulary: int) -> LLTokenizer:

@@ -48,13 +48,13 @@ class Codec:
     def encode(self, text: str, special: bool = True) -> list[int]:
         """`special` adds what the tokenizer puts around a text, such as BOS. Escapes are undone."""
         first, *rest = text.split(self.escaper.mark)
-        return self._ids(first, special) + [
-            token for piece in rest for token in self.encode_continuation(piece)
-        ]
+        return self._ids(first, special) + (self.encode_continuation(*rest) if rest else [])
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts before a text."""
-        return self._ids(_ANCHOR + text)[self._anchor_tokens :] if self._anchor_tokens else self._ids(text)
+    def encode_continuation(self, *texts: str) -> list[int]:
+        """Each by itself, without the space that SentencePiece puts before a text."""
+        anchored = [_ANCHOR * bool(self._anchor_tokens) + text for text in texts]
+        encodings = self.backend.encode_batch_fast(anchored, add_special_tokens=False)
+        return [token for each in encodings for token in each.ids[self._anchor_tokens :]]
 
     def decode(self, ids: list[int]) -> str:
         text: str = self.backend.decode_batch([ids], skip_special_tokens=False)[0]

@@ -7,11 +7,11 @@ from functools import partial
 from ray import serve
 from ray.experimental.tqdm_ray import tqdm
 
-from cluster.generation.voice import Voice
 from cluster.protocol import Command, Report
 from cluster.replica.host import Replica
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve.config import ServeConfig
+from deployments.voice import voice_for
 from engine.core.sizes import format_size
 from engine.device.discovery import find_device, pci_address
 from engine.device.numa import stay_near
@@ -53,5 +53,5 @@ def _load(config: ServeConfig, name: str) -> Engine:
         *plan.notes,
     )
     return load_engine(
-        config, plan, tqdm, Voice(config.tokenizer or config.model).lexicon(plan.spec.vocabulary)
+        config, plan, tqdm, voice_for(config.model, config.tokenizer).lexicon(plan.spec.vocabulary)
     )

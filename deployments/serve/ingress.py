@@ -15,7 +15,6 @@ from ray.serve.handle import DeploymentHandle
 
 from cluster.api.app import build_api
 from cluster.gateway.gateway import Gateway
-from cluster.generation.voice import Voice
 from cluster.protocol import Command, Report
 from cluster.telemetry.exposition import ingress_metrics
 from cluster.telemetry.request_metrics import RequestMetrics
@@ -23,6 +22,7 @@ from cluster.telemetry.tracing import Tracing, exporter_classes
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve import roster
 from deployments.serve.config import ServeConfig
+from deployments.voice import voice_for
 from engine.core.errors import GenerationError
 
 _METRICS_TIMEOUT_S = 3
@@ -36,7 +36,7 @@ class Ingress:
         self._name = context.replica_id.unique_id
         self._tracing = Tracing([exporter() for exporter in exporter_classes()])
         config = config.with_key_from_environment()
-        voice = await asyncio.to_thread(Voice, config.tokenizer or config.model)
+        voice = await asyncio.to_thread(voice_for, config.model, config.tokenizer)
         gateway = self._gateway = Gateway(config.model, config, RequestMetrics(config.model_name, self._name))
 
         loop = asyncio.get_running_loop()

@@ -1,5 +1,6 @@
 """A request as the engine takes it: token ids, and how to continue them."""
 
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -9,7 +10,7 @@ from engine.core.errors import InvalidRequest
 MAX_TOP_LOGPROBS = 20
 
 # Each numeric field's type and inclusive range.
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, inf),
     "min_tokens": (int, 0, inf),
     "temperature": (float, 0, 2),
@@ -59,7 +60,7 @@ class SamplingParams:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        for name, limits in _RANGES.items():
+        for name, limits in RANGES.items():
             value = getattr(self, name)
             if value is not None or name in _NEVER_NONE:
                 _check_number(name, value, *limits)
@@ -93,6 +94,14 @@ class Request:
     """The reply so far, if it began on another engine. It counts toward `max_tokens`."""
     grammar: str | None = None
     """In llguidance's Lark syntax. The reply must match it, and it ends with an EOS id."""
+    _distinct: "array[int]" = field(default_factory=lambda: array("q"), init=False, compare=False, repr=False)
+
+    @property
+    def distinct_prompt_ids(self) -> "array[int]":
+        """Kept, since a repetition penalty needs them for every token."""
+        if not self._distinct:
+            self._distinct.extend(set(self.prompt))
+        return self._distinct
 
     @property
     def length(self) -> int:

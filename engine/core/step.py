@@ -35,12 +35,13 @@ class Chunk:
 
     @property
     def scores(self) -> bool:
-        return self.request.scores and not self.output
+        """Whether the logprobs of `predicted` are wanted."""
+        return self.request.scores and not self.output and self.start + 1 < len(self.request.prompt)
 
     @property
-    def extra_rows(self) -> int:
-        """Of logits, for the tokens before its last."""
-        return len(self.tokens) - 1 if self.scores else 0
+    def predicted(self) -> list[int]:
+        """The prompt's tokens that follow its own."""
+        return self.request.prompt[self.start + 1 : self.end + 1]
 
     @property
     def is_decode(self) -> bool:
@@ -55,12 +56,10 @@ class Step:
     """The time beyond which drafting must not stretch the step."""
     token_count: int = field(init=False)
     decodes: int = field(init=False)
-    logit_rows: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.token_count = sum(len(chunk.tokens) for chunk in self.chunks)
         self.decodes = sum(chunk.is_decode for chunk in self.chunks)
-        self.logit_rows = sum(1 + chunk.extra_rows for chunk in self.chunks)
 
 
 @dataclass(slots=True)

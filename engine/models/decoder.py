@@ -1,6 +1,6 @@
 """The one decoder. It holds names, never weights, and writes only into the plan's buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
@@ -10,6 +10,9 @@ from engine.device.batch import Batch
 from engine.device.reference import Ops
 from engine.models.rope import rope_frequencies
 from engine.weights.store import WeightStore
+
+Scorer = Callable[[int, Tensor], None]
+"""Takes every token's logits, a slice of the vocabulary at a time, after the slice's first id."""
 
 
 class Decoder:
@@ -25,15 +28,14 @@ class Decoder:
         frequencies, self._rope_factor = rope_frequencies(plan.spec, plan.max_model_len)
         self._frequencies = buffers["frequencies"].copy_(frequencies)
 
-    def forward(self, batch: Batch, rows: Tensor | None = None) -> None:
-        """Store the batch's KV, and fill the `logits` buffer: for these rows, or for each chunk's last."""
-        rows = batch.last_rows if rows is None else rows
+    def forward(self, batch: Batch, scorer: Scorer | None = None) -> None:
+        """Store the batch's KV, and leave the logits of each chunk's last token in the `logits` buffer."""
         ops, weights, epsilon = self._ops, self._weights, self._spec.norm_epsilon
         residual, branch, normed, qkv, attended, gate_up, rotations = (
             self._buffers[name][: len(batch.tokens)]
             for name in ("residual", "branch", "normed", "qkv", "attended", "gate_up", "rotations")
         )
-        last, logits = (self._buffers[name][: len(rows)] for name in ("last", "logits"))
+        last, logits = (self._buffers[name][: len(batch.counts)] for name in ("last", "logits"))
         activated = gate_up[:, : self._spec.mlp]
 
         weights.embed(batch.tokens, out=residual)
@@ -53,5 +55,19 @@ class Decoder:
             weights.multiply(f"{index}.down", activated, out=branch)
 
         ops.add_norm(residual, branch, weights.vectors["final_norm"], epsilon, out=normed)
-        ops.gather_rows(normed, rows, out=last)
-        weights.multiply(HEAD, last, out=logits)
+        ops.gather_rows(normed, batch.last_rows, out=last)
+        if scorer is None:
+            weights.multiply(HEAD, last, out=logits)
+        else:
+            self._head_in_slices(normed, last, logits, scorer)
+
+    def _head_in_slices(self, normed: Tensor, last: Tensor, logits: Tensor, scorer: Scorer) -> None:
+        """The slices lie where the residual was. Their shapes vary, so they use no kernel that compiles."""
+        linear, memory = Ops().linear, self._buffers["residual"].view(-1)
+        width = len(memory) // len(normed) // 8 * 8
+        for first_id, rows in self._weights.plain_rows(HEAD):
+            linear(last, rows, None, logits.narrow(1, first_id, len(rows)))
+            for offset, part in zip(range(0, len(rows), width), rows.split(width), strict=True):
+                out = memory[: len(normed) * len(part)].view(len(normed), -1)
+                linear(normed, part, None, out)
+                scorer(first_id + offset, out)

@@ -83,7 +83,7 @@ class Depths:
             guess.verified += 1
 
     def _spare_rows(self, step: Step) -> int:
-        return self._rows - step.logit_rows
+        return self._rows - len(step.chunks)
 
     def _verifiable(self, guess: Guess, steps: int, overlaps: bool) -> int:
         """After so many more draft steps. Nothing follows a closed guess, so its last token needs no row."""

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import accumulate
 
-import numpy as np
 from torch import Tensor
 
 from engine.core.plan import BLOCK_TOKENS, SHARING_BUFFERS, Buffer, PassShape, Plan
 from engine.core.step import Chunk
 from engine.device.base import Device, Work
-from engine.models.decoder import Decoder
+from engine.models.decoder import Decoder, Scorer
 from engine.runner.inputs import StepInputs
 from engine.weights.arena import DeviceArena, view_as
 from engine.weights.loader import load_weights
@@ -48,39 +46,29 @@ class Forward:
             draft, self.weights.top_planes(draft.tiles, device, buffers["unpacked"]), buffers, self._kv
         )
 
-    def run(self, chunks: Sequence[Chunk], meanwhile: Work = lambda: None) -> Tensor:
+    def run(
+        self, chunks: Sequence[Chunk], meanwhile: Work = lambda: None, scorer: Scorer | None = None
+    ) -> Tensor:
         """Queue a pass, and return the logits that it will leave, a row for each chunk.
 
         Calls `meanwhile` once: while the device works if launching is quick, and otherwise first.
         """
         counts = [len(chunk.tokens) for chunk in chunks]
-        exact = _shape_of(counts)
-        decodes = exact.decodes
-        shape = next((each for each in self.plan.shapes if each.holds(exact)), exact)
+        decodes = counts.count(1)
+        exact = PassShape(sum(counts), decodes, len(chunks) - decodes)
+        shape = next((each for each in self.plan.shapes if each.holds(exact) and not scorer), exact)
         self._inputs.upload(chunks, shape)
-        if shape in self._replays:
+        if shape in self._replays and not scorer:
             self._replays[shape]()
             meanwhile()
         else:
             meanwhile()
-            self._decoder.forward(self._inputs.batch(shape, max(counts)))
+            self._decoder.forward(self._inputs.batch(shape, max(counts)), scorer)
         if exact.prefills and shape.decodes > decodes:
             # Close the gap that the padded decodes left, so that row i belongs to chunk i.
             for offset in range(exact.prefills):
                 self.device.ops.move(self.logits[shape.decodes + offset], self.logits[decodes + offset])
         return self.logits[: len(chunks)]
-
-    def run_scoring(self, chunks: Sequence[Chunk], meanwhile: Work) -> Tensor:
-        """As `run`, but the chunks' extra rows follow in the logits. No graph has such a shape."""
-        counts = [len(chunk.tokens) for chunk in chunks]
-        rows = [end - 1 for end in accumulate(counts)]
-        for chunk, last in zip(chunks, rows.copy(), strict=True):
-            rows += range(last - chunk.extra_rows, last)
-        self._inputs.upload(chunks, _shape_of(counts))
-        meanwhile()
-        batch = self._inputs.batch(_shape_of(counts), max(counts))
-        self._decoder.forward(batch, self.device.upload(np.array(rows, np.int32)))
-        return self.logits[: len(rows)]
 
     def prepare_shapes(self) -> None:
         """Compile what each padded shape needs, and capture it if the plan has graphs."""
@@ -99,11 +87,6 @@ class Forward:
             self.device.download()
             if plan.graphs:
                 self._replays[shape] = self.device.capture(forward)
-
-
-def _shape_of(counts: list[int]) -> PassShape:
-    decodes = counts.count(1)
-    return PassShape(sum(counts), decodes, len(counts) - decodes)
 
 
 def _take_buffers(plan: Plan, arena: DeviceArena) -> dict[str, Tensor]:

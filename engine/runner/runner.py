@@ -1,7 +1,7 @@
 """Runs one step on the device: drafting if any, an exact pass, then sampling."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from time import perf_counter, time
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from engine.core.step import Chunk, Step, StepResult
 from engine.device.base import Device, Work
 from engine.runner.drafter import Drafter
 from engine.runner.forward import Forward
-from engine.runner.logprobs import begin_scoring
+from engine.runner.logprobs import PromptScorer
 from engine.runner.masks import run_with_masks
 from engine.runner.sampler import begin_sampling
 from engine.runner.speculator import Speculator
@@ -82,15 +82,16 @@ class Runner:
 
     def _pass(self, chunks: list[Chunk], meanwhile: Work) -> StepResult:
         device, ring = self._device, self._exact.weights.ring
-        forward = self._exact.run_scoring if any(chunk.extra_rows for chunk in chunks) else self._exact.run
         with device.active():
             start_s, began_s = time(), perf_counter()
             ring.begin_pass(self.speculator.draft_ahead if self.speculator else None)
+            scorer = PromptScorer(device, chunks) if any(chunk.scores for chunk in chunks) else None
+            forward = partial(self._exact.run, scorer=scorer.take if scorer else None)
             logits, masks = run_with_masks(device, forward, chunks, meanwhile, self._last_pass_s)
-            scores = begin_scoring(device, logits, chunks)
-            tokens = begin_sampling(device, logits[: len(chunks)], chunks, masks)
+            tokens = begin_sampling(device, logits, chunks, masks)
             transfers = ring.end_pass()
-            sampled, scored, self._last_pass_s = tokens(), scores(), perf_counter() - began_s
+            sampled, scored = tokens(), scorer.collect() if scorer else {}
+            self._last_pass_s = perf_counter() - began_s
             return StepResult(sampled, PassTimes(start_s, self._last_pass_s, transfers), scores=scored)
 
 

@@ -106,7 +106,7 @@ def _edits(chunk: Chunk, vocabulary: int) -> tuple[NDArray[np.int64], NDArray[np
     output = np.array([*chunk.output, *chunk.guessed], np.int64)
     seen, penalty = output, params.repetition_penalty or 1
     if penalty != 1:
-        seen = np.concatenate([np.array(chunk.request.prompt, np.int64), output])
+        seen = np.concatenate([np.frombuffer(chunk.request.distinct_prompt_ids, np.int64), output])
     biases = {**params.logit_bias, **dict.fromkeys(_banned(chunk), -math.inf)}
     biased = np.fromiter(biases, np.int64)
     ids, places = np.unique(np.concatenate([biased, seen]), return_inverse=True)

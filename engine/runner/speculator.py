@@ -107,7 +107,7 @@ class Speculator:
     def _resume(self, step: Step) -> list[Guess]:
         """A guess for each decode that can be drafted for. One that the last step left keeps its tokens."""
         earlier, self.guesses = self.guesses, {}
-        if step.logit_rows >= self._rows:
+        if len(step.chunks) >= self._rows:
             return []
         most = self._plan.draft.max_sequences if self._plan.draft else None
         for chunk in islice((each for each in step.chunks if each.room), most):

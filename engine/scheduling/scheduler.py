@@ -33,7 +33,6 @@ class Scheduler:
         step_tokens: int,
         max_sequences: int,
         lookahead_tokens: int = 0,
-        logit_rows: int = 0,
     ) -> None:
         assert blocks_for(max_model_len) <= kv_blocks and max_sequences <= step_tokens
         assert lookahead_tokens <= GROWTH_TOKENS, "admission would not cover the blocks lent to drafts"
@@ -47,7 +46,6 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._max_sequences = max_sequences
         self._lookahead_tokens = lookahead_tokens
-        self._logit_rows = max(logit_rows, max_sequences)
 
     @property
     def has_work(self) -> bool:
@@ -88,9 +86,7 @@ class Scheduler:
             for sequence in prompts:
                 self._take_cached(sequence, self.pool.match(sequence.uncomputed_hashes()))
             budget = min(most_tokens or self._step_tokens, self._step_tokens)
-            # Beside decodes, half of the spare rows are left for their drafts.
-            spare_rows = (self._logit_rows - len(self.running)) // (2 if counts else 1)
-            counts |= share_pass(prompts, max(budget - len(counts), 1), spare_rows)
+            counts |= share_pass(prompts, max(budget - len(counts), 1))
         chunks = [self._chunk(sequence, count) for sequence, count in counts.items()]
         return sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
 

@@ -40,17 +40,13 @@ class Sequence:
         return bool(self.output) and self.pending == 1
 
     @property
-    def is_scoring(self) -> bool:
-        return self.request.scores and not self.output
-
-    @property
     def wanted_blocks(self) -> int:
         """Blocks for its tokens and some growth. A reply's last token is never fed back, so needs no KV."""
         return blocks_for(max(min(self.length + GROWTH_TOKENS, self.max_length - 1), self.length))
 
     def uncomputed_hashes(self) -> Iterator[bytes]:
         """Of the blocks that a cache could supply. The last token is always computed, for its logits."""
-        end = 0 if self.is_scoring else (self.length - 1) // BLOCK_TOKENS
+        end = 0 if self.request.scores and not self.output else (self.length - 1) // BLOCK_TOKENS
         return map(self.hash_of, range(self.computed // BLOCK_TOKENS, end))
 
     def tokens(self, start: int, end: int) -> list[int]:

@@ -3,30 +3,25 @@
 from engine.scheduling.sequence import Sequence
 
 
-def share_pass(prompts: list[Sequence], budget: int, spare_rows: int) -> dict[Sequence, int]:
+def share_pass(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
     """Half goes to the oldest prompt, which is the first, and the rest to those nearest their end.
 
     A prompt whose next block an older one is about to compute waits to take it from the cache, unless the
-    pass has room to finish it anyway. One that scores gets a token for its own row of logits, and one for
-    each of the `spare_rows` that older ones have left.
+    pass has room to finish it anyway.
     """
     leaders: list[Sequence] = []
     followers: list[Sequence] = []
     claimed: set[object] = set()
-    wants = {sequence: sequence.pending for sequence in prompts}
     for sequence in prompts:
-        if sequence.is_scoring:
-            wants[sequence] = min(sequence.pending, 1 + spare_rows)
-            spare_rows -= wants[sequence] - 1
         digest = next(sequence.uncomputed_hashes(), sequence)
         (followers if digest in claimed else leaders).append(sequence)
         claimed.add(digest)
 
     oldest = leaders[0]
-    counts = {oldest: min(wants[oldest], (budget + 1) // 2)}
+    counts = {oldest: min(oldest.pending, (budget + 1) // 2)}
     budget -= counts[oldest]
     for sequence in sorted(leaders, key=lambda each: each.pending):
-        if more := min(wants[sequence] - counts.get(sequence, 0), budget):
+        if more := min(sequence.pending - counts.get(sequence, 0), budget):
             counts[sequence] = counts.get(sequence, 0) + more
             budget -= more
     for sequence in followers:

@@ -1,8 +1,9 @@
 """Weights by name. Callers never learn whether one is resident or streams, nor whether it is packed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -72,15 +73,32 @@ class WeightStore:
         else:
             self._multiply_rows(matrix, 0, matrix.planes, x, out)
 
+    def plain_rows(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        """A matrix's values, a cut at a time with its first row. Each lasts until the next is asked for."""
+        matrix = self.matrices[name]
+        for first_row, planes in self._leased(matrix) if matrix.tiles else [(0, matrix.planes)]:
+            for first in range(0, len(planes[0]), matrix.cut_rows):
+                cut = slice(first, min(first + matrix.cut_rows, len(planes[0])))
+                if matrix.index is None:
+                    yield first_row + first, planes[0][cut]
+                    continue
+                weight = Packed(planes, matrix.index[first_row:], matrix.escapes, self.stored).rows(cut)
+                values = self.unpacked[: prod(weight.shape)].view(weight.shape)
+                self.device.ops.unpack(weight, values)
+                yield first_row + first, values
+
     def _multiply_tiles(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
+        for first_row, planes in self._leased(matrix):
+            self._multiply_rows(matrix, first_row, planes, x, out)
+
+    def _leased(self, matrix: Matrix) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+        """Each tile's first row and all its planes, for compute queued before the next is asked for."""
         for tile, planes in matrix.tiles:
             if not tile.streamed:
-                self._multiply_rows(matrix, tile.first_row, planes, x, out)
+                yield tile.first_row, planes
                 continue
             with self.ring.lease(tile) as slot:
-                self._multiply_rows(
-                    matrix, tile.first_row, planes + streamed_planes(tile, slot, x.dtype), x, out
-                )
+                yield tile.first_row, planes + streamed_planes(tile, slot, self.unpacked.dtype)
 
     def _multiply_rows(
         self, matrix: Matrix, first_row: int, planes: tuple[Tensor, ...], x: Tensor, out: Tensor

@@ -214,6 +214,11 @@ BAD_REQUESTS = [
     ("responses", {"input": "a", "previous_response_id": "b"}, "previous_response_id"),
     ("responses", {"input": [{"type": "item_reference", "id": "b"}]}, "input[0].type"),
     ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
+    (
+        "chat/completions",
+        {"messages": HELLO, "chat_template_kwargs": {"eos_token": "x"}},
+        "chat_template_kwargs",
+    ),
     ("embeddings", {"input": "a"}, "route"),
     ("audio/speech", {"input": "a"}, "route"),
     ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),

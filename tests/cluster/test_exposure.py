@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from cluster import limits
-from cluster.chat import schemas
+from cluster.chat import checker
 from tests.support.http import Stream, complete, fetch, metrics, open_completion, send, wait_until
 from tests.support.in_process import serve
 
@@ -109,6 +109,7 @@ BEYOND = [
     ({"stop": "a" * (limits.STOP_CHARACTERS + 1)}, "stop[0]", limits.STOP_CHARACTERS),
     ({"logit_bias": dict.fromkeys(range(limits.BIASES + 1), 1)}, "logit_bias", limits.BIASES),
     ({"unknown": nested(limits.NESTING)}, "body", limits.NESTING),
+    ({"unknown": [[]] * limits.MEMBERS}, "body", limits.MEMBERS),
     ({"unknown": nested(900)}, "body", limits.NESTING),
 ]
 
@@ -141,7 +142,7 @@ def test_a_client_that_reads_nothing_holds_up_nobody(served):
 
 @pytest.mark.parametrize("costly", ["schema", "prompt"])
 def test_a_request_that_is_slow_to_prepare_holds_up_nobody(served, monkeypatch, costly):
-    owner, name = (schemas, "_remembered_fault") if costly == "schema" else (served.voice.codec, "encode")
+    owner, name = (checker, "_try") if costly == "schema" else (served.voice.codec, "encode")
     began, release, real = threading.Event(), threading.Event(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: (began.set(), release.wait(60), real(*given))[-1])
     form = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}

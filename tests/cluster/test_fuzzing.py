@@ -46,7 +46,7 @@ def test_schemathesis_finds_no_server_error(served, path):
         name for name, methods in document.raw_schema["paths"].items() if "post" in methods
     }
 
-    @settings(max_examples=60, **LOOSE)
+    @settings(max_examples=100, **LOOSE)
     @given(st.one_of([document[path]["POST"].as_strategy(mode) for mode in schemathesis.GenerationMode]))
     def check(case):
         if isinstance(body := case.body, dict):  # most would end at the model's name, or generate for minutes
@@ -97,7 +97,8 @@ ODD_NUMBER = st.sampled_from(
         float("inf"),
     ]
 )
-KEYWORDS = "type properties required enum const items $ref $defs anyOf oneOf allOf pattern minimum multipleOf minItems maxLength".split()  # noqa: SIM905
+KEYWORDS = ["type", "properties", "required", "enum", "const", "items", "$ref", "$defs", "$id", "anyOf"]
+KEYWORDS += ["oneOf", "allOf", "pattern", "minimum", "multipleOf", "minItems", "maxLength"]
 ANYTHING = st.recursive(
     st.none()
     | st.booleans()

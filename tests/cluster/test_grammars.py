@@ -14,7 +14,7 @@ from cluster.generation.prompts import Prompter
 from engine.core.errors import InvalidRequest
 from engine.core.events import Token, Update
 from engine.core.request import Limits, SamplingParams
-from engine.guide import LIMITS
+from engine.guide import LIMITS, Guides
 from tests.cluster.test_parsing import ARGUMENTS, EDIT, written_by_template
 from tests.support.families import CLOCK, THINKING, WEATHER, WITH_TOOLS, lexicon_of, voice_of
 
@@ -32,7 +32,7 @@ TREE = {
     "$defs": {"Leaf": {"enum": ["oak", 3, "<|im_end|>", "</s>"]}},
 }
 PLANT = {"type": "function", "function": {"name": "get", "parameters": TREE, "strict": True}}
-TOOLS = [WEATHER, CLOCK, PLANT]
+TOOLS = [WEATHER | {"function": WEATHER["function"] | {"strict": True}}, CLOCK, PLANT]
 FORMAT = {"type": "json_schema", "json_schema": {"name": "tree", "schema": TREE, "strict": True}}
 LURES = [
     "</think>",
@@ -198,3 +198,42 @@ def test_what_cannot_be_enforced_is_refused_if_strict_and_otherwise_passed_over(
             begin("qwen2_5", **fields)
     with pytest.raises(InvalidRequest, match="ignore_eos"):
         begin("qwen2_5", SamplingParams(ignore_eos=True), **formatted(unique, False))
+
+
+def chained(links):
+    steps = {str(n): {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(links)}
+    return {"$ref": "#/$defs/0", "$defs": steps | {str(links): {}}}
+
+
+@pytest.mark.parametrize(
+    "schema", [chained(5000), {"type": "string", "pattern": "^" + "a?" * 100_000 + "$"}], ids=["deep", "slow"]
+)
+def test_a_schema_that_would_crash_or_stall_the_compiler_is_refused_and_the_next_is_served(schema):
+    def formatted(schema):
+        return {"response_format": {"type": "json_object", "schema": schema}}
+
+    with pytest.raises(
+        InvalidRequest, match=r"response_format: .* too deep, or compiling it takes more than"
+    ):
+        begin("smollm2", **formatted(schema))
+    guide = Guides(lexicon_of("smollm2"), 1).begin(
+        begin("smollm2", **formatted(chained(900))).request.grammar
+    )
+    assert guide.prepare([], [])
+    guide.work()
+    assert guide.mask([], [])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_coder"])
+def test_arguments_behind_references_are_enforced(family):
+    inner = {
+        "type": "object",
+        "properties": {"n": {"$ref": "urn:a#/$defs/N"}},
+        "required": ["n"],
+        "additionalProperties": False,
+    }
+    schema = {"$id": "urn:a", "$ref": "#/$defs/All", "$defs": {"All": inner, "N": {"const": 7}}}
+    whole = wander(
+        family, 0, tools=[{"function": {"name": "f", "parameters": schema}}], tool_choice="required"
+    )
+    assert json.loads(whole.parts[-1].text) == {"n": 7}

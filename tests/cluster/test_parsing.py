@@ -18,7 +18,7 @@ from engine.core.request import Limits, SamplingParams
 from tests.support.families import CLOCK, LLAMA, QWEN, THINKING, WITH_TOOLS, voice_of
 
 PROPERTIES = {
-    "path": {"type": "string"},
+    "path": {"type": "string", "minLength": 1},
     "code": {"type": "string"},
     "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "line": {"type": "integer"},
@@ -159,6 +159,7 @@ ODD = [
         '<|python_tag|>{"type": "function", "name": "edit", "parameters": {}}; {"name": "get_time"}',
         [("edit", "{}"), ("get_time", "{}")],
     ),
+    (XML, '<tool_call><function=edit><parameter=path>"a"</parameter>', [("edit", r'{"path": "\"a\""')]),
     (LISTED, "[TOOL_CALLS] no", [("text", "[TOOL_CALLS] no")]),
     (NAMED, "Hi[TOOL_CALLS]edit", [("text", "Hi[TOOL_CALLS]edit")]),
 ]
@@ -203,7 +204,8 @@ def test_any_text_reads_the_same_whole_and_in_pieces(syntax, fragments, size):
 
 
 def test_stop_strings_are_sought_in_the_text_alone():
-    text = '<think>a END</think>Go EN<tool_call>{"name": "edit", "arguments": {"a": "END"}}</tool_call>D so END no'
+    call = '<tool_call>{"name": "edit", "arguments": {"a": "END"}}</tool_call>'
+    text = f"<think>a END</think>Go EN{call}D so END no"
     expected = [("reasoning", "a END"), ("text", "Go EN"), ("edit", '{"a": "END"}'), ("text", "D so ")]
     assert parsed(Layout(THINK, TAGGED, FUNCTIONS), text, ["END"]) == expected
 

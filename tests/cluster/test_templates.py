@@ -60,7 +60,7 @@ def test_an_agents_history_is_served_whole_and_in_order(family):
         {"role": "user", "content": "Word4"},
         {"role": "assistant", "content": "", "tool_calls": []},
         {"role": "user", "content": "Word5"},
-        {"role": "assistant", "tool_calls": [call("get_weather", '{"city": "Word6', "c")]},
+        {"role": "assistant", "content": "So.", "tool_calls": [call("get_weather", '{"city": "Word6', "c")]},
         {"role": "tool", "tool_call_id": "c", "content": ""},
         {"role": "system", "content": "Word7"},
     ]
@@ -68,6 +68,13 @@ def test_an_agents_history_is_served_whole_and_in_order(family):
     places = [text.index(f"Word{n}") for n in range(8)]
     assert places == sorted(places) and "The weather in a city." in text and text.count("get_time") >= 2
     assert "The weather in a city." not in text_of(family, messages, tools=[WEATHER], tool_choice="none")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_system_message_alone_is_served(family):
+    assert "Word0" in text_of(family, said("system")) and "Word0" in text_of(
+        family, said("system"), tools=[CLOCK]
+    )
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])

@@ -15,8 +15,8 @@ from deployments.serve.config import ServeConfig
 from engine.core.sizes import GiB
 from headrace import LLM, HeadraceError, SamplingParams
 
-YAML = "model: m\nvram: 16 GiB\npacking: off\nmax-queue: 7\nsynthetic: false\napi_key: [a, b]\nport: 9\n"
-SETTINGS = {"model": "m", "vram": 16 * GiB, "packing": "off", "max_queue": 7, "api_key": ["a", "b"]}
+YAML = "model: m\nvram: 16 GiB\npacking: off\nmax-queue: 7\nsynthetic: false\napi_key: [a, 0123]\nport: 9\n"
+SETTINGS = {"model": "m", "vram": 16 * GiB, "packing": "off", "max_queue": 7, "api_key": ["a", "0123"]}
 
 
 @pytest.fixture
@@ -60,7 +60,8 @@ def test_flags_win_over_the_file(configured):
         (b"model: m\nvram: lots", "'lots' is not a size"),
         (b"model: m\nvram: [1, 2]", "vram takes one value"),
         (b"model: m\napi_key: ''", "not empty"),
-        (b"model: m\napi_key: 0123", "must be in quotes"),
+        (b"model: m\napi_key:", "api_key takes one value"),
+        (b"model: m\nvram: 1g\nvram: 2g", "vram is set twice"),
         (b"model: m\ncors_origin: example.com", "not an origin"),
         (b"- a", "key: value"),
         (b"a: [", "cannot read"),

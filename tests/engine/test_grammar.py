@@ -114,6 +114,18 @@ def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(gramma
         output += right or [legal(output)]
 
 
+def test_the_mask_after_a_rejected_guess_is_not_served_for_the_real_token():
+    grammar, start = 'start: %json {"type": "object"}', list(b'{"a":')
+    guide = Guides(LEXICON, 1).begin(grammar)
+    guessed, real = (PIECES.index(piece) for piece in (b'{"', b'["'))
+    for output, guesses in ((start, [guessed]), ([*start, real], [])):
+        assert guide.prepare(output, guesses)
+        guide.work()
+    fresh = LLMatcher(LEXICON, grammar)
+    fresh.consume_tokens([*start, real])
+    assert guide.mask([*start, real], []) == fresh.compute_bitmask()
+
+
 def test_a_slow_grammar_holds_up_no_other_reply(tiny, alone, monkeypatch):
     engine, release, follow = load(tiny, lexicon=LEXICON), threading.Event(), Guide._follow
     slow, *others = requests()

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from engine.core.errors import InvalidRequest
-from tests.support.models import generate, load, oracle_logits, prompt, request, run
+from engine.core.spec import HEAD
+from tests.support.models import generate, load, oracle_logits, prompt, request, run, save_tiny_model
 
 
 def scores_of(updates):
@@ -34,6 +35,21 @@ def test_prompts_are_scored_in_slices_beside_decodes_and_whatever_is_cached(tiny
         assert_scored(tiny, tokens, updates[str(n)])
         assert (len(updates[str(n)][-1].tokens), updates[str(n)][-1].finish) == (n % 2, "length")
     assert [token.id for update in updates["decoding"] for token in update.tokens] == expected
+
+
+@pytest.mark.parametrize("settings", [{"resident_bits": 8}, {"resident_bits": 12}])
+def test_a_packed_head_scores_a_whole_chunk_in_one_pass(tmp_path, settings):
+    folder = save_tiny_model(
+        tmp_path, "qwen2", torch.bfloat16, hidden_size=256, intermediate_size=512, spread=0.05, vocab_size=640
+    )
+    engine, tokens = load(folder, dtype="float32", speculation="planes", **settings), prompt(200)
+    assert any(tile.packed for tile in engine.plan.tiles if tile.matrix == HEAD)
+    updates = run(engine, request("a", tokens, prompt_logprobs=5, max_tokens=1))["a"]
+    assert_scored(folder, tokens, updates)
+    assert [token for token, _ in updates[0].scores[9].top] == oracle_logits(folder, tokens)[8].topk(
+        5
+    ).indices.tolist()
+    assert engine.stats().totals.passes == 1
 
 
 def test_a_prompt_that_wants_no_reply_may_fill_the_context(tiny):

@@ -57,7 +57,9 @@ class Block(Checked):
 class Turn(Checked):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Block], Field(max_length=limits.MESSAGES), BeforeValidator(_blocks, str | list[Block])
+        list[Block],
+        Field(max_length=limits.MESSAGES, fail_fast=True),
+        BeforeValidator(_blocks, str | list[Block]),
     ]
 
     def messages(self) -> Iterator[Json]:
@@ -116,10 +118,10 @@ class Metadata(Checked):
 class MessagesBody(GenerationBody):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {"mcp_servers": ([],), "container": ()}
 
-    messages: list[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: list[Turn] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     system: Text = ""
     stop_sequences: Stops | None = None
-    tools: list[Tool] = Field(default_factory=list, max_length=limits.TOOLS)
+    tools: list[Tool] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()

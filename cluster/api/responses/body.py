@@ -9,7 +9,7 @@ from cluster import limits
 from cluster.api.body import GenerationBody
 from cluster.api.responses.writer import ResponsesWriter
 from cluster.api.writer import Writer
-from cluster.chat.conversation import Conversation, Effort, JsonSchema, Name, Schema, Text
+from cluster.chat.conversation import Conversation, Effort, Name, ResponseFormat, Schema, Text
 from cluster.generation.prompts import Prompter
 from cluster.validation import Checked, Json, Label, unsupported
 
@@ -24,7 +24,7 @@ class Item(Checked):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Text = ""
-    summary: list[Thought] = Field(default_factory=list, max_length=limits.MESSAGES)
+    summary: list[Thought] = Field(default_factory=list, max_length=limits.MESSAGES, fail_fast=True)
     call_id: Label = ""
     name: str = ""
     namespace: str = ""
@@ -63,7 +63,7 @@ class Tool(Checked):
     description: str = ""
     parameters: Schema = Field(default_factory=dict)
     strict: bool = False
-    tools: list["Tool"] = Field(default_factory=list, max_length=limits.TOOLS)
+    tools: list["Tool"] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -78,8 +78,8 @@ class Tool(Checked):
         return self
 
 
-class Format(JsonSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+class Format(ResponseFormat):
+    strict: bool = False
 
 
 class TextOptions(Checked):
@@ -104,16 +104,18 @@ class ResponsesBody(GenerationBody):
     }
 
     input: Annotated[
-        list[Item], Field(min_length=1, max_length=limits.MESSAGES), BeforeValidator(_items, str | list[Item])
+        list[Item],
+        Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True),
+        BeforeValidator(_items, str | list[Item]),
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=0)
-    tools: list[Tool] = Field(default_factory=list, max_length=limits.TOOLS)
-    tool_choice: str | Json = "auto"
+    tools: list[Tool] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
+    tool_choice: Label | Schema = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    metadata: Json = Field(default_factory=dict)
+    metadata: Schema = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def begin(self, prompter: Prompter, model: str) -> Writer:
@@ -141,7 +143,7 @@ class ResponsesBody(GenerationBody):
 
     def conversation(self) -> Conversation:
         form = self.text.format
-        schema = {"schema": form.definition, "strict": form.strict} if form.type == "json_schema" else None
+        schema = {"schema": form.definition, "strict": form.strict} if form.definition is not None else None
         functions = [
             each.model_dump() | {"name": _qualified(space, each.name)} for space, each in self._functions()
         ]

@@ -1,0 +1,78 @@
+"""Tries each grammar in another process before an engine sees it.
+
+A schema is a small program. A short one can take llguidance minutes or gigabytes to compile, or overflow its
+stack, and none of that can be stopped or survived within a process.
+"""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+from queue import Empty, LifoQueue
+from subprocess import DEVNULL, PIPE, Popen
+
+from cluster import limits
+from cluster.errors import Overloaded
+from engine.core.errors import HeadraceError, unfit_grammar
+from engine.core.sizes import format_size
+from engine.guide import STACK_BYTES
+
+_PROCESSES, _WAIT_S = 4, 3
+_REMEMBERED = 8192
+
+# None stands for a process not yet started. The last used comes first, so a quiet server has one.
+_idle: LifoQueue[Popen[str] | None] = LifoQueue()
+for _ in range(_PROCESSES):
+    _idle.put(None)
+# An agent sends the same tools with every turn.
+_faults: dict[bytes, str | None] = {}
+
+
+def fault_of(grammar: str, field: str) -> str:
+    """Why no reply could follow the grammar, if that is so. One that is too costly is refused here."""
+    digest = blake2b(grammar.encode()).digest()
+    try:
+        fault = _faults[digest]
+    except KeyError:
+        if len(_faults) >= _REMEMBERED:
+            _faults.clear()
+        fault = _faults[digest] = _try(grammar)
+    if fault is None:
+        most = f"{limits.COMPILE_CPU_S} s or {format_size(limits.COMPILE_BYTES)}"
+        raise unfit_grammar(f"its references go too deep, or compiling it takes more than {most}", field)
+    return fault
+
+
+def _try(grammar: str) -> str | None:
+    """None if the process did not survive it."""
+    try:
+        process = _idle.get(timeout=_WAIT_S)
+    except Empty:
+        raise Overloaded("too many costly schemas are being compiled", _WAIT_S) from None
+    answer = ""
+    try:
+        if process is None or process.poll() is not None:
+            process = _start()
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps(grammar), file=process.stdin, flush=True)
+            answer = process.stdout.readline()
+        if not answer and process.wait() >= 0:
+            raise HeadraceError("The process that checks grammars could not run.")
+    finally:
+        if process is not None and not answer:
+            process.kill()
+            with suppress(BrokenPipeError), process:  # which closes its pipes
+                process = None
+        _idle.put(process)
+    return str(json.loads(answer)) if answer else None
+
+
+def _start() -> Popen[str]:
+    # With half the stack of the threads that will compile the grammar for an engine.
+    bounds = limits.COMPILE_CPU_S, limits.COMPILE_BYTES, STACK_BYTES // 2
+    command = [sys.executable, "-P", str(Path(__file__).with_name("trial_compiler.py")), *map(str, bounds)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True, env=environment)
