@@ -39,4 +39,10 @@ python -m benchmarks.http_overhead qwen2.5-14b "$tokenizer" 32 1 --vram 15.5GiB 
 python -m benchmarks.two_replicas qwen2.5-14b "$tokenizer" "$out" --gpu-fraction 0.5 --vram 15.5GiB "${plain[@]}" |
   tee "$out/two-replicas.json"
 
+python -m benchmarks.structured qwen2.5-7b "$tokenizer" 128 --vram 15.5GiB --dtype float16 --speculation off |
+  tee "$out/7b-structured.json"
+python -m benchmarks.structured qwen2.5-14b "$tokenizer" 24 --vram 15.5GiB --kv-tokens 4096 --speculation off |
+  tee "$out/14b-structured.json"
+python -m benchmarks.large_requests qwen2.5-7b "$tokenizer" --vram 15.5GiB --dtype float16 | tee "$out/large.json"
+
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"

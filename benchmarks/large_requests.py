@@ -77,8 +77,8 @@ def _preparation(prompter: Prompter, schema: type[GenerationBody], scale: int) -
 
 
 def _costly_schema(number: int) -> Json:
-    """Never the same twice, so that it is compiled each time."""
-    schema = {"type": "object", "properties": {f"p{number}_{n}": {"type": "string"} for n in range(4000)}}
+    """It takes the compiler all the time that it may have."""
+    schema = {"type": "object", "properties": {f"p{number}_{n}": {"type": "string"} for n in range(8000)}}
     return {
         "messages": _QUESTION,
         "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
