@@ -29,8 +29,8 @@ done
 checkpoint=$(mktemp -d)
 trap 'rm -r "$checkpoint"' EXIT
 python -m benchmarks.write_checkpoint qwen2.5-14b "$checkpoint"
-python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" --vram 15.5GiB --kv-tokens 4096 \
-  "${plain[@]}" | tee "$out/14b-http.json"
+python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" --vram 15.5GiB --kv-tokens 4096 |
+  tee "$out/14b-http.json"
 
 python -m benchmarks.http_overhead qwen2.5-7b "$tokenizer" 256 3 --vram 15.5GiB --dtype float16 |
   tee "$out/7b-overhead.json"

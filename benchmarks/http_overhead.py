@@ -18,6 +18,7 @@ from time import perf_counter
 import aiohttp
 
 from benchmarks.served import collecting, serving, spans_in, synthetic_settings, write_full_tokenizer
+from deployments.doctor.readings import read_metrics
 from engine.core.request import Request, SamplingParams
 from engine.engine import Engine
 from engine.startup import load_engine, plan_here
@@ -87,6 +88,7 @@ def main(shape: str, tokenizer: str, mean: str, rounds: str, *flags: str) -> Non
     plan = plan_here(settings)
     engine = load_engine(settings, plan)
     alone = _rate(lambda streams: bare(engine, streams), int(mean), int(rounds))
+    totals = engine.stats().totals
     engine.close()
 
     with TemporaryDirectory() as folder, collecting() as (collector, exports):
@@ -95,8 +97,13 @@ def main(shape: str, tokenizer: str, mean: str, rounds: str, *flags: str) -> Non
             [shape, "--synthetic", "--tokenizer", folder, "--replicas", "1", *flags], collector
         ) as url:
             served = _rate(lambda streams: asyncio.run(through_http(url, streams)), int(mean), int(rounds))
+            metrics = read_metrics(url, None)
     traces = len({span.trace_id for span in spans_in(exports)})
     rates = {"bare_tokens_per_s": alone, "http_tokens_per_s": served, "ratio": served / alone}
+    # Unlike the rates, these do not move with a shared link's speed.
+    counts = {name: value for (name, _), value in metrics.items()}
+    rates["bare_tokens_per_pass"] = totals.generated_tokens / totals.passes
+    rates["http_tokens_per_pass"] = counts["generation_tokens_total"] / counts["passes_total"]
     print(json.dumps({"device": plan.hardware.name, **rates, "traces": traces}))
 
 

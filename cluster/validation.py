@@ -1,6 +1,6 @@
 """The base of everything that a client sends."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -34,6 +34,21 @@ class Checked(BaseModel):
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class Typed(Checked):
+    """APIs keep gaining types of block, item and tool. One that is not `read` keeps only its type."""
+
+    read: ClassVar[tuple[str, ...]]
+    refused: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_is_read(cls, data: Any) -> Any:
+        kind = data.get("type") if isinstance(data, dict) else None
+        if kind in cls.refused:
+            raise unsupported("type", f"{kind} is not supported")
+        return {"type": kind} if isinstance(kind, str) and kind not in cls.read else data
 
 
 def unsupported(field: str, problem: str = "is not supported") -> InvalidRequest:

@@ -125,8 +125,9 @@ class JsonSchema(Checked):
 class ResponseFormat(Checked):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
+    # Responses has these at this level, as do some clients of Chat Completions.
     definition: Schema | None = Field(default=None, alias="schema")
-    """Where some clients put it."""
+    strict: bool = False
 
     @model_validator(mode="after")
     def _has_what_its_type_needs(self) -> Self:
@@ -139,9 +140,8 @@ class ResponseFormat(Checked):
     def wanted(self) -> JsonSchema | None:
         if self.type == "text":
             return None
-        return self.json_schema or JsonSchema(
-            schema={"type": "object"} if self.definition is None else self.definition
-        )
+        definition = {"type": "object"} if self.definition is None else self.definition
+        return self.json_schema or JsonSchema(schema=definition, strict=self.strict)
 
 
 class Conversation(Checked):

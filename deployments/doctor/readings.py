@@ -35,13 +35,13 @@ class Readings:
 
 
 def watch(url: str, window_s: float, key: str | None) -> Readings:
-    url = url.rstrip("/").removesuffix("/v1").removesuffix("/metrics") + "/metrics"
-    before, began_s = _read(url, key), time.monotonic()
+    before, began_s = read_metrics(url, key), time.monotonic()
     time.sleep(window_s)
-    return Readings(before, _read(url, key), time.monotonic() - began_s)
+    return Readings(before, read_metrics(url, key), time.monotonic() - began_s)
 
 
-def _read(url: str, key: str | None) -> _Page:
+def read_metrics(url: str, key: str | None) -> _Page:
+    url = url.rstrip("/").removesuffix("/v1").removesuffix("/metrics") + "/metrics"
     try:
         request = Request(url)
         if key:

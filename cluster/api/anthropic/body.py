@@ -12,12 +12,10 @@ from cluster.api.body import GenerationBody, Stops
 from cluster.api.writer import Writer
 from cluster.chat.conversation import Conversation, Effort, JsonSchema, Name, Schema, Text
 from cluster.generation.prompts import Prompter
-from cluster.validation import Checked, Json, Label, unsupported
+from cluster.validation import Checked, Json, Label, Typed
 
 # Claude Code changes it from one request to the next, so nothing after it would be found in the cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
-_READ = ("text", "thinking", "tool_use", "tool_result")
-_REFUSED = ("image", "document", "search_result", "container_upload")
 
 
 def _blocks(value: Any) -> Any:
@@ -32,8 +30,9 @@ def _references_as_text(content: Any) -> Any:
     return list(map(as_text, content)) if isinstance(content, list) else content
 
 
-class Block(Checked):
-    """One of a type that is not read here, such as redacted thinking, is passed over."""
+class Block(Typed):
+    read = ("text", "thinking", "tool_use", "tool_result")
+    refused = ("image", "document", "search_result", "container_upload")
 
     type: str
     text: str = ""
@@ -44,14 +43,6 @@ class Block(Checked):
     tool_use_id: Label = ""
     content: Annotated[Text, BeforeValidator(_references_as_text)] = ""
     is_error: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_what_is_read(cls, data: Any) -> Any:
-        kind = data.get("type") if isinstance(data, dict) else None
-        if kind in _REFUSED:
-            raise unsupported("type", f"blocks of type {kind} are not supported")
-        return {"type": kind} if isinstance(kind, str) and kind not in _READ else data
 
 
 class Turn(Checked):
@@ -80,8 +71,10 @@ class Turn(Checked):
             }
 
 
-class Tool(Checked):
+class Tool(Typed):
     """Those that Anthropic hosts or defines are accepted, but the model is not told of them."""
+
+    read = ("custom",)
 
     type: str = "custom"
     name: Name | None = None
@@ -160,7 +153,7 @@ class MessagesBody(GenerationBody):
                 "tool_choice": choices.get(choice.type, choice.type),
                 "parallel_tool_calls": not choice.disable_parallel_tool_use,
                 "response_format": form
-                and {"type": "json_schema", "json_schema": {"schema": form.definition, "strict": True}},
+                and {"type": "json_schema", "schema": form.definition, "strict": True},
                 "reasoning_effort": "none" if self.thinking.type == "disabled" else self.output_config.effort,
                 "continue_final_message": last["role"] == "assistant"
                 and bool(last["content"])

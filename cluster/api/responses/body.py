@@ -11,15 +11,19 @@ from cluster.api.responses.writer import ResponsesWriter
 from cluster.api.writer import Writer
 from cluster.chat.conversation import Conversation, Effort, Name, ResponseFormat, Schema, Text
 from cluster.generation.prompts import Prompter
-from cluster.validation import Checked, Json, Label, unsupported
+from cluster.validation import Checked, Json, Label, Typed
+
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
 class Thought(Checked):
     text: str = ""
 
 
-class Item(Checked):
-    """Of the input. One of a type that is not read here, such as a hosted tool's call, is passed over."""
+class Item(Typed):
+    read = ("message", "reasoning", *_CALLS, *_RESULTS)
+    refused = ("item_reference",)
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -34,15 +38,10 @@ class Item(Checked):
 
     @model_validator(mode="before")
     @classmethod
-    def _only_what_is_read(cls, data: Any) -> Any:
-        kind = data.get("type") if isinstance(data, dict) else None
-        if kind == "item_reference":
-            raise unsupported("type", "item_reference is not supported, since responses are not stored")
-        if kind == "reasoning":
-            return {"type": kind, "summary": data.get("content") or data.get("summary") or []}
-        return (
-            {"type": kind} if isinstance(kind, str) and kind not in ("message", *_CALLS, *_RESULTS) else data
-        )
+    def _thoughts_as_summary(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") == "reasoning":
+            return {"type": "reasoning", "summary": data.get("content") or data.get("summary") or []}
+        return data
 
     @model_validator(mode="after")
     def _needs_a_role(self) -> Self:
@@ -51,12 +50,10 @@ class Item(Checked):
         return self
 
 
-_CALLS = ("function_call", "custom_tool_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output")
-
-
-class Tool(Checked):
+class Tool(Typed):
     """Tools of other types are accepted, but the model is not told of them."""
+
+    read = ("function", "namespace")
 
     type: str = "function"
     name: Name | None = None
@@ -65,25 +62,15 @@ class Tool(Checked):
     strict: bool = False
     tools: list["Tool"] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _only_what_is_read(cls, data: Any) -> Any:
-        kind = data.get("type") if isinstance(data, dict) else None
-        return {"type": kind} if isinstance(kind, str) and kind not in ("function", "namespace") else data
-
     @model_validator(mode="after")
     def _needs_a_name(self) -> Self:
-        if self.type in ("function", "namespace") and self.name is None:
+        if self.type in self.read and self.name is None:
             raise ValueError(f"a {self.type} needs a name")
         return self
 
 
-class Format(ResponseFormat):
-    strict: bool = False
-
-
 class TextOptions(Checked):
-    format: Format = Format()
+    format: ResponseFormat = ResponseFormat()
 
 
 class Reasoning(Checked):
@@ -142,8 +129,6 @@ class ResponsesBody(GenerationBody):
         }
 
     def conversation(self) -> Conversation:
-        form = self.text.format
-        schema = {"schema": form.definition, "strict": form.strict} if form.definition is not None else None
         functions = [
             each.model_dump() | {"name": _qualified(space, each.name)} for space, each in self._functions()
         ]
@@ -153,7 +138,7 @@ class ResponsesBody(GenerationBody):
                 "tools": [{"function": function} for function in functions],
                 "tool_choice": self.tool_choice,
                 "parallel_tool_calls": self.parallel_tool_calls,
-                "response_format": {"type": form.type, "json_schema": schema},
+                "response_format": self.text.format,
                 "reasoning_effort": self.reasoning.effort,
                 "chat_template_kwargs": self.chat_template_kwargs,
             }
