@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from cluster import limits
 from cluster.api.body import with_choices
@@ -18,6 +18,10 @@ from cluster.text.codec import Codec
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest
 from engine.core.events import Token
+
+# For the OpenAPI document.
+_Filled = Field(min_length=1)
+_Prompt = Annotated[str, _Filled] | Annotated[list[NonNegativeInt], _Filled]
 
 
 def _prompts(value: Any) -> list[Any]:
@@ -37,7 +41,7 @@ class CompletionBody(ChoicesBody):
     prompt: Annotated[
         list[str | list[int]],
         Field(max_length=limits.REPLIES, fail_fast=True),
-        BeforeValidator(_prompts, str | list[int] | list[str | list[int]]),
+        BeforeValidator(_prompts, _Prompt | Annotated[list[_Prompt], _Filled]),
     ]
     logprobs: int | None = None
     echo: bool = False
