@@ -1,7 +1,7 @@
 """Sends an exchange's replies, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from contextlib import aclosing
 from time import monotonic
 
@@ -15,7 +15,6 @@ from cluster.generation.reply import Delta
 from cluster.validation import Json
 from engine.core.errors import HeadraceError
 
-_Deltas = AsyncIterator[tuple[int, Delta]]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,7 +52,8 @@ class Delivery(Response):
                         await stream.write(index, delta)
                     await stream.end(None)
                     return
-                await _exhaust(deltas)
+                async for _ in deltas:
+                    pass
             is_laborious = len(writer.replies) > 1 or writer.is_laborious(0, writer.replies[0].whole)
             body = await asyncio.to_thread(self._whole) if is_laborious else self._whole()
             response = Response(body, media_type="application/json")
@@ -113,11 +113,6 @@ class _Stream:
         if data:
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
             self._sent_s = monotonic()
-
-
-async def _exhaust(deltas: _Deltas) -> None:
-    async for _ in deltas:
-        pass
 
 
 async def _disconnect(receive: Receive) -> None:

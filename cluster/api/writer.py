@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import time
 from typing import Literal
 
 from pydantic_core import to_json
 
 from cluster.generation.reply import Delta, Reply
-from cluster.text.parts import Part
+from cluster.text.parts import Part, merged
 from cluster.validation import Json
 
 
@@ -87,6 +87,8 @@ class Blocks:
     """Follows one reply, for the APIs that announce where each block begins and ends."""
 
     def __init__(self) -> None:
+        self.is_cut = False
+        """Whether the block now ending is the one that the reply's limit cut short."""
         self._open: list[Part] = []
 
     def follow(self, delta: Delta) -> Iterator[tuple[Literal["begin", "extend", "end"], Part]]:
@@ -99,9 +101,10 @@ class Blocks:
             if part.text:
                 yield "extend", part
         if delta.finish:
+            self.is_cut = delta.finish == "length"
             yield from self._end()
 
     def _end(self) -> Iterator[tuple[Literal["end"], Part]]:
         parts, self._open = self._open, []
-        if parts:
-            yield "end", replace(parts[0], text="".join(part.text for part in parts))
+        for block in merged(parts):
+            yield "end", block

@@ -23,11 +23,8 @@ def json_grammar(wanted: JsonSchema, thinking: Thinking | None = None) -> str:
 
 def chat_grammar(conversation: Conversation, syntax: CallSyntax, thinking: Thinking | None) -> str | None:
     """None if the request leaves the model free."""
-    choice, functions, wanted = (
-        conversation.tool_choice,
-        conversation.callable,
-        conversation.response_format.wanted,
-    )
+    choice, functions = conversation.tool_choice, conversation.callable
+    wanted = conversation.response_format.wanted
     if not functions:
         return json_grammar(wanted, thinking) if wanted else None
     required, many = choice.mode == "required", conversation.parallel_tool_calls and not choice.once
@@ -81,9 +78,8 @@ def _arguments(function: Function, syntax: CallSyntax, required: bool) -> Json:
         return _ANY_OBJECT
     schema = function.parameters | _ANY_OBJECT
     if ("properties" in schema or not function.parameters) and not schema.keys() & _COMPOSING:
-        schema = {
-            "additionalProperties": False
-        } | schema  # a function takes only the parameters that it lists
+        # A function takes only the parameters that it lists.
+        schema = {"additionalProperties": False} | schema
     fault = fault_of(f"start: {json_rule(schema, function.strict)}", "tools")
     if function.strict and (fault := fault or syntax.check_strict(schema) or ""):
         raise unfit_grammar(f"{function.name}: {fault}", "tools")

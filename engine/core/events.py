@@ -32,10 +32,8 @@ class Update:
     scores: Scores | None = None
 
     def followed_by(self, later: "Update") -> "Update":
-        tokens, scores = self.tokens + later.tokens, self.scores and (self.scores | (later.scores or {}))
-        return Update(
-            self.request_id, tokens, later.cached_tokens, later.finish, later.error, scores or later.scores
-        )
+        tokens, scores = self.tokens + later.tokens, (self.scores or {}) | (later.scores or {})
+        return Update(self.request_id, tokens, later.cached_tokens, later.finish, later.error, scores or None)
 
     @property
     def is_last(self) -> bool:

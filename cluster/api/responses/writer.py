@@ -15,6 +15,7 @@ _NAMES = {
     "text": ("message", "msg", "output_text"),
     "call": ("function_call", "fc", "function_call_arguments"),
 }
+_ERROR_CODES = {429: "rate_limit_exceeded"}
 
 
 class ResponsesWriter(Writer):
@@ -61,8 +62,7 @@ class ResponsesWriter(Writer):
                 else:
                     yield self._event(f"{text_type}.done", **place, **logprobs, text=part.text)
                     yield self._event("content_part.done", **place, part=_content(part, part.text))
-                is_cut = self._reply.finish == "length" and position == len(self._reply.whole.parts) - 1
-                self._output.append(self._item(part, "incomplete" if is_cut else "completed"))
+                self._output.append(self._item(part, "incomplete" if self._blocks.is_cut else "completed"))
                 yield self._event("output_item.done", output_index=position, item=self._output[-1])
 
     def closing(self) -> Iterable[Json]:
@@ -71,13 +71,7 @@ class ResponsesWriter(Writer):
 
     def failure(self, error: Exception) -> Iterable[Json]:
         fault = describe_error(error)
-        code = (
-            "rate_limit_exceeded"
-            if fault.status == 429
-            else "invalid_prompt"
-            if fault.status < 500
-            else "server_error"
-        )
+        code = _ERROR_CODES.get(fault.status, "invalid_prompt" if fault.status < 500 else "server_error")
         response = self._response("failed") | {"error": {"code": code, "message": fault.message}}
         return [self._event("failed", response=response)]
 
