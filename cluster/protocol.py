@@ -1,18 +1,36 @@
 """What an ingress and a replica say to each other.
 
 An ingress keeps one feed open to each replica. It sends commands, in order, and all that it learns of the
-replica comes back as reports on that feed. When a feed closes, its requests are aborted.
+replica comes back as reports on that feed. When a feed closes, its requests are aborted and its leases end.
+
+KV travels between replicas at an ingress's bidding. It takes a lease at each end, has parcels read from one
+written to the other, and settles both.
 """
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from engine.core.events import Drafting, PassTimes, Stats, Update, note_cache_change
+from engine.core.capacity import PassCosts
+from engine.core.events import CacheChanges, Drafting, Move, MoveKind, PassTimes, Stats, Update
 from engine.core.hardware import Hardware
 from engine.core.request import Limits, Request
-from engine.planning.meter import PassCosts
 from engine.scheduling.admission import Refusal
+from engine.scheduling.leases import Parcel
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """Asks to read these blocks or, if `incoming`, to write them. Answered by a grant."""
+
+    id: str
+    hashes: Sequence[bytes]
+    incoming: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Settle:
+    lease_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +41,8 @@ class Offer:
     hold: bool = False
     """If it cannot start now, keep it and refuse everyone else until it can."""
     traced: bool = False
+    then: Lease | None = None
+    """To be taken the moment that the request ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +57,9 @@ class Queued:
     requests: float
 
 
-Command = Offer | Abort | Queued
+Order = Offer | Abort | Lease | Settle
+"""What the engine's thread carries out."""
+Command = Order | Queued
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +69,13 @@ class Card:
     model: str
     limits: Limits
     hardware: Hardware
-    kv_blocks: int
+    prefill_only: bool
+    kv_name: str
+    block_bytes: int
+    level_blocks: tuple[int, ...]
+    """The size of the pool at each level."""
+    burst_blocks: int
+    host_blocks: int
     step_tokens: int
     max_sequences: int
     weight_bytes: int
@@ -56,11 +84,13 @@ class Card:
 
 @dataclass(slots=True)
 class Clocks:
-    """Where a replica's time has gone. The first five add up to its life."""
+    """Where a replica's time has gone. The first six add up to its life."""
 
     link_bound_s: float = 0
     compute_bound_s: float = 0
     vram_bound_s: float = 0
+    moving_s: float = 0
+    """Between passes, while KV or weights move."""
     host_s: float = 0
     """Between passes, with work waiting."""
     idle_s: float = 0
@@ -68,6 +98,12 @@ class Clocks:
     link_busy_s: float = 0
     drafting_s: float = 0
     """Before passes. It also counts as bound by VRAM."""
+
+
+class Moved(NamedTuple):
+    times: int = 0
+    nbytes: int = 0
+    duration_s: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +114,7 @@ class Load:
     """The size that passes are kept to at present."""
     costs: PassCosts
     clocks: Clocks
+    moved: dict[MoveKind, Moved]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +127,11 @@ class Pass:
     decodes: dict[str, int]
     """How many tokens each other request got."""
     drafting: Drafting | None
+    moves: list[Move]
+
+    @property
+    def request_ids(self) -> set[str]:
+        return {*self.prefills, *self.decodes, *(move.request_id for move in self.moves if move.request_id)}
 
 
 @dataclass(slots=True)
@@ -99,19 +141,22 @@ class Report:
     load: Load
     verdicts: dict[str, Refusal | None] = field(default_factory=dict)
     updates: list[Update] = field(default_factory=list)
-    cache_changes: dict[bytes, bool] = field(default_factory=dict)
+    cache_changes: CacheChanges = field(default_factory=CacheChanges)
+    grants: dict[str, range] = field(default_factory=dict)
+    """Which of each lease's hashes it covers."""
     passes: list[Pass] = field(default_factory=list)
     card: Card | None = None
     """On a feed's first report, whose cache changes are the whole cache."""
 
-    def note_cache_changes(self, later: dict[bytes, bool]) -> None:
-        for digest, cached in later.items():
-            note_cache_change(self.cache_changes, digest, cached)
-
 
 class Peer(Protocol):
-    """A replica as an ingress reaches it. Both calls raise GenerationError if it has failed."""
+    """A replica as an ingress reaches it. Every call raises GenerationError if it has failed."""
 
     def reports(self, feed_id: str) -> AsyncGenerator[Report, None]: ...
 
     async def send(self, feed_id: str, commands: list[Command]) -> None: ...
+
+    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[Parcel]: ...
+
+    async def write(self, lease_id: str, parcel: Awaitable[Parcel]) -> None:
+        """`parcel` is another peer's `read`, whose bytes need not pass through the caller."""

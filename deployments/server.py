@@ -16,13 +16,14 @@ import torch
 
 from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address
 from deployments.serve.config import ServeConfig
-from deployments.serve.sizing import replicas_that_fit, settle
+from deployments.serve.sizing import least_replicas, most_replicas, replicas_that_fit, settle
 from deployments.signals import interrupt_on_stop_signals
 from deployments.voice import voice_for
 from engine.core.errors import HeadraceError, PlanError
 from engine.core.plan import Plan
 from engine.device.discovery import count_gpus, find_device
 from engine.planning.host_memory import check_host_memory, usable_host_memory
+from engine.startup import hardware_here, plan_here
 from engine.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -68,16 +69,25 @@ def free_address(host: str | None, port: int | None) -> tuple[str, int]:
         ) from error
 
 
+def plan_replica_here(config: ServeConfig) -> Plan:
+    """For the first card, with its share of the RAM. Each replica makes its own."""
+    most = most_replicas(settle(config, _gpus_here(config)))
+    return plan_here(config, hardware_here(config.device, config.gpu_fraction, most))
+
+
+def _gpus_here(config: ServeConfig) -> int:
+    return 0 if find_device(config.device).type == "cpu" else 1 if ":" in config.device else count_gpus()
+
+
 @contextmanager
 def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[Server]:
-    """`plan` is for the first card. Each replica makes its own."""
-    where = find_device(config.device)
-    gpus = 0 if where.type == "cpu" else 1 if ":" in config.device else count_gpus()
+    """`plan` is from `plan_replica_here`."""
+    where, gpus = find_device(config.device), _gpus_here(config)
     if ":" in config.device:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[where.index] if visible else str(where.index)
     config = settle(config, gpus)
-    most = config.max_replicas or config.replicas or 1
+    most = most_replicas(config)
     if gpus and most > replicas_that_fit(config, gpus):
         raise PlanError(
             f"{most} replicas do not fit on {gpus} GPU{'s' * (gpus > 1)}. "
@@ -99,8 +109,8 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
         from deployments.serve.application import bind_application
 
         _start_serve(host, port)
-        _run(bind_application(config, environment={}))
-        yield Server(host, port, config.replicas or 1, check_alive)
+        _run(bind_application(config, {}, plan.hardware.host_bytes))
+        yield Server(host, port, least_replicas(config), check_alive)
 
 
 @contextmanager
@@ -122,7 +132,7 @@ def serving_on(address: str, config: ServeConfig, host: str | None, port: int | 
 
         gpus = int(ray.cluster_resources().get("GPU", 0))
         config = settle(config, gpus)
-        if config.device == "cuda" and (config.replicas or 1) > replicas_that_fit(config, gpus):
+        if config.device == "cuda" and least_replicas(config) > replicas_that_fit(config, gpus):
             logger.warning("The cluster has %d GPUs, which is too few. Waiting for more to join.", gpus)
         running = serve_address()
         if running is None:
@@ -139,7 +149,7 @@ def serving_on(address: str, config: ServeConfig, host: str | None, port: int | 
         else:
             host, port = running
         tracing = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-        server = Server(host, port, config.replicas or 1, _check_deployed)
+        server = Server(host, port, least_replicas(config), _check_deployed)
         try:
             _run(bind_application(config, TRANSPORT | tracing))
             yield server

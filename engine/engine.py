@@ -3,19 +3,29 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import numpy as np
 from llguidance import LLTokenizer
 
-from engine.core.events import Stats, StepReport
+from engine.core.events import CacheChanges, Move, PassTimes, Stats, StepReport
+from engine.core.interrupts import uninterrupted
 from engine.core.plan import Plan
 from engine.core.request import Limits, Request
 from engine.core.step import Step, StepResult
 from engine.guide import Guide, Guides
+from engine.planning.ladder import capacity_of
 from engine.scheduling.admission import Refusal
+from engine.scheduling.leases import Leases
 from engine.scheduling.scheduler import Scheduler
 
 
 class StepRunner(Protocol):
     """`engine.runner.runner.Runner`, or a simulation of it."""
+
+    kv_name: str
+    host_memory: np.ndarray
+    """The bytes of each block of the host tier."""
+
+    def move(self, step: Step) -> list[Move]: ...
 
     def run(self, step: Step, meanwhile: Callable[[], None]) -> StepResult: ...
 
@@ -31,14 +41,12 @@ class Engine:
         self.plan = plan
         self.runner = runner
         self.limits = Limits(plan.max_model_len, plan.spec.vocabulary)
-        self.scheduler = Scheduler(
-            *(plan.spec.name, plan.kv_blocks, plan.max_model_len, plan.step_tokens, plan.max_sequences),
-            lookahead_tokens=plan.speculation.lookahead_tokens if plan.speculation else 0,
-        )
+        self.scheduler = Scheduler(plan.spec.name, capacity_of(plan))
+        self.leases = Leases(self.scheduler.pool, runner.kv_name, runner.host_memory)
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or self.leases.are_waiting
 
     def add(self, request: Request) -> None:
         """Take a request, which waits here until there is room for it."""
@@ -59,23 +67,33 @@ class Engine:
         meanwhile: Callable[[], None] = lambda: None,
         most_s: float | None = None,
     ) -> StepReport:
-        """Run one pass, which `most_tokens` may keep below the plan's size. The engine must have work.
+        """Move memory and run one pass, which `most_tokens` may keep below the plan's size.
 
         `meanwhile` is called early in the step, at the moment when other Python work delays it least.
-        Drafting does not stretch the step beyond `most_s`.
+        Restores and drafting do not stretch the step beyond `most_s`. With no request, there is no pass.
         """
-        step = Step(self.scheduler.schedule(most_tokens), most_s)
+        with uninterrupted():  # the scheduler's books are true only once the moves are made
+            step = self.scheduler.schedule(most_tokens, most_s)
+            moves = self.runner.move(step)
+        self.leases.grant()
+        if not step.chunks:
+            meanwhile()
+            return StepReport([], 0, {}, PassTimes(0, 0, []), None, moves)
         result = self.runner.run(step, meanwhile)
         prefills = {c.request.id: range(c.start, c.end) for c in step.chunks if not c.is_decode}
         updates = self.scheduler.commit(step, result)
         token_count = step.token_count + (result.drafting.verified_tokens if result.drafting else 0)
-        changes = self.scheduler.pool.take_changes()
-        return StepReport(updates, token_count, prefills, changes, result.times, result.drafting)
+        return StepReport(updates, token_count, prefills, result.times, result.drafting, moves)
 
     def stats(self) -> Stats:
         return self.scheduler.stats()
 
+    def take_cache_changes(self) -> CacheChanges:
+        """Since the last call."""
+        return CacheChanges(self.scheduler.pool.take_changes(), self.scheduler.pool.host.take_changes())
+
     def close(self) -> None:
+        del self.leases
         self.runner.close()
 
     def _guide(self, request: Request) -> Guide | None:

@@ -16,7 +16,7 @@ from engine.core.spec import ModelSpec
 from engine.device.discovery import describe, find_device, open_device
 from engine.engine import Engine
 from engine.models.config import is_shape, read_spec
-from engine.planning.host_memory import check_host_memory, usable_host_memory
+from engine.planning.host_memory import check_host_memory, host_share_bytes, usable_host_memory
 from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
 from engine.weights.checkpoint import Checkpoint
@@ -27,18 +27,24 @@ from engine.weights.synthetic import SyntheticWeights
 logger = logging.getLogger(__name__)
 
 
-def plan_for(settings: EngineSettings, hardware: Hardware) -> Plan:
+def plan_for(settings: EngineSettings, hardware: Hardware, prefill_only: bool = False) -> Plan:
     """Reads only config.json."""
     draft = None if settings.draft_model is None else read_spec(settings.draft_model)
-    return make_plan(read_spec(settings.model), hardware, settings, draft)
+    return make_plan(read_spec(settings.model), hardware, settings, draft, prefill_only=prefill_only)
 
 
-def plan_here(settings: EngineSettings, card_share: float = 1) -> Plan:
+def hardware_here(device: str, card_share: float = 1, replicas: int = 0) -> Hardware:
+    """For one of so many replicas on this machine or, with none, for an engine in this process."""
+    hardware = describe(find_device(device), card_share)
+    return replace(hardware, host_bytes=host_share_bytes(usable_host_memory()[0], hardware.is_cpu, replicas))
+
+
+def plan_here(settings: EngineSettings, hardware: Hardware | None = None, prefill_only: bool = False) -> Plan:
     """The plan for this machine. Refuses what cannot load."""
     for model in (settings.model, settings.draft_model):
         if model and is_shape(model) and not settings.synthetic:
             raise ModelError(f"{model} is a built-in shape with no weights; add --synthetic.")
-    plan = plan_for(settings, describe(find_device(settings.device), card_share))
+    plan = plan_for(settings, hardware or hardware_here(settings.device), prefill_only)
     check_host_memory(plan, *usable_host_memory())
     return plan
 
@@ -72,12 +78,14 @@ def _revise(
     ]
     if not surprises:
         return plan
-    plan = make_plan(replace(spec, surveyed_bits=bits), plan.hardware, settings, draft)
+    plan = make_plan(
+        replace(spec, surveyed_bits=bits), plan.hardware, settings, draft, prefill_only=plan.prefill_only
+    )
     check_host_memory(plan, *usable_host_memory())
     raw = sum(bits[name] is None for name in surprises)
     logger.warning(
         "Of the matrices of %s, %d pack badly and stay raw, and %d pack better than their type suggests. "
-        "The plan now streams %s a pass and has %d tokens of KV.",
-        *(spec.name, raw, len(surprises) - raw, format_size(plan.streamed_bytes), plan.kv_tokens),
+        "The plan now streams %s a pass and has a context of %d.",
+        *(spec.name, raw, len(surprises) - raw, format_size(plan.streamed_bytes), plan.max_model_len),
     )
     return plan

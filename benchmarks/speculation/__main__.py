@@ -103,9 +103,9 @@ def main(shape: str, kv_tokens: int, streams: int, prompt_tokens: int, output_to
         }
         in_turn = replace(plan, speculation=replace(plan.speculation, overlaps=False))
         for name, variant in (("replayed", plan), ("replayed, never drafting during a pass", in_turn)):
-            runner.speculator = Replayed(variant, runner.drafter, marks)
+            runner.level.speculator = Replayed(variant, runner.level.drafter, marks)
             result[name] = measure(engine, streams, lengths, len(marks))
-        runner.speculator = None
+        runner.level.speculator = None
         result["packed only"] = measure(engine, streams, (prompt_tokens, _PLAIN_PASSES))
     result |= {"peak_vram_bytes": peaks.vram_bytes, "peak_host_bytes": peaks.host_bytes}
     del runner

@@ -97,8 +97,8 @@ def record(model: str, bits: float, temperature: float) -> dict[str, Any]:
     plan, device = replace(plan, speculation=speculation), CpuDevice()
     device.ops = UnpackOnce()
     runner = Runner(plan, device, Checkpoint(model, plan.spec), partial(tqdm, disable=True))
-    assert runner.drafter is not None
-    recorder = runner.speculator = Recorder(plan, runner.drafter)
+    assert runner.level.drafter is not None
+    recorder = runner.level.speculator = Recorder(plan, runner.level.drafter)
     engine, tokenizer = Engine(plan, runner), AutoTokenizer.from_pretrained(model)
     params = SamplingParams(temperature=temperature, max_tokens=REPLY_TOKENS)
     for index, text in enumerate(PROMPTS):

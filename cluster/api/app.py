@@ -173,7 +173,7 @@ def _add_pages(
 
     @app.get("/health")
     async def health() -> Json:
-        if not gateway.views:
+        if not gateway.dispatcher.is_staffed:
             raise HTTPException(503, f"no replica is running: {gateway.last_loss}")
         return {"status": "ok", "replicas": len(gateway.views)}
 

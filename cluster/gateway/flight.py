@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, replace
 
+from cluster.gateway.courier import Loan
 from cluster.routing.ticket import Ticket
 from cluster.telemetry.spans import ReplyTrace
 from engine.core.errors import HeadraceError
@@ -26,11 +27,15 @@ class Flight:
         self.request, self.caller, self.ticket = request, caller, ticket
         self.output: list[int] = []
         self.admitted = False
-        self.resumes = 0
+        self.losses = 0
+        self.errand: asyncio.Task[None] | None = None
+        """Fetches its prefix, and then makes its offer."""
+        self.loan: Loan | None = None
+        """On its prompt's blocks, from its offer to a prefill replica until its offer to the next."""
         self.replica = ""
         """The last that admitted it."""
         self.last_token_s: float | None = None
-        self._cached_tokens = 0
+        self._resumes = self._cached_tokens = 0
         self._unread: Update | None = None
         self._error: HeadraceError | None = None
         self._news = asyncio.Event()
@@ -59,5 +64,5 @@ class Flight:
 
     def resumed_request(self) -> Request:
         """Under a new id, since a replica that only seemed lost may still know the old one."""
-        self.resumes += 1
-        return replace(self.request, id=f"{self.request.id}.{self.resumes}", output=tuple(self.output))
+        self._resumes += 1
+        return replace(self.request, id=f"{self.request.id}.{self._resumes}", output=tuple(self.output))

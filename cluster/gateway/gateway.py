@@ -9,11 +9,16 @@ from functools import partial
 from math import inf
 from time import monotonic
 
+from opentelemetry.trace import Tracer
+
 from cluster.errors import Overloaded, Rejected
+from cluster.gateway.courier import Courier
+from cluster.gateway.errands import Errands
 from cluster.gateway.flight import Caller, Flight
 from cluster.gateway.link import Link
 from cluster.protocol import Abort, Offer, Peer, Queued, Report
 from cluster.routing.dispatcher import Dispatcher
+from cluster.routing.router import Placement
 from cluster.routing.ticket import Ticket
 from cluster.settings import ClusterSettings
 from cluster.telemetry.request_metrics import RequestMetrics
@@ -35,7 +40,9 @@ _LEAST_BATCHES, _BATCH_RETRY_S = 4, 10
 class Gateway:
     """Create and use it on one event loop."""
 
-    def __init__(self, model: str, settings: ClusterSettings, metrics: RequestMetrics) -> None:
+    def __init__(
+        self, model: str, settings: ClusterSettings, metrics: RequestMetrics, tracer: Tracer
+    ) -> None:
         self.dispatcher = Dispatcher(settings)
         self.views = self.dispatcher.router.views
         self.metrics = metrics
@@ -44,6 +51,8 @@ class Gateway:
         """By their present ticket's id."""
         self.last_loss = ""
         self._model, self._settings = model, settings
+        self._courier = Courier(self.links, self.dispatcher.router)
+        self._errands = Errands(self._courier, self.dispatcher.router, metrics, tracer)
         self._batches = 0
         self._members: set[str] = set()
         self._joined = asyncio.Event()
@@ -85,6 +94,7 @@ class Gateway:
     def land(self, flight: Flight, finish: FinishReason | None) -> None:
         """Free whatever the flight still holds. `finish` is how its reply ended, if it did."""
         self._withdraw(flight)
+        self._settle(flight)
         self._pump()
         if finish is not None:
             self.metrics.finished(flight.replica, finish, monotonic() - flight.caller.arrived_s)
@@ -104,9 +114,11 @@ class Gateway:
             self._batches -= 1
 
     def _ticket(self, request: Request, caller: Caller, deadline_s: float, promised: bool) -> Ticket:
-        cacheable = [] if request.scores else [*request.prompt, *request.output]
-        hashes = prefix_hashes(root_hash(self._model, request.cache_salt), cacheable)
+        hashes = [] if request.scores else self._hashes(request, [*request.prompt, *request.output])
         return Ticket(request, hashes, caller.client, caller.arrived_s, deadline_s, promised)
+
+    def _hashes(self, request: Request, tokens: list[int]) -> list[bytes]:
+        return prefix_hashes(root_hash(self._model, request.cache_salt), tokens)
 
     def _submit(self, flight: Flight) -> None:
         self.flights[flight.ticket.id] = flight
@@ -117,20 +129,43 @@ class Gateway:
     def _withdraw(self, flight: Flight, abort: bool = True) -> None:
         ticket = flight.ticket
         if self.flights.pop(ticket.id, None):
+            if flight.errand is not None:
+                flight.errand.cancel()
             if abort and ticket.replica is not None:
                 self.links[ticket.replica].send(Abort(ticket.id))
             self.dispatcher.withdraw(ticket)
 
+    def _settle(self, flight: Flight) -> None:
+        if flight.loan is not None:
+            self._courier.settle(flight.loan)
+            flight.loan = None
+
     def _pump(self) -> None:
         placements, shed = self.dispatcher.pump(monotonic())
         for placement in placements:
-            ticket = placement.ticket
-            if trace := self.flights[ticket.id].caller.trace:
-                trace.routed(placement)
+            flight = self.flights[placement.ticket.id]
+            if flight.caller.trace:
+                flight.caller.trace.routed(placement)
             self.metrics.routed(placement.replica, placement.reason)
-            offer = Offer(ticket.request, hold=placement.reason == "reserved", traced=trace is not None)
-            self.links[placement.replica].send(offer)
+            self._errands.before_offer(flight, placement, partial(self._offer, flight, placement))
         self._reject(shed)
+
+    def _offer(self, flight: Flight, placement: Placement) -> None:
+        """A prefill replica is asked for the first token, and then to lend the prompt's blocks."""
+        request, name, lease = placement.ticket.request, placement.replica, None
+        self._settle(flight)
+        if self.views[name].card.prefill_only and (request.sampling.max_tokens or 0) > 1:
+            flight.loan = self._courier.expect(name, self._hashes(request, [*request.prompt, 0]))
+            sampling = replace(request.sampling, max_tokens=1, min_tokens=min(request.sampling.min_tokens, 1))
+            request, lease = replace(request, sampling=sampling), flight.loan.lease
+        hold, traced = placement.reason == "reserved", flight.caller.trace is not None
+        self.links[name].send(Offer(request, hold, traced, lease))
+
+    def _resume(self, flight: Flight, deadline_s: float, lender: str | None = None) -> None:
+        promised = flight.admitted or flight.ticket.promised
+        flight.ticket = self._ticket(flight.resumed_request(), flight.caller, deadline_s, promised)
+        flight.ticket.lender = lender
+        self._submit(flight)
 
     def _reject(self, rejections: list[tuple[Ticket, Rejected]]) -> None:
         for ticket, rejection in rejections:
@@ -149,13 +184,15 @@ class Gateway:
             if report.card.model != self._model or name not in self._members:
                 raise GenerationError("the replica is not one of this application's")
             self._limits = report.card.limits
-            self._joined.set()
         self.dispatcher.observe(name, report, now_s)
+        if report.card is not None and self.dispatcher.is_staffed:
+            self._joined.set()
+        self._courier.hear(report.grants)
         for request_id, refusal in report.verdicts.items():
             if flight := self.flights.get(request_id):
                 self._hear_verdict(flight, name, refusal, now_s)
         for each in report.passes:
-            for request_id in (*each.prefills, *each.decodes):
+            for request_id in each.request_ids:
                 if (flight := self.flights.get(request_id)) and flight.caller.trace:
                     flight.caller.trace.passed(each, request_id)
         for update in report.updates:
@@ -178,15 +215,22 @@ class Gateway:
             waited_s = now_s - (flight.last_token_s or flight.caller.arrived_s)
             self.metrics.tokens_came(flight.replica, len(update.tokens), waited_s, is_first)
             flight.last_token_s = now_s
-        flight.deliver(update)
+        loan = flight.loan if update.finish == "length" else None
+        flight.deliver(replace(update, finish=None) if loan else update)
         if update.is_last:
             self._withdraw(flight, abort=False)
+        if loan:
+            if flight.caller.trace:
+                flight.caller.trace.left()
+            self._resume(flight, inf, loan.replica)
 
     def _lose(self, name: str, cause: str) -> None:
         if name not in self.views:
             return
         self.last_loss = cause
         self._told_queued.pop(name, None)
+        self._courier.lose(name)
+        self._errands.forget(name)
         tickets = self.dispatcher.router.forget(name)
         if tickets or name in self._members:
             logger.warning("Lost replica %s with %d requests: %s", name, len(tickets), cause)
@@ -195,14 +239,13 @@ class Gateway:
             self._withdraw(flight)
             if flight.caller.trace:
                 flight.caller.trace.lost(name)
-            if flight.resumes == _MOST_RESUMES:
-                flight.fail(GenerationError(f"{_MOST_RESUMES + 1} replicas failed under this reply: {cause}"))
+            if (losses := flight.losses + 1) > _MOST_RESUMES:
+                flight.fail(GenerationError(f"{losses} replicas failed under this reply: {cause}"))
                 continue
-            deadline_s = monotonic() + self._settings.queue_timeout if flight.admitted else ticket.deadline_s
-            promised = flight.admitted or ticket.promised
-            flight.ticket = self._ticket(flight.resumed_request(), flight.caller, deadline_s, promised)
+            flight.losses = losses
             self.metrics.resumed(name)
-            self._submit(flight)
+            deadline_s = monotonic() + self._settings.queue_timeout if flight.admitted else ticket.deadline_s
+            self._resume(flight, deadline_s, ticket.lender)
         self._pump()
 
     async def _tick(self) -> None:
@@ -218,14 +261,19 @@ class Gateway:
 
     def _close_drained(self) -> None:
         for name in self.links.keys() - self._members:
-            if not (name in self.views and self.views[name].tickets):
+            if name not in self.views or self._has_drained(name):
                 self._lose(name, "it was drained")
                 self.links.pop(name).close()
                 self.metrics.retire(name)
 
+    def _has_drained(self, name: str) -> bool:
+        busy = self.views[name].tickets or self._courier.has_loans(name)
+        return not busy and self._errands.has_bequeathed(name)
+
     def _tell_queued(self) -> None:
-        for name in self.views:
-            share = len(self.dispatcher.queue) / len(self.views)
+        names = [name for name, view in self.views.items() if not view.card.prefill_only]
+        for name in names:
+            share = len(self.dispatcher.queue) / len(names)
             if self._told_queued.get(name, 0) != share:
                 self._told_queued[name] = share
                 self.links[name].send(Queued(share))

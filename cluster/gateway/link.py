@@ -24,7 +24,7 @@ class Link:
         on_report: Callable[[Report], None],
         on_loss: Callable[[str], None],
     ) -> None:
-        self._peer = peer
+        self.peer = peer
         self._silence_s = silence_s
         self._on_report, self._on_loss = on_report, on_loss
         self._outbox: asyncio.Queue[Command] = asyncio.Queue()
@@ -56,7 +56,7 @@ class Link:
 
     async def _listen(self, feed_id: str) -> None:
         async with (
-            aclosing(self._peer.reports(feed_id)) as reports,
+            aclosing(self.peer.reports(feed_id)) as reports,
             asyncio.timeout(self._silence_s) as limit,
         ):
             async for report in reports:
@@ -70,4 +70,4 @@ class Link:
             commands = [await self._outbox.get()]
             commands += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
             async with asyncio.timeout(self._silence_s):
-                await self._peer.send(feed_id, commands)
+                await self.peer.send(feed_id, commands)

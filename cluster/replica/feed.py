@@ -19,6 +19,7 @@ class Feed:
     def __init__(self, first: Report, max_itl_s: float | None) -> None:
         self.requests: set[str] = set()
         self.traced: set[str] = set()
+        self.leases: set[str] = set()
         self.queued = 0.0
         self._longest_gap_s = min(_LONGEST_GAP_S, (max_itl_s or 1) / 4)
         self._report = first
@@ -35,10 +36,11 @@ class Feed:
         """Take this ingress's part of the replica's news."""
         report, requests = self._report, self.requests
         report.load = news.load
-        report.note_cache_changes(news.cache_changes)
+        report.cache_changes.add(news.cache_changes)
+        report.grants |= {key: granted for key, granted in news.grants.items() if key in self.leases}
         prefilled = {request_id for each in news.passes for request_id in each.prefills} & requests
         for each in news.passes:
-            if not (self.traced.isdisjoint(each.prefills) and self.traced.isdisjoint(each.decodes)):
+            if self.traced and not self.traced.isdisjoint(each.request_ids):
                 report.passes.append(each)
         for request_id in requests.intersection(news.verdicts):
             report.verdicts[request_id] = news.verdicts[request_id]
@@ -55,7 +57,8 @@ class Feed:
                 else:
                     self._withheld[request_id] = update
         self._news.set()
-        if prefilled or report.verdicts or report.updates or monotonic() >= self._gap_ends_s():
+        urgent = prefilled or report.verdicts or report.updates or report.grants
+        if urgent or monotonic() >= self._gap_ends_s():
             self._due.set()
 
     async def next(self, heartbeat_s: float) -> Report:

@@ -2,21 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Thread
 from time import monotonic
 
-from cluster.protocol import Abort, Command, Offer, Queued, Report
+from cluster.protocol import Abort, Command, Lease, Offer, Order, Queued, Report, Settle
 from cluster.replica.feed import Feed
 from cluster.replica.pressure import pressure
 from cluster.replica.worker import Worker
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
-from engine.core.plan import MOST_DRAFT_TOKENS
+from engine.core.events import CacheChanges
+from engine.core.plan import MOST_DRAFT_TOKENS, Plan
 from engine.engine import Engine
 from engine.planning.cost import pass_time_s
+from engine.scheduling.leases import Parcel
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +33,9 @@ class Replica:
         """`load` runs on the engine's thread, because CUDA keeps state for each thread."""
         self._settings = settings
         self._thread = Thread(target=self._run, args=(load,), name="engine", daemon=True)
-        self._inbox: SimpleQueue[list[Offer | Abort]] = SimpleQueue()
+        self._inbox: SimpleQueue[list[Order]] = SimpleQueue()
         self._feeds: dict[str, Feed] = {}
-        self._cached: set[bytes] = set()
+        self._cached = CacheChanges()  # since the start, and so the whole cache
         self._stepping_since_s: float | None = None
         self._failure: str | None = None
 
@@ -44,7 +46,8 @@ class Replica:
         await self._loaded
 
     async def reports(self, feed_id: str) -> AsyncGenerator[Report, None]:
-        first = Report(self._load, cache_changes=dict.fromkeys(self._cached, True), card=self._card)
+        first = Report(self._load, card=self._card)
+        first.cache_changes.add(self._cached)
         feed = self._feeds[feed_id] = Feed(first, self._settings.max_itl)
         try:
             while True:
@@ -53,7 +56,7 @@ class Replica:
                 yield report
         finally:
             del self._feeds[feed_id]
-            self._inbox.put([Abort(request_id) for request_id in feed.requests])
+            self._inbox.put([*map(Abort, feed.requests), *map(Settle, feed.leases)])
 
     async def send(self, feed_id: str, commands: list[Command]) -> None:
         feed = self._feeds.get(feed_id)
@@ -61,15 +64,29 @@ class Replica:
             raise GenerationError("the feed from the replica has closed")
         for command in commands:
             match command:
-                case Offer(request, _, traced):
+                case Offer(request, _, traced, then):
                     feed.requests.add(request.id)
+                    feed.leases.update([then.id] if then else [])
                     if traced:
                         feed.traced.add(request.id)
                 case Abort(request_id):
                     feed.forget(request_id)
+                case Lease(lease_id):
+                    feed.leases.add(lease_id)
+                case Settle(lease_id):
+                    feed.leases.discard(lease_id)
                 case Queued(requests):
                     feed.queued = requests
         self._inbox.put([command for command in commands if not isinstance(command, Queued)])
+
+    async def read(self, lease_id: str, hashes: Sequence[bytes]) -> Parcel:
+        self._check_lease(lease_id)
+        return self._leases.read(lease_id, hashes)
+
+    async def write(self, lease_id: str, parcel: Awaitable[Parcel] | Parcel) -> None:
+        arrived = parcel if isinstance(parcel, Parcel) else await parcel
+        self._check_lease(lease_id)
+        self._leases.write(lease_id, arrived)
 
     def pressure(self) -> float:
         return pressure(self._card, self._load.stats, sum(feed.queued for feed in self._feeds.values()))
@@ -81,10 +98,14 @@ class Replica:
         if since_s is not None and monotonic() - since_s > self._hang_s:
             raise GenerationError(f"the engine has been in one pass for over {self._hang_s:g} s")
 
+    def _check_lease(self, lease_id: str) -> None:
+        """Only this loop ends a lease, so its blocks stay put until the caller next awaits."""
+        if not any(lease_id in feed.leases for feed in self._feeds.values()):
+            raise GenerationError("the lease has ended")
+
     def _publish(self, report: Report) -> None:
         self._load = report.load
-        for digest, cached in report.cache_changes.items():
-            (self._cached.add if cached else self._cached.discard)(digest)
+        self._cached.add(report.cache_changes)
         for feed in self._feeds.values():
             feed.add(report)
 
@@ -97,11 +118,9 @@ class Replica:
         except Exception as error:
             self._loop.call_soon_threadsafe(self._loaded.set_exception, error)
             return
-        plan = engine.plan
-        slowest_s = pass_time_s(plan, 1, plan.kv_tokens, plan.step_tokens)
-        slowest_s += MOST_DRAFT_TOKENS * pass_time_s(plan.draft, 1, plan.kv_tokens) if plan.draft else 0
+        slowest_s = max(map(_slowest_step_s, engine.plan.levels))
         self._hang_s = self._settings.hang_timeout or max(_LEAST_HANG_S, _HANG_PASSES * slowest_s)
-        self._card, self._load = worker.card, worker.report().load
+        self._card, self._load, self._leases = worker.card, worker.report().load, engine.leases
         self._loop.call_soon_threadsafe(self._loaded.set_result, None)
         try:
             while not self._loop.is_closed():
@@ -123,6 +142,8 @@ class Replica:
         def hand_over() -> None:
             self._loop.call_soon_threadsafe(self._publish, worker.report())
 
+        if not worker.has_work:
+            worker.rest()
         if worker.has_work:
             self._stepping_since_s = monotonic()
             # Woken between passes, the event loop would take the GIL while the device stands idle.
@@ -130,3 +151,8 @@ class Replica:
             self._stepping_since_s = None
         if not worker.has_work:
             hand_over()
+
+
+def _slowest_step_s(level: Plan) -> float:
+    drafting_s = MOST_DRAFT_TOKENS * pass_time_s(level.draft, 1, level.kv_tokens) if level.draft else 0
+    return drafting_s + pass_time_s(level, 1, level.kv_tokens, level.step_tokens)

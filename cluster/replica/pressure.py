@@ -15,7 +15,8 @@ _MOST_PRESSURE = 3.0
 def pressure(card: Card, stats: Stats, queued: float) -> float:
     """The replicas' worth of work that is this one's. `queued` is its share of what waits at ingresses."""
     backlog = backlog_tokens(stats.prefills, 0, card.step_tokens) / backlog_limit(card.step_tokens)
-    use = max(stats.kv_usage, stats.running / card.max_sequences, min(backlog, 1)) / _TARGET_USE
+    kv_use = stats.held_blocks / max(card.burst_blocks, card.level_blocks[stats.level])
+    use = max(kv_use, stats.running / card.max_sequences, min(backlog, 1)) / _TARGET_USE
     if waiting := queued + stats.waiting:
         use = max(use, 1 + waiting / max(stats.running, 1))
     return min(use, _MOST_PRESSURE)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 
-from cluster.protocol import Abort, Card, Clocks, Load, Offer, Pass, Report
+from cluster.protocol import Abort, Card, Clocks, Lease, Load, Moved, Order, Pass, Report, Settle
 from engine.core.errors import InvalidRequest
-from engine.core.events import StepReport
+from engine.core.events import MoveKind, StepReport
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
 from engine.engine import Engine
@@ -30,19 +30,27 @@ class Worker:
             model=plan.spec.name,
             limits=engine.limits,
             hardware=plan.hardware,
-            kv_blocks=plan.kv_blocks,
+            prefill_only=plan.prefill_only,
+            kv_name=engine.runner.kv_name,
+            block_bytes=plan.block_bytes,
+            level_blocks=tuple(level.kv_blocks for level in plan.levels),
+            burst_blocks=plan.levels[plan.burst_level].kv_blocks,
+            host_blocks=plan.host_blocks,
             step_tokens=plan.step_tokens,
             max_sequences=plan.max_sequences,
             weight_bytes=sum(tile.nbytes for tile in plan.tiles),
         )
         self._engine = engine
         self._max_itl_s = max_itl_s
-        self._meter = CostMeter(plan)
+        self._meters = [CostMeter(level) for level in plan.levels]
         self._compute_bound_tokens = compute_bound_tokens(plan)
         self._clock, self._clocks, self._accounted_s = clock, Clocks(), clock()
         self._held: Request | None = None
         self._verdicts: dict[str, Refusal | None] = {}
-        self._unreported: list[StepReport] = []
+        self._due_leases: dict[str, Lease] = {}  # by the request whose end they wait for
+        self._unreported: list[tuple[StepReport, int]] = []  # with its level
+        self._moved: dict[MoveKind, Moved] = {}
+        self._worked_s = clock()
         self._chunk_tokens = plan.step_tokens
         self._warned = False
 
@@ -50,19 +58,22 @@ class Worker:
     def has_work(self) -> bool:
         return self._engine.has_work
 
-    def apply(self, command: Offer | Abort) -> None:
+    def apply(self, order: Order) -> None:
         self._account()
-        if isinstance(command, Abort):
-            if self._held is not None and self._held.id == command.request_id:
+        if isinstance(order, Abort):
+            if self._held is not None and self._held.id == order.request_id:
                 self._held = None
-            self._engine.abort(command.request_id)
+            self._engine.abort(order.request_id)
             self._retry_held()
-        elif self._held is not None:
-            self._verdicts[command.request.id] = "kv"
-        elif (refusal := self._offer(command.request)) not in (None, "context") and command.hold:
-            self._held = command.request
+        elif isinstance(order, Lease):
+            leases = self._engine.leases
+            (leases.receive if order.incoming else leases.lend)(order.id, order.hashes)
+        elif isinstance(order, Settle):
+            self._due_leases = {key: due for key, due in self._due_leases.items() if due.id != order.lease_id}
+            self._engine.leases.end(order.lease_id)
         else:
-            self._verdicts[command.request.id] = refusal
+            self._due_leases |= {order.request.id: order.then} if order.then else {}
+            self._consider(order.request, order.hold)
 
     def step(self, meanwhile: Callable[[], None]) -> None:
         """The device idles between steps, so all that can wait is left to a `report` from `meanwhile`."""
@@ -70,31 +81,58 @@ class Worker:
         if self._max_itl_s is not None:
             self._chunk_tokens = self._fit_chunk(self._max_itl_s)
         step = self._engine.step(self._chunk_tokens, meanwhile, self._max_itl_s)
-        self._unreported.append(step)
-        self._accounted_s += step.times.duration_s + (step.drafting.duration_s if step.drafting else 0)
+        self._unreported.append((step, self._engine.scheduler.ladder.index))
+        self._accounted_s += step.duration_s
         self._account(busy=True)
+        if step.token_count:
+            self._worked_s = self._clock()
+        for update in step.updates if self._due_leases else ():
+            if update.is_last and update.request_id in self._due_leases:
+                self.apply(self._due_leases.pop(update.request_id))
         self._retry_held()
+
+    def rest(self) -> None:
+        """Call now and then while there is no work. There may be some afterwards."""
+        self._account()
+        self._engine.scheduler.rest(self._clock() - self._worked_s)
 
     def report(self) -> Report:
         """All that has happened since the last."""
         if not self.has_work:
             self._account()
-        steps, self._unreported = self._unreported, []
-        for step in steps:
-            self._measure(step)
-        holding, clocks = self._held is not None, replace(self._clocks)
-        load = Load(self._engine.stats(), holding, self._chunk_tokens, self._meter.costs, clocks)
-        report, self._verdicts = Report(load, self._verdicts), {}
-        for step in steps:
+        engine, steps, self._unreported = self._engine, self._unreported, []
+        for step, level in steps:
+            self._measure(step, level)
+        stats, holding, clocks = engine.stats(), self._held is not None, replace(self._clocks)
+        costs = self._meters[stats.level].costs
+        load = Load(stats, holding, self._chunk_tokens, costs, clocks, self._moved.copy())
+        report = Report(load, self._verdicts, [], engine.take_cache_changes(), engine.leases.take_granted())
+        self._verdicts = {}
+        for step, _ in steps:
             report.updates += step.updates
-            report.note_cache_changes(step.cache_changes)
             decodes = {u.request_id: len(u.tokens) for u in step.updates if u.request_id not in step.prefills}
-            report.passes.append(Pass(step.times, step.token_count, step.prefills, decodes, step.drafting))
+            report.passes.append(
+                Pass(step.times, step.token_count, step.prefills, decodes, step.drafting, step.moves)
+            )
         return report
 
-    def _measure(self, step: StepReport) -> None:
+    def _consider(self, request: Request, hold: bool) -> None:
+        if self._held is not None:
+            self._verdicts[request.id] = "kv"
+        elif (refusal := self._offer(request)) not in (None, "context") and hold:
+            self._held = request
+        else:
+            self._verdicts[request.id] = refusal
+
+    def _measure(self, step: StepReport, level: int) -> None:
         times, clocks = step.times, self._clocks
-        self._meter.record(step.token_count, times.duration_s)
+        for move in step.moves:
+            count, nbytes, duration_s = self._moved.get(move.kind, Moved())
+            self._moved[move.kind] = Moved(count + 1, nbytes + move.nbytes, duration_s + move.duration_s)
+            clocks.moving_s += move.duration_s
+        if not step.token_count:
+            return
+        self._meters[level].record(step.token_count, times.duration_s)
         if times.stall_s >= _LINK_BOUND_STALL * times.duration_s:
             clocks.link_bound_s += times.duration_s
         elif step.token_count >= self._compute_bound_tokens:
@@ -118,8 +156,8 @@ class Worker:
             self._verdicts[self._held.id], self._held = None, None
 
     def _fit_chunk(self, target_s: float) -> int:
-        stats, costs = self._engine.stats(), self._meter.costs
-        decodes = stats.running - len(stats.prefills)
+        stats = self._engine.stats()
+        costs, decodes = self._meters[stats.level].costs, stats.running - len(stats.prefills)
         if decodes == 0:  # so there is no gap to keep
             return self.card.step_tokens
         if target_s < costs.time_s(1) and not self._warned:

@@ -38,6 +38,11 @@ class Dispatcher:
         self._checked_s: float | None = None
         self._deserted_s = 0.0
 
+    @property
+    def is_staffed(self) -> bool:
+        """Whether any replica is running that could finish a reply."""
+        return any(not view.card.prefill_only for view in self.router.views.values())
+
     def submit(self, ticket: Ticket) -> None:
         self.queue.add(ticket)
 
@@ -77,9 +82,9 @@ class Dispatcher:
         """The tickets that have waited too long. The caller withdraws them."""
         elapsed_s, self._checked_s = now_s - (self._checked_s or now_s), now_s
         waiting = [*self._reserved, *self.queue]
-        if waiting and waiting[0].blocked_by and self.router.views:
+        if waiting and waiting[0].blocked_by and self.is_staffed:
             self.blocked_s[waiting[0].blocked_by] += elapsed_s
-        self._deserted_s = 0 if self.router.views or not waiting else self._deserted_s + elapsed_s
+        self._deserted_s = 0 if self.is_staffed or not waiting else self._deserted_s + elapsed_s
         timeout_s = self._settings.queue_timeout
         self.queue.age(now_s, _NEGLECT * timeout_s)
         return [
@@ -98,7 +103,7 @@ class Dispatcher:
         # The oldest ticket's wait is how long the queue now takes to pass through.
         oldest_s = min((each.arrived_s for each in self.queue if not each.promised), default=now_s)
         retry_after_s = min(max(ceil(now_s - oldest_s), 1), _LONGEST_RETRY_S)
-        if not self.router.views:
+        if not self.is_staffed:
             return Unavailable(f"no replica is running, {circumstance}", retry_after_s)
         lack = ticket.blocked_by or next((each.blocked_by for each in self.queue), None)
         return Overloaded(f"no replica has {_LACKS[lack]} for this request, {circumstance}", retry_after_s)

@@ -7,13 +7,13 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from cluster.protocol import Report
-from cluster.routing.prefixes import PrefixIndex
+from cluster.routing.caches import Caches, Fetch, Supply
 from cluster.routing.ticket import Ticket
 from cluster.routing.view import Claim, View
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.scheduling.admission import GROWTH_TOKENS
 
-Reason = Literal["cached_prefix", "least_loaded", "spill", "reserved"]
+Reason = Literal["cached_prefix", "fetched_prefix", "least_loaded", "spill", "reserved"]
 
 # Predictions this close are a tie, which goes to the cache, then to the lighter load.
 _TIE = 1.25
@@ -25,8 +25,12 @@ class _Fit(NamedTuple):
     """What a request would take from a replica."""
 
     view: View
+    missing_tokens: int
+    """Those that it does not have itself."""
     uncached_tokens: int
+    """Those that it would compute."""
     blocks: int
+    supply: Supply
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +41,15 @@ class Placement:
     cached_tokens: int
     first_token_s: float
     """Predicted."""
+    fetch: Fetch | None
+    """To be made before the offer."""
 
 
 class Router:
     def __init__(self) -> None:
         self.views: dict[str, View] = {}
+        self.caches = Caches()
         self._version = 0
-        self._cached = PrefixIndex()
-        # The prompts of requests in flight. Their blocks are cached or soon will be, and are free to share.
-        self._in_use = PrefixIndex()
 
     def observe(self, name: str, report: Report, now_s: float) -> list[Ticket]:
         """Returns the tickets that the replica refused."""
@@ -56,9 +60,7 @@ class Router:
         view = self.views[name]
         view.observe(report.load, now_s)
         self._touch(view)
-        if changes := report.cache_changes:
-            self._cached.add(view.bit, (digest for digest, cached in changes.items() if cached))
-            self._cached.remove(view.bit, (digest for digest, cached in changes.items() if not cached))
+        self.caches.observe(view, report.cache_changes)
         refused = []
         for request_id, refusal in report.verdicts.items():
             view.settle(request_id)
@@ -71,8 +73,7 @@ class Router:
     def forget(self, name: str) -> list[Ticket]:
         """Returns the tickets that were on the replica."""
         view = self.views.pop(name)
-        self._cached.drop(view.bit)
-        self._in_use.drop(view.bit)
+        self.caches.forget(view)
         for ticket in view.tickets.values():
             ticket.replica = None
         return list(view.tickets.values())
@@ -82,95 +83,130 @@ class Router:
             view, ticket.replica = self.views[ticket.replica], None
             del view.tickets[ticket.id]
             view.settle(ticket.id)
-            self._in_use.remove(view.bit, ticket.hashes)
+            self.caches.release(view, ticket.hashes)
 
     def place(self, ticket: Ticket, now_s: float) -> Placement | None:
-        """On the best replica that has room. If none has, the ticket says what it lacks."""
-        views = [
-            v
-            for v in self.views.values()
-            if v.version > ticket.seen_version and ticket.arrived_s < v.closed_s
-        ]
+        """On the best replica that has room. If none has, the ticket says what it lacks.
+
+        A long prompt goes to the prefill pool, if there is one, and only while its reply would find room too.
+        """
+        decoders, prefillers = self._pools(ticket)
+        if not prefillers:
+            decoders = [view for view in decoders if view.version > ticket.seen_version]
         ticket.seen_version = self._version
-        fits, length, context = self._fits(ticket, views), ticket.request.length, ticket.request.least_context
-        roomy: dict[_Fit, float] = {}
-        doubtful: dict[_Fit, float] = {}
-        tied_s = inf
-        for fit in fits:
-            view, uncached, blocks = fit
-            if view.work_s(uncached) > tied_s:  # it cannot win, whatever its load
-                continue
-            just_refused = ticket.refused_at.get(view.name) == view.eased
-            if refusal := view.refusal(context, uncached, blocks):
-                ticket.blocked_by = refusal
-                # Cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
-                own_blocks = blocks_for(uncached + GROWTH_TOKENS)
-                if just_refused or not view.is_shared or view.refusal(context, uncached, own_blocks):
-                    continue
-            cost_s = view.first_token_s(uncached, now_s) + view.work_s(uncached)
-            if refusal or just_refused:
-                doubtful[fit] = cost_s
-            else:
-                roomy[fit], tied_s = cost_s, min(tied_s, _TIE * cost_s)
-        if not (roomy or doubtful):
+        fits = self._fits(ticket, decoders)
+        if prefillers and _is_long(fits):
+            if not any(self._could_decode(ticket, fit) for fit in fits):
+                return None
+            fits = self._fits(ticket, prefillers)
+        if (best := self._best(ticket, fits, now_s)) is None:
             return None
 
-        trivial = max(_TRIVIAL_TOKENS, length * _TRIVIAL_SHARE)
-        best = _choose(roomy or doubtful, trivial)
-        reason: Reason = "cached_prefix" if length - best.uncached_tokens > trivial else "least_loaded"
-        if best.uncached_tokens > fits[0].uncached_tokens + trivial:
+        length, trivial = ticket.request.length, _trivial_tokens(ticket)
+        reason: Reason = "cached_prefix" if length - best.missing_tokens > trivial else "least_loaded"
+        if best.supply.fetch:
+            reason = "fetched_prefix"
+        elif best.missing_tokens > fits[0].missing_tokens + trivial:
             reason = "spill"
         return self._take(ticket, best, reason, now_s)
 
     def reserve(self, ticket: Ticket, now_s: float) -> Placement | None:
         """On the replica that is nearest to having room, which will admit nobody else meanwhile."""
-        views = [
-            view
-            for view in self.views.values()
-            if not view.is_blocked
-            and ticket.arrived_s < view.closed_s
-            and ticket.request.least_context <= view.card.limits.max_model_len
-        ]
+        views, prefillers = self._pools(ticket)
+        if prefillers and _is_long(self._fits(ticket, views)):
+            views = prefillers
+        context = ticket.request.least_context
+        views = [view for view in views if not view.is_blocked and context <= view.card.limits.max_model_len]
         if not (fits := self._fits(ticket, views)):
             return None
         best = min(fits, key=lambda fit: max(fit.blocks - fit.view.spare_blocks, 0))
         return self._take(ticket, best, "reserved", now_s)
 
+    def _pools(self, ticket: Ticket) -> tuple[list[View], list[View]]:
+        """The replicas that could take the request, and those that could take only its prompt."""
+        views = [view for view in self.views.values() if ticket.arrived_s < view.closed_s]
+        prefillers = [] if ticket.request.output else [view for view in views if view.card.prefill_only]
+        return [view for view in views if not view.card.prefill_only], prefillers
+
+    def _could_decode(self, ticket: Ticket, fit: _Fit) -> bool:
+        refusal = fit.view.refusal(
+            ticket.request.least_context, 0, fit.blocks, fit.blocks + fit.supply.shared
+        )
+        ticket.blocked_by = refusal or ticket.blocked_by
+        return refusal in (None, "backlog")
+
+    def _best(self, ticket: Ticket, fits: list[_Fit], now_s: float) -> _Fit | None:
+        context = ticket.request.least_context
+        roomy: list[tuple[float, _Fit]] = []
+        doubtful: list[tuple[float, _Fit]] = []
+        tied_s = inf
+        for fit in fits:
+            view, _, uncached, blocks, supply = fit
+            least_s = view.work_s(uncached) + supply.wait_s
+            if least_s > tied_s:  # it cannot win, whatever its load
+                continue
+            just_refused, all_blocks = ticket.refused_at.get(view.name) == view.eased, blocks + supply.shared
+            if refusal := view.refusal(context, uncached, blocks, all_blocks):
+                ticket.blocked_by = refusal
+                # Cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
+                own_blocks = blocks_for(fit.missing_tokens + GROWTH_TOKENS)
+                if (
+                    just_refused
+                    or not view.is_shared
+                    or view.refusal(context, uncached, own_blocks, all_blocks)
+                ):
+                    continue
+            cost_s = view.first_token_s(uncached, now_s) + least_s
+            if refusal or just_refused:
+                doubtful.append((cost_s, fit))
+            else:
+                roomy.append((cost_s, fit))
+                tied_s = min(tied_s, _TIE * cost_s)
+        return _choose(roomy or doubtful, _trivial_tokens(ticket)) if roomy or doubtful else None
+
     def _fits(self, ticket: Ticket, views: list[View]) -> list[_Fit]:
         """The most cached first."""
         if not views:
             return []
-        request, among = ticket.request, sum([view.bit for view in views])
-        cached, in_use = (index.match(ticket.hashes, among) for index in (self._cached, self._in_use))
+        request = ticket.request
         length, max_tokens = request.length, request.sampling.max_tokens
         growth = GROWTH_TOKENS if max_tokens is None else max(max_tokens - len(request.output) - 1, 0)
         wanted_blocks, fits = blocks_for(length + min(growth, GROWTH_TOKENS)), []
-        for view in views:
-            shared = in_use.get(view.bit, 0)
-            uncached = length - max(cached.get(view.bit, 0), shared) * BLOCK_TOKENS
-            fits.append(_Fit(view, uncached, min(wanted_blocks, view.context_blocks) - shared))
-        return sorted(fits, key=attrgetter("uncached_tokens"))
+        for view, supply in zip(views, self.caches.supplies(ticket, views, self.views.values()), strict=True):
+            missing, uncached = length - supply.local * BLOCK_TOKENS, length - supply.blocks * BLOCK_TOKENS
+            blocks = min(wanted_blocks, view.context_blocks) - supply.shared
+            fits.append(_Fit(view, missing, uncached, blocks, supply))
+        return sorted(fits, key=attrgetter("missing_tokens"))
 
     def _take(self, ticket: Ticket, fit: _Fit, reason: Reason, now_s: float) -> Placement:
-        view, uncached, blocks = fit
+        view, _, uncached, blocks, supply = fit
         cached, first_token_s = ticket.request.length - uncached, view.first_token_s(uncached, now_s)
         view.tickets[ticket.id], ticket.replica = ticket, view.name
         view.claim(ticket.id, Claim(uncached, blocks, hold=reason == "reserved"), now_s)
-        self._in_use.add(view.bit, ticket.hashes)
+        self.caches.use(view, ticket.hashes)
         self._touch(view)
         if reason != "cached_prefix":
             view.chosen = self._version
-        return Placement(ticket, view.name, reason, cached, first_token_s)
+        return Placement(ticket, view.name, reason, cached, first_token_s + supply.wait_s, supply.fetch)
 
     def _touch(self, view: View) -> None:
         view.version = self._version = self._version + 1
 
 
-def _choose(costs_s: dict[_Fit, float], trivial_tokens: float) -> _Fit:
-    tied_s = _TIE * min(costs_s.values())
-    tied = [fit for fit, cost_s in costs_s.items() if cost_s <= tied_s]
-    most_tokens = min(fit.uncached_tokens for fit in tied) + trivial_tokens
+def _trivial_tokens(ticket: Ticket) -> float:
+    return max(_TRIVIAL_TOKENS, ticket.request.length * _TRIVIAL_SHARE)
+
+
+def _is_long(fits: list[_Fit]) -> bool:
+    """For every replica that could decode its reply."""
+    return not any(fit.view.is_short(fit.uncached_tokens) for fit in fits)
+
+
+def _choose(costs_s: list[tuple[float, _Fit]], trivial_tokens: float) -> _Fit:
+    tied_s = _TIE * min(cost_s for cost_s, _ in costs_s)
+    tied = [fit for cost_s, fit in costs_s if cost_s <= tied_s]
+    most_tokens = min(fit.missing_tokens for fit in tied) + trivial_tokens
     return min(
-        (fit for fit in tied if fit.uncached_tokens <= most_tokens),
+        (fit for fit in tied if fit.missing_tokens <= most_tokens),
         key=lambda fit: (fit.view.running, fit.view.chosen),
     )

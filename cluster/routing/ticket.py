@@ -15,6 +15,8 @@ class Ticket:
     deadline_s: float
     promised: bool = False
     """Its client has been told that it will be served, so a full queue does not shed it."""
+    lender: str | None = None
+    """The prefill replica that computed its prompt, and holds the blocks for it."""
 
     turn: tuple[int, float] | None = None
     """Its rank in the fair queue, which it keeps if a replica refuses it."""

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from cluster.protocol import Card, Load
 from cluster.routing.ticket import Ticket
-from engine.core.plan import blocks_for
+from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
 
 _OVERDUE_S = 0.5
+# A hand-over costs a few passes, so fewer tokens than this are never worth one.
+_SHORT_TOKENS = 16 * BLOCK_TOKENS
 
 
 class Claim(NamedTuple):
@@ -23,6 +25,7 @@ class View:
     def __init__(self, name: str, bit: int, card: Card, load: Load) -> None:
         self.name, self.bit, self.card, self.load = name, bit, card, load
         self.context_blocks = blocks_for(card.limits.max_model_len - 1)
+        self.block_s = card.block_bytes / card.hardware.link_bytes_per_s
         self.tickets: dict[str, Ticket] = {}
         """This router's requests here, offered or running."""
         self.closed_s = inf
@@ -37,6 +40,10 @@ class View:
         self._backlog_limit = backlog_limit(card.step_tokens)
         self._pass_began_s = 0.0
         self._add_up()
+
+    @property
+    def is_open(self) -> bool:
+        return self.closed_s == inf
 
     @property
     def is_shared(self) -> bool:
@@ -66,14 +73,24 @@ class View:
         if self._claims.pop(request_id, None):
             self._add_up()
 
-    def refusal(self, context: int, uncached_tokens: int, blocks: int) -> Refusal | None:
-        """The answer that its scheduler would give."""
+    @property
+    def boundary_s(self) -> float:
+        """How long an order waits for the pass under way to end, on average."""
+        return self._pass_s / 2
+
+    def is_short(self, uncached_tokens: int) -> bool:
+        """Whether its streams would hardly notice such a prompt."""
+        return uncached_tokens <= max(_SHORT_TOKENS, self.load.costs.tokens_within(0, 1))
+
+    def refusal(self, context: int, uncached_tokens: int, blocks: int, all_blocks: int) -> Refusal | None:
+        """Its scheduler's answer. Of `all_blocks`, the request shares all but `blocks`."""
         card = self.card
         if context > card.limits.max_model_len:
             return "context"
         if self.running >= card.max_sequences:
             return "sequences"
-        if self.is_blocked or blocks > self.spare_blocks:
+        reserve_blocks = self.load.stats.reserve_blocks if all_blocks > card.burst_blocks else 0
+        if self.is_blocked or blocks > self.spare_blocks + reserve_blocks:
             return "kv"
         if (
             self._left

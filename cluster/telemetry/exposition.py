@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
+from cluster.protocol import Moved
 from cluster.routing.dispatcher import Dispatcher
 from cluster.routing.view import View
 from cluster.telemetry.request_metrics import RequestMetrics
+from engine.core.events import MOVE_KINDS
 from engine.core.plan import BLOCK_TOKENS
 
 # A name that ends in _total is a counter, and any other a gauge.
@@ -16,7 +18,11 @@ MEANINGS = {
     "num_requests_running": "Requests that hold KV blocks.",
     "num_requests_waiting": "Requests in an ingress's queue, or preempted or held on a replica.",
     "kv_cache_usage_perc": "The share of KV blocks held by requests, from 0 to 1.",
-    "kv_cache_tokens": "The size of the KV pool.",
+    "kv_cache_tokens": "The size of the KV pool, at present.",
+    "kv_cache_most_tokens": "The size to which the KV pool can grow.",
+    "host_kv_tokens": "The size of the KV tier in host RAM.",
+    "host_kv_usage_perc": "The share of that tier that holds KV, from 0 to 1.",
+    "prefill_only": "1 for a replica of the prefill pool, or else 0.",
     "prefill_backlog_tokens": "Prompt tokens admitted and not yet computed.",
     "chunk_tokens": "The most tokens in a pass, at present.",
     "weight_bytes": "The weights that each pass multiplies by.",
@@ -28,7 +34,12 @@ MEANINGS = {
     "generation_tokens_total": "Tokens generated.",
     "prefix_cache_queries_total": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits_total": "Prompt tokens found in the prefix cache.",
+    "prefix_cache_host_hits_total": "Those of the hits that came from host RAM.",
     "num_preemptions_total": "Times that a request gave up its KV blocks.",
+    "num_swaps_total": "Those of the preemptions whose KV went to host RAM.",
+    "kv_moves_total": "Copies of KV within a replica, and resizes of its pool, by kind.",
+    "kv_move_bytes_total": "The KV that those copied, or the weights that left or returned.",
+    "kv_move_seconds_total": "The time that passes waited for those.",
     "spec_decode_num_drafts_total": "Runs of drafted tokens that a pass verified.",
     "spec_decode_num_draft_tokens_total": "Drafted tokens verified.",
     "spec_decode_num_accepted_tokens_total": "Drafted tokens accepted.",
@@ -36,7 +47,7 @@ MEANINGS = {
     "draft_seconds_total": "Time spent drafting between exact passes.",
     "link_busy_seconds_total": "Time that the link spent copying weights.",
     "stall_seconds_total": "Time that compute waited for the link.",
-    "engine_seconds_total": "A replica's time: in passes by what bound them, on the host, or idle.",
+    "engine_seconds_total": "A replica's time: in passes by what bound them, moving, on the host, or idle.",
     "queue_blocked_seconds_total": "Time that the front of an ingress's queue waited, by what it lacked.",
 }
 
@@ -48,8 +59,12 @@ def replica_metrics(views: Iterable[View], model_name: str) -> Iterator[Metric]:
         for name, value in {
             "num_requests_running": stats.running,
             "num_requests_waiting": stats.waiting + load.holding,
-            "kv_cache_usage_perc": stats.kv_usage,
-            "kv_cache_tokens": card.kv_blocks * BLOCK_TOKENS,
+            "kv_cache_usage_perc": stats.held_blocks / card.level_blocks[stats.level],
+            "kv_cache_tokens": card.level_blocks[stats.level] * BLOCK_TOKENS,
+            "kv_cache_most_tokens": card.level_blocks[-1] * BLOCK_TOKENS,
+            "host_kv_tokens": card.host_blocks * BLOCK_TOKENS,
+            "host_kv_usage_perc": stats.host_blocks / max(card.host_blocks, 1),
+            "prefill_only": card.prefill_only,
             "prefill_backlog_tokens": sum(stats.prefills),
             "chunk_tokens": load.chunk_tokens,
             "weight_bytes": card.weight_bytes,
@@ -61,7 +76,9 @@ def replica_metrics(views: Iterable[View], model_name: str) -> Iterator[Metric]:
             "generation_tokens_total": totals.generated_tokens,
             "prefix_cache_queries_total": totals.prompt_tokens,
             "prefix_cache_hits_total": totals.cached_tokens,
+            "prefix_cache_host_hits_total": totals.restored_tokens,
             "num_preemptions_total": totals.preemptions,
+            "num_swaps_total": totals.swaps,
             "spec_decode_num_drafts_total": totals.drafts,
             "spec_decode_num_draft_tokens_total": totals.draft_tokens,
             "spec_decode_num_accepted_tokens_total": totals.accepted_tokens,
@@ -75,10 +92,15 @@ def replica_metrics(views: Iterable[View], model_name: str) -> Iterator[Metric]:
             "link": clocks.link_bound_s,
             "compute": clocks.compute_bound_s,
             "vram": clocks.vram_bound_s,
+            "moving": clocks.moving_s,
             "host": clocks.host_s,
             "idle": clocks.idle_s,
         }.items():
             yield _sample("engine_seconds_total", labels | {"state": state}, spent_s)
+        for kind in MOVE_KINDS:
+            names = "kv_moves_total", "kv_move_bytes_total", "kv_move_seconds_total"
+            for name, value in zip(names, load.moved.get(kind, Moved()), strict=True):
+                yield _sample(name, labels | {"kind": kind}, value)
 
 
 def ingress_metrics(dispatcher: Dispatcher, requests: RequestMetrics) -> Iterator[Metric]:

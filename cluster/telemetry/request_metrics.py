@@ -7,6 +7,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
+from cluster.telemetry.carriage import Carriage
+
 _BUCKETS_S = (
     0.005,
     0.01,
@@ -45,6 +47,9 @@ class RequestMetrics:
         self._finished = self._counter("request_success", "Replies that ended.", "finished_reason")
         self._routed = self._counter("routed", "Requests offered to a replica.", "reason")
         self._resumed = self._counter("resumed", "Requests moved away from a replica that was lost.")
+        self._carried = self._counter("kv_transfers", "Transfers of KV to a replica.", "purpose", "outcome")
+        self._carried_bytes = self._counter("kv_transfer_bytes", "The KV that those brought.", "purpose")
+        self._carried_s = self._counter("kv_transfer_seconds", "The time that those took.", "purpose")
         self._rejected = Counter(
             "headrace_rejected", "Requests turned away.", [*self.labels, "reason"], registry=self._registry
         )
@@ -73,6 +78,12 @@ class RequestMetrics:
 
     def resumed(self, replica: str) -> None:
         self._of(self._resumed, replica).inc()
+
+    def carried(self, carriage: Carriage) -> None:
+        labels = carriage.target, carriage.purpose
+        self._of(self._carried, *labels, "failed" if carriage.failure else "done").inc()
+        self._of(self._carried_bytes, *labels).inc(carriage.nbytes)
+        self._of(self._carried_s, *labels).inc(max(carriage.end_s - carriage.start_s, 0))
 
     def rejected(self, reason: str) -> None:
         self._of(self._rejected, reason).inc()

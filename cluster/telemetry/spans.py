@@ -1,21 +1,25 @@
 """One reply's spans, written after the fact from the times that its replica measured.
 
 However long the prompt and the reply, their number is bounded: late chunks share a span, each decode span
-covers twice the passes of the one before and shows one pass's drafts, and only two passes show transfers.
+covers twice the passes of the one before and shows one pass's drafts, only two passes show transfers,
+and only the first few moves of each kind show.
 """
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import time
 
-from opentelemetry.trace import Span, Tracer, set_span_in_context
+from opentelemetry.trace import INVALID_SPAN, Span, Tracer, set_span_in_context
 from opentelemetry.util.types import AttributeValue
 
 from cluster.protocol import Pass
 from cluster.routing.router import Placement
-from engine.core.events import Transfer
+from cluster.telemetry.carriage import Carriage
+from engine.core.events import Move, Transfer
 from engine.scheduling.admission import Refusal
 
-_MOST_ROUTES, _MOST_CHUNKS, _MOST_TRANSFERS = 8, 32, 32
+_MOST_ROUTES, _MOST_CHUNKS, _MOST_TRANSFERS, _MOST_MOVES = 8, 32, 32, 8
 
 
 @dataclass(slots=True)
@@ -48,6 +52,7 @@ class ReplyTrace:
         self._placed_s = 0.0
         self._run: _Run | None = None
         self._written = {"route": 0, "prefill": 0, "decode": 0}
+        self._moves: Counter[str] = Counter()
 
     def queued(self) -> None:
         self._queued_s = time()
@@ -77,6 +82,11 @@ class ReplyTrace:
             )
 
     def passed(self, one: Pass, request_id: str) -> None:
+        for move in one.moves:
+            if move.request_id in (request_id, None):
+                self._write_move(move)
+        if request_id not in one.prefills and request_id not in one.decodes:
+            return
         positions, drafting = one.prefills.get(request_id), one.drafting
         name = "decode" if positions is None else "prefill"
         if self._run is not None and self._run.name != name:
@@ -100,9 +110,16 @@ class ReplyTrace:
         if written < _MOST_CHUNKS if name == "prefill" else run.passes >= 2**written:
             self._close_run()
 
-    def lost(self, replica: str) -> None:
+    def carried(self, carriage: Carriage) -> None:
+        self._write("kv_transfer", carriage.start_s, carriage.end_s, **carriage.facts)
+
+    def left(self) -> None:
+        """The reply goes on at another replica."""
         self._close_run()
         self._common.pop("replica", None)
+
+    def lost(self, replica: str) -> None:
+        self.left()
         self._parent.add_event("replica_lost", {"headrace.replica": replica})
 
     def end(self) -> None:
@@ -142,6 +159,12 @@ class ReplyTrace:
                 self._write_transfers(span, rest)
         self._written[run.name] += 1
 
+    def _write_move(self, move: Move) -> None:
+        self._moves[move.kind] += 1
+        if self._moves[move.kind] <= _MOST_MOVES:
+            end_s = move.start_s + move.duration_s
+            self._write(f"kv_{move.kind}", move.start_s, end_s, bytes=move.nbytes, tokens=move.tokens)
+
     def _write_speculation(self, parent: Span, one: Pass, verified: int, accepted: int) -> None:
         drafting, times = one.drafting, one.times
         assert drafting is not None
@@ -175,11 +198,25 @@ class ReplyTrace:
     def _write(
         self, name: str, start_s: float, end_s: float, parent: Span | None = None, /, **facts: AttributeValue
     ) -> Span:
-        attributes = {f"headrace.{key}": value for key, value in (self._common | facts).items()}
-        context = set_span_in_context(parent or self._parent)
-        span = self._tracer.start_span(name, context, attributes=attributes, start_time=int(start_s * 1e9))
-        span.end(int(end_s * 1e9))
-        return span
+        return _span(self._tracer, name, start_s, end_s, parent or self._parent, self._common | facts)
+
+
+def write_drain(tracer: Tracer, replica: str, carriages: Sequence[Carriage]) -> None:
+    """A trace of its own, for the prefixes that a replica handed over as it left."""
+    if carriages:
+        root = _span(tracer, "drain", carriages[0].start_s, time(), INVALID_SPAN, {"replica": replica})
+        for each in carriages:
+            _span(tracer, "kv_transfer", each.start_s, each.end_s, root, each.facts)
+
+
+def _span(
+    tracer: Tracer, name: str, start_s: float, end_s: float, parent: Span, facts: Mapping[str, AttributeValue]
+) -> Span:
+    attributes = {f"headrace.{key}": value for key, value in facts.items()}
+    context = set_span_in_context(parent)
+    span = tracer.start_span(name, context, attributes=attributes, start_time=int(start_s * 1e9))
+    span.end(int(end_s * 1e9))
+    return span
 
 
 def _ms(seconds: float) -> float:

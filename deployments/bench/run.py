@@ -49,7 +49,7 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
         "peak_vram_bytes": peaks.vram_bytes,
         "peak_host_bytes": peaks.host_bytes,
         "workloads": [
-            _row(plan, workload, timing, link_bytes_per_s, vram_bytes_per_s)
+            _row(plan.levels[timing.level], workload, timing, link_bytes_per_s, vram_bytes_per_s)
             for workload, timing in zip(workloads, timings, strict=True)
         ],
     }
@@ -66,6 +66,7 @@ def _row(
     return {
         **asdict(workload),
         **asdict(timing),
+        "kv_tokens": plan.kv_tokens,
         "decode_tokens_per_s": workload.streams * timing.tokens_per_pass / (timing.pass_s + timing.draft_s),
         "limit": "link" if link_s > vram_s else "VRAM",
         "limit_s": max(link_s, vram_s),

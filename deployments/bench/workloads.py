@@ -1,6 +1,7 @@
 """Drives an engine with steady batches, and times its passes."""
 
 from dataclasses import dataclass
+from math import inf
 from random import Random
 from time import perf_counter
 
@@ -27,7 +28,7 @@ class Workload:
         if self.streams > plan.max_sequences or length > plan.max_model_len:
             return -1
         return min(
-            plan.kv_tokens - self.streams * blocks_for(length) * BLOCK_TOKENS,
+            _room_tokens(plan) - self.streams * blocks_for(length) * BLOCK_TOKENS,
             plan.step_tokens - self.streams if self.streams < plan.max_sequences else 0,
             plan.max_model_len - 1,
         )
@@ -36,14 +37,20 @@ class Workload:
         if self.prefill_tokens > self.prefill_room(plan):
             raise PlanError(
                 f"{self.streams} streams of {self.prompt_tokens} + {self.output_tokens} tokens and a chunk "
-                f"of {self.prefill_tokens} do not fit: the plan has {plan.kv_tokens} tokens of KV, a context "
-                f"of {plan.max_model_len}, and passes of {plan.step_tokens} tokens and {plan.max_sequences} "
-                "sequences. Raise --kv-tokens, or lower --streams or --prefill-tokens."
+                f"of {self.prefill_tokens} do not fit: the plan has {_room_tokens(plan)} tokens of KV, a "
+                f"context of {plan.max_model_len}, and passes of {plan.step_tokens} tokens and "
+                f"{plan.max_sequences} sequences. Raise --kv-tokens, or lower --streams or --prefill-tokens."
             )
+
+
+def _room_tokens(plan: Plan) -> int:
+    return plan.levels[plan.burst_level].kv_tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Timing:
+    level: int
+    """The plan's, in the last pass."""
     passes: int
     pass_s: float
     """The mean, by the host's clock, with scheduling and sampling."""
@@ -74,6 +81,9 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         assert not any(update.error for update in report.updates)
         return report
 
+    while engine.stats().level:  # an earlier workload may have grown the pool
+        engine.scheduler.rest(inf)
+        engine.step()
     names = {f"stream-{index}" for index in range(workload.streams)}
     for name in sorted(names):
         add(name, workload.prompt_tokens, workload.output_tokens)
@@ -102,6 +112,7 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
     draft_s = sum(each.duration_s for each in draftings)
     tokens = sum(len(u.tokens) for report in reports for u in report.updates if u.request_id in names)
     return Timing(
+        engine.stats().level,
         passes,
         pass_s=(spent_s - draft_s) / passes,
         draft_s=draft_s / passes,

@@ -34,6 +34,8 @@ def bench(
     vram: options.Vram = None,
     max_model_len: options.MaxModelLen = None,
     kv_tokens: options.KvTokens = None,
+    kv_dtype: options.KvDType = "auto",
+    host_kv: options.HostKv = None,
     resident_layers: options.ResidentLayers = None,
     packing: options.Packing = "auto",
     speculation: options.Speculation = "auto",

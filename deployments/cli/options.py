@@ -27,7 +27,12 @@ Vram = Annotated[
 MaxModelLen = Annotated[
     int | None, Option(help="The longest prompt plus reply. Default: what the model and the KV pool allow.")
 ]
-KvTokens = Annotated[int | None, Option(help="The size of the KV pool. Default: chosen by the plan.")]
+KvTokens = Annotated[int | None, Option(help="Fix the KV pool at this size. Default: it follows the load.")]
+KvDType = Annotated[str, Option(help="auto (that of --dtype), or fp8, which halves KV and is lossy.")]
+HostKv = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Pinned RAM for KV that leaves the pool, or 0. Default: by the free RAM."),
+]
 ResidentLayers = Annotated[
     int | None, Option(help="Keep exactly this many layers on the device, and stream the others.")
 ]

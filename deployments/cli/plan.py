@@ -24,6 +24,8 @@ def plan(
     vram: options.Vram = None,
     max_model_len: options.MaxModelLen = None,
     kv_tokens: options.KvTokens = None,
+    kv_dtype: options.KvDType = "auto",
+    host_kv: options.HostKv = None,
     resident_layers: options.ResidentLayers = None,
     packing: options.Packing = "auto",
     speculation: options.Speculation = "auto",
@@ -38,6 +40,9 @@ def plan(
     no_overlap: Annotated[
         bool, Option("--no-overlap", help="Predict as if compute waited for each copy.")
     ] = False,
+    prefill_only: Annotated[
+        bool, Option("--prefill-only", help="Plan for a replica of the prefill pool.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Show how a model would fit and how fast it would run. Needs only its config.json."""
@@ -47,10 +52,9 @@ def plan(
     if kernel_efficiency is not None and not 0 < kernel_efficiency <= 1:
         raise BadParameter("must be above 0 and at most 1", param_hint="--kernel-efficiency")
 
-    from engine.device.discovery import describe, find_device
-    from engine.startup import plan_for
+    from engine.startup import hardware_here, plan_for
 
-    hardware = describe(find_device(device)) if gpu is None else preset(gpu)
+    hardware = hardware_here(device, replicas=1) if gpu is None else preset(gpu)
     hardware = replace(
         hardware,
         # A preset's free memory is only a guess, so --vram may exceed it.
@@ -59,7 +63,7 @@ def plan(
         kernel_efficiency=kernel_efficiency or hardware.kernel_efficiency,
         overlap=hardware.overlap and not no_overlap,
     )
-    made = plan_for(settings, hardware)
+    made = plan_for(settings, hardware, prefill_only)
     summary = summarise(made)
     if gpu is None:
         try:

@@ -52,6 +52,8 @@ def serve(
     vram: options.Vram = None,
     max_model_len: options.MaxModelLen = None,
     kv_tokens: options.KvTokens = None,
+    kv_dtype: options.KvDType = "auto",
+    host_kv: options.HostKv = None,
     resident_layers: options.ResidentLayers = None,
     packing: options.Packing = "auto",
     speculation: options.Speculation = "auto",
@@ -65,6 +67,9 @@ def serve(
     ] = None,
     synthetic: options.Synthetic = False,
     replicas: Annotated[int | None, _cluster("Engines to run. Default: one on every GPU.")] = None,
+    prefill_replicas: Annotated[
+        int | None, _cluster("Further engines that only compute long prompts. Default: 0.")
+    ] = None,
     gpu_fraction: Annotated[float | None, _cluster("Each replica's share of a card. Default: 1.")] = None,
     address: Annotated[str | None, _cluster("Join the Ray cluster at HOST:PORT, or at auto.")] = None,
     ingress_replicas: Annotated[
@@ -98,14 +103,13 @@ def serve(
 
 def _serve(config: ServeConfig, address: str | None, host: str | None, port: int | None) -> None:
     from cluster.telemetry.tracing import exporter_classes
-    from deployments.server import free_address, serving_here, serving_on
+    from deployments.server import free_address, plan_replica_here, serving_here, serving_on
     from engine.models.config import is_shape
-    from engine.startup import plan_here
 
     exporter_classes()  # refuses bad OTEL_* variables before the long load
     if address is None:
         host, port = free_address(host, port)
-        plan = plan_here(config, config.gpu_fraction)
+        plan = plan_replica_here(config)
         summary = summarise(plan)
         if config.max_itl and config.max_itl < pass_time_s(plan):
             summary["notes"].append(describe_missed_itl(config.max_itl, pass_time_s(plan)))

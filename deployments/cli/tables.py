@@ -51,9 +51,14 @@ def print_plan(plan: dict[str, Any]) -> None:
             f"{plan['packed_share']:.0%} of the weights, into {plan['packed_bits']:.3g} bits without loss",
         )
     facts.add_row("Streamed", streamed)
-    pinned, server = format_size(plan["host_bytes"]), format_size(plan["server_host_bytes"])
-    facts.add_row("Host RAM", f"{pinned} for the embedding and streamed weights; {server} to serve")
-    facts.add_row("KV", f"{plan['kv_tokens']:,} tokens; context of {plan['max_model_len']:,}")
+    weights, server = plan["host_bytes"] - plan["host_kv_bytes"], plan["server_host_bytes"]
+    facts.add_row("Host RAM", f"{format_size(weights)} for weights; {format_size(server)} to serve")
+    fp8 = " in fp8" * (plan["kv_dtype"] == "fp8")
+    facts.add_row("KV", f"{plan['kv_tokens']:,} tokens{fp8}; context of {plan['max_model_len']:,}")
+    if len(plan["levels"]) > 1:
+        facts.add_row("KV grows", _describe_growth(plan["levels"][-1], plan["burst_kv_tokens"]))
+    if plan["host_kv_bytes"]:
+        facts.add_row("Host KV", f"{plan['host_kv_tokens']:,} tokens in {format_size(plan['host_kv_bytes'])}")
     facts.add_row(
         "Concurrency",
         f"{plan['max_sequences']} sequences, or {plan['full_context_sequences']} at full context",
@@ -69,6 +74,14 @@ def print_plan(plan: dict[str, Any]) -> None:
     console.print(facts)
     for note in plan["notes"] + ["CPU speeds are rough; `headrace bench` measures them."] * on_cpu:
         console.print(f"Note: {note}", style="yellow", soft_wrap=True)
+
+
+def _describe_growth(top: dict[str, Any], burst_tokens: int) -> str:
+    burst = f" ({burst_tokens:,} for a burst)" if burst_tokens < top["kv_tokens"] else ""
+    return (
+        f"to {top['kv_tokens']:,}{burst}, where {format_size(top['streamed_bytes'])} stream and one "
+        f"stream gets {top['predicted_tokens_per_s']:,.1f} tok/s"
+    )
 
 
 def _describe_speculation(speculation: dict[str, Any], predicted: dict[str, Any]) -> str:

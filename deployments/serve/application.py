@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import ray
@@ -37,8 +38,13 @@ def build_app(config: ServeConfig) -> serve.Application:
     return bind_application(settle(config, gpus), TRANSPORT)
 
 
-def bind_application(config: ServeConfig, environment: Mapping[str, str]) -> serve.Application:
-    """`config` has been settled. `environment` is what the replicas need and would not inherit."""
+def bind_application(
+    config: ServeConfig, environment: Mapping[str, str], host_bytes: int | None = None
+) -> serve.Application:
+    """`config` has been settled. `environment` is what the replicas need and would not inherit.
+
+    `host_bytes` is each replica's share of RAM. Without it, each looks at its node as it starts.
+    """
     actor: dict[str, Any] = {"num_cpus": _CPUS}
     if environment:
         actor["runtime_env"] = {"env_vars": dict(environment)}
@@ -50,20 +56,24 @@ def bind_application(config: ServeConfig, environment: Mapping[str, str]) -> ser
         "graceful_shutdown_timeout_s": config.drain_timeout,
         "graceful_shutdown_wait_loop_s": 0.5,
     }
-    engine = serve.deployment(
+    pool = partial(
+        serve.deployment,
         EngineReplica,
-        name="engine",
         ray_actor_options=actor | {"num_gpus": config.gpu_fraction if config.device == "cuda" else 0},
         request_router_config={"request_router_class": NamedRouter},
         health_check_period_s=_HEALTH_PERIOD_S,
         health_check_timeout_s=_HEALTH_TIMEOUT_S,
-        **_scaling(config),
         **common,
     )
     ingress = serve.deployment(
         Ingress, name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **common
     )
-    return ingress.bind(config, engine.bind(config))
+    pools = [pool(name="engine", **_scaling(config)).bind(config, False, host_bytes)]
+    if config.prefill_replicas:
+        pools.append(
+            pool(name="prefill", num_replicas=config.prefill_replicas).bind(config, True, host_bytes)
+        )
+    return ingress.bind(config, *pools)
 
 
 def _scaling(config: ServeConfig) -> dict[str, Any]:

@@ -20,6 +20,8 @@ class ServeConfig(ApiSettings, ClusterSettings, EngineSettings):
     """Each replica's share of a card."""
     replicas: int | None = Field(default=None, ge=1)
     """Default: as many as the GPUs hold; one on the CPU, and one as the floor of autoscaling."""
+    prefill_replicas: int = Field(default=0, ge=0)
+    """Further replicas, which only compute long prompts and hand them over."""
     max_replicas: int | None = Field(default=None, ge=1)
     """Turns autoscaling on."""
     scale_up_delay: Duration = 15
@@ -54,6 +56,13 @@ class ServeConfig(ApiSettings, ClusterSettings, EngineSettings):
             f"Listening on {host} with no API key, so anyone who reaches it can use the model. "
             f"Set --api-key or {KEY_VARIABLE}."
         )
+
+    @field_validator("prefill_replicas")
+    @classmethod
+    def _need_the_host_tier(cls, count: int, info: ValidationInfo) -> int:
+        if count and info.data.get("host_kv") == 0:
+            raise ValueError("hand their KV over through host RAM, so host-kv cannot be 0")
+        return count
 
     @field_validator("max_replicas")
     @classmethod

@@ -1,9 +1,11 @@
 """The deployment that holds one engine, planned for whichever card Ray gave it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
+import ray
 from ray import serve
 from ray.experimental.tqdm_ray import tqdm
 
@@ -11,21 +13,25 @@ from cluster.protocol import Command, Report
 from cluster.replica.host import Replica
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve.config import ServeConfig
+from deployments.serve.sizing import most_replicas, replicas_that_fit
 from deployments.voice import voice_for
+from engine.core.errors import PlanError
+from engine.core.plan import BLOCK_TOKENS
 from engine.core.sizes import format_size
 from engine.device.discovery import find_device, pci_address
 from engine.device.numa import stay_near
 from engine.engine import Engine
-from engine.startup import load_engine, plan_here
+from engine.scheduling.leases import Parcel
+from engine.startup import hardware_here, load_engine, plan_here
 
 
 class EngineReplica:
     """`replica` in a call is for `NamedRouter`."""
 
-    async def __init__(self, config: ServeConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, prefill_only: bool, host_bytes: int | None) -> None:  # type: ignore[misc]
         keep_replica_on_loopback()
         name = serve.get_replica_context().replica_id.unique_id
-        self._replica = Replica(partial(_load, config, name), config)
+        self._replica = Replica(partial(_load, config, name, prefill_only, host_bytes), config)
         await self._replica.start()
 
     async def reports(self, feed_id: str, *, replica: str) -> AsyncGenerator[Report, None]:
@@ -36,6 +42,12 @@ class EngineReplica:
     async def send(self, feed_id: str, commands: list[Command], *, replica: str) -> None:
         await self._replica.send(feed_id, commands)
 
+    async def read(self, lease_id: str, hashes: Sequence[bytes], *, replica: str) -> Parcel:
+        return await self._replica.read(lease_id, hashes)
+
+    async def write(self, lease_id: str, parcel: Parcel, *, replica: str) -> None:
+        await self._replica.write(lease_id, parcel)
+
     async def check_health(self) -> None:
         self._replica.check_health()
 
@@ -43,13 +55,29 @@ class EngineReplica:
         return {"pressure": self._replica.pressure()}
 
 
-def _load(config: ServeConfig, name: str) -> Engine:
+def _replicas_here(config: ServeConfig) -> int:
+    """The most that may share this node's RAM."""
+    if config.device == "cpu":
+        return most_replicas(config)
+    node_id = ray.get_runtime_context().get_node_id()
+    gpus = sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == node_id)
+    return min(most_replicas(config), replicas_that_fit(config, int(gpus)))
+
+
+def _load(config: ServeConfig, name: str, prefill_only: bool, host_bytes: int | None) -> Engine:
     where = find_device(config.device)
     cpus = stay_near(pci_address(where)) if where.type == "cuda" else None
-    plan = plan_here(config, config.gpu_fraction)
+    hardware = hardware_here(config.device, config.gpu_fraction, _replicas_here(config))
+    plan = plan_here(config, replace(hardware, host_bytes=host_bytes or hardware.host_bytes), prefill_only)
+    if config.prefill_replicas and not plan.host_blocks:
+        raise PlanError(
+            "--prefill-replicas hand their KV over through host RAM, and none is left. Set --host-kv."
+        )
+    most = f", up to {plan.levels[-1].kv_tokens:,}," if plan.roomier else ""
     print(
-        f"Replica {name} on {plan.hardware.name}{f', near CPUs {cpus}' if cpus else ''}: "
-        f"{format_size(plan.streamed_bytes)} streamed a pass, {plan.kv_tokens:,} tokens of KV.",
+        f"{'Prefill replica' if prefill_only else 'Replica'} {name} on {plan.hardware.name}"
+        f"{f', near CPUs {cpus}' if cpus else ''}: {format_size(plan.streamed_bytes)} streamed a pass, "
+        f"{plan.kv_tokens:,} tokens of KV{most} and {plan.host_blocks * BLOCK_TOKENS:,} in host RAM.",
         *plan.notes,
     )
     return load_engine(

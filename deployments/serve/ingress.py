@@ -1,10 +1,10 @@
 """The deployment that speaks HTTP and text, and routes to the engine replicas."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
-from typing import Any
+from typing import Any, cast
 
 from fastapi import FastAPI
 from prometheus_client.core import Metric
@@ -24,28 +24,36 @@ from deployments.serve import roster
 from deployments.serve.config import ServeConfig
 from deployments.voice import voice_for
 from engine.core.errors import GenerationError
+from engine.scheduling.leases import Parcel
 
 _METRICS_TIMEOUT_S = 3
 
 
 @serve.ingress()
 class Ingress:
-    async def __init__(self, config: ServeConfig, engine: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, *pools: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         keep_replica_on_loopback()
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
         self._tracing = Tracing([exporter() for exporter in exporter_classes()])
         config = config.with_key_from_environment()
         voice = await asyncio.to_thread(voice_for, config.model, config.tokenizer)
-        gateway = self._gateway = Gateway(config.model, config, RequestMetrics(config.model_name, self._name))
+        metrics = RequestMetrics(config.model_name, self._name)
+        gateway = self._gateway = Gateway(config.model, config, metrics, self._tracing.tracer)
+        handles, members = {pool.deployment_name: pool for pool in pools}, dict[str, set[str]]()
 
-        loop = asyncio.get_running_loop()
+        def change(pool: str, names: set[str]) -> None:
+            members[pool] = names
+            gateway.set_replicas({n: _HandlePeer(handles[key], n) for key in members for n in members[key]})
+
         roster.linked = gateway.links
         # In a context of its own, or Serve would cancel a feed along with the request that it came from.
-        roster.on_change = lambda names: loop.call_soon_threadsafe(
-            gateway.set_replicas, {name: _HandlePeer(engine, name) for name in names}, context=Context()
+        loop = asyncio.get_running_loop()
+        roster.on_change = lambda pool, names: loop.call_soon_threadsafe(
+            change, pool, names, context=Context()
         )
-        await engine.check_health.remote()  # a handle's first call starts its router
+        for pool in pools:
+            await pool.check_health.remote()  # a handle's first call starts its router
         await gateway.ready()
 
         others = self._others_metrics if config.ingress_replicas > 1 else None
@@ -74,12 +82,15 @@ class Ingress:
 
 
 class _HandlePeer:
-    """One replica of the engine deployment, as a `cluster.protocol.Peer`."""
+    """One replica of an engine deployment, as a `cluster.protocol.Peer`."""
 
     def __init__(self, engine: DeploymentHandle[Any], name: str) -> None:
         self._name = name
         self._reports = engine.options(method_name="reports", stream=True)
         self._send = engine.options(method_name="send")
+        # By reference, a parcel goes from replica to replica through Ray's object store.
+        self._read = engine.options(method_name="read", _by_reference=True)
+        self._write = engine.options(method_name="write", _by_reference=True)
 
     async def reports(self, feed_id: str) -> AsyncGenerator[Report, None]:
         with _calling(self._reports.remote(feed_id, replica=self._name)) as response:
@@ -88,6 +99,13 @@ class _HandlePeer:
 
     async def send(self, feed_id: str, commands: list[Command]) -> None:
         with _calling(self._send.remote(feed_id, commands, replica=self._name)) as response:
+            await response
+
+    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[Parcel]:
+        return cast(Awaitable[Parcel], self._read.remote(lease_id, hashes, replica=self._name))
+
+    async def write(self, lease_id: str, parcel: Awaitable[Parcel]) -> None:
+        with _calling(parcel), _calling(self._write.remote(lease_id, parcel, replica=self._name)) as response:
             await response
 
 

@@ -11,7 +11,7 @@ class NamedRouter(RequestRouter):
         known = self.curr_replicas.values()
         draining = [each for each in known if _name(each) not in names and _name(each) in roster.linked]
         super().update_replicas(replicas + draining)
-        roster.on_change(names)
+        roster.on_change(self._deployment_id.name, names)
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None

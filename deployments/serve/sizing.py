@@ -15,7 +15,17 @@ def settle(config: ServeConfig, gpus: int) -> ServeConfig:
         raise PlanError(
             "--gpu-fraction needs a GPU. On the CPU, --replicas alone sets how many processes run."
         )
-    default = 1 if on_cpu or config.max_replicas else max(replicas_that_fit(config, gpus), 1)
+    room = replicas_that_fit(config, gpus) - config.prefill_replicas
+    default = 1 if on_cpu or config.max_replicas else max(room, 1)
     return config.model_copy(
         update={"device": "cpu" if on_cpu else "cuda", "replicas": config.replicas or default}
     )
+
+
+def least_replicas(config: ServeConfig) -> int:
+    """Of a settled config, in both pools."""
+    return (config.replicas or 1) + config.prefill_replicas
+
+
+def most_replicas(config: ServeConfig) -> int:
+    return (config.max_replicas or config.replicas or 1) + config.prefill_replicas

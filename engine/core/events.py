@@ -1,7 +1,7 @@
 """What the engine reports. Replies, metrics and traces are all made from these."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from engine.core.errors import HeadraceError
 
@@ -57,6 +57,30 @@ class Transfer:
     """How long compute then ran, until it needed the next streamed tile."""
 
 
+CopyKind = Literal["save", "save_ahead", "swap", "restore", "compact"]
+"""KV blocks go to host RAM when they are evicted or lent, during a pass before they are evicted, or when
+their sequence is preempted. They come back on a hit, and move within VRAM before the pool shrinks."""
+MoveKind = CopyKind | Literal["grow", "shrink"]
+MOVE_KINDS: tuple[MoveKind, ...] = (*get_args(CopyKind), "grow", "shrink")
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Memory that moved before a pass."""
+
+    kind: MoveKind
+    nbytes: int
+    """Of KV or, when the pool grows or shrinks, of the weights that leave or return."""
+    tokens: int
+    """Of the KV copied, or of the pool afterwards."""
+    start_s: float
+    """Unix time."""
+    duration_s: float
+    """How long the pass waited for it."""
+    request_id: str | None = None
+    """None if it is on behalf of no one request."""
+
+
 @dataclass(slots=True)
 class Totals:
     """Counts since the engine loaded, warm-up aside."""
@@ -65,8 +89,12 @@ class Totals:
     streamed_bytes: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    restored_tokens: int = 0
+    """Those of the cached that came from host RAM."""
     generated_tokens: int = 0
     preemptions: int = 0
+    swaps: int = 0
+    """Those of the preemptions whose KV went to host RAM."""
     draft_steps: int = 0
     drafts: int = 0
     """Runs of drafted tokens that a pass verified."""
@@ -78,9 +106,14 @@ class Totals:
 class Stats:
     running: int
     waiting: int
-    kv_usage: float
+    level: int
+    held_blocks: int
     spare_blocks: int
     """What admission can still give, after the room that it leaves the running to grow."""
+    reserve_blocks: int
+    """What it would add to that for a request too long for the burst level."""
+    host_blocks: int
+    """How many hold KV."""
     prefills: tuple[int, ...]
     """For each running sequence that is not yet decoding, the tokens that it has left to compute."""
     totals: Totals
@@ -130,13 +163,30 @@ def note_cache_change(unseen: dict[bytes, bool], digest: bytes, cached: bool) ->
 
 
 @dataclass(frozen=True, slots=True)
+class CacheChanges:
+    """Hashes that entered (True) or left (False) each tier of the prefix cache."""
+
+    vram: dict[bytes, bool] = field(default_factory=dict)
+    host: dict[bytes, bool] = field(default_factory=dict)
+
+    def add(self, later: "CacheChanges") -> None:
+        for unseen, changes in ((self.vram, later.vram), (self.host, later.host)):
+            for digest, cached in changes.items():
+                note_cache_change(unseen, digest, cached)
+
+
+@dataclass(frozen=True, slots=True)
 class StepReport:
     updates: list[Update]
     token_count: int
     """With drafted tokens."""
     prefills: dict[str, range]
     """The positions computed for each request whose chunk was not a decode."""
-    cache_changes: dict[bytes, bool]
-    """Hashes that entered the prefix cache (True) or left it (False) since the last report."""
     times: PassTimes
     drafting: Drafting | None
+    moves: list[Move]
+
+    @property
+    def duration_s(self) -> float:
+        drafting_s = self.drafting.duration_s if self.drafting else 0
+        return sum(move.duration_s for move in self.moves) + drafting_s + self.times.duration_s

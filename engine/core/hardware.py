@@ -20,6 +20,8 @@ class Hardware:
     """Whether copies run while the device computes."""
     fused: bool = True
     """Whether the Triton kernels and CUDA graphs run here. Otherwise the reference ops do."""
+    host_bytes: int | None = None
+    """This engine's share of the free RAM, its process aside. None for a card that is not here."""
 
     @property
     def is_cpu(self) -> bool:

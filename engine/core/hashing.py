@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from engine.core.plan import BLOCK_TOKENS
+from engine.core.plan import BLOCK_TOKENS, Plan
 
 _DIGEST_BYTES = 16
 
@@ -13,6 +13,14 @@ _DIGEST_BYTES = 16
 def root_hash(model: str, salt: str | None) -> bytes:
     """The parent of a sequence's first block."""
     return blake2b(json.dumps([model, salt]).encode(), digest_size=_DIGEST_BYTES, person=b"root").digest()
+
+
+def kv_name(plan: Plan, revisions: Sequence[str]) -> str:
+    """Engines with the same name can use each other's blocks. `revisions` covers a draft model too."""
+    spec = plan.spec
+    long_rope = plan.max_model_len > spec.exact_context
+    facts = [revisions, spec.rope, long_rope, spec.norm_epsilon, spec.layers, plan.dtype, plan.block_bytes]
+    return f"{blake2b(repr(facts).encode(), digest_size=8).hexdigest()}-{plan.kv_dtype}"
 
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:

@@ -17,6 +17,7 @@ MOST_DRAFT_TOKENS = 31
 """The most drafted tokens that one pass verifies for a sequence."""
 
 DraftSource = Literal["planes", "ngram", "draft"]
+KvDType = DType | Literal["fp8"]
 
 
 def blocks_for(tokens: int) -> int:
@@ -124,9 +125,10 @@ class PassShape:
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """The layout of the host arena: the embedding and each streamed tile, flat and page-aligned."""
+    """The layout of a host arena, flat and page-aligned."""
 
-    offsets: Mapping[str, int]
+    entries: Mapping[str, range]
+    """The embedding, and what any level streams of each tile. A level that streams less takes the end."""
     regions: tuple[range, ...]
     """Byte ranges that cover the arena and are pinned one by one. No entry spans two."""
 
@@ -142,10 +144,11 @@ class MemoryMap:
     resident_bytes: int = 0
     ring_bytes: int = 0
     kv_bytes: int = 0
+    """With a draft model's, which lies in the same blocks."""
     activation_bytes: int = 0
     """With the logits."""
     draft_bytes: int = 0
-    """The draft's buffers, with a draft model's weights and KV."""
+    """The draft's buffers, with a draft model's weights."""
     scratch_bytes: int = 0
     """Short-lived tensors that ops and sampling allocate."""
     runtime_bytes: int = 0
@@ -180,9 +183,12 @@ class Speculation:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """One split of the device's memory. The plan that an engine loads is the lowest level of a ladder."""
+
     spec: ModelSpec
     hardware: Hardware
     dtype: DType
+    kv_dtype: KvDType
     budget_bytes: int
     memory: MemoryMap
     tiles: tuple[Tile, ...]
@@ -192,6 +198,7 @@ class Plan:
     ring_slots: int
     kv_blocks: int
     max_model_len: int
+    """What the highest level holds."""
     step_tokens: int
     """The most tokens in one pass, drafts aside, and so the longest prefill chunk."""
     max_sequences: int
@@ -200,8 +207,24 @@ class Plan:
     graphs: bool
     """Whether those passes are captured."""
     speculation: Speculation | None = None
+    roomier: tuple["Plan", ...] = ()
+    """The levels above. Each streams more of the same tiles, and gives their bytes to KV."""
+    burst_level: int = 0
+    """The highest level that many requests may call for. Above it, making some wait serves more tokens."""
+    host_blocks: int = 0
+    """The size of the KV tier in host RAM."""
+    prefill_only: bool = False
+    """Whether it is for a replica that hands every reply over after its first token."""
     notes: tuple[str, ...] = ()
     """What a user should know before relying on this plan."""
+
+    @property
+    def levels(self) -> tuple["Plan", ...]:
+        return (self, *self.roomier)
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(level.memory.arena_bytes for level in self.levels)
 
     @property
     def streamed_bytes(self) -> int:
@@ -210,7 +233,9 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        return self.manifest.nbytes + (self.draft.host_bytes if self.draft else 0)
+        """All that is pinned."""
+        draft_bytes = self.draft.host_bytes if self.draft else 0
+        return self.manifest.nbytes + draft_bytes + self.host_blocks * self.block_bytes
 
     @property
     def draft(self) -> "Plan | None":
@@ -232,4 +257,9 @@ class Plan:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.spec.kv_values_per_token * ITEM_BYTES[self.dtype]
+        return self.spec.kv_values_per_token * ITEM_BYTES[self.kv_dtype]
+
+    @property
+    def block_bytes(self) -> int:
+        """With a draft model's KV."""
+        return self.memory.kv_bytes // self.kv_blocks

@@ -17,6 +17,10 @@ def _size(value: object) -> object:
     return nbytes
 
 
+def _size_or_none(value: object) -> object:
+    return 0 if value in (0, "0", "off") else _size(value)
+
+
 def _device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
         raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N")
@@ -34,6 +38,8 @@ class EngineSettings(Settings):
     vram: Annotated[int | None, BeforeValidator(_size)] = None
     max_model_len: int | None = Field(default=None, ge=2)
     kv_tokens: int | None = Field(default=None, ge=2)
+    kv_dtype: Literal["auto", "fp8"] = "auto"
+    host_kv: Annotated[int | None, BeforeValidator(_size_or_none)] = None
     resident_layers: int | None = Field(default=None, ge=0)
     synthetic: bool = False
     packing: Annotated[Literal["auto", "off"], BeforeValidator(_switch)] = "auto"

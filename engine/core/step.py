@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from engine.core.events import Drafting, PassTimes, Scores, Token
+from engine.core.events import CopyKind, Drafting, PassTimes, Scores, Token
 from engine.core.request import Request
 from engine.guide import Guide
 
@@ -48,12 +49,27 @@ class Chunk:
         return len(self.tokens) == 1 and bool(self.output) and self.samples
 
 
+class Copy(NamedTuple):
+    """Of one block. Its kind says which tier each number belongs to."""
+
+    kind: CopyKind
+    source: int
+    target: int
+    request_id: str | None = None
+
+
+class Resize(NamedTuple):
+    level: int
+
+
 @dataclass(slots=True)
 class Step:
     chunks: list[Chunk]
-    """Chunks of one token come first, since attention treats them apart."""
+    """Chunks of one token come first, since attention treats them apart. With none, there is no pass."""
     most_s: float | None = None
     """The time beyond which drafting must not stretch the step."""
+    moves: list[Copy | Resize] = field(default_factory=list)
+    """Made in order, before the pass. Those that save ahead come last, and may run until the next step."""
     token_count: int = field(init=False)
     decodes: int = field(init=False)
 

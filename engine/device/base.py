@@ -2,7 +2,7 @@
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Protocol
 
@@ -60,6 +60,13 @@ class Device(ABC):
     def copy(self, source: Tensor, target: Tensor, after: Mark) -> tuple[Mark, Mark]:
         """Queue a copy from the host that starts once `after` is reached. Returns its start and end."""
 
+    @abstractmethod
+    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Mark:
+        """Queue copies from source to target, either way over the link, on a queue of their own.
+
+        They run in order, and wait for no compute. Returns their end.
+        """
+
     def beside(self) -> "Device":
         """The same device with another compute queue, which runs beside this one and gives way to it."""
         return self
@@ -91,6 +98,10 @@ class Device(ABC):
     def capture(self, work: Work) -> Work:
         """A cheaper way to queue the same work again, on the same addresses. Does not run it."""
         return work
+
+    def forget_captures(self) -> None:
+        """Call when no earlier capture will be used again."""
+        return
 
     def outside_graph(self, work: Work) -> None:
         """Queue work that cannot be captured. Each replay of a capture calls it afresh."""

@@ -1,5 +1,6 @@
 """The CPU as a device: ordinary RAM stands in for VRAM, and queued work runs at once."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -41,3 +42,8 @@ class CpuDevice(Device):
         began = _Instant()
         target.copy_(source)
         return began, _Instant()
+
+    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Mark:
+        for source, target in pairs:
+            target.copy_(source)
+        return _Instant()

@@ -1,6 +1,7 @@
-"""An NVIDIA GPU: one stream computes, another copies, and events order them."""
+"""An NVIDIA GPU: one stream computes, others copy, and events order them."""
 
 import warnings
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, cast
 
@@ -27,6 +28,7 @@ class CudaDevice(Device):
             self.ops = FusedOps(torch.cuda.get_device_properties(where).multi_processor_count)
         self._compute = torch.cuda.Stream(where, priority=-1 if urgent else 0)
         self._copies = torch.cuda.Stream(where)
+        self._blocks = torch.cuda.Stream(where)
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._recording: _Recording | None = None
         self._uploads: list[Tensor] = []  # kept alive until the GPU has read them
@@ -57,8 +59,8 @@ class CudaDevice(Device):
         return False
 
     def unpin(self, memory: Tensor) -> None:
-        self._copies.synchronize()
-        self._compute.synchronize()
+        for stream in (self._copies, self._blocks, self._compute):
+            stream.synchronize()
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
     def mark(self) -> Mark:
@@ -73,6 +75,12 @@ class CudaDevice(Device):
         with torch.cuda.stream(self._copies):
             target.copy_(source, non_blocking=True)
         return began, _record(self._copies)
+
+    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Mark:
+        with torch.cuda.stream(self._blocks):
+            for source, target in pairs:
+                target.copy_(source, non_blocking=True)
+        return _record(self._blocks)
 
     def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
         staged = torch.from_numpy(values).pin_memory()
@@ -98,6 +106,9 @@ class CudaDevice(Device):
             self._recording = None
             recording.end_graph()
         return recording.replay
+
+    def forget_captures(self) -> None:
+        self._graph_pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
 
     def outside_graph(self, work: Work) -> None:
         if self._recording is None:

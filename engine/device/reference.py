@@ -13,6 +13,7 @@ from engine.device.batch import Batch, Draws
 from engine.device.packed import Packed
 
 _LOW_32 = 0xFFFFFFFF
+_LARGEST_FP8 = 448
 
 
 class Ops:
@@ -89,6 +90,7 @@ class Ops:
         """Apply head norms and RoPE to queries, in place, and to keys. Write keys and values to their slots.
 
         `norms` is the queries' scale followed by the keys'. `kv` is [block, 2, KV head, token, head size].
+        If it is of bytes, they are float8 e4m3.
         """
         _, _, kv_heads, _, size = kv.shape
         heads = qkv.view(len(qkv), -1, size)
@@ -98,10 +100,10 @@ class Ops:
         query.copy_(
             _rotate(query if norms is None else _norm(query.float(), norms[:size], epsilon), rotations)
         )
-        key = _rotate(key, rotations).to(kv.dtype)
         real = slots >= 0
-        slots = slots[real]
-        kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = torch.stack([key, value], dim=1)[real]
+        slots, pairs = slots[real], torch.stack([_rotate(key, rotations), value], dim=1)[real]
+        stored = _to_fp8(pairs) if kv.dtype == torch.uint8 else pairs.to(kv.dtype)
+        kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = stored
 
     def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, out: Tensor) -> None:
         """Causal attention of each chunk's queries over its sequence's blocks."""
@@ -116,6 +118,8 @@ class Ops:
             # The query heads that share a KV head form one batch entry: [KV head, group, token, size].
             query = qkv[rows, : out.shape[1]].view(count, kv_heads, -1, size).permute(1, 2, 0, 3)
             cached = kv.index_select(0, blocks).permute(1, 2, 0, 3, 4).reshape(2, kv_heads, 1, -1, size)
+            if kv.dtype == torch.uint8:
+                cached = cached.view(torch.float8_e4m3fn).to(qkv.dtype)
             key, value = cached[:, :, :, :length].expand(-1, -1, query.shape[1], -1, -1)
             visible = torch.ones(count, length, dtype=torch.bool, device=kv.device).tril_(length - count)
             if window is not None:
@@ -174,6 +178,12 @@ def _cutoff(row: Tensor, temperature: float, top_k: float, top_p: float, log_min
         mass = torch.softmax((ranked - ranked[0]) / temperature, dim=0).cumsum(0)
         last = last.minimum((mass < top_p).sum())
     return cutoff.maximum(ranked.take(last))
+
+
+def _to_fp8(values: Tensor) -> Tensor:
+    """Through float16, as the kernel rounds. What is too large saturates."""
+    halves = (values.clamp(-_LARGEST_FP8, _LARGEST_FP8) / 256).half()
+    return (halves * 256).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def _norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:

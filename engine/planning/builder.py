@@ -1,12 +1,12 @@
 """Everything that follows from a placement, a KV size and a source of drafts, whether it fits or not."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from engine.core.hardware import Hardware
 from engine.core.plan import (
     BLOCK_TOKENS,
-    Buffer,
     DraftSource,
+    KvDType,
     Manifest,
     MemoryMap,
     Plan,
@@ -27,8 +27,8 @@ MAX_SEQUENCES = 128
 # A link this slow hides the launch of a layer's kernels, so graphs would only take VRAM.
 _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
 _STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-# A prefill chunk may stretch a pass to this even when it does not ride free.
-_TOLERABLE_PASS_S = 0.1
+# A prefill chunk may stretch a pass to this even when it does not ride free, and further if it is alone.
+_TOLERABLE_PASS_S, _TOLERABLE_PREFILL_PASS_S = 0.1, 0.5
 _EFFICIENT_STEP_TOKENS = 256
 _UNPACKING_SHARE = 0.1
 # Each verified token takes a row of logits. Where launches show, a pass must also fit a graph.
@@ -46,10 +46,26 @@ class Builder:
     ring_slots: int
     source: DraftSource | None
     draft_spec: ModelSpec | None
+    prefill_only: bool = False
+    """For a replica that hands every reply over after its first token."""
+    reach_tokens: int | None = None
+    """For the foot of a ladder: the KV of its top."""
+    shared: MemoryMap = field(default_factory=MemoryMap)
+    """For a ladder: the most that any level needs of the memory that never moves."""
+
+    @property
+    def kv_dtype(self) -> KvDType:
+        return "fp8" if self.settings.kv_dtype == "fp8" else self.dtype
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.spec.kv_values_per_token * ITEM_BYTES[self.dtype]
+        """With a draft model's."""
+        specs = [self.spec, self.draft_spec] if self.draft_spec else [self.spec]
+        return sum(spec.kv_values_per_token for spec in specs) * ITEM_BYTES[self.kv_dtype]
+
+    @property
+    def block_bytes(self) -> int:
+        return round_up(BLOCK_TOKENS * self.kv_bytes_per_token, DEVICE_ALIGNMENT_BYTES)
 
     @property
     def context(self) -> int:
@@ -57,36 +73,56 @@ class Builder:
 
     def kv_blocks(self, default_tokens: int) -> int:
         useful_tokens = min(default_tokens, MAX_SEQUENCES * self.context)
-        return blocks_for(self.settings.kv_tokens or max(useful_tokens, self.settings.max_model_len or 2))
+        least_tokens = 2 if self.reach_tokens else self.settings.max_model_len or 2
+        return blocks_for(self.settings.kv_tokens or max(useful_tokens, least_tokens))
 
     def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
         """The plan does not speculate if its source is planes and too few of them are resident."""
-        kv_tokens = kv_blocks * BLOCK_TOKENS
-        link_s = sum(tile.streamed_bytes for tile in tiles) / self.hardware.link_bytes_per_s
-        hidden = link_s >= len(self.spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
-        step_tokens = self._step_tokens(tiles, link_s, kv_tokens)
+        kv_tokens, hidden = kv_blocks * BLOCK_TOKENS, self._hides_launches(tiles)
+        step_tokens = self._step_tokens(tiles, kv_tokens)
         sequences = self._logit_rows(min(MAX_SEQUENCES, kv_blocks, step_tokens))
         verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
-        if self.source == "ngram":  # which gains too rarely to be worth more logits
+        if self.source == "ngram" or self.prefill_only:  # which gain too rarely to be worth more logits
             verified = min(verified, sequences)
         verified = self._logit_rows(verified) if self.source else 0
-        sizes = _Sizes(
-            kv_blocks, min(self.context, kv_tokens), step_tokens, sequences, verified, graphs=not hidden
-        )
-        plan = self._one_model(self.spec, tiles, sizes)
+        context = min(self.context, max(kv_tokens, self.reach_tokens or 0))
+        return self._whole(tiles, _Sizes(kv_blocks, context, step_tokens, sequences, verified, not hidden))
 
+    def build_above(self, foot: Plan, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
+        """A level that works in the buffers of `foot`."""
+        verified, graphs = foot.pass_tokens - foot.step_tokens, not self._hides_launches(tiles)
+        sizes = _Sizes(kv_blocks, foot.max_model_len, foot.step_tokens, foot.max_sequences, verified, graphs)
+        return self._whole(tiles, sizes)
+
+    def _whole(self, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Plan:
+        plan = self._speculating(self._one_model(self.spec, tiles, sizes), sizes)
+        memory = replace(
+            plan.memory,
+            kv_bytes=sizes.kv_blocks * self.block_bytes,
+            draft_bytes=max(plan.memory.draft_bytes, self.shared.draft_bytes),
+            runtime_bytes=max(plan.memory.runtime_bytes, self.shared.runtime_bytes),
+        )
+        return replace(plan, memory=memory, budget_bytes=self.budget_bytes or memory.total_bytes)
+
+    def _speculating(self, plan: Plan, sizes: "_Sizes") -> Plan:
         if self.source is None:
             return plan
-        speculation = Speculation(self.source, self.settings.draft_tokens, verified)
+        speculation = Speculation(self.source, self.settings.draft_tokens, sizes.verified)
         if self.source == "ngram":
             return replace(plan, speculation=speculation)
         if self.draft_spec is not None:
             tiles = cut_tiles(self.draft_spec, ITEM_BYTES[self.dtype], self.tile_bytes)
             draft = self._one_model(self.draft_spec, tiles, replace(sizes, verified=0, graphs=True))
-            return self._with_draft(plan, speculation, draft, link_s)
-        if tops := top_planes(tiles):
-            return self._with_draft(plan, speculation, self._planes_draft(plan, tops, verified), link_s)
+            return self._with_draft(plan, speculation, draft)
+        if tops := top_planes(plan.tiles):
+            return self._with_draft(plan, speculation, self._planes_draft(plan, tops, sizes.verified))
         return plan
+
+    def _link_s(self, tiles: tuple[Tile, ...]) -> float:
+        return sum(tile.streamed_bytes for tile in tiles) / self.hardware.link_bytes_per_s
+
+    def _hides_launches(self, tiles: tuple[Tile, ...]) -> bool:
+        return self._link_s(tiles) >= len(self.spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
 
     def _one_model(self, spec: ModelSpec, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Plan:
         hardware, dtype = self.hardware, self.dtype
@@ -97,12 +133,10 @@ class Builder:
         shapes = padded_shapes(spec, hardware, dtype, tiles, sizes.step_tokens, rows)
         graphs = hardware.fused and sizes.graphs
         slot_bytes = round_up(max(tile.streamed_bytes for tile in tiles), DEVICE_ALIGNMENT_BYTES)
-        kv_values = sizes.kv_blocks * BLOCK_TOKENS * spec.kv_values_per_token
         memory = MemoryMap(
             activation_bytes=footprint.activation_bytes(buffers),
             resident_bytes=footprint.resident_bytes(spec, dtype, tiles),
             ring_bytes=self.ring_slots * slot_bytes,
-            kv_bytes=Buffer((kv_values,), dtype).nbytes,
             scratch_bytes=footprint.scratch_bytes(spec, hardware, dtype, tiles, tokens, sizes.context),
             runtime_bytes=footprint.runtime_bytes(hardware, tiles, graphs * len(shapes)),
         )
@@ -110,6 +144,7 @@ class Builder:
             spec=spec,
             hardware=hardware,
             dtype=dtype,
+            kv_dtype=self.kv_dtype,
             budget_bytes=self.budget_bytes or memory.total_bytes,
             memory=memory,
             tiles=tiles,
@@ -144,20 +179,15 @@ class Builder:
             graphs=hardware.fused,
         )
 
-    def _with_draft(self, plan: Plan, speculation: Speculation, draft: Plan, link_s: float) -> Plan:
+    def _with_draft(self, plan: Plan, speculation: Speculation, draft: Plan) -> Plan:
         memory = replace(
             plan.memory,
             draft_bytes=draft.memory.arena_bytes,
             runtime_bytes=plan.memory.runtime_bytes + footprint.draft_runtime_bytes(draft),
         )
         # The link must leave the device idle for long enough to be worth the extra step that this takes.
-        overlaps = self.hardware.overlap and link_s > 4 * pass_time_s(draft)
-        return replace(
-            plan,
-            memory=memory,
-            budget_bytes=self.budget_bytes or memory.total_bytes,
-            speculation=replace(speculation, draft=draft, overlaps=overlaps),
-        )
+        overlaps = self.hardware.overlap and self._link_s(plan.tiles) > 4 * pass_time_s(draft)
+        return replace(plan, memory=memory, speculation=replace(speculation, draft=draft, overlaps=overlaps))
 
     def _logit_rows(self, wanted: int) -> int:
         """Within a 32nd of the budget, and a power of two so that any batch has room for its padding."""
@@ -165,12 +195,13 @@ class Builder:
             wanted = min(wanted, max(self.budget_bytes // 32 // (4 * self.spec.vocabulary), 1))
         return 1 << (wanted.bit_length() - 1)
 
-    def _step_tokens(self, tiles: tuple[Tile, ...], link_s: float, kv_tokens: int) -> int:
+    def _step_tokens(self, tiles: tuple[Tile, ...], kv_tokens: int) -> int:
         """As many tokens as compute while the link is busy anyway, within a 32nd of the budget."""
         hardware, dtype = self.hardware, self.dtype
         token_s = matrix_time_s(hardware, dtype, sum(t.weights for t in tiles if t.layer is not None), 1)
         unpack_s = sum(unpack_time_s(hardware, dtype, tile) for tile in tiles)
-        pass_s = max(link_s, _TOLERABLE_PASS_S, unpack_s / _UNPACKING_SHARE)
+        tolerable_s = _TOLERABLE_PREFILL_PASS_S if self.prefill_only else _TOLERABLE_PASS_S
+        pass_s = max(self._link_s(tiles), tolerable_s, unpack_s / _UNPACKING_SHARE)
         # Rounding down to a power of two would waste up to half of each pass, so round to the nearest.
         most = max(1.4 * pass_s / token_s, _EFFICIENT_STEP_TOKENS)
         if self.budget_bytes is not None:

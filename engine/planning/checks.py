@@ -55,6 +55,8 @@ def notes_on(plan: Plan) -> tuple[str, ...]:
         notes.append(f"config.json names no dtype; running in {plan.dtype}, which --dtype changes.")
     elif plan.dtype not in (spec.dtype, "float32"):
         notes.append(f"Lossy: the checkpoint's {spec.dtype} weights are rounded to {plan.dtype}.")
+    if plan.kv_dtype == "fp8":
+        notes.append("Lossy: KV is rounded to 8 bits, so replies differ from the model's own.")
     if plan.max_model_len > spec.exact_context:
         notes.append(
             f"LongRoPE's long factors apply to every request; transformers uses the short ones up to "

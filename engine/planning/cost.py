@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from engine.core.capacity import PassCosts
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan, Tile
 from engine.core.planes import fuses
@@ -99,3 +100,8 @@ def pass_time_s(
             else:
                 now_s += work_s
     return now_s - start_s
+
+
+def predicted_costs(plan: Plan) -> PassCosts:
+    sizes = (*(2**n for n in range((plan.pass_tokens - 1).bit_length())), plan.pass_tokens)
+    return PassCosts(sizes, tuple(pass_time_s(plan, 0, 0, size) for size in sizes))

@@ -74,11 +74,15 @@ def scratch_bytes(
     nbytes += 2 * cut_weights * ITEM_BYTES[dtype] if hardware.is_cpu else _CUDA_SCRATCH_BYTES
     if hardware.is_cpu and any(tile.packed for tile in tiles):
         nbytes += _PACKING_BYTES * min(slice_weights(on_cpu=True), cut_weights)
-    if not hardware.fused:
-        # The reference ops make an attention mask, one layer's gathered KV and float32 copies of activations.
-        gathered_bytes = 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]
-        nbytes += context * (6 * tokens + gathered_bytes) + 16 * tokens * spec.heads * spec.head_size
+    if not hardware.fused:  # the reference ops also make float32 copies of activations
+        nbytes += context * attention_scratch_bytes(spec, dtype, tokens)
+        nbytes += 16 * tokens * spec.heads * spec.head_size
     return nbytes
+
+
+def attention_scratch_bytes(spec: ModelSpec, dtype: DType, tokens: int) -> int:
+    """For each token of context, the reference ops make a mask and gather one layer's KV."""
+    return 6 * tokens + 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]
 
 
 def runtime_bytes(hardware: Hardware, tiles: tuple[Tile, ...], captures: int) -> int:

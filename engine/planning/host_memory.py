@@ -1,19 +1,23 @@
 """Whether this machine, and the container that we run in, can hold a plan."""
 
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 
 import psutil
 
 from engine.core.errors import PlanError
 from engine.core.plan import Plan
-from engine.core.sizes import MiB, format_size
+from engine.core.sizes import GiB, MiB, format_size
 
 # Beyond what is already in use: library pages, tokenizers and the loader's passing copies.
 _PROCESS_BYTES = 512 * MiB
 # A server's Ray processes and ingress, and each replica's Python before that loads a weight.
 _SERVER_BYTES = 512 * MiB
 _CPU_REPLICA_BYTES, _GPU_REPLICA_BYTES = 256 * MiB, 1024 * MiB
+# Pinned memory cannot be paged out, so what a plan could do without stays within this share of the free RAM.
+_PINNABLE_SHARE = 0.7
+_MOST_HOST_KV_BYTES, _MOST_HOST_KV_POOLS = 16 * GiB, 4
 
 # Mount point, limit file, usage file and the prefix of memory.stat's keys.
 _CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -48,13 +52,47 @@ def usable_host_memory(root: Path = Path("/")) -> tuple[int, str]:
     return min(bounds)
 
 
+def host_share_bytes(usable_bytes: int, on_cpu: bool, replicas: int = 0) -> int:
+    """What each of a server's replicas may plan with or, with none, an engine in this process."""
+    return (usable_bytes - _process_bytes(on_cpu, replicas)) // max(replicas, 1)
+
+
 def host_need_bytes(plan: Plan, replicas: int = 0) -> int:
     """The RAM for a server with so many replicas or, with none, for an engine in this process."""
     on_cpu = plan.hardware.is_cpu
-    engine_bytes = plan.host_bytes + _PROCESS_BYTES + on_cpu * plan.memory.total_bytes
+    engine_bytes = plan.host_bytes + on_cpu * plan.memory.total_bytes
+    return max(replicas, 1) * engine_bytes + _process_bytes(on_cpu, replicas)
+
+
+def _process_bytes(on_cpu: bool, replicas: int) -> int:
     if not replicas:
-        return engine_bytes
-    return _SERVER_BYTES + replicas * (engine_bytes + (_CPU_REPLICA_BYTES if on_cpu else _GPU_REPLICA_BYTES))
+        return _PROCESS_BYTES
+    return _SERVER_BYTES + replicas * (
+        _PROCESS_BYTES + (_CPU_REPLICA_BYTES if on_cpu else _GPU_REPLICA_BYTES)
+    )
+
+
+def pinnable_bytes(plan: Plan) -> float:
+    """As far as a plan's levels and its default KV tier may take its pinned memory."""
+    hardware = plan.hardware
+    if hardware.host_bytes is None:
+        return inf
+    return _PINNABLE_SHARE * (hardware.host_bytes - hardware.is_cpu * plan.memory.total_bytes)
+
+
+def host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
+    """By default the KV tier takes what the weights leave. For a card that is not here, that is unknown."""
+    if wanted_bytes is not None:
+        if 0 < wanted_bytes < plan.block_bytes:
+            raise PlanError(
+                f"--host-kv is {format_size(wanted_bytes)}, but one block takes "
+                f"{format_size(plan.block_bytes)}. Raise it, or turn it off with 0."
+            )
+        return wanted_bytes // plan.block_bytes
+    if plan.hardware.host_bytes is None:
+        return 0
+    most_bytes = min(_MOST_HOST_KV_BYTES, _MOST_HOST_KV_POOLS * plan.levels[-1].memory.kv_bytes)
+    return int(max(min(pinnable_bytes(plan) - plan.host_bytes, most_bytes), 0) // plan.block_bytes)
 
 
 def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, replicas: int = 0) -> None:
@@ -62,6 +100,8 @@ def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, replicas: in
     advice = "Keep more weights on the GPU (raise --vram or any --resident-layers, or lower --kv-tokens)"
     if plan.hardware.is_cpu:
         advice = "On the CPU the device pool is RAM too: lower --kv-tokens or use a 16-bit --dtype"
+    if needed_bytes - max(replicas, 1) * plan.host_blocks * plan.block_bytes <= usable_bytes:
+        advice = "Lower --host-kv"
     each = f" for --replicas {replicas}" if replicas > 1 else ""
     if needed_bytes > usable_bytes:
         raise PlanError(

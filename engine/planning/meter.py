@@ -2,40 +2,17 @@
 
 from bisect import bisect_left
 from collections import deque
-from dataclasses import dataclass
 from math import log
 from typing import NamedTuple
 
+from engine.core.capacity import PassCosts
 from engine.core.plan import Plan
-from engine.planning.cost import pass_time_s
+from engine.planning.cost import predicted_costs
 
 _SAMPLES, _LEAST_SAMPLES = 7, 3
 # A size that has not run for this many passes borrows a neighbour's correction, so one bad spell ends.
 _STALE_PASSES = 2000
 _NOISE = 0.05
-FREE_STRETCH = 1.1
-"""Tokens that make a pass no more than this much longer ride free, whatever the target."""
-
-
-@dataclass(frozen=True, slots=True)
-class PassCosts:
-    """A pass's time by its tokens, in straight lines between the sizes. It never falls."""
-
-    sizes: tuple[int, ...]
-    times_s: tuple[float, ...]
-
-    def time_s(self, tokens: int) -> float:
-        sizes, times_s = self.sizes, self.times_s
-        index = min(bisect_left(sizes, tokens), len(sizes) - 1)
-        if index == 0:
-            return times_s[0]
-        slope = (times_s[index] - times_s[index - 1]) / (sizes[index] - sizes[index - 1])
-        return times_s[index] - slope * (sizes[index] - tokens)
-
-    def tokens_within(self, target_s: float, decodes: int) -> int:
-        """The largest pass that meets the target, or else the largest that is no slower than its decodes."""
-        allowed_s = max(target_s, FREE_STRETCH * self.time_s(decodes))
-        return bisect_left(range(1, self.sizes[-1] + 1), True, key=lambda n: self.time_s(n) > allowed_s)
 
 
 class _Sample(NamedTuple):
@@ -48,9 +25,7 @@ class CostMeter:
     """Passes fall into bands of size, each twice the last. A band's median pass pins the curve."""
 
     def __init__(self, plan: Plan) -> None:
-        sizes = (*(2**n for n in range((plan.pass_tokens - 1).bit_length())), plan.pass_tokens)
-        self._predicted = PassCosts(sizes, tuple(pass_time_s(plan, 0, 0, size) for size in sizes))
-        self.costs = self._predicted
+        self.costs = self._predicted = predicted_costs(plan)
         self._passes = 0
         self._samples: dict[int, deque[_Sample]] = {}
         self._medians: dict[int, _Sample] = {}

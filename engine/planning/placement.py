@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
+from math import lcm
 
 from engine.core.plan import Manifest, Tile
 from engine.core.planes import LEAST_DRAFT_BITS, MOST_DRAFT_BITS, NARROW_BITS, widths_of
@@ -56,22 +57,32 @@ def stream_layers(tiles: tuple[Tile, ...], layers: int, streamed: int) -> tuple[
 
 
 def stream_planes(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int) -> tuple[Tile, ...]:
-    """Stream at least `nbytes` of the named matrices, or all of them. The lowest planes go first.
+    """Stream at least `nbytes` of the named matrices, or all of them."""
+    return _join(_lower(tiles, among, nbytes, by_matrix=False))
 
-    A raw tile is one plane, so it goes last. Until then it serves a draft as well as any.
+
+def evict_planes(tiles: tuple[Tile, ...], nbytes: int) -> tuple[Tile, ...]:
+    """Stream at least `nbytes` more of the same tiles, or all.
+
+    What is resident of a matrix's plane is one byte range, so it goes as a whole.
     """
+    return tuple(_lower(tiles, {tile.matrix for tile in tiles}, nbytes, by_matrix=True))
+
+
+def _lower(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int, by_matrix: bool) -> list[Tile]:
+    """The lowest planes go first. A raw tile is one plane, so it goes last, and until then serves a draft."""
     placed = list(tiles)
     while nbytes > 0:
         left = {i: t for i, t in enumerate(placed) if t.matrix in among and t.resident_planes}
         if not left:
             break
-        level = max(map(_bits_without_lowest, left.values()))
-        due = {index: tile for index, tile in left.items() if _bits_without_lowest(tile) == level}
-        narrows_draft = LEAST_DRAFT_BITS <= level < MOST_DRAFT_BITS
-        for index in _fewest_matrices(due, nbytes) if narrows_draft else _evenly(due, nbytes):
+        bits = max(map(_bits_without_lowest, left.values()))
+        due = {index: tile for index, tile in left.items() if _bits_without_lowest(tile) == bits}
+        narrows_draft = LEAST_DRAFT_BITS <= bits < MOST_DRAFT_BITS
+        for index in _fewest_matrices(due, nbytes) if narrows_draft else _evenly(due, nbytes, by_matrix):
             nbytes -= _lowest_bytes(placed[index])
             placed[index] = replace(placed[index], resident_planes=placed[index].resident_planes - 1)
-    return _join(placed)
+    return placed
 
 
 def _bits_without_lowest(tile: Tile) -> int:
@@ -82,15 +93,17 @@ def _lowest_bytes(tile: Tile) -> int:
     return tile.plane_bytes[tile.resident_planes - 1]
 
 
-def _evenly(tiles: Mapping[int, Tile], nbytes: int) -> Iterator[int]:
+def _evenly(tiles: Mapping[int, Tile], nbytes: int, by_matrix: bool) -> Iterator[int]:
     """A steady share of the bytes passed so far, so that the link never runs dry."""
     total_bytes = sum(map(_lowest_bytes, tiles.values()))
     passed_bytes = chosen_bytes = 0
-    for index, tile in tiles.items():
-        passed_bytes += _lowest_bytes(tile)
+    for _, group in groupby(tiles, key=lambda index: tiles[index].matrix if by_matrix else index):
+        indices = list(group)
+        own_bytes = sum(_lowest_bytes(tiles[index]) for index in indices)
+        passed_bytes += own_bytes
         if chosen_bytes * total_bytes < nbytes * passed_bytes:
-            chosen_bytes += _lowest_bytes(tile)
-            yield index
+            chosen_bytes += own_bytes
+            yield from indices
 
 
 def _fewest_matrices(tiles: Mapping[int, Tile], nbytes: int) -> Iterator[int]:
@@ -136,17 +149,24 @@ def top_planes(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
 
 def lay_out_host(spec: ModelSpec, item_bytes: int, tiles: tuple[Tile, ...]) -> Manifest:
     row_bytes = spec.hidden * item_bytes
-    offsets = {EMBEDDING: 0}
+    entries = {EMBEDDING: range(spec.vocabulary * row_bytes)}
     end = round_up(spec.vocabulary * row_bytes, PAGE_BYTES)
     starts = [0]
     for tile in tiles:
         if not tile.streamed:
             continue
-        if tile.matrix == HEAD and spec.tied and not tile.packed:
-            offsets[tile.name] = tile.first_row * row_bytes  # a tied head streams out of the embedding
+        if tile.matrix == HEAD and spec.tied and not tile.packed:  # a tied head streams out of the embedding
+            entries[tile.name] = entries[EMBEDDING][tile.first_row * row_bytes :][: tile.nbytes]
             continue
         if len(starts) == 1 or end - starts[-1] >= _REGION_BYTES:
             starts.append(end)
-        offsets[tile.name] = end
+        entries[tile.name] = range(end, end + tile.streamed_bytes)
         end += round_up(tile.streamed_bytes, PAGE_BYTES)
-    return Manifest(offsets, tuple(map(range, starts, [*starts[1:], end])))
+    return Manifest(entries, tuple(map(range, starts, [*starts[1:], end])))
+
+
+def lay_out_blocks(count: int, block_bytes: int) -> Manifest:
+    """The KV tier in host RAM. Its blocks lie end to end, and need no names."""
+    unit_bytes, end = lcm(block_bytes, PAGE_BYTES), count * block_bytes
+    starts = range(0, end, max(_REGION_BYTES // unit_bytes, 1) * unit_bytes)
+    return Manifest({}, tuple(map(range, starts, [*starts[1:], end])))

@@ -12,6 +12,9 @@ from engine.core.sizes import ITEM_BYTES, DType, GiB, MiB, format_size, round_up
 from engine.core.spec import HEAD, ModelSpec
 from engine.planning.builder import MAX_SEQUENCES, Builder
 from engine.planning.checks import check_settings, notes_on
+from engine.planning.cost import pass_time_s
+from engine.planning.host_memory import host_kv_blocks
+from engine.planning.ladder import climb, join_levels, shared_memory, wanted_reach
 from engine.planning.outlook import decode_outlook
 from engine.planning.placement import TILE_BYTES, cut_tiles, pack_tiles, stream_layers, stream_planes
 
@@ -30,6 +33,7 @@ def make_plan(
     settings: EngineSettings,
     draft: ModelSpec | None = None,
     *,
+    prefill_only: bool = False,
     tile_bytes: int = TILE_BYTES,
     ring_slots: int = RING_SLOTS,
 ) -> Plan:
@@ -37,13 +41,36 @@ def make_plan(
     dtype = _choose_dtype(spec, hardware, settings)
     check_settings(spec, hardware, settings, dtype, draft)
     budget_bytes = settings.vram or hardware.vram_bytes
+    # A draft model's KV is part of every block, so it runs even where nothing is drafted.
+    source = None if prefill_only and draft is None else settings.source
     builder = Builder(
-        spec, hardware, settings, dtype, budget_bytes, tile_bytes, ring_slots, settings.source, draft
+        spec, hardware, settings, dtype, budget_bytes, tile_bytes, ring_slots, source, draft, prefill_only
     )
-    plan = _best(builder)
+    fixed = _best(builder)
+    pinned = settings.kv_tokens or settings.resident_layers is not None or budget_bytes is None
+    plan = fixed if pinned else _adaptive(builder, fixed) or fixed
     if not _serves(builder, plan):
         raise _refusal(builder, plan)
+    plan = replace(plan, host_blocks=host_kv_blocks(plan, settings.host_kv), prefill_only=prefill_only)
     return replace(plan, notes=notes_on(plan))
+
+
+def _adaptive(builder: Builder, fixed: Plan) -> Plan | None:
+    """The fastest plan for little KV, with levels above it. None if that adds nothing to the fixed plan."""
+    wanted_tokens = wanted_reach(builder, fixed, _LEAST_KV_TOKENS)
+    if _fits(fixed) and fixed.kv_tokens >= wanted_tokens and not fixed.streamed_bytes:
+        return None
+    builder = replace(builder, reach_tokens=wanted_tokens)
+    # The first ladder shows what the levels need of the memory that they share. The second leaves them that.
+    for final in (False, True):
+        foot = _best(builder)
+        if not _serves(builder, foot):
+            return None
+        levels = climb(builder, foot, wanted_tokens, strict=final)
+        if not final:
+            builder = replace(builder, reach_tokens=levels[-1].kv_tokens, shared=shared_memory(levels))
+    least_tokens = builder.settings.max_model_len or (fixed.max_model_len if _fits(fixed) else 0)
+    return join_levels(levels) if len(levels) > 1 and levels[-1].kv_tokens >= least_tokens else None
 
 
 def _best(builder: Builder) -> Plan:
@@ -68,7 +95,7 @@ def _best(builder: Builder) -> Plan:
         rivals.append(plan := _place(builder, packed))
         if not plan.streamed_bytes and _fits(plan):
             plan = _pack_fewest(builder, tiles, bits, plan.kv_blocks)
-            if _LEAST_GAIN * _speed(plan) >= _speed(best):
+            if _LEAST_GAIN * _speed(builder, plan) >= _speed(builder, best):
                 return plan
         if settings.speculation == "auto" and builder.source == "ngram":
             plan = _place(replace(builder, source="planes"), packed)
@@ -76,13 +103,17 @@ def _best(builder: Builder) -> Plan:
             if plan.speculation and plan.kv_tokens >= min(best.kv_tokens, _LEAST_KV_TOKENS):
                 rivals.append(plan)
     for rival in rivals:
-        if _speed(rival) > _LEAST_GAIN * _speed(best):
+        if _speed(builder, rival) > _LEAST_GAIN * _speed(builder, best):
             best = rival
     return best
 
 
-def _speed(plan: Plan) -> float:
-    return decode_outlook(plan, 1, 0).tokens_per_s if _fits(plan) else 0
+def _speed(builder: Builder, plan: Plan) -> float:
+    if not _fits(plan):
+        return 0
+    if builder.prefill_only:
+        return plan.step_tokens / pass_time_s(plan, 0, 0, plan.step_tokens)
+    return decode_outlook(plan, 1, 0).tokens_per_s
 
 
 def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
@@ -95,10 +126,11 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
     if _fits(plan):
         return _fill_with_kv(builder, plan)
 
-    # Each byte of KV now sends a byte of weights over the link, so KV may slow a raw pass by an eighth.
+    # Each byte of KV now sends a byte of weights over the link. A pool that cannot grow later may slow a
+    # raw pass by an eighth.
     saved_bytes = sum(tile.weights * ITEM_BYTES[builder.dtype] - tile.nbytes for tile in tiles)
     over_bytes = plan.memory.total_bytes + saved_bytes - budget_bytes
-    roomy_tokens = min(over_bytes // 8 // token_bytes, _AMPLE_KV_TOKENS)
+    roomy_tokens = 0 if builder.reach_tokens else min(over_bytes // 8 // token_bytes, _AMPLE_KV_TOKENS)
     for blocks in dict.fromkeys(
         map(builder.kv_blocks, (max(least_tokens, roomy_tokens), least_tokens, least_tokens // 4))
     ):

@@ -34,9 +34,14 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "packed_bits": _mean_bits(packed),
         "speculation": _speculation(plan),
         "kv_tokens": plan.kv_tokens,
+        "kv_dtype": plan.kv_dtype,
+        "host_kv_bytes": plan.host_blocks * plan.block_bytes,
+        "host_kv_tokens": plan.host_blocks * BLOCK_TOKENS,
+        "levels": [_level(level, context) for level in plan.levels],
+        "burst_kv_tokens": plan.levels[plan.burst_level].kv_tokens,
         "max_model_len": plan.max_model_len,
         "max_sequences": plan.max_sequences,
-        "full_context_sequences": min(plan.kv_tokens // plan.max_model_len, plan.max_sequences),
+        "full_context_sequences": min(plan.levels[-1].kv_tokens // plan.max_model_len, plan.max_sequences),
         "step_tokens": plan.step_tokens,
         "predicted": {
             "context_tokens": context,
@@ -47,6 +52,15 @@ def summarise(plan: Plan) -> dict[str, Any]:
             "prefill_tokens_per_s": chunk_tokens / pass_time_s(plan, 0, 0, chunk_tokens),
         },
         "notes": list(plan.notes),
+    }
+
+
+def _level(level: Plan, context: int) -> dict[str, Any]:
+    return {
+        "kv_tokens": level.kv_tokens,
+        "streamed_bytes": level.streamed_bytes,
+        "speculation": level.speculation.source if level.speculation else None,
+        "predicted_tokens_per_s": decode_outlook(level, 1, context).tokens_per_s,
     }
 
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate, product
 from math import inf, log, prod
 
+from engine.core.capacity import FREE_STRETCH
 from engine.core.plan import MOST_DRAFT_TOKENS, Plan
 from engine.core.step import Step
-from engine.planning.meter import FREE_STRETCH, CostMeter
+from engine.planning.meter import CostMeter
 from engine.planning.outlook import expected_tokens
 from engine.runner.guess import Guess
 

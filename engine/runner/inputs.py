@@ -1,6 +1,7 @@
 """Turns a step's chunks into the integer tensors that the ops read."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
@@ -21,10 +22,11 @@ class StepInputs:
         self._device = device
         self._buffer = buffer
         self._host = np.zeros(len(buffer), np.int32)
-        sizes = input_sizes(plan.pass_tokens, plan.logit_rows, plan.max_model_len)
-        self._fields = buffer.split(sizes)
-        self._host_fields = np.split(self._host, np.cumsum(sizes[:-1]))
-        self._tables_offset = sum(sizes[:-1])
+        sizes = input_sizes(plan.pass_tokens, plan.logit_rows, 0)
+        starts = list(accumulate(sizes[:-1]))
+        self._fields = buffer.tensor_split(starts)
+        self._host_fields = np.split(self._host, starts)
+        self._tables_offset = starts[-1]
 
     def batch(self, shape: PassShape, longest: int) -> Batch:
         """A view of whatever was, or will be, uploaded."""

@@ -1,23 +1,25 @@
-"""Runs one step on the device: drafting if any, an exact pass, then sampling."""
+"""Runs one step on the device: its moves of memory, drafting if any, an exact pass, then sampling."""
 
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby
 from time import perf_counter, time
+from typing import cast
 
 from torch import Tensor
 
-from engine.core.events import PassTimes
-from engine.core.plan import Plan, blocks_for
+from engine.core.events import Move, MoveKind, PassTimes
+from engine.core.hashing import kv_name
+from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
-from engine.core.step import Chunk, Step, StepResult
+from engine.core.step import Chunk, Copy, Resize, Step, StepResult
 from engine.device.base import Device, Work
-from engine.runner.drafter import Drafter
+from engine.runner.copier import Copier
 from engine.runner.forward import Forward
+from engine.runner.levels import load_levels
 from engine.runner.logprobs import PromptScorer
 from engine.runner.masks import run_with_masks
 from engine.runner.sampler import begin_sampling
-from engine.runner.speculator import Speculator
-from engine.weights.arena import DeviceArena
 from engine.weights.source import Progress, WeightSource
 
 
@@ -32,29 +34,38 @@ class Runner:
     ) -> None:
         """`draft_source` has the draft model's weights, if the plan uses one."""
         self._device = device
+        self._block_bytes = plan.block_bytes
         self._last_pass_s = 0.0
-        draft = None
         with device.active():
-            arena = DeviceArena(device.allocate(plan.memory.arena_bytes))
-            draft_arena = DeviceArena(arena.take_bytes(plan.memory.draft_bytes))
-            self._exact = Forward.load(plan, device, arena, source, progress)
-            if plan.draft and draft_source:
-                draft = Forward.load(plan.draft, device.beside(), draft_arena, draft_source, progress)
-            elif plan.draft:
-                draft = self._exact.top_planes(plan.draft, device.beside(), draft_arena)
-            assert arena.free_bytes == draft_arena.free_bytes == 0, "the plan and the runner disagree"
+            loaded = load_levels(plan, device, source, draft_source, progress)
+            self.levels, self._weights = loaded.levels, loaded.weights
+            self.level = self.levels[0]
+            self.level.enter()
             device.download()  # the draft's queue does not wait for this one
+        self._copier = Copier(device, loaded.blocks, plan.host_blocks)
+        self.host_memory = self._copier.host_memory
+        self.kv_name = kv_name(plan, [each.revision for each in (source, draft_source) if each])
         device.release()
-        self._models = [self._exact, draft] if draft else [self._exact]
-        self.drafter = Drafter(draft, own_kv=draft_source is not None) if draft else None
-        self.speculator = Speculator(plan, self.drafter) if plan.speculation else None
         if plan.hardware.fused:
-            for model in self._models:
-                _warm_up(model)
+            self._warm_up()
+
+    def move(self, step: Step) -> list[Move]:
+        """Make the step's moves. Only saves ahead are still under way afterwards."""
+        self._copier.finish()
+        made = []
+        for _, run in groupby(step.moves, lambda m: (m.kind, m.request_id) if isinstance(m, Copy) else None):
+            start_s, began_s, moves = time(), perf_counter(), list(run)
+            if isinstance(last := moves[-1], Resize):
+                kind, nbytes, tokens = self._resize(last.level)
+            else:
+                kind, nbytes, tokens = self._copy(cast(list[Copy], moves))
+            request_id = last.request_id if isinstance(last, Copy) else None
+            made += [Move(kind, nbytes, tokens, start_s, perf_counter() - began_s, request_id)] * bool(nbytes)
+        return made
 
     def run(self, step: Step, meanwhile: Work = lambda: None) -> StepResult:
         """Calls `meanwhile` once: while the device works if launching is quick, and otherwise first."""
-        speculator = self.speculator
+        speculator = self.level.speculator
         try:
             if speculator is None:
                 return self._pass(step.chunks, meanwhile)
@@ -64,29 +75,63 @@ class Runner:
             return replace(speculator.settle(step, result.tokens, result.times), scores=result.scores)
         except KeyboardInterrupt:  # in a notebook, the engine outlives Ctrl-C
             with self._device.active():
-                self._exact.weights.ring.rewind()
+                self.level.enter()
             if speculator is not None:
                 speculator.forget()
             raise
 
     def last_logits(self, rows: int) -> Tensor:
         """A host copy of the model's logits for the latest pass's first chunks."""
-        return self._exact.logits[:rows].to("cpu", copy=True)
+        return self.level.exact.logits[:rows].to("cpu", copy=True)
 
     def close(self) -> None:
         """Free the device's and the host's memory now, whoever still refers to this runner."""
-        while self._models:
-            self._models.pop().weights.host.close()
-        del self._exact, self.drafter, self.speculator
+        for weights in self._weights:
+            weights.host.close()
+        self._copier.close()
+        del self.level, self.levels, self._weights, self._copier, self.host_memory
         self._device.release()
 
+    def _copy(self, copies: list[Copy]) -> tuple[MoveKind, int, int]:
+        self._copier.begin(copies)
+        if (kind := copies[0].kind) != "save_ahead":
+            self._copier.finish()
+        return kind, len(copies) * self._block_bytes, len(copies) * BLOCK_TOKENS
+
+    def _resize(self, level: int) -> tuple[MoveKind, int, int]:
+        old, new = self.level.exact.plan, self.levels[level].exact.plan
+        gained_bytes = new.memory.resident_bytes - old.memory.resident_bytes
+        with self._device.active():
+            self.level.leave()
+            self._device.release()
+            if gained_bytes > 0:
+                self._weights[0].bring_back(old, new)
+            self.level = self.levels[level]
+            self.level.enter()
+        return "shrink" if gained_bytes > 0 else "grow", abs(gained_bytes), new.kv_tokens
+
+    def _warm_up(self) -> None:
+        """Compile every level's kernels and capture this one's graphs, so that no request waits for that.
+
+        Only drafts have kernels that differ by level. They read planes that are resident here too.
+        """
+        _warm_up(self.level.exact, capture=True)
+        compiled: set[object] = set()
+        for level in self.levels:
+            draft = level.drafter.model if level.drafter else None
+            kinds = {(t.columns, t.rows, t.widths) for t in draft.plan.tiles} if draft else compiled
+            if draft and not kinds <= compiled:
+                _warm_up(draft, capture=level is self.level)
+                compiled |= kinds
+
     def _pass(self, chunks: list[Chunk], meanwhile: Work) -> StepResult:
-        device, ring = self._device, self._exact.weights.ring
+        device, exact, speculator = self._device, self.level.exact, self.level.speculator
+        ring = exact.weights.ring
         with device.active():
             start_s, began_s = time(), perf_counter()
-            ring.begin_pass(self.speculator.draft_ahead if self.speculator else None)
+            ring.begin_pass(speculator.draft_ahead if speculator else None)
             scorer = PromptScorer(device, chunks) if any(chunk.scores for chunk in chunks) else None
-            forward = partial(self._exact.run, scorer=scorer.take if scorer else None)
+            forward = partial(exact.run, scorer=scorer.take if scorer else None)
             logits, masks = run_with_masks(device, forward, chunks, meanwhile, self._last_pass_s)
             tokens = begin_sampling(device, logits, chunks, masks)
             transfers = ring.end_pass()
@@ -95,12 +140,12 @@ class Runner:
             return StepResult(sampled, PassTimes(start_s, self._last_pass_s, transfers), scores=scored)
 
 
-def _warm_up(model: Forward) -> None:
-    """Compile every kernel and capture every graph now, so that no request waits for that."""
+def _warm_up(model: Forward, capture: bool) -> None:
     plan, ring = model.plan, model.weights.ring
     everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
     longest = min(plan.step_tokens, plan.max_model_len)
     with model.device.active():
+        model.prepare_shapes(capture)
         for length, params in (
             (longest, everything),
             (min(2, longest), SamplingParams()),
@@ -112,4 +157,5 @@ def _warm_up(model: Forward) -> None:
             collect = begin_sampling(model.device, model.run(chunks), chunks, masks={0: b"\xff" * 4})
             ring.end_pass()
             collect()
-        model.prepare_shapes()
+        if not capture:
+            model.forget_graphs()

@@ -1,4 +1,4 @@
-"""The pool of KV blocks, which is also the prefix cache."""
+"""A pool of KV blocks, which is also a prefix cache."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,13 @@ class BlockPool:
     def available(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    @property
+    def cached(self) -> int:
+        return len(self._hash_of)
+
+    def find(self, digest: bytes) -> int | None:
+        return self._block_of.get(digest)
+
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         blocks = []
@@ -40,13 +47,7 @@ class BlockPool:
             self.holders[block] += 1
 
     def allocate(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._idle.popitem(last=False)
-            digest = self._hash_of.pop(block)
-            del self._block_of[digest]
-            note_cache_change(self._changes, digest, cached=False)
+        block = self._empty.pop() if self._empty else self._evict()
         self.holders[block] = 1
         return block
 
@@ -72,3 +73,10 @@ class BlockPool:
         """The hashes that have come (True) or gone (False) since the last call."""
         changes, self._changes = self._changes, {}
         return changes
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        digest = self._hash_of.pop(block)
+        del self._block_of[digest]
+        note_cache_change(self._changes, digest, cached=False)
+        return block

@@ -1,23 +1,26 @@
 """Continuous batching over paged KV.
 
 Preempted requests are readmitted first, and preemption takes the youngest. The oldest sequence therefore
-never loses its blocks, and since the context is no larger than the pool it always finishes: no livelock.
+never loses its blocks, and since the pool can grow to the context it always finishes: no livelock.
 """
 
 from collections import deque
 from dataclasses import replace
 
+from engine.core.capacity import Capacity
 from engine.core.errors import GenerationError, unfit_grammar
 from engine.core.events import FinishReason, Stats, Token, Totals, Update
 from engine.core.hashing import root_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
-from engine.core.step import Chunk, Step, StepResult
+from engine.core.step import Chunk, Resize, Step, StepResult
 from engine.guide import Guide
 from engine.scheduling.admission import GROWTH_TOKENS, Refusal, backlog_limit, backlog_tokens
-from engine.scheduling.blocks import BlockPool
+from engine.scheduling.ladder import REST_S, Ladder
+from engine.scheduling.link import restore_allowance, save_allowance, swapping_pays
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.shares import share_pass
+from engine.scheduling.tiers import TieredPool
 
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16 or float32"
 
@@ -25,36 +28,31 @@ NOT_FINITE = "the model's logits are not finite; if it runs in float16, try --dt
 class Scheduler:
     """Call `schedule`, run the step, then `commit`. Add and abort only between steps."""
 
-    def __init__(
-        self,
-        model: str,
-        kv_blocks: int,
-        max_model_len: int,
-        step_tokens: int,
-        max_sequences: int,
-        lookahead_tokens: int = 0,
-    ) -> None:
-        assert blocks_for(max_model_len) <= kv_blocks and max_sequences <= step_tokens
-        assert lookahead_tokens <= GROWTH_TOKENS, "admission would not cover the blocks lent to drafts"
-        self.pool = BlockPool(kv_blocks)
+    def __init__(self, model: str, capacity: Capacity) -> None:
+        levels = capacity.levels
+        assert blocks_for(capacity.max_model_len) <= levels[-1].blocks
+        assert capacity.max_sequences <= capacity.step_tokens
+        assert all(each.lookahead_tokens <= GROWTH_TOKENS for each in levels), "admission must cover drafts"
+        self.pool = TieredPool(levels[0].blocks, capacity.host_blocks)
+        self.ladder = Ladder(capacity)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._sequences: dict[str, Sequence] = {}
         self._totals = Totals()
         self._model = model
-        self._max_model_len = max_model_len
-        self._step_tokens = step_tokens
-        self._max_sequences = max_sequences
-        self._lookahead_tokens = lookahead_tokens
+        self._capacity = capacity
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences)
+        return bool(self._sequences or self.pool.moves)
 
     def stats(self) -> Stats:
-        usage = 1 - self.pool.available / self.pool.size
-        counts = len(self.running), len(self.waiting)
-        return Stats(*counts, usage, self._spare_blocks(), self._prefills(), replace(self._totals))
+        pool, (demand, ceiling) = self.pool, self._demand()
+        return Stats(
+            *(len(self.running), len(self.waiting), self.ladder.index, pool.size - pool.available),
+            *(ceiling - demand, self.ladder.top_blocks - ceiling, pool.host.cached),
+            *(self._prefills(), replace(self._totals)),
+        )
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
         sequence = self._sequences[request.id] = self._new_sequence(request, guide)
@@ -74,24 +72,41 @@ class Scheduler:
         if sequence is not None:
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self.pool.release(sequence.blocks)
+            self._hold_in_host(sequence, [])
 
-    def schedule(self, most_tokens: int | None = None) -> list[Chunk]:
-        """The chunks of the next step."""
+    def rest(self, idle_s: float) -> None:
+        """With nothing to do, shrink the pool, unless the cache would lose by it."""
+        ladder = self.ladder
+        if ladder.index and idle_s >= REST_S and not ladder.dropped_blocks(0, self.pool.cached):
+            self._resize(ladder.toward(0))
+
+    def schedule(self, most_tokens: int | None = None, most_s: float | None = None) -> Step:
+        """`most_s` is how long the step should take at most, which `most_tokens` keeps a pass to."""
+        self._fit_pool()
         self._grow_running()
         while self.waiting and self._admit(self.waiting[0]) is None:
             self.waiting.popleft()
 
+        capacity, level, step_tokens = self._capacity, self.ladder.level, self._capacity.step_tokens
         counts = {sequence: 1 for sequence in self.running if sequence.is_decoding}
         if prompts := [sequence for sequence in self.running if sequence not in counts]:
-            for sequence in prompts:
-                self._take_cached(sequence, self.pool.match(sequence.uncomputed_hashes()))
-            budget = min(most_tokens or self._step_tokens, self._step_tokens)
-            counts |= share_pass(prompts, max(budget - len(counts), 1))
+            allowance = left = restore_allowance(capacity, level, len(counts), most_s)
+            for sequence in prompts.copy():
+                if (left := self._catch_up(sequence, max(left, 0))) < 0:
+                    prompts.remove(sequence)
+            budget = min(most_tokens or step_tokens, step_tokens) - len(counts)
+            if most_s is not None and counts:  # restores and prompts share the time that the decodes leave
+                budget = budget * max(left, 0) // allowance
+                most_s -= (allowance - max(left, 0)) * capacity.block_s
+            counts |= share_pass(prompts, max(budget, 1)) if prompts else {}
         chunks = [self._chunk(sequence, count) for sequence, count in counts.items()]
-        return sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
+        self.pool.save_ahead(save_allowance(capacity, level, sum(counts.values())))
+        moves, self.pool.moves = self.pool.moves, []
+        return Step(sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1), most_s, moves)
 
     def commit(self, step: Step, result: StepResult) -> list[Update]:
         totals, updates = self._totals, []
+        demand = self._demand()[0] if self.ladder.index else 0
         totals.passes += 1
         totals.streamed_bytes += result.times.streamed_bytes
         if drafting := result.drafting:
@@ -119,14 +134,16 @@ class Scheduler:
         for update in updates:
             if update.is_last:
                 self.remove(update.request_id)
+        if self.ladder.index:
+            self.ladder.spent(result.times.duration_s + (drafting.duration_s if drafting else 0), demand)
         return updates
 
     def _new_sequence(self, request: Request, guide: Guide | None) -> Sequence:
         assert request.id not in self._sequences
-        max_tokens = request.sampling.max_tokens
-        wanted = len(request.prompt) + (self._max_model_len if max_tokens is None else max_tokens)
+        max_tokens, context = request.sampling.max_tokens, self._capacity.max_model_len
+        wanted = len(request.prompt) + (context if max_tokens is None else max_tokens)
         root = root_hash(self._model, request.cache_salt)
-        return Sequence(request, min(wanted, self._max_model_len), root, list(request.output), guide)
+        return Sequence(request, min(wanted, context), root, list(request.output), guide)
 
     def _chunk(self, sequence: Sequence, count: int) -> Chunk:
         start, room = sequence.computed, self._lend(sequence)
@@ -160,10 +177,11 @@ class Scheduler:
 
     def _lend(self, sequence: Sequence) -> int:
         """Add free blocks for a decode's drafts, and return the room that it then has."""
-        if not (self._lookahead_tokens and sequence.is_decoding):
+        lookahead_tokens = self.ladder.level.lookahead_tokens
+        if not (lookahead_tokens and sequence.is_decoding):
             return 0
         length, blocks = sequence.length, sequence.blocks
-        reach = min(length + self._lookahead_tokens, sequence.max_length - 1)
+        reach = min(length + lookahead_tokens, sequence.max_length - 1)
         while len(blocks) * BLOCK_TOKENS < reach and self.pool.available:
             blocks.append(self.pool.allocate())
         return min(reach, len(blocks) * BLOCK_TOKENS) - length
@@ -177,45 +195,109 @@ class Scheduler:
         return False
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
+        """Swap out the blocks that it alone holds, or let them go when their place is needed."""
+        pool = self.pool
+        full = sequence.blocks[: sequence.computed // BLOCK_TOKENS] if sequence.takes_from_cache else []
+        own = [index for index, block in enumerate(full) if pool.holders[block] == 1]
+        swaps = len(own) <= pool.host.available and swapping_pays(
+            self._capacity, self.ladder.level, len(own), len(self.running)
+        )
+        for index in own if swaps else ():
+            slot = pool.save(full[index], sequence.hash_of(index), "swap", sequence.request.id)
+            sequence.host_blocks += [] if slot is None else [slot]
+        pool.release(sequence.blocks, worth_saving=False)
         sequence.blocks, sequence.computed, sequence.is_new = [], 0, False
         self.waiting.appendleft(sequence)
         self._totals.preemptions += 1
+        self._totals.swaps += swaps
 
     def _prefills(self) -> tuple[int, ...]:
-        return tuple(sequence.pending for sequence in self.running if not sequence.is_decoding)
+        return tuple(s.length - max(s.computed, s.supplied) for s in self.running if not s.is_decoding)
 
-    def _spare_blocks(self) -> int:
-        return self.pool.available - sum(each.wanted_blocks - len(each.blocks) for each in self.running)
+    def _demand(self, newcomer_blocks: int = 0) -> tuple[int, int]:
+        """The blocks that the running hold or may soon need, and the size to which the pool may grow."""
+        wanted = [each.wanted_blocks for each in self.running]
+        growth = sum(wanted) - sum(len(each.blocks) for each in self.running)
+        ceiling = self.ladder.ceiling(max([newcomer_blocks, *wanted]))
+        return self.pool.size - self.pool.available + growth, ceiling
+
+    def _fit_pool(self) -> None:
+        ladder, pool = self.ladder, self.pool
+        if len(self._capacity.levels) > 1:
+            demand, ceiling = self._demand()
+            self._make_room(min(demand, ceiling))
+            if not self.waiting:
+                self._resize(ladder.lower(max(demand, pool.size - pool.available), max(pool.cached, demand)))
+
+    def _make_room(self, blocks: int) -> None:
+        if blocks > self.pool.size:
+            self._resize(self.ladder.holding(blocks))
+
+    def _resize(self, index: int) -> None:
+        if index == self.ladder.index:
+            return
+        self.ladder.go(index)
+        if (size := self.ladder.level.blocks) > self.pool.size:
+            self.pool.grow(size)
+        else:
+            moved = self.pool.shrink(size)
+            for sequence in self.running:
+                sequence.blocks = [moved.get(block, block) for block in sequence.blocks]
+        self.pool.moves.append(Resize(index))
 
     def _admit(self, sequence: Sequence) -> Refusal | None:
         """Start a sequence with blocks for all its tokens, if the batch, the pool and the backlog allow."""
-        if len(self.running) >= self._max_sequences:
+        pool, step_tokens = self.pool, self._capacity.step_tokens
+        if len(self.running) >= self._capacity.max_sequences:
             return "sequences"
-        hits = self.pool.match(sequence.uncomputed_hashes())
-        if sequence.wanted_blocks - self.pool.count_held(hits) > self._spare_blocks():
+        hashes = list(sequence.uncomputed_hashes())
+        hits, (reach, slots) = pool.match(hashes), pool.reach(hashes)
+        demand, ceiling = self._demand(sequence.wanted_blocks)
+        if (demand := demand + sequence.wanted_blocks - pool.count_held(hits)) > ceiling:
             return "kv"
-        uncached = sequence.length - len(hits) * BLOCK_TOKENS
-        if backlog_tokens(self._prefills(), uncached, self._step_tokens) >= backlog_limit(self._step_tokens):
+        uncached = sequence.length - reach * BLOCK_TOKENS
+        if backlog_tokens(self._prefills(), uncached, step_tokens) >= backlog_limit(step_tokens):
             return "backlog"
 
-        self._take_cached(sequence, hits)
-        sequence.blocks += [self.pool.allocate() for _ in range(blocks_for(sequence.length) - len(hits))]
+        self._make_room(demand)
+        self._hold_in_host(sequence, slots)
+        pool.share(hits)
+        sequence.blocks = hits + [pool.allocate() for _ in range(blocks_for(sequence.length) - len(hits))]
+        sequence.supplied = reach * BLOCK_TOKENS
+        self._skip_to(sequence, len(hits))
         self._totals.prompt_tokens += sequence.length if sequence.is_new else 0
         self.running.append(sequence)
         return None
 
-    def _take_cached(self, sequence: Sequence, hits: list[int]) -> None:
-        """Skip ahead over cached blocks, which take the place of any that the sequence had set aside."""
-        if not hits:
-            return
-        first = sequence.computed // BLOCK_TOKENS
-        replaced = slice(first, first + len(hits))
-        self.pool.share(hits)
-        self.pool.release(sequence.blocks[replaced])
-        sequence.blocks[replaced] = hits
-        gained = replaced.stop * BLOCK_TOKENS - sequence.computed
-        sequence.computed += gained
+    def _catch_up(self, sequence: Sequence, allowance: int) -> int:
+        """Skip ahead over cached blocks, restoring so many at most. Returns how many are left of that.
+
+        Less than none means that the sequence must wait for more to be restored.
+        """
+        pool = self.pool
+        for index, digest in enumerate(sequence.uncomputed_hashes(), sequence.computed // BLOCK_TOKENS):
+            if (block := pool.find(digest)) is not None:
+                pool.share([block])
+                pool.release([sequence.blocks[index]])
+                sequence.blocks[index] = block
+            elif (slot := pool.host.find(digest)) is None:
+                break
+            elif (allowance := allowance - 1) < 0:
+                return allowance
+            else:
+                pool.restore(slot, sequence.blocks[index], digest, sequence.request.id)
+                self._totals.restored_tokens += BLOCK_TOKENS * sequence.is_new
+            self._skip_to(sequence, index + 1)
+        self._hold_in_host(sequence, [])
+        return allowance
+
+    def _skip_to(self, sequence: Sequence, blocks: int) -> None:
+        gained, sequence.computed = blocks * BLOCK_TOKENS - sequence.computed, blocks * BLOCK_TOKENS
         if sequence.is_new:
             sequence.cached_tokens += gained
             self._totals.cached_tokens += gained
+
+    def _hold_in_host(self, sequence: Sequence, slots: list[int]) -> None:
+        self.pool.host.share(slots)
+        self.pool.host.release(sequence.host_blocks)
+        sequence.host_blocks = slots

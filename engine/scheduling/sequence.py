@@ -21,6 +21,10 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """Tokens whose KV is committed. Tokens in a running step count only once it returns."""
+    host_blocks: list[int] = field(default_factory=list)
+    """Held from a swap or from admission, until they have been restored."""
+    supplied: int = 0
+    """How far the cache reached on admission."""
     cached_tokens: int = 0
     """Prompt tokens that the cache supplied."""
     is_new: bool = True
@@ -44,9 +48,13 @@ class Sequence:
         """Blocks for its tokens and some growth. A reply's last token is never fed back, so needs no KV."""
         return blocks_for(max(min(self.length + GROWTH_TOKENS, self.max_length - 1), self.length))
 
+    @property
+    def takes_from_cache(self) -> bool:
+        return bool(self.output) or not self.request.scores
+
     def uncomputed_hashes(self) -> Iterator[bytes]:
         """Of the blocks that a cache could supply. The last token is always computed, for its logits."""
-        end = 0 if self.request.scores and not self.output else (self.length - 1) // BLOCK_TOKENS
+        end = (self.length - 1) // BLOCK_TOKENS if self.takes_from_cache else 0
         return map(self.hash_of, range(self.computed // BLOCK_TOKENS, end))
 
     def tokens(self, start: int, end: int) -> list[int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.core.plan import Buffer, Manifest
 from engine.core.sizes import ITEM_BYTES, format_size
+from engine.core.spec import EMBEDDING
 from engine.device.base import Device, host_bytes
 
 logger = logging.getLogger(__name__)
@@ -42,27 +43,27 @@ class DeviceArena:
 class HostArena:
     """The manifest's bytes, pinned in place: torch's pinned allocator would round up to a power of two."""
 
-    def __init__(self, device: Device, manifest: Manifest) -> None:
+    def __init__(self, device: Device, manifest: Manifest, contents: str) -> None:
+        """`contents` is for the warning that not all could be pinned."""
         self._device = device
         self._manifest = manifest
-        self._memory = host_bytes(manifest.nbytes)
+        self.memory = host_bytes(manifest.nbytes)
         self._pinned: list[Tensor] = []
+        self._staging: list[Tensor] = []
         # Memory must be unpinned before it is unmapped, also when nobody calls `close`.
         self.close = weakref.finalize(self, _unpin, device, self._pinned)
         self.close.atexit = False
 
         for region in manifest.regions:
-            if not self._pin(self._memory[region.start : region.stop]):
+            if not self._pin(self.memory[region.start : region.stop]):
                 if self._pinned:
                     device.unpin(self._pinned.pop())  # leaves room to pin staging buffers
                 break
         self._pinned_bytes = sum(map(len, self._pinned))
         if not self.all_pinned:
             logger.warning(
-                "Only %s of %s of host weights could be pinned. The rest go through staging buffers, "
-                "which is slower.",
-                format_size(self._pinned_bytes),
-                format_size(manifest.nbytes),
+                "Only %s of %s of %s could be pinned. The rest go through staging buffers, which is slower.",
+                *(format_size(self._pinned_bytes), format_size(manifest.nbytes), contents),
             )
 
     @property
@@ -70,16 +71,20 @@ class HostArena:
         return self._pinned_bytes == self._manifest.nbytes
 
     def is_pinned(self, name: str) -> bool:
-        return self._manifest.offsets[name] < self._pinned_bytes
+        return self._manifest.entries[name].start < self._pinned_bytes
 
-    def bytes_of(self, name: str, nbytes: int) -> Tensor:
-        offset = self._manifest.offsets[name]
-        return self._memory[offset : offset + nbytes]
+    def bytes_of(self, name: str, nbytes: int | None = None) -> Tensor:
+        """The entry, or its last `nbytes`."""
+        entry = self._manifest.entries[name]
+        return self.memory[entry.stop - (nbytes or len(entry)) : entry.stop]
 
-    def staging_buffer(self, nbytes: int) -> Tensor:
-        buffer = host_bytes(nbytes)
-        self._pin(buffer)  # if even this is refused, copies from it still work, synchronously
-        return buffer
+    def staging_buffers(self, count: int) -> list[Tensor]:
+        """Each holds any tile. Every caller gets the same ones."""
+        while len(self._staging) < count:
+            nbytes = max(len(entry) for name, entry in self._manifest.entries.items() if name != EMBEDDING)
+            self._staging.append(host_bytes(nbytes))
+            self._pin(self._staging[-1])  # if even this is refused, copies from it still work, synchronously
+        return self._staging[:count]
 
     def _pin(self, memory: Tensor) -> bool:
         if pinned := self._device.pin(memory):

@@ -1,6 +1,8 @@
 """Reads rows of tensors from safetensors files."""
 
 import logging
+from functools import cached_property
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ class Checkpoint:
 
     def __init__(self, model: str, spec: ModelSpec) -> None:
         self._path_of: dict[str, Path] = {}
+        self._used: dict[str, tuple[int, ...]] = {}
         self._opened: tuple[Path, Any] | None = None
         headers = {}
         for path in _shards(model):
@@ -37,6 +40,7 @@ class Checkpoint:
                 if part.name not in headers:
                     raise ModelError(f"The checkpoint of {model} lacks the tensor {part.name}.")
                 self._check_header(part, *headers[part.name])
+                self._used[part.name] = part.shape
         stored = _DTYPES[headers[spec.matrices[0].parts[0].name][0]]
         if spec.dtype not in (None, stored, "float32"):
             logger.warning(
@@ -45,6 +49,19 @@ class Checkpoint:
             )
         if spec.tied and "lm_head.weight" in headers:
             self._check_tied(model, spec.embedding.parts[0])
+
+    @cached_property
+    def revision(self) -> str:
+        """A digest of the hub's commit, if the files are from there, and of every tensor's first values.
+
+        A folder has no revision of its own, and to hash all of it would double the time to load.
+        """
+        commits = {p.parent.name for p in self._path_of.values() if p.parent.parent.name == "snapshots"}
+        digest = blake2b(repr(sorted(commits)).encode(), digest_size=8)
+        for name in sorted(self._used):
+            rows = 1 if len(self._used[name]) > 1 else self._used[name][0]
+            digest.update(self._rows(name, 0, rows).contiguous().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
         rows = self._rows(part.name, first_row, len(out))

@@ -31,26 +31,31 @@ class _Copy:
 
 
 class Ring:
+    """It leaves its slots alone until `rewind`, and again after `stop`."""
+
     def __init__(
         self, device: Device, host: HostArena, tiles: Sequence[Tile], slots: Sequence[Tensor]
     ) -> None:
         self._device = device
         self._host = host
         self._slots = slots
-        self._staging = [] if host.all_pinned else [host.staging_buffer(len(slot)) for slot in slots]
+        self._staging = [] if host.all_pinned else host.staging_buffers(len(slots))
         self._sources = [(tile, host.bytes_of(tile.name, tile.streamed_bytes)) for tile in tiles]
         self._queued: deque[_Copy] = deque()
         self._leased: list[tuple[_Copy, Mark]] = []
         self._other_work: Callable[[], bool] | None = None
-        self.rewind()
 
-    def rewind(self) -> None:
-        """Prefetch from the first tile: at the start, and after a pass that was cut short."""
+    def stop(self) -> None:
+        """Wait for the copies under way, and forget them."""
         if self._queued:
             self._queued[-1].done.synchronize()
         self._queued.clear()
         self._leased.clear()
         self._other_work = None
+
+    def rewind(self) -> None:
+        """Prefetch from the first tile: at the start, and after a pass that was cut short."""
+        self.stop()
         self._upcoming = cycle(self._sources)
         for slot in range(len(self._slots)):
             self._refill(slot, previous=None)

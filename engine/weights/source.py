@@ -12,6 +12,10 @@ Progress = Callable[..., Any]
 
 
 class WeightSource(Protocol):
+    @property
+    def revision(self) -> str:
+        """Differs between versions of a model."""
+
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
         """Fill `out`, on any device and in any float type, with the part's rows from `first_row` on."""
 

@@ -17,6 +17,7 @@ class SyntheticWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
+        self.revision = f"synthetic on {device.type}"
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
         mean = 1.0 if part.name.endswith("norm.weight") else 0.0

@@ -17,7 +17,8 @@ from cluster.replica.pressure import pressure, replicas_wanted
 from cluster.routing.fair_queue import FairQueue
 from cluster.routing.prefixes import PrefixIndex
 from cluster.routing.ticket import Ticket
-from engine.planning.meter import CostMeter, PassCosts
+from engine.core.capacity import PassCosts
+from engine.planning.meter import CostMeter
 from tests.support.models import request
 
 plan_for = cache(plan_for)

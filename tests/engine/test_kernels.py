@@ -195,6 +195,29 @@ def test_attention_over_mixed_chunks_and_scattered_blocks(dtype, kv_heads, group
     torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_fp8_is_stored_as_torch_rounds_it_and_attended_as_the_reference_does(dtype):
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    values = halves[halves.isfinite()][::3][: 40 * 4 * 128].to(WHERE, dtype).view(40, -1)
+    qkv = torch.cat([random(40, 2 * 128, dtype=dtype), values], dim=1)
+    unrotated = torch.tensor([1.0, 0.0], device=WHERE)[None, :, None].repeat(40, 1, 64)
+    ours, theirs = torch.zeros(2, 3, 2, 2, BLOCK_TOKENS, 128, dtype=torch.uint8, device=WHERE)
+    for ops, kv in ((FUSED, ours), (REFERENCE, theirs)):
+        ops.rotate_and_store(qkv.clone(), unrotated, None, 1e-6, integers(range(40)), kv)
+    stored = [
+        kv.view(torch.float8_e4m3fn).float().permute(0, 3, 1, 2, 4).reshape(48, -1) for kv in (ours, theirs)
+    ]
+    rounded = values.float().clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(*stored) and (stored[0][:40] != rounded).float().mean() < 0.01  # subnormal ties
+
+    kv = (random(3, 2, 2, BLOCK_TOKENS, 128) / 2).to(torch.float8_e4m3fn).view(torch.uint8)
+    batch = Batch(None, None, None, *map(integers, ([0, 39], [1, 39], [48, 45], [0, 0], [2, 0, 1])), 1, 39)
+    ours, theirs = poisoned(2, 40, 2 * 128, dtype=dtype)
+    FUSED.attend(qkv, kv, batch, None, ours)
+    REFERENCE.attend(qkv, kv, batch, None, theirs)
+    torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
 def test_sampling_picks_the_reference_tokens():
     vocabulary, off = 9000, -math.inf
     kinds = [

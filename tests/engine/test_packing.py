@@ -51,7 +51,7 @@ def test_every_bit_pattern_comes_back(dtype, bits, order, columns):
 def test_a_real_checkpoint_comes_back_from_12_1_bits_a_weight():
     settings = EngineSettings(model=SMOL, speculation="planes", kv_tokens=16)
     engine = load_engine(settings, plan_here(settings), QUIET)
-    spec, matrices = engine.plan.spec, engine.runner._exact.weights.matrices
+    spec, matrices = engine.plan.spec, engine.runner.level.exact.weights.matrices
     checkpoint, nbytes = Checkpoint(SMOL, spec), 0
     for weight in spec.matrices:
         matrix, original = matrices[weight.name], torch.empty(weight.shape, dtype=torch.bfloat16)

@@ -1,98 +1,14 @@
 """The scheduler over a stand-in runner that keeps token ids where the real one keeps KV."""
 
-from collections import Counter, defaultdict
 from dataclasses import replace
-from random import Random
-from zlib import crc32
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.core.events import PassTimes, Token
 from engine.core.hashing import block_hash, root_hash
 from engine.core.plan import BLOCK_TOKENS
-from engine.core.step import Step, StepResult
-from engine.scheduling.scheduler import Scheduler
+from tests.support.harness import Harness, reply_alone
 from tests.support.models import request
-
-
-def next_token(history):
-    return crc32(repr(history).encode()) % 50
-
-
-def reply_alone(each, max_model_len):
-    tokens = list(each.prompt)
-    while len(tokens) < min(len(each.prompt) + each.sampling.max_tokens, max_model_len):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in each.stop_ids:
-            break
-    return tokens[len(each.prompt) :]
-
-
-class Harness:
-    """Checks the invariants at every step. A token is a function of all that its blocks hold."""
-
-    def __init__(self, blocks, step_tokens=64, max_sequences=8, lookahead=0):
-        self.limits = (blocks * BLOCK_TOKENS, step_tokens, min(max_sequences, step_tokens))
-        self.scheduler = Scheduler("model", blocks, *self.limits, lookahead)
-        self.random = Random(0)
-        self.slots, self.mirror = {}, set()
-        self.replies, self.last = defaultdict(list), {}
-
-    def step(self):
-        scheduler = self.scheduler
-        step = Step(scheduler.schedule())
-        assert 0 < step.token_count <= self.limits[1] and len(step.chunks) <= self.limits[2]
-        sizes = [len(chunk.tokens) for chunk in step.chunks]
-        assert min(sizes) > 0 and sizes == sorted(sizes, key=lambda size: size > 1)
-        served = {chunk.request.id for chunk in step.chunks}
-        assert all(each.request.id in served for each in scheduler.running if each.is_decoding)
-        self.check_blocks()
-
-        for chunk in step.chunks:
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                assert scheduler.pool.holders[chunk.blocks[position // BLOCK_TOKENS]] == 1
-                self.slots[self.slot(chunk, position)] = token
-        histories = [[self.slots[self.slot(c, position)] for position in range(c.end)] for c in step.chunks]
-        tokens = [[Token(next_token(h))] * c.samples for c, h in zip(step.chunks, histories, strict=True)]
-        for chunk, history, new in zip(step.chunks, histories, tokens, strict=True):
-            self.speculate(chunk, history, new)
-        for update in scheduler.commit(step, StepResult(tokens, PassTimes(0, 0, []))):
-            self.replies[update.request_id] += [token.id for token in update.tokens]
-            self.last[update.request_id] = update
-        self.check_blocks()
-        return step
-
-    def speculate(self, chunk, history, new):
-        """Some drafts are accepted, and wrong ones fill the rest of the chunk's room."""
-        accepted = self.random.randint(0, chunk.room)
-        for index in range(chunk.room):
-            slot = self.slot(chunk, chunk.end + index)
-            assert self.scheduler.pool.holders[slot[0]] == 1
-            self.slots[slot] = new[-1].id if index < accepted else "rejected"
-            if index < accepted:
-                new.append(Token(next_token(history + [token.id for token in new])))
-
-    def slot(self, chunk, position):
-        return chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-
-    def check_blocks(self):
-        pool = self.scheduler.pool
-        held = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
-        assert pool.holders == [held[block] for block in range(pool.size)]
-        assert pool.available + len(held) == pool.size
-        for digest, cached in pool.take_changes().items():
-            (self.mirror.add if cached else self.mirror.remove)(digest)
-        assert self.mirror == pool._block_of.keys()
-
-    def finish(self, *requests):
-        for each in requests:
-            self.scheduler.add(each)
-        for _ in range(20_000):
-            if not self.scheduler.has_work:
-                return
-            self.step()
-        raise AssertionError("livelock")
 
 
 @settings(max_examples=300)
@@ -245,4 +161,4 @@ def test_a_smaller_pass_still_decodes_everyone_and_moves_a_prompt():
         harness.scheduler.add(request(name, [1]))
     harness.step()
     harness.scheduler.add(request("long", [2] * 150))
-    assert [Step(harness.scheduler.schedule(most)).token_count for most in (2, 20, 999)] == [4, 20, 64]
+    assert [harness.scheduler.schedule(most).token_count for most in (2, 20, 999)] == [4, 20, 64]

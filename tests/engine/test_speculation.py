@@ -50,7 +50,7 @@ def overlapping(plan):
 def never_run_out_of_time(engine, monkeypatch):
     """Make draft steps seem free, so that they go on for the whole of each pass."""
     monkeypatch.setattr("engine.runner.speculator.perf_counter", lambda: 0.0)
-    meter = engine.runner.speculator._depths.draft_steps
+    meter = engine.runner.level.speculator._depths.draft_steps
     monkeypatch.setattr(meter, "record", lambda *measured: None)
     monkeypatch.setattr(meter, "costs", replace(meter.costs, times_s=(0,) * len(meter.costs.sizes)))
 

@@ -67,13 +67,14 @@ def launch_everything(ops):
         ops.linear_packed(empty(tokens, 5120, dtype=dtype), weight, None, wide, None, 64)
     ops.unpack(weight, empty(64, 5120, dtype=dtype))
     batch = Batch(*[indices] * 8, decodes=2, longest=2)
-    for dtype, size in [
-        (torch.bfloat16, 128),
-        (torch.float16, 64),
-        (torch.bfloat16, 256),
-        (torch.float32, 128),
+    for dtype, kv_dtype, size in [
+        (torch.bfloat16, torch.bfloat16, 128),
+        (torch.bfloat16, torch.uint8, 128),
+        (torch.float16, torch.float16, 64),
+        (torch.bfloat16, torch.bfloat16, 256),
+        (torch.float32, torch.float32, 128),
     ]:
-        qkv, kv = empty(4, 56 * size, dtype=dtype), empty(1, 2, 8, 16, size, dtype=dtype)
+        qkv, kv = empty(4, 56 * size, dtype=dtype), empty(1, 2, 8, 16, size, dtype=kv_dtype)
         ops.rotate_and_store(qkv, wide, empty(2 * size, dtype=dtype), 1e-6, indices, kv)
         ops.attend(qkv, kv, batch, None, empty(4, 40 * size, dtype=dtype))
     ops.forbid(empty(4, 152064, dtype=torch.float32), indices, empty(4, 4753, dtype=torch.int32))

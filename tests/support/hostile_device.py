@@ -75,7 +75,7 @@ class HostileDevice(CpuDevice):
 
     def __init__(self, slow, pinnable_bytes=None, captures=False):
         super().__init__()
-        self._compute, self._copies = Queue(), Queue()
+        self._compute, self._copies, self._blocks = Queue(), Queue(), Queue()
         self.ops = QueuedOps(self._compute)
         self.captures = captures  # whether plans should pad decodes to graph sizes
         self.pinned = {}
@@ -115,6 +115,14 @@ class HostileDevice(CpuDevice):
         if self._slow == "copies":
             self._copies.items.append(land)
         return began, self._copies.mark()
+
+    def copy_blocks(self, pairs):
+        """Slow ones read their source only when something waits for them. Quick ones overtake all compute."""
+        for source, target in pairs:
+            self._blocks.items.append(partial(target.copy_, source))
+        if self._slow == "compute":
+            self._blocks.mark().synchronize()
+        return self._blocks.mark()
 
     def upload(self, values, out=None):
         self._compute.mark().synchronize()

@@ -76,7 +76,9 @@ def serve(folder, replicas=1, exporters=(), engine=None, last_engine=None, api=N
 
     async def main(listener):
         loop = asyncio.get_running_loop()
-        gateway = served.gateway = Gateway(str(folder), settings, RequestMetrics("tiny", "i0"))
+        gateway = served.gateway = Gateway(
+            str(folder), settings, RequestMetrics("tiny", "i0"), tracing.tracer
+        )
         served.keep = lambda *names: loop.call_soon_threadsafe(
             gateway.set_replicas, {name: paced[name].replica for name in names}
         )

@@ -8,6 +8,7 @@ import torch
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from engine.core.plan import MemoryMap
 from engine.core.planes import packed_bits
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
@@ -16,6 +17,7 @@ from engine.device.discovery import describe, find_device, open_device
 from engine.engine import Engine
 from engine.models.config import read_spec
 from engine.planning.builder import Builder
+from engine.planning.ladder import climb, join_levels
 from engine.planning.placement import cut_tiles, pack_tiles, stream_planes
 from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
@@ -48,8 +50,11 @@ def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=
     return folder
 
 
-def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=None, **settings):
-    """It neither packs nor speculates unless told to. `resident_bits` packs, and streams all lower bits."""
+def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=None, reach=None, **settings):
+    """It neither packs nor speculates unless told to. `resident_bits` packs, and streams all lower bits.
+
+    With `reach`, levels above it give weights up for so many tokens of KV, and any burst may use them.
+    """
     plain = {"kv_tokens": 512} | (
         {} if "speculation" in settings else {"packing": "off", "speculation": "off"}
     )
@@ -59,15 +64,24 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
     if on:
         hardware = replace(hardware, fused=on.captures)
     plan = make_plan(spec, hardware, settings, draft, tile_bytes=tile_bytes, ring_slots=ring_slots)
-    if resident_bits is None:
+    if resident_bits is None and reach is None:
         return plan
-    bits = {each.name: n for each in spec.matrices if (n := packed_bits(spec, each, plan.dtype))}
-    tiles = pack_tiles(cut_tiles(spec, ITEM_BYTES[plan.dtype], tile_bytes), bits)
-    nbytes = sum(tile.weights * (tile.bits - resident_bits) // 8 for tile in tiles if tile.packed)
+    tiles = plan.tiles
+    if resident_bits is not None:
+        bits = {each.name: n for each in spec.matrices if (n := packed_bits(spec, each, plan.dtype))}
+        tiles = pack_tiles(cut_tiles(spec, ITEM_BYTES[plan.dtype], tile_bytes), bits)
+        nbytes = sum(tile.weights * (tile.bits - resident_bits) // 8 for tile in tiles if tile.packed)
+        tiles = stream_planes(tiles, bits, nbytes)
     builder = Builder(
-        spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft
+        *(spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft),
+        reach_tokens=reach,
+        shared=MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31),
     )
-    return builder.build(stream_planes(tiles, bits, nbytes), plan.kv_blocks)
+    foot = builder.build(tiles, plan.kv_blocks)
+    if reach is not None:
+        builder = replace(builder, budget_bytes=foot.budget_bytes, shared=foot.memory)
+        foot = join_levels(climb(builder, foot, reach, strict=True))
+    return replace(foot, burst_level=len(foot.roomier), host_blocks=plan.host_blocks)
 
 
 def load(folder, *, on=None, adjust=lambda plan: plan, lexicon=None, **settings):

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.device.batch import Batch
+from engine.device.kernels.fp8 import from_fp8
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30
@@ -84,6 +85,8 @@ def _attend(
         present = (index < end)[:, None] & (column < SIZE)[None, :]
         key = tl.load(at, mask=present, other=0.0)
         value = tl.load(at + KV_HEADS * PAGE * SIZE, mask=present, other=0.0)
+        if kv.dtype.element_ty == tl.uint8:
+            key, value = from_fp8(key, query.dtype), from_fp8(value, query.dtype)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         distance = position[:, None] - index[None, :]
@@ -126,7 +129,7 @@ def attend(
     group = heads // kv_heads
     block_size = max(triton.next_power_of_2(size), 16)
     # Tiles shrink as a head's bytes grow, to stay within 99 KiB of shared memory.
-    block_keys = max(min(64, 16384 // (block_size * kv.element_size())), 16)
+    block_keys = max(min(64, 16384 // (block_size * qkv.element_size())), 16)
 
     def launch(
         grid: tuple[int, int, int], first_chunk: int, rows: int, into: Tensor, log_sums: Tensor | None

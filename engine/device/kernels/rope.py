@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.device.kernels.fp8 import to_fp8
+
 _HEADS_PER_PROGRAM = 8
 
 
@@ -55,6 +57,8 @@ def _rotate_and_store(
     tl.store(source + HALF, high, mask=inside & is_query)
     # Keys then values lie in the same order in a block as in `qkv`.
     target = kv + slot // PAGE * block_stride + ((head - HEADS) * PAGE + slot % PAGE) * 2 * HALF + pair
+    if kv.dtype.element_ty == tl.uint8:
+        low, high = to_fp8(low), to_fp8(high)
     stored = inside & (slot >= 0)
     tl.store(target, low, mask=stored)
     tl.store(target + HALF, high, mask=stored)

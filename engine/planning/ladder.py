@@ -1,0 +1,118 @@
+"""The levels above a plan, each of which gives more of the resident weights' bytes to KV."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from engine.core.capacity import Capacity, Level
+from engine.core.plan import BLOCK_TOKENS, DraftSource, MemoryMap, Plan, Tile, blocks_for
+from engine.planning.builder import Builder
+from engine.planning.cost import predicted_costs
+from engine.planning.footprint import attention_scratch_bytes
+from engine.planning.host_memory import pinnable_bytes
+from engine.planning.outlook import decode_outlook
+from engine.planning.placement import evict_planes
+
+# The sequences of a burst are taken to be this long, and may cost this share of the best throughput.
+_BURST_TOKENS, _BURST_LOSS = 1024, 0.1
+
+
+def wanted_reach(builder: Builder, fixed: Plan, spare_tokens: int) -> int:
+    """The KV of the top level: the whole context, with some to spare for other requests."""
+    tokens = builder.context
+    if not (builder.hardware.fused or builder.settings.max_model_len):  # this scratch is held at every level
+        token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed.pass_tokens)
+        tokens = min(tokens, max(fixed.budget_bytes // 32 // token_bytes, fixed.max_model_len))
+    return tokens + (spare_tokens if tokens == builder.context else 0)
+
+
+def climb(builder: Builder, foot: Plan, wanted_tokens: int, strict: bool) -> list[Plan]:
+    """`foot` and the levels above it, until KV, the weights or host RAM run out.
+
+    If `strict`, no level has more of the shared memory than the foot has set aside.
+    """
+    most_bytes = pinnable_bytes(foot) - (builder.settings.host_kv or 0)
+    levels, stride = [foot], min(foot.kv_tokens // 2, 2048)
+    while (tokens := levels[-1].kv_tokens) < wanted_tokens and _resident(levels[-1].tiles):
+        tokens += max(stride, tokens // 4, BLOCK_TOKENS)
+        blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens)
+        level = _level(builder, foot, levels[-1].tiles, blocks, strict)
+        if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > most_bytes:
+            break
+        levels.append(level)
+    return levels
+
+
+def shared_memory(levels: Sequence[Plan]) -> MemoryMap:
+    return MemoryMap(
+        draft_bytes=max(level.memory.draft_bytes for level in levels),
+        runtime_bytes=max(level.memory.runtime_bytes for level in levels),
+    )
+
+
+def join_levels(levels: Sequence[Plan]) -> Plan:
+    """All get the top's context, and its layout of host RAM."""
+    top = levels[-1]
+    context = min(top.max_model_len, top.kv_tokens)
+    foot, *roomier = (replace(level, max_model_len=context, manifest=top.manifest) for level in levels)
+    rates = [_burst_tokens_per_s(level) for level in levels]
+    burst_level = max(n for n, rate in enumerate(rates) if rate >= (1 - _BURST_LOSS) * max(rates))
+    return replace(foot, roomier=tuple(roomier), burst_level=burst_level)
+
+
+def capacity_of(plan: Plan) -> Capacity:
+    levels = tuple(
+        Level(
+            level.kv_blocks,
+            level.speculation.lookahead_tokens if level.speculation else 0,
+            predicted_costs(level),
+            decode_outlook(level, 1, 0).tokens_per_s,
+        )
+        for level in plan.levels
+    )
+    return Capacity(
+        *(levels, plan.burst_level, plan.host_blocks, plan.block_bytes / plan.hardware.link_bytes_per_s),
+        *(plan.max_model_len, plan.step_tokens, plan.max_sequences),
+    )
+
+
+def _resident(tiles: tuple[Tile, ...]) -> bool:
+    return any(tile.resident_planes for tile in tiles)
+
+
+def _level(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Plan:
+    """Evicts for so many blocks, or all that is left, and gives KV whatever that frees."""
+    level = _fastest(builder, foot, tiles, blocks, strict)
+    while (over_bytes := level.memory.total_bytes - level.budget_bytes) > 0 and _resident(level.tiles):
+        level = _fastest(builder, foot, evict_planes(level.tiles, over_bytes), blocks, strict)
+    blocks += -over_bytes // builder.block_bytes
+    memory = replace(level.memory, kv_bytes=blocks * builder.block_bytes)
+    return replace(level, kv_blocks=blocks, memory=memory)
+
+
+def _fastest(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Plan:
+    sources: list[DraftSource | None] = [foot.speculation.source if foot.speculation else None]
+    if builder.settings.speculation == "auto" and sources[0] in ("ngram", "planes"):
+        sources = ["ngram", "planes"]
+    plans = [replace(builder, source=source).build_above(foot, tiles, blocks) for source in sources]
+    if strict:
+        plans = [
+            _within(plan, foot.memory) for plan in plans if plan.memory.draft_bytes <= foot.memory.draft_bytes
+        ]
+    if len(plans) == 1:
+        return plans[0]
+    return max(plans, key=lambda plan: decode_outlook(plan, 1, 0).tokens_per_s)
+
+
+def _within(level: Plan, memory: MemoryMap) -> Plan:
+    """Graphs that the foot has left no room for are not captured."""
+    if level.memory.runtime_bytes <= memory.runtime_bytes:
+        return level
+    return replace(level, graphs=False, memory=replace(level.memory, runtime_bytes=memory.runtime_bytes))
+
+
+def _burst_tokens_per_s(level: Plan) -> float:
+    """With the pool full."""
+    length = min(_BURST_TOKENS, level.max_model_len // 4 or 1)
+    streams = min(level.kv_tokens / length, level.max_sequences)
+    whole = max(int(streams), 1)
+    return decode_outlook(level, whole, length).tokens_per_s * streams / whole

@@ -1,0 +1,276 @@
+"""The scheduler's books while memory moves: tiers, swaps, resizes and leases."""
+
+from dataclasses import replace
+from itertools import accumulate
+from math import inf
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from engine.core.errors import GenerationError
+from engine.core.hashing import prefix_hashes, root_hash
+from engine.core.plan import BLOCK_TOKENS
+from engine.core.step import Copy
+from tests.support.harness import PASS_S, Harness, reply_alone
+from tests.support.models import request
+
+SIDES = st.integers(0, 1)
+
+
+def hashes_of(tokens):
+    return prefix_hashes(root_hash("model", None), tokens)
+
+
+class TwoEngines(RuleBasedStateMachine):
+    """Requests come, are aborted and change engines, while blocks move within and between the two."""
+
+    @initialize(
+        strides=st.lists(st.integers(1, 5), min_size=1, max_size=3),
+        step_tokens=st.integers(4, 70),
+        lookahead=st.sampled_from([0, 3, 63]),
+        host=st.sampled_from([0, 2, 8, 40]),
+        burst=st.integers(0, 2),
+        block_s=st.sampled_from([1e-4, 0.01, 0.1]),  # at the slowest, a step restores one block
+    )
+    def start(self, strides, step_tokens, lookahead, **options):
+        sizes = list(accumulate(strides, initial=2))
+        self.sides = [Harness(sizes, step_tokens, 6, lookahead, **options) for _ in range(2)]
+        self.context = sizes[-1] * BLOCK_TOKENS
+        self.requests, self.aborted, self.transfers, self.leases = [], set(), [], 0
+
+    @rule(side=SIDES, data=st.data(), offered=st.booleans())
+    def ask(self, side, data, offered):
+        index, length = len(self.requests), data.draw(st.integers(1, self.context - 1))
+        shared = data.draw(st.sampled_from([length, length, length // 2, 0]))
+        prompt = [data.draw(st.integers(0, 2))] * shared + [100 + index] * (length - shared)
+        each = request(str(index), prompt, max_tokens=data.draw(st.sampled_from([1, 5, 100])))
+        scheduler = self.sides[side].scheduler
+        if (scheduler.offer if offered else scheduler.add)(each) is None:
+            self.requests.append((each, side))
+
+    @rule(side=SIDES, count=st.integers(1, 12), most_s=st.sampled_from([None, PASS_S]))
+    def step(self, side, count, most_s):
+        for _ in range(count):
+            self.sides[side].step(most_s)
+
+    @rule(side=SIDES)
+    def rest(self, side):
+        self.sides[side].finish()
+        self.sides[side].scheduler.rest(inf)
+
+    @precondition(lambda self: self.requests)
+    @rule(data=st.data(), resume=st.booleans())
+    def abort_or_hand_over(self, data, resume):
+        index = data.draw(st.integers(0, len(self.requests) - 1))
+        each, side = self.requests[index]
+        here, there = self.sides[side], self.sides[1 - side]
+        if each.id in self.aborted or (each.id in here.last and here.last[each.id].is_last):
+            return
+        here.scheduler.remove(each.id)
+        if not resume:
+            self.aborted.add(each.id)
+            return
+        there.replies[each.id] = reply = here.replies.pop(each.id, [])
+        self.begin(side, hashes_of(each.prompt + reply))
+        if data.draw(st.booleans()):
+            self.carry(len(self.transfers) - 1, inf, settle=True)
+        there.scheduler.add(replace(each, output=tuple(reply)))
+        self.requests[index] = each, 1 - side
+
+    @precondition(lambda self: self.requests)
+    @rule(data=st.data())
+    def begin_fetch(self, data):
+        each, side = data.draw(st.sampled_from(self.requests))
+        self.begin(side, hashes_of(each.prompt))
+
+    @precondition(lambda self: self.transfers)
+    @rule(data=st.data(), count=st.integers(0, 9), settle=st.booleans())
+    def go_on_fetching(self, data, count, settle):
+        self.carry(data.draw(st.integers(0, len(self.transfers) - 1)), count, settle)
+
+    def begin(self, side, hashes):
+        self.leases += 1
+        self.sides[side].leases.lend(f"{self.leases}", hashes)
+        self.sides[1 - side].leases.receive(f"{self.leases}", hashes)
+        self.transfers.append((f"{self.leases}", side, hashes, {}))
+
+    def carry(self, index, count, settle):
+        """Parcels come last first, so one that is cut short leaves a gap."""
+        name, side, hashes, grants = self.transfers[index]
+        source, target = self.sides[side], self.sides[1 - side]
+        for harness in (source, target) if count else ():
+            harness.step()
+            for lease, granted in harness.leases.take_granted().items():
+                for other, _, _, known in self.transfers:
+                    known |= {harness: granted} if other == lease else {}
+        if count:
+            for number in sorted(set(grants[source]) & set(grants[target]), reverse=True)[: min(count, 99)]:
+                target.leases.write(name, source.leases.read(name, [hashes[number]]))
+        if settle:
+            source.leases.end(name)
+            target.leases.end(name)
+            del self.transfers[index]
+
+    def teardown(self):
+        while getattr(self, "transfers", None):
+            self.carry(0, 0, settle=True)
+        for harness in getattr(self, "sides", ()):
+            harness.finish()
+            for pool in (harness.scheduler.pool, harness.scheduler.pool.host):
+                assert pool.available == pool.size
+        for each, side in getattr(self, "requests", ()):
+            expected, got = reply_alone(each, self.context), self.sides[side].replies[each.id]
+            assert got == (expected[: len(got)] if each.id in self.aborted else expected)
+
+
+test_any_history_of_moves_conserves_blocks_and_replies = TwoEngines.TestCase
+TwoEngines.TestCase.settings = settings(max_examples=250, stateful_step_count=40)
+
+
+def once(name, tokens):
+    return request(name, tokens, max_tokens=1)
+
+
+def restored(step):
+    return sum(isinstance(move, Copy) and move.kind == "restore" for move in step.moves)
+
+
+def test_an_evicted_prefix_comes_back_from_host_ram_and_counts_as_cached():
+    harness = Harness(blocks=5, host=16)
+    for name, token in (("old", 1), ("other", 2), ("again", 1)):
+        harness.finish(once(name, [token] * 65))
+    assert harness.last["again"].cached_tokens == 64
+    assert harness.scheduler.stats().totals.restored_tokens == 64
+    assert harness.replies["again"] == harness.replies["old"]
+
+
+def test_blocks_are_saved_during_passes_so_that_their_eviction_waits_for_nothing():
+    harness = Harness(blocks=12, host=64)
+    harness.finish(once("old", [1] * 129))
+    harness.finish(request("short", [2], max_tokens=3))
+    assert harness.moves == {"save_ahead": 8}
+    harness.finish(once("new", [3] * 180))
+    assert harness.moves["save"] == 0 and harness.scheduler.pool.match(hashes_of([1] * 129)) == []
+
+
+@pytest.mark.parametrize(
+    ("free_tokens", "block_s", "swaps"), [(1, 1e-4, True), (250, 1e-4, False), (1, 0.1, False)]
+)
+def test_preemption_swaps_only_if_that_takes_less_than_recomputing(free_tokens, block_s, swaps):
+    harness = Harness(blocks=20, step_tokens=256, host=64, free_tokens=free_tokens, block_s=block_s)
+    requests = [request(str(n), [n] * 20, max_tokens=188) for n in (1, 2)]
+    harness.finish(*requests)
+    totals = harness.scheduler.stats().totals
+    assert totals.preemptions >= 1 and totals.swaps == totals.preemptions * swaps
+    assert bool(harness.moves["swap"]) == bool(harness.moves["restore"]) == swaps
+    assert [harness.replies[each.id] for each in requests] == [reply_alone(each, 320) for each in requests]
+
+
+def evicted_beside_a_stream():
+    """A block takes a quarter of a pass to restore."""
+    harness = Harness(blocks=32, host=128, block_s=PASS_S / 4.01)
+    harness.finish(once("old", [1] * 321), once("other", [2] * 500))
+    harness.scheduler.add(request("stream", [3], max_tokens=50))
+    harness.step()
+    harness.scheduler.add(once("again", [1] * 321))
+    return harness
+
+
+def test_a_restore_is_spread_over_steps_while_streams_run_and_further_under_a_target():
+    harness = evicted_beside_a_stream()
+    assert [restored(harness.step()) for _ in range(2)] == [4, 4]
+    assert [restored(harness.step(most_s=1.5 * PASS_S)) for _ in range(2)] == [2, 2]
+    harness.scheduler.remove("stream")
+    assert restored(harness.step()) == 8 and harness.last["again"].cached_tokens == 320
+
+
+def test_an_abort_in_the_middle_of_a_restore_frees_both_tiers_and_keeps_the_prefix():
+    harness = evicted_beside_a_stream()
+    harness.step()
+    assert harness.scheduler.pool.host.available < 128
+    harness.scheduler.remove("again")
+    harness.finish(once("third", [1] * 321))
+    assert harness.last["third"].cached_tokens == 320 and harness.replies["third"] == harness.replies["old"]
+    assert harness.scheduler.pool.host.available == 128
+
+
+def levels_while(harness, steps):
+    return [(harness.step(), harness.scheduler.ladder.index)[1] for _ in range(steps)]
+
+
+def test_the_pool_grows_at_once_and_shrinks_only_after_it_has_cost_a_round_trip():
+    harness = Harness([8, 16, 32], host=128)
+    stream = request("stream", [1], max_tokens=40)
+    harness.scheduler.add(stream)
+    assert levels_while(harness, 2) == [0, 0]
+    harness.scheduler.add(once("long", [2] * 300))
+    assert levels_while(harness, 5) == [2] * 5 and "long" in harness.last
+    assert levels_while(harness, 6) == [2, 2, 2, 2, 0, 0]
+    harness.finish(once("again", [2] * 300))
+    assert harness.last["again"].cached_tokens == 288
+    assert harness.replies["stream"] == reply_alone(stream, 512)
+
+
+def test_a_load_that_keeps_coming_back_does_not_make_the_pool_flap():
+    harness = Harness([8, 16], step_tokens=256, host=64)
+    harness.scheduler.add(request("stream", [1], max_tokens=40))
+    for index in range(10):
+        harness.scheduler.add(once(str(index), [index + 2] * 150))
+        levels_while(harness, 3)
+    assert (harness.moves["grow"], harness.moves["shrink"]) == (1, 0)
+
+
+def test_the_pool_stays_large_longer_if_shrinking_would_lose_cached_blocks_and_never_loses_them_at_rest():
+    def steps_until_shrunk(host):
+        harness = Harness([8, 32], host=host)
+        harness.finish(once("long", [2] * 500))
+        harness.scheduler.add(request("stream", [1], max_tokens=45))
+        return levels_while(harness, 40).index(0)
+
+    assert steps_until_shrunk(host=0) > 3 * steps_until_shrunk(host=64)
+    for host, idle_s, level in ((64, 1, 1), (64, 60, 0), (0, 60, 1)):
+        harness = Harness([8, 32], host=host)
+        harness.finish(once("long", [2] * 500))
+        harness.scheduler.rest(idle_s)
+        assert harness.scheduler.ladder.index == level
+
+
+def test_a_long_way_down_is_taken_in_short_pauses():
+    harness = Harness([8, 16, 24, 32], host=64, block_s=0.02)
+    harness.finish(once("long", [2] * 500))
+    harness.scheduler.add(request("stream", [1], max_tokens=40))
+    assert list(dict.fromkeys(levels_while(harness, 40))) == [3, 2, 1, 0]
+
+
+def test_a_burst_stops_at_its_level_and_only_a_request_too_long_for_that_goes_higher():
+    harness = Harness([4, 8, 32], step_tokens=256, burst=1)
+    answers = [harness.scheduler.offer(once(str(n), [n] * 60)) for n in range(3)]
+    assert answers == [None, None, "kv"] and harness.scheduler.ladder.index == 1
+    stats = harness.scheduler.stats()
+    assert (stats.spare_blocks, stats.reserve_blocks) == (0, 24)
+    assert harness.scheduler.offer(once("long", [9] * 200)) is None and harness.scheduler.ladder.index == 2
+
+
+def test_a_lease_is_granted_only_after_its_copies_and_for_what_the_other_side_lacks():
+    source, target = Harness(blocks=16, host=16), Harness(blocks=16, host=3)
+    source.finish(once("all", [1] * 100))
+    target.finish(once("start", [1] * 20))
+    hashes = hashes_of([1] * 200)
+    source.leases.lend("a", hashes)
+    target.leases.receive("a", hashes)
+    assert source.leases.take_granted() == {}
+    source.step(), target.step()
+    assert (source.leases.take_granted(), target.leases.take_granted()) == (
+        {"a": range(6)},
+        {"a": range(1, 4)},
+    )
+
+    parcel = source.leases.read("a", hashes[1:4])
+    with pytest.raises(GenerationError, match="blocks are of another"):
+        target.leases.write("a", replace(parcel, kv_name="another"))
+    target.leases.write("a", parcel)
+    target.leases.end("a")
+    target.finish(once("all", [1] * 100))
+    assert target.last["all"].cached_tokens == 64 and target.replies["all"] == source.replies["all"]

@@ -1,0 +1,144 @@
+"""A scheduler over a stand-in runner that keeps token ids where the real one keeps KV."""
+
+from collections import Counter, defaultdict
+from random import Random
+from zlib import crc32
+
+import numpy as np
+
+from engine.core.capacity import Capacity, Level, PassCosts
+from engine.core.events import PassTimes, Token
+from engine.core.plan import BLOCK_TOKENS
+from engine.core.step import Resize, StepResult
+from engine.scheduling.leases import Leases
+from engine.scheduling.scheduler import Scheduler
+
+PASS_S = 0.1
+GARBAGE = -1
+
+
+def next_token(history):
+    return crc32(repr(history).encode()) % 50
+
+
+def reply_alone(each, max_model_len):
+    tokens = list(each.prompt)
+    while len(tokens) < min(len(each.prompt) + each.sampling.max_tokens, max_model_len):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in each.stop_ids:
+            break
+    return tokens[len(each.prompt) :]
+
+
+class Harness:
+    """Checks the invariants at every step. A token is a function of all that its blocks hold.
+
+    `blocks` is the pool's size, or one for each level, each of which is half as fast as the last. Up to
+    `free_tokens` ride free in a pass, and a full pass takes twice as long as the shortest.
+    """
+
+    def __init__(
+        self,
+        blocks,
+        step_tokens=64,
+        max_sequences=8,
+        lookahead=0,
+        *,
+        host=0,
+        burst=-1,
+        block_s=1e-4,
+        free_tokens=1,
+    ):
+        sizes = [blocks] if isinstance(blocks, int) else blocks
+        self.limits = (sizes[-1] * BLOCK_TOKENS, step_tokens, min(max_sequences, step_tokens))
+        costs = PassCosts((0, free_tokens, max(step_tokens, free_tokens + 1)), (PASS_S, PASS_S, 2 * PASS_S))
+        levels = tuple(Level(size, lookahead, costs, 0.5**n) for n, size in enumerate(sizes))
+        self.capacity = Capacity(levels, burst % len(levels), host, block_s, *self.limits)
+        self.scheduler = Scheduler("model", self.capacity)
+        self.vram = np.full((sizes[0], BLOCK_TOKENS), GARBAGE)
+        self.host = np.full((host, BLOCK_TOKENS), GARBAGE)
+        self.leases = Leases(self.scheduler.pool, "tokens", self.host)
+        self.random = Random(0)
+        self.mirrors, self.under_way, self.moves = (set(), set()), [], Counter()
+        self.replies, self.last = defaultdict(list), {}
+
+    def step(self, most_s=None):
+        scheduler = self.scheduler
+        step = scheduler.schedule(most_s=most_s)
+        self.move(step)
+        self.leases.grant()
+        assert step.token_count <= self.limits[1] and len(step.chunks) <= self.limits[2]
+        assert step.chunks or not (scheduler.running or scheduler.waiting)
+        sizes = [len(chunk.tokens) for chunk in step.chunks]
+        assert all(sizes) and sizes == sorted(sizes, key=lambda size: size > 1)
+        served = {chunk.request.id for chunk in step.chunks}
+        assert all(each.request.id in served for each in scheduler.running if each.is_decoding)
+        self.check_blocks()
+
+        for chunk in step.chunks:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                self.store(chunk, position, token)
+        histories = [self.vram[c.blocks].flatten()[: c.end].tolist() for c in step.chunks]
+        tokens = [[Token(next_token(h))] * c.samples for c, h in zip(step.chunks, histories, strict=True)]
+        for chunk, history, new in zip(step.chunks, histories, tokens, strict=True):
+            self.speculate(chunk, history, new)
+        for update in scheduler.commit(step, StepResult(tokens, PassTimes(0, PASS_S, []))) if sizes else ():
+            self.replies[update.request_id] += [token.id for token in update.tokens]
+            self.last[update.request_id] = update
+        self.check_blocks()
+        return step
+
+    def move(self, step):
+        """A save ahead spoils its target at once, and reads its source as late as it may."""
+        for copy in self.under_way:
+            self.host[copy.target] = self.vram[copy.source]
+        self.under_way = []
+        for move in step.moves:
+            if isinstance(move, Resize):
+                size, kept = self.capacity.levels[move.level].blocks, self.vram
+                self.moves["grow" if size > len(kept) else "shrink"] += 1
+                self.vram = np.full((size, BLOCK_TOKENS), GARBAGE)
+                self.vram[: len(kept)] = kept[:size]
+                continue
+            self.moves[move.kind] += 1
+            source = self.host if move.kind == "restore" else self.vram
+            target = self.vram if move.kind in ("restore", "compact") else self.host
+            target[move.target] = GARBAGE if move.kind == "save_ahead" else source[move.source]
+            self.under_way += [move] * (move.kind == "save_ahead")
+        assert len(self.vram) == self.scheduler.pool.size
+
+    def store(self, chunk, position, token):
+        block = chunk.blocks[position // BLOCK_TOKENS]
+        assert self.scheduler.pool.holders[block] == 1
+        self.vram[block, position % BLOCK_TOKENS] = token
+
+    def speculate(self, chunk, history, new):
+        """Some drafts are accepted, and wrong ones fill the rest of the chunk's room."""
+        accepted = self.random.randint(0, chunk.room)
+        for index in range(chunk.room):
+            self.store(chunk, chunk.end + index, new[-1].id if index < accepted else GARBAGE)
+            if index < accepted:
+                new.append(Token(next_token(history + [token.id for token in new])))
+
+    def check_blocks(self):
+        scheduler = self.scheduler
+        sequences = [*scheduler.running, *scheduler.waiting]
+        leased = [slot for lease in self.leases._open.values() for slot in lease.slots.values()]
+        in_vram = Counter(block for each in sequences for block in each.blocks)
+        in_host = Counter([*leased, *(slot for each in sequences for slot in each.host_blocks)])
+        pools = scheduler.pool, scheduler.pool.host
+        for pool, held, mirror in zip(pools, (in_vram, in_host), self.mirrors, strict=True):
+            assert pool.holders == [held[block] for block in range(pool.size)]
+            assert pool.available + len(held) == pool.size
+            for digest, cached in pool.take_changes().items():
+                (mirror.add if cached else mirror.remove)(digest)
+            assert mirror == pool._block_of.keys()
+
+    def finish(self, *requests):
+        for each in requests:
+            self.scheduler.add(each)
+        for _ in range(20_000):
+            if not self.scheduler.has_work:
+                return
+            self.step()
+        raise AssertionError("livelock")
