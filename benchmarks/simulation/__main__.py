@@ -16,12 +16,13 @@ from engine.planning.presets import preset
 
 _CARD, _MODELS, _LOADS = "rtx-5060-ti", ("qwen2.5-14b", "qwen2.5-7b"), (0.5, 0.85)
 _OUTPUT_TOKENS = 64
+_KV_TOKENS = {"qwen2.5-14b": 8448, "qwen2.5-7b": 23872}
 
 
 def plan_for(model: str) -> Plan:
-    return make_plan(
-        read_spec(model), preset(_CARD), EngineSettings(model=model, packing="off", speculation="off")
-    )
+    """With a fixed pool and no host tier, so that a miss costs what it would in any other server."""
+    settings = EngineSettings(model=model, packing="off", speculation="off", kv_tokens=_KV_TOKENS[model])
+    return make_plan(read_spec(model), preset(_CARD), settings)
 
 
 def workloads(replicas: int) -> dict[str, Traffic]:

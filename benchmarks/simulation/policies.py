@@ -8,6 +8,7 @@ from time import perf_counter
 from benchmarks.simulation.replica import Clock, CostModel, SimulatedReplica
 from cluster.protocol import Abort, Offer, Report
 from cluster.routing.dispatcher import Dispatcher
+from cluster.routing.router import Placement
 from cluster.routing.ticket import Ticket
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
@@ -99,9 +100,13 @@ class Headrace(Policy):
     def _pump(self) -> None:
         placements, shed = self.dispatcher.pump(self._clock.now_s)
         for each in placements:
-            self.replicas[int(each.replica)].send(Offer(each.ticket.request, hold=each.reason == "reserved"))
+            self._offer(each)
         for ticket, _ in shed:
             self._reject(ticket)
+
+    def _offer(self, placement: Placement) -> None:
+        offer = Offer(placement.ticket.request, hold=placement.reason == "reserved")
+        self.replicas[int(placement.replica)].send(offer)
 
     def _tick(self) -> None:
         for ticket, _ in self.dispatcher.expire(self._clock.now_s):

@@ -6,12 +6,14 @@ from functools import partial
 from itertools import count
 from random import Random
 
-from cluster.protocol import Abort, Offer, Report
+import numpy as np
+
+from cluster.protocol import Order, Report
 from cluster.replica.worker import Worker
-from engine.core.events import PassTimes, Token
+from engine.core.events import Move, PassTimes, Token
 from engine.core.plan import Plan
 from engine.core.sizes import round_up
-from engine.core.step import Step, StepResult
+from engine.core.step import Resize, Step, StepResult
 from engine.engine import Engine
 from engine.planning.cost import pass_time_s
 
@@ -36,41 +38,66 @@ class Clock:
 
 
 class CostModel:
-    """Stands in for the runner. Passes vary by 2%, so that replicas do not march in step."""
+    """The times of a plan's passes. They vary by 2%, so that replicas do not march in step."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.last_s = 0.0
         self._random = Random(0)
-        self._known_s: dict[tuple[int, int, int], float] = {}
+        self._known_s: dict[tuple[int, int, int, int], float] = {}
+
+    def pass_s(self, level: int, step: Step) -> float:
+        contexts = [chunk.end for chunk in step.chunks if len(chunk.tokens) == 1]
+        context = round_up(sum(contexts) // max(len(contexts), 1), 512)
+        key = level, len(contexts), context, round_up(step.token_count - len(contexts), 16)
+        if key not in self._known_s:
+            self._known_s[key] = pass_time_s(self.plan.levels[level], *key[1:])
+        return self._known_s[key] * self._random.uniform(0.98, 1.02)
+
+
+class SimulatedRunner:
+    """Its blocks have no bytes, but take their time on the link."""
+
+    kv_name = "simulated"
+
+    def __init__(self, model: CostModel) -> None:
+        self.host_memory = np.empty((model.plan.host_blocks, 0), np.uint8)
+        self.last_s = 0.0
+        self._model, self._level = model, 0
+
+    def move(self, step: Step) -> list[Move]:
+        plan, nbytes = self._model.plan, 0
+        for move in step.moves:
+            if isinstance(move, Resize):
+                old, new = (plan.levels[n].memory.resident_bytes for n in (self._level, move.level))
+                nbytes, self._level = nbytes + max(new - old, 0), move.level
+            elif move.kind not in ("save_ahead", "compact"):
+                nbytes += plan.block_bytes
+        self.last_s = nbytes / plan.hardware.link_bytes_per_s
+        return []
 
     def run(self, step: Step, meanwhile: Callable[[], None]) -> StepResult:
         meanwhile()
-        contexts = [chunk.end for chunk in step.chunks if len(chunk.tokens) == 1]
-        context = round_up(sum(contexts) // max(len(contexts), 1), 512)
-        key = len(contexts), context, round_up(step.token_count - len(contexts), 16)
-        if key not in self._known_s:
-            self._known_s[key] = pass_time_s(self.plan, *key)
-        self.last_s = self._known_s[key] * self._random.uniform(0.98, 1.02)
+        pass_s = self._model.pass_s(self._level, step)
+        self.last_s += pass_s
         tokens: list[list[Token] | None] = [[_TOKEN] * chunk.samples for chunk in step.chunks]
-        return StepResult(tokens, PassTimes(0, self.last_s, []))
+        return StepResult(tokens, PassTimes(0, pass_s, []))
 
     def close(self) -> None:
-        self._known_s.clear()
+        return
 
 
 class SimulatedReplica:
     def __init__(
         self, model: CostModel, clock: Clock, hear: Callable[[Report], None], max_itl_s: float | None = None
     ) -> None:
-        self.engine = Engine(model.plan, model)
-        self._model, self._clock, self._hear = model, clock, hear
+        self._runner, self._clock, self._hear = SimulatedRunner(model), clock, hear
+        self.engine = Engine(model.plan, self._runner)
         self._worker = Worker(self.engine, max_itl_s, lambda: clock.now_s)
         self._inbox: list[Callable[[], None]] = []
         self._busy = False
         hear(Report(self._worker.report().load, card=self._worker.card))
 
-    def send(self, command: Offer | Abort) -> None:
+    def send(self, command: Order) -> None:
         self.call(partial(self._worker.apply, command))
 
     def call(self, action: Callable[[], None]) -> None:
@@ -89,7 +116,7 @@ class SimulatedReplica:
         self._busy = self._worker.has_work
         if self._busy:
             self._worker.step(meanwhile=self._report)
-            self._clock.after(self._model.last_s, self._turn)
+            self._clock.after(self._runner.last_s, self._turn)
         else:
             self._report()
 

@@ -125,8 +125,10 @@ class Router:
     def _pools(self, ticket: Ticket) -> tuple[list[View], list[View]]:
         """The replicas that could take the request, and those that could take only its prompt."""
         views = [view for view in self.views.values() if ticket.arrived_s < view.closed_s]
-        prefillers = [] if ticket.request.output else [view for view in views if view.card.prefill_only]
-        return [view for view in views if not view.card.prefill_only], prefillers
+        decoders = [view for view in views if not view.card.prefill_only]
+        if ticket.request.output or not decoders:
+            return decoders, []
+        return decoders, [view for view in views if view.card.prefill_only]
 
     def _could_decode(self, ticket: Ticket, fit: _Fit) -> bool:
         refusal = fit.view.refusal(

@@ -1,11 +1,12 @@
 """Names each replica's limit, from where its time went while it was watched."""
 
 from deployments.doctor.finding import Finding
+from deployments.doctor.moves import describe_moves
 from deployments.doctor.readings import Readings
 from engine.core.errors import HeadraceError
 from engine.core.sizes import format_size
 
-_STATES = ("link", "compute", "vram", "host", "idle")
+_STATES = ("link", "compute", "vram", "moving", "host", "idle")
 _KV_BLOCKED, _MOSTLY_IDLE, _HOST_HEAVY, _SLOW_LINK = 0.25, 0.5, 0.3, 0.7
 
 
@@ -34,7 +35,7 @@ class _Replica:
             return self._no_requests()
         if self._spent_s["host"] >= _HOST_HEAVY * self._busy_s:
             return self._no_cpu()
-        bounds = {"link": self._link, "compute": self._compute, "vram": self._vram}
+        bounds = {"link": self._link, "compute": self._compute, "vram": self._vram, "moving": self._moving}
         return bounds[max(bounds, key=self._spent_s.__getitem__)]()
 
     def _kv(self) -> Finding:
@@ -42,9 +43,16 @@ class _Replica:
             f"requests waited for KV {self._blocked('kv'):.0%} of the time",
             f"{self._level('kv_cache_usage_perc'):.0%} of {self._level('kv_cache_tokens'):,.0f} tokens of KV "
             f"are held, by {self._level('num_requests_running'):.0f} requests",
-            f"{self._growth('num_preemptions_total'):.0f} preemptions",
+            f"{self._growth('num_preemptions_total'):.0f} preemptions, "
+            f"of which {self._growth('num_swaps_total'):.0f} swapped to host RAM",
         ]
-        return self._say("KV", evidence, "Raise --kv-tokens, which streams more weights, or --replicas.")
+        advice = "Raise --replicas, or --kv-tokens, which streams more weights. --kv-dtype fp8 is lossy."
+        return self._say("KV", evidence, advice)
+
+    def _moving(self) -> Finding:
+        evidence = [f"passes waited for KV or weights to move for {self._share('moving')}", *self._batch()]
+        advice = "Prefixes take turns in the pool. Raise --kv-tokens so that they stay, or --replicas."
+        return self._say("moving memory", evidence, advice)
 
     def _no_requests(self) -> Finding:
         evidence = [f"it had nothing to do {self._spent_s['idle'] / self._life_s:.0%} of the time"]
@@ -86,7 +94,8 @@ class _Replica:
             *self._batch(),
         ]
         advice = (
-            "Raise --replicas, or --kv-tokens to cache more prefixes. --max-itl shields streams from prefill."
+            "Raise --replicas, or --host-kv to cache more prefixes. "
+            "--max-itl or --prefill-replicas shield streams from prefill."
         )
         return self._say("compute", evidence, advice)
 
@@ -127,7 +136,10 @@ class _Replica:
         return min(max(waits_s, default=0) / readings.window_s, 1)
 
     def _say(self, limit: str, evidence: list[str], advice: str) -> Finding:
-        return Finding(f"Replica {self._name}", limit, evidence, advice)
+        title = "Prefill replica" if self._level("prefill_only") else "Replica"
+        return Finding(
+            f"{title} {self._name}", limit, evidence + describe_moves(self._readings, self._name), advice
+        )
 
     def _growth(self, metric: str) -> float:
         return self._readings.growth(metric, replica=self._name)

@@ -80,12 +80,13 @@ class Builder:
         """The plan does not speculate if its source is planes and too few of them are resident."""
         kv_tokens, hidden = kv_blocks * BLOCK_TOKENS, self._hides_launches(tiles)
         step_tokens = self._step_tokens(tiles, kv_tokens)
-        sequences = self._logit_rows(min(MAX_SEQUENCES, kv_blocks, step_tokens))
+        most_tokens = max(kv_tokens, self.reach_tokens or 0)
+        sequences = self._logit_rows(min(MAX_SEQUENCES, blocks_for(most_tokens), step_tokens))
         verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
         if self.source == "ngram" or self.prefill_only:  # which gain too rarely to be worth more logits
             verified = min(verified, sequences)
         verified = self._logit_rows(verified) if self.source else 0
-        context = min(self.context, max(kv_tokens, self.reach_tokens or 0))
+        context = min(self.context, most_tokens)
         return self._whole(tiles, _Sizes(kv_blocks, context, step_tokens, sequences, verified, not hidden))
 
     def build_above(self, foot: Plan, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:

@@ -12,6 +12,8 @@ from engine.planning.host_memory import pinnable_bytes
 from engine.planning.outlook import decode_outlook
 from engine.planning.placement import evict_planes
 
+# A level adds this much KV or a quarter, whichever is more.
+_STRIDE_TOKENS = 2048
 # The sequences of a burst are taken to be this long, and may cost this share of the best throughput.
 _BURST_TOKENS, _BURST_LOSS = 1024, 0.1
 
@@ -31,7 +33,7 @@ def climb(builder: Builder, foot: Plan, wanted_tokens: int, strict: bool) -> lis
     If `strict`, no level has more of the shared memory than the foot has set aside.
     """
     most_bytes = pinnable_bytes(foot) - (builder.settings.host_kv or 0)
-    levels, stride = [foot], min(foot.kv_tokens // 2, 2048)
+    levels, stride = [foot], min(foot.kv_tokens, _STRIDE_TOKENS)
     while (tokens := levels[-1].kv_tokens) < wanted_tokens and _resident(levels[-1].tiles):
         tokens += max(stride, tokens // 4, BLOCK_TOKENS)
         blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens)

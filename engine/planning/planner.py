@@ -126,14 +126,13 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
     if _fits(plan):
         return _fill_with_kv(builder, plan)
 
-    # Each byte of KV now sends a byte of weights over the link. A pool that cannot grow later may slow a
-    # raw pass by an eighth.
+    # Each byte of KV now sends a byte of weights over the link. So a pool that can grow starts small, and a
+    # fixed one may slow a raw pass by an eighth.
     saved_bytes = sum(tile.weights * ITEM_BYTES[builder.dtype] - tile.nbytes for tile in tiles)
     over_bytes = plan.memory.total_bytes + saved_bytes - budget_bytes
-    roomy_tokens = 0 if builder.reach_tokens else min(over_bytes // 8 // token_bytes, _AMPLE_KV_TOKENS)
-    for blocks in dict.fromkeys(
-        map(builder.kv_blocks, (max(least_tokens, roomy_tokens), least_tokens, least_tokens // 4))
-    ):
+    roomy_tokens = min(over_bytes // 8 // token_bytes, _AMPLE_KV_TOKENS)
+    sizes = [least_tokens // 2] if builder.reach_tokens else [max(least_tokens, roomy_tokens), least_tokens]
+    for blocks in dict.fromkeys(map(builder.kv_blocks, (*sizes, least_tokens // 4))):
         plan = _stream_until_it_fits(builder, tiles, blocks)
         if _serves(builder, plan):
             break

@@ -18,16 +18,20 @@ from cluster.routing.fair_queue import FairQueue
 from cluster.routing.prefixes import PrefixIndex
 from cluster.routing.ticket import Ticket
 from engine.core.capacity import PassCosts
+from engine.core.settings import EngineSettings
+from engine.models.config import read_spec
 from engine.planning.meter import CostMeter
+from engine.planning.planner import make_plan
+from engine.planning.presets import preset
 from tests.support.models import request
 
 plan_for = cache(plan_for)
 
 
 class Cluster:
-    def __init__(self, replicas, model="qwen2.5-14b"):
+    def __init__(self, replicas, model="qwen2.5-14b", plan=None):
         self.clock, self.first_token_s, self.last = Clock(), {}, {}
-        self.policy = Headrace(CostModel(plan_for(model)), replicas, self.clock, self._hear)
+        self.policy = Headrace(CostModel(plan or plan_for(model)), replicas, self.clock, self._hear)
         self.views, self.placements = self.policy.dispatcher.router.views, {}
         pump = self.policy.dispatcher.pump
 
@@ -180,6 +184,46 @@ def test_costs_follow_measurements_and_ignore_one_outlier():
     assert list(meter.costs.times_s) == sorted(meter.costs.times_s)
 
 
+def default_plan(model, card="rtx-5060-ti", **settings):
+    settings = EngineSettings(model=model, vram="15.5GiB", host_kv="8GiB", **settings)
+    return make_plan(read_spec(model), preset(card), settings)
+
+
+def test_a_prefix_in_vram_beats_one_in_host_ram_which_beats_a_fetch_which_beats_recomputing():
+    plan, prompt = default_plan("qwen2.5-14b", kv_tokens=8192, speculation="off"), [1] * 8001
+
+    def first_token_s(earlier, plan=plan, drains=False):
+        cluster = Cluster(2, plan=plan)
+        cluster.views["1"].closed_s = 0
+        for index, tokens in enumerate(earlier):
+            cluster.ask(str(index), tokens, max_tokens=1)
+            cluster.finish(str(index))
+        if drains:
+            cluster.views["0"].closed_s, cluster.views["1"].closed_s = 0, inf
+        placed = cluster.ask("again", prompt)
+        return placed.first_token_s, placed.reason, placed.cached_tokens
+
+    ways = [[prompt]], [[prompt, [2] * 8190]], [[prompt], plan, True], [[]]
+    times_s, reasons, cached = zip(*(first_token_s(*way) for way in ways), strict=True)
+    assert times_s == tuple(sorted(set(times_s))) and cached == (8000, 8000, 8000, 0)
+    assert reasons == ("cached_prefix", "cached_prefix", "fetched_prefix", "least_loaded")
+    assert times_s[1] - times_s[0] == pytest.approx(500 * plan.block_bytes / plan.hardware.link_bytes_per_s)
+    # This card computes the prompt faster than the network would bring it.
+    fast = default_plan("qwen2.5-14b", "h100", kv_tokens=8192, speculation="off")
+    assert first_token_s([prompt], fast, drains=True)[1:] == ("least_loaded", 0)
+
+
+def test_the_router_foresees_that_only_a_long_request_grows_the_pool_past_its_burst_level():
+    plan = default_plan("qwen2.5-7b", "h100")
+    cluster = Cluster(1, plan=plan)
+    assert plan.burst_level == 0 and cluster.ask("first", [1] * 15000, max_tokens=900)
+    cluster.clock.run(until=lambda: "first" in cluster.first_token_s)
+    assert cluster.ask("second", [2] * 8000) is None
+    assert cluster.ask("long", [3] * (plan.kv_tokens + 100)).replica == "0"
+    cluster.finish("second", "long")
+    assert [cluster.last[name].finish for name in ("second", "long")] == ["length"] * 2
+
+
 def test_a_target_below_one_pass_keeps_the_tokens_that_ride_free():
     costs = PassCosts((1, 512, 1024), (0.5, 0.5, 1.0))
     assert [costs.tokens_within(target_s, 8) for target_s in (0.05, 0.75, 9)] == [563, 768, 1024]
@@ -188,7 +232,8 @@ def test_a_target_below_one_pass_keeps_the_tokens_that_ride_free():
 def test_pressure_calls_for_replicas_by_kv_and_by_queue():
     view = Cluster(1).views["0"]
 
-    def wanted(queued, **stats):
+    def wanted(queued, kv_usage, **stats):
+        stats["held_blocks"] = kv_usage * view.card.burst_blocks
         return replicas_wanted(
             [pressure(view.card, replace(view.load.stats, **stats), queued)] * 2, running=2
         )
@@ -205,4 +250,4 @@ def test_simulated_first_tokens_keep_up_with_the_best_plain_balancer(workload):
     ours = Trial(Headrace, *scene)
     assert ours.p95_s() <= 1.1 * min(others_s.values())
     assert "prefixes" not in workload or ours.p95_s() <= others_s["round-robin"] / 2
-    assert all(replica.engine.stats().kv_usage == 0 for replica in ours.policy.replicas)
+    assert all(replica.engine.stats().held_blocks == 0 for replica in ours.policy.replicas)

@@ -161,3 +161,4 @@ def test_replicas_are_added_under_pressure_and_drained_after_it(tiny_chat, tmp_p
             wait_until(lambda: min(metric_by(url, "num_requests_running").values()) > 0)
             wait_until(lambda: len(metric_by(url, "passes_total")) == 1, timeout_s=180)
         assert metrics(url)["resumed_total"] == 0
+        assert metrics(url, purpose="drain")["kv_transfer_bytes_total"] > 0

@@ -152,7 +152,7 @@ def test_a_grammar_that_fails_ends_its_own_reply_only(tiny, alone, grammar):
     updates = run(engine, held("bad", grammar), requests()[0])
     assert isinstance(updates["bad"][-1].error, InvalidRequest)
     assert [token.id for update in updates["rows"] for token in update.tokens] == alone[0]
-    assert engine.stats().kv_usage == 0
+    assert engine.stats().held_blocks == 0
 
 
 def test_logprobs_are_the_models_own_before_the_mask(tiny):

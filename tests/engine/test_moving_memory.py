@@ -61,14 +61,13 @@ def shrink(engine):
 
 @DEVICES
 def test_a_prefix_restored_from_host_ram_gives_the_logits_of_one_that_stayed(tiny, slow):
-    def second_visit(**settings):
-        engine = load(tiny, on=device(slow), resident_layers=1, host_kv="1MiB", **settings)
-        generate(engine, request("first", prompt(150)))
-        for seed in (1, 2):
-            generate(engine, request("other", prompt(150, seed)))
+    def second_visit(others):
+        engine = load(tiny, on=device(slow), resident_layers=1, kv_tokens=160, host_kv="1MiB")
+        for seed in range(1 + others):
+            generate(engine, request("first", prompt(150, seed)))
         return logits_of_every_step(engine, request("again", prompt(150))), engine.stats().totals
 
-    (stayed, totals), (restored, tight) = second_visit(kv_tokens=512), second_visit(kv_tokens=160)
+    (stayed, totals), (restored, tight) = second_visit(others=0), second_visit(others=2)
     assert (totals.restored_tokens, tight.restored_tokens, tight.cached_tokens) == (0, 144, 144)
     assert torch.equal(stayed, restored)
 

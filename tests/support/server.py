@@ -64,7 +64,7 @@ class Server:
         return session_processes(self.process.pid)
 
     def replica_process(self, name):
-        pattern = rf"pid=(\d+)[^)]*\)\S* Replica {name} "
+        pattern = rf"pid=(\d+)[^)]*\)\S* (?:Prefill r|R)eplica {name} "
         wait_until(lambda: re.search(pattern, self.output))
         return psutil.Process(int(re.search(pattern, self.output)[1]))
 

@@ -1,0 +1,252 @@
+"""KV between real engines, by fetch, hand-over and drain, and how each move is shown."""
+
+import asyncio
+import json
+from contextlib import contextmanager
+from dataclasses import replace
+from threading import Event
+
+import pytest
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from deployments.doctor.moves import describe_moves
+from deployments.doctor.readings import Readings, read_metrics
+from engine.core.errors import GenerationError
+from tests.support.http import Stream, complete, fetch, metric_by, metrics, open_completion, wait_until
+from tests.support.in_process import serve
+
+PROMPT = list(range(100, 500))
+CACHEABLE = 384
+ASK = {"prompt": PROMPT, "max_tokens": 12, "seed": 3, "frequency_penalty": 0.5, "logprobs": 2}
+HOST = {"host_kv": "2MiB"}
+PREFILL = {"adjust": lambda plan: replace(plan, prefill_only=True), "resident_layers": 3}
+
+
+@pytest.fixture(autouse=True)
+def slow_prefill_and_small_parcels(monkeypatch):
+    """As for a large model, where a fetch beats recomputing and takes many parcels."""
+    monkeypatch.setattr("cluster.routing.view.View.work_s", lambda view, tokens: tokens / 100)
+    monkeypatch.setattr("cluster.gateway.courier._PARCEL_BYTES", 1)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_chat):
+    with serve(tiny_chat) as served:
+        return tokens_of(complete(served.url, **ASK))
+
+
+def tokens_of(reply):
+    return reply["choices"][0]["logprobs"]["tokens"]
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def spans(served, exporter, name):
+    wait_until(lambda: not served.gateway.flights)
+    served.tracing.flush()
+    found = [span for span in exporter.get_finished_spans() if span.name == name]
+    return [{key.removeprefix("headrace."): value for key, value in s.attributes.items()} for s in found]
+
+
+def doctors_lines(served, replica):
+    return "\n".join(describe_moves(Readings({}, read_metrics(served.url, None), 1), replica))
+
+
+def wait_until_nothing_is_held(*replicas):
+    pools = [
+        pool for each in replicas for pool in (each.engine.scheduler.pool, each.engine.scheduler.pool.host)
+    ]
+    wait_until(lambda: all(pool.available == pool.size for pool in pools))
+
+
+@contextmanager
+def only_r0_has_the_prompt_and_is_full(folder, **more):
+    with serve(folder, replicas=2, **({"engine": HOST} | more)) as served:
+        served.keep("r0")
+        wait_until(lambda: list(served.gateway.views) == ["r0"])
+        complete(served.url, **ASK)
+        served.keep("r0", "r1")
+        wait_until(lambda: len(served.gateway.views) == 2)
+        served.gateway.views["r0"].refusal = lambda *arguments: "kv"
+        yield served
+
+
+def stall_reads(replica, after, then):
+    """So many parcels leave. Later ones wait until `then` is set, and fail. Returns when the first does."""
+    read, stalled, count = replica.read, Event(), iter(range(after))
+
+    async def stalling(lease_id, hashes):
+        if next(count, None) is not None:
+            return await read(lease_id, hashes)
+        stalled.set()
+        while not then.is_set():
+            await asyncio.sleep(0.01)
+        raise GenerationError("the wire was cut")
+
+    replica.read = stalling
+    return stalled
+
+
+def test_a_prefix_is_fetched_once_for_all_who_want_it_and_gives_the_same_reply(tiny_chat, expected):
+    exporter = InMemorySpanExporter()
+    with only_r0_has_the_prompt_and_is_full(tiny_chat, exporters=[exporter]) as served:
+        reply = complete(served.url, **ASK | {"prompt": [PROMPT, PROMPT], "max_tokens": 12})
+        assert tokens_of(reply) == expected and cached(reply) == 2 * CACHEABLE
+        nbytes = CACHEABLE * served.r0.engine.plan.kv_bytes_per_token
+        (transfer,) = spans(served, exporter, "kv_transfer")
+        facts = {"purpose": "fetch", "source": "r0", "replica": "r1", "tokens": CACHEABLE, "bytes": nbytes}
+        assert transfer.items() >= facts.items() and "failure" not in transfer
+        assert [each["bytes"] for each in spans(served, exporter, "kv_restore")] == [nbytes]
+        assert metric_by(served.url, "kv_transfer_bytes_total") == {"r1": nbytes}
+        assert metrics(served.url, reason="fetched_prefix")["routed_total"] == 1
+        assert "was fetched" in doctors_lines(served, "r1") and "0 of 1 transfers" in doctors_lines(
+            served, "r1"
+        )
+        wait_until_nothing_is_held(served.r0, served.r1)
+
+
+@pytest.mark.parametrize("other", [{"kv_dtype": "fp8"}, {"host_kv": 0}])
+def test_nothing_is_fetched_into_another_format_or_without_a_host_tier(tiny_chat, other):
+    with only_r0_has_the_prompt_and_is_full(tiny_chat, last_engine=other) as served:
+        assert cached(complete(served.url, **ASK)) == 0
+        assert not metric_by(served.url, "kv_transfers_total")
+
+
+@pytest.mark.parametrize("fault", ["cut", "source lost", "too slow"])
+def test_a_transfer_that_fails_half_way_keeps_what_came_and_computes_the_rest(
+    tiny_chat, expected, fault, monkeypatch
+):
+    monkeypatch.setattr("cluster.gateway.courier._GRACE_S", 1 if fault == "too slow" else 600)
+    with only_r0_has_the_prompt_and_is_full(tiny_chat) as served:
+        cut = Event()
+        stalled = stall_reads(served.r0.replica, 10, cut)
+        stream = Stream(served.url, **ASK)
+        assert stalled.wait(60)
+        if fault == "cut":
+            cut.set()
+        elif fault == "source lost":
+            served.r0.replica._failure = "it died"
+        assert stream.result() == expected
+        assert metrics(served.url, replica="r1")["prefix_cache_host_hits_total"] == 160
+        assert metric_by(served.url, "kv_transfers_total", "outcome") == {"failed": 1}
+        wait_until_nothing_is_held(served.r0, served.r1)
+
+
+def test_a_client_that_leaves_in_mid_transfer_leaves_nothing_held(tiny_chat, expected):
+    with only_r0_has_the_prompt_and_is_full(tiny_chat) as served:
+        read, stalled = served.r0.replica.read, stall_reads(served.r0.replica, 10, Event())
+        with open_completion(served.url, **ASK):
+            assert stalled.wait(60)
+        wait_until(lambda: not served.gateway.flights)
+        wait_until_nothing_is_held(served.r0, served.r1)
+        assert served.r1.requests == []
+        served.r0.replica.read = read
+        assert tokens_of(complete(served.url, **ASK)) == expected
+
+
+def test_a_draining_replica_hands_over_the_prefixes_that_only_it_has(tiny_chat, expected):
+    exporter = InMemorySpanExporter()
+    with only_r0_has_the_prompt_and_is_full(tiny_chat, exporters=[exporter]) as served:
+        served.keep("r1")
+        wait_until(lambda: list(served.gateway.links) == ["r1"])
+        reply = complete(served.url, **ASK)
+        assert tokens_of(reply) == expected and cached(reply) == CACHEABLE
+        assert [each["purpose"] for each in spans(served, exporter, "kv_transfer")] == ["drain"]
+        assert spans(served, exporter, "drain") == [{"replica": "r0"}]
+        assert "left by a draining replica" in doctors_lines(served, "r1")
+
+
+@contextmanager
+def pools(folder, **more):
+    """r0 decodes and r1 prefills."""
+    with serve(folder, replicas=2, engine=HOST, last_engine=PREFILL, **more) as served:
+        for view in served.gateway.views.values():
+            view.is_short = lambda tokens: tokens <= 256
+        yield served
+
+
+def test_a_long_prompt_is_computed_in_the_prefill_pool_and_a_short_one_is_not(tiny_chat, expected):
+    exporter = InMemorySpanExporter()
+    with pools(tiny_chat, exporters=[exporter]) as served:
+        reply = complete(served.url, **ASK)
+        assert tokens_of(reply) == expected and cached(reply) == 0
+        assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 12)
+        assert metric_by(served.url, "generation_tokens_total") == {"r0": 11, "r1": 1}
+        assert {each["replica"] for each in spans(served, exporter, "prefill")} == {"r1"}
+        assert {each["replica"] for each in spans(served, exporter, "decode")} == {"r0"}
+        assert [(s["purpose"], s["tokens"]) for s in spans(served, exporter, "kv_transfer")] == [
+            ("hand_over", 400)
+        ]
+        assert "handed over" in doctors_lines(served, "r0")
+
+        for prompt in ([7] * 200, PROMPT + [7] * 50):  # short, or short once what is cached is left out
+            complete(served.url, prompt=prompt, max_tokens=3)
+        assert len(served.r1.requests) == 1
+        wait_until_nothing_is_held(served.r0, served.r1)
+
+
+def test_scores_grammars_and_stops_come_out_the_same_with_pools(tiny_chat):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": ["an oak tree", "an ash tree"]}}}
+    asks = [
+        {"echo": True, "logprobs": 0, "max_tokens": 3},
+        {"max_tokens": 1},
+        {"max_tokens": 30, "response_format": schema, "ignore_eos": False},
+        {"max_tokens": 9, "logit_bias": {"2": 100}, "ignore_eos": False},
+        {"max_tokens": 9, "logit_bias": {"2": 100}, "ignore_eos": False, "min_tokens": 4},
+    ]
+
+    def replies(served):
+        texts = [
+            complete(served.url, prompt=PROMPT, seed=1, cache_salt=json.dumps(ask), **ask) for ask in asks
+        ]
+        return [(r["choices"][0]["text"], r["choices"][0]["finish_reason"], r["usage"]) for r in texts]
+
+    with serve(tiny_chat) as alone, pools(tiny_chat) as served:
+        assert replies(served) == replies(alone)
+        assert (len(served.r1.requests), len(served.r0.requests)) == (5, 3)
+        wait_until_nothing_is_held(served.r0, served.r1)
+
+
+@pytest.mark.parametrize("moment", ["before the first token", "in mid-transfer"])
+def test_losing_the_prefill_replica_loses_no_reply(tiny_chat, expected, moment):
+    with pools(tiny_chat) as served:
+        stalled = stall_reads(served.r1.replica, 10, Event())
+        if moment == "before the first token":
+            served.r1.before_step = lambda: stalled.set() or 1 / 0
+        stream = Stream(served.url, **ASK)
+        assert stalled.wait(60)
+        served.r1.replica._failure = "it died"
+        assert stream.result() == expected
+        wait_until_nothing_is_held(served.r0)
+
+
+def test_a_prefill_pool_alone_is_not_healthy(tiny_chat):
+    with pools(tiny_chat, queue_timeout="300ms") as served:
+        served.keep("r1")
+        wait_until(lambda: fetch(f"{served.url}/health")[0] == 503)
+        assert Stream(served.url, **ASK).ended().status == 503
+
+
+def test_resizes_swaps_and_restores_show_in_traces_metrics_and_the_doctor(tiny_chat, monkeypatch):
+    monkeypatch.setattr("engine.scheduling.scheduler.swapping_pays", lambda *arguments: True)
+    monkeypatch.setattr("engine.scheduling.ladder._TRIP_S", 0)
+    monkeypatch.setattr("engine.scheduling.scheduler.REST_S", 0.1)
+    exporter, engine = InMemorySpanExporter(), HOST | {"kv_tokens": 192, "reach": 400, "resident_layers": 3}
+    engine |= {"tile_bytes": 2**14, "adjust": lambda plan: replace(plan, burst_level=0)}
+    with serve(tiny_chat, exporters=[exporter], engine=engine) as served:
+        top = served.r0.engine.plan.levels[-1].kv_tokens
+        assert [model.max_model_len for model in served.client.models.list()] == [400]
+        complete(served.url, prompt=[[5] * 20, [6] * 20], max_tokens=170)
+        complete(served.url, prompt=[7] * 390, max_tokens=5)
+        wait_until(lambda: metrics(served.url)["kv_cache_tokens"] == 192)
+        moves = metric_by(served.url, "kv_moves_total", "kind")
+        assert all(moves[kind] for kind in ("grow", "shrink", "swap", "restore")), moves
+        page = metrics(served.url)
+        assert page["num_swaps_total"] == page["num_preemptions_total"] > 0
+        assert page["kv_cache_most_tokens"] == top and 0 < page["host_kv_usage_perc"] <= 1
+        assert spans(served, exporter, "kv_grow")[-1]["tokens"] >= 400
+        assert spans(served, exporter, "kv_swap") and spans(served, exporter, "kv_restore")
+        lines = doctors_lines(served, "r0")
+        assert "the KV pool grew" in lines and "went to host RAM" in lines
