@@ -58,7 +58,7 @@ class Latencies:
 
 @dataclass(frozen=True, slots=True)
 class _Unchunked(Builder):
-    def _step_tokens(self, tiles: tuple[Tile, ...], kv_tokens: int) -> int:
+    def _step_tokens(self, tiles: tuple[Tile, ...]) -> int:
         return LONG_TOKENS + 4 * SHORT_TOKENS
 
 

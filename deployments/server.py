@@ -16,7 +16,7 @@ import torch
 
 from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address
 from deployments.serve.config import ServeConfig
-from deployments.serve.sizing import least_replicas, most_replicas, replicas_that_fit, settle
+from deployments.serve.sizing import for_pools, least_replicas, most_replicas, replicas_that_fit, settle
 from deployments.signals import interrupt_on_stop_signals
 from deployments.voice import voice_for
 from engine.core.errors import HeadraceError, PlanError
@@ -72,7 +72,7 @@ def free_address(host: str | None, port: int | None) -> tuple[str, int]:
 def plan_replica_here(config: ServeConfig) -> Plan:
     """For the first card, with its share of the RAM. Each replica makes its own."""
     most = most_replicas(settle(config, _gpus_here(config)))
-    return plan_here(config, hardware_here(config.device, config.gpu_fraction, most))
+    return for_pools(config, plan_here(config, hardware_here(config.device, config.gpu_fraction, most)))
 
 
 def _gpus_here(config: ServeConfig) -> int:

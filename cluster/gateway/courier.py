@@ -29,7 +29,7 @@ class Loan:
     replica: str
     lease: Lease
     granted: asyncio.Future[range] = field(default_factory=asyncio.Future)
-    lost: asyncio.Event = field(default_factory=asyncio.Event)
+    lost: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
     async def hashes(self) -> Sequence[bytes]:
         granted = await asyncio.shield(self.granted)
@@ -63,7 +63,7 @@ class Courier:
     def lose(self, replica: str) -> None:
         for loan in [each for each in self._loans.values() if each.replica == replica]:
             del self._loans[loan.lease.id]
-            loan.lost.set()
+            loan.lost.set_result(None)
 
     async def carry(
         self, purpose: Purpose, source: str, target: str, hashes: Sequence[bytes], lent: Loan | None = None
@@ -76,23 +76,21 @@ class Courier:
         for loan in own:
             self._links[loan.replica].send(loan.lease)
         loans = lent or own[1], own[0]
+        copying = asyncio.create_task(self._copy(carriage, *loans))
         try:
-            async with asyncio.TaskGroup() as tasks:
-                watches = [tasks.create_task(_watch(loan)) for loan in loans]
-                await self._copy(carriage, *loans)
-                for watch in watches:
-                    watch.cancel()
-        except ExceptionGroup as errors:
-            error: BaseException = errors
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            if not isinstance(error, GenerationError | TimeoutError):
-                logger.exception("A transfer of KV failed")
-            return carriage.ended(str(error) or "it took too long")
+            await asyncio.wait([copying, *(loan.lost for loan in loans)], return_when=asyncio.FIRST_COMPLETED)
         finally:
+            copying.cancel()
             for loan in own:
                 self.settle(loan)
-        return carriage.ended(None)
+        if not copying.done():
+            return carriage.ended("a replica was lost")
+        error = copying.exception()
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if not isinstance(error, GenerationError | TimeoutError | None):
+            logger.error("A transfer of KV failed", exc_info=error)
+        return carriage.ended(None if error is None else str(error) or "it took too long")
 
     async def _copy(self, carriage: Carriage, lent: Loan, room: Loan) -> None:
         source, target, caches = (
@@ -126,8 +124,3 @@ class Courier:
         finally:
             if carriage.nbytes >= _PARCEL_BYTES:  # a smaller one would time only the round trips
                 caches.carried(carriage.nbytes, monotonic() - began_s)
-
-
-async def _watch(loan: Loan) -> None:
-    await loan.lost.wait()
-    raise GenerationError(f"replica {loan.replica} was lost")

@@ -53,6 +53,7 @@ class Gateway:
         self._model, self._settings = model, settings
         self._courier = Courier(self.links, self.dispatcher.router)
         self._errands = Errands(self._courier, self.dispatcher.router, metrics, tracer)
+        self._limits: Limits
         self._batches = 0
         self._members: set[str] = set()
         self._joined = asyncio.Event()
@@ -61,9 +62,9 @@ class Gateway:
 
     @property
     def limits(self) -> Limits:
-        """What every replica can take, so that any of them can resume any reply."""
-        if self.views:
-            self._limits = min((v.card.limits for v in self.views.values()), key=lambda e: e.max_model_len)
+        """What every replica that decodes can take, so that any of them can resume any reply."""
+        limits = (view.card.limits for view in self.views.values() if not view.card.prefill_only)
+        self._limits = min(limits, key=lambda each: each.max_model_len, default=self._limits)
         return self._limits
 
     async def ready(self) -> None:
@@ -78,6 +79,8 @@ class Gateway:
             self.links[name] = Link(peers[name], silence_s, *callbacks)
         for name, view in self.views.items():
             view.closed_s = inf if name in peers else min(view.closed_s, monotonic())
+            if name in peers:
+                self._errands.forget(name)
 
     def take_off(self, request: Request, caller: Caller) -> Flight:
         """The flight's first update comes on admission, and may be empty. Always `land` it."""
@@ -179,13 +182,12 @@ class Gateway:
 
     def _observe(self, name: str, report: Report) -> None:
         now_s = monotonic()
-        if report.card is not None:
-            # While an application is updated, replicas of its old and its new model run side by side.
-            if report.card.model != self._model or name not in self._members:
-                raise GenerationError("the replica is not one of this application's")
-            self._limits = report.card.limits
+        # While an application is updated, replicas of its old and its new model run side by side.
+        if report.card is not None and (report.card.model != self._model or name not in self._members):
+            raise GenerationError("the replica is not one of this application's")
         self.dispatcher.observe(name, report, now_s)
-        if report.card is not None and self.dispatcher.is_staffed:
+        if report.card is not None and not report.card.prefill_only:
+            self._limits = report.card.limits
             self._joined.set()
         self._courier.hear(report.grants)
         for request_id, refusal in report.verdicts.items():

@@ -1,5 +1,6 @@
 """Picks the replica that should give a request its first token soonest."""
 
+import sys
 from dataclasses import dataclass
 from itertools import count
 from math import inf
@@ -11,7 +12,7 @@ from cluster.routing.caches import Caches, Fetch, Supply
 from cluster.routing.ticket import Ticket
 from cluster.routing.view import Claim, View
 from engine.core.plan import BLOCK_TOKENS, blocks_for
-from engine.scheduling.admission import GROWTH_TOKENS
+from engine.scheduling.admission import GROWTH_TOKENS, wanted_blocks
 
 Reason = Literal["cached_prefix", "fetched_prefix", "least_loaded", "spill", "reserved"]
 
@@ -126,9 +127,13 @@ class Router:
         """The replicas that could take the request, and those that could take only its prompt."""
         views = [view for view in self.views.values() if ticket.arrived_s < view.closed_s]
         decoders = [view for view in views if not view.card.prefill_only]
-        if ticket.request.output or not decoders:
+        if ticket.request.output or len(decoders) == len(views):
             return decoders, []
-        return decoders, [view for view in views if view.card.prefill_only]
+        names, context = {view.card.kv_name for view in decoders}, ticket.request.least_context
+        cards = ((view, view.card) for view in views if view.card.prefill_only)
+        return decoders, [
+            v for v, card in cards if card.kv_name in names and context <= card.limits.max_model_len
+        ]
 
     def _could_decode(self, ticket: Ticket, fit: _Fit) -> bool:
         refusal = fit.view.refusal(
@@ -170,13 +175,13 @@ class Router:
         """The most cached first."""
         if not views:
             return []
-        request = ticket.request
+        request, fits = ticket.request, []
         length, max_tokens = request.length, request.sampling.max_tokens
-        growth = GROWTH_TOKENS if max_tokens is None else max(max_tokens - len(request.output) - 1, 0)
-        wanted_blocks, fits = blocks_for(length + min(growth, GROWTH_TOKENS)), []
+        max_length = len(request.prompt) + (sys.maxsize if max_tokens is None else max_tokens)
+        wanted = {False: wanted_blocks(length, max_length), True: blocks_for(length)}  # by `prefill_only`
         for view, supply in zip(views, self.caches.supplies(ticket, views, self.views.values()), strict=True):
             missing, uncached = length - supply.local * BLOCK_TOKENS, length - supply.blocks * BLOCK_TOKENS
-            blocks = min(wanted_blocks, view.context_blocks) - supply.shared
+            blocks = min(wanted[view.card.prefill_only], view.context_blocks) - supply.shared
             fits.append(_Fit(view, missing, uncached, blocks, supply))
         return sorted(fits, key=attrgetter("missing_tokens"))
 

@@ -13,9 +13,8 @@ from cluster.protocol import Command, Report
 from cluster.replica.host import Replica
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve.config import ServeConfig
-from deployments.serve.sizing import most_replicas, replicas_that_fit
+from deployments.serve.sizing import for_pools, most_replicas, replicas_that_fit
 from deployments.voice import voice_for
-from engine.core.errors import PlanError
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.sizes import format_size
 from engine.device.discovery import find_device, pci_address
@@ -69,10 +68,7 @@ def _load(config: ServeConfig, name: str, prefill_only: bool, host_bytes: int | 
     cpus = stay_near(pci_address(where)) if where.type == "cuda" else None
     hardware = hardware_here(config.device, config.gpu_fraction, _replicas_here(config))
     plan = plan_here(config, replace(hardware, host_bytes=host_bytes or hardware.host_bytes), prefill_only)
-    if config.prefill_replicas and not plan.host_blocks:
-        raise PlanError(
-            "--prefill-replicas hand their KV over through host RAM, and none is left. Set --host-kv."
-        )
+    plan = for_pools(config, plan)
     most = f", up to {plan.levels[-1].kv_tokens:,}," if plan.roomier else ""
     print(
         f"{'Prefill replica' if prefill_only else 'Replica'} {name} on {plan.hardware.name}"

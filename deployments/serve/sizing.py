@@ -1,7 +1,10 @@
 """Settles what a config leaves to the hardware."""
 
+from dataclasses import replace
+
 from deployments.serve.config import ServeConfig
 from engine.core.errors import PlanError
+from engine.core.plan import BLOCK_TOKENS, Plan
 
 
 def replicas_that_fit(config: ServeConfig, gpus: int) -> int:
@@ -29,3 +32,16 @@ def least_replicas(config: ServeConfig) -> int:
 
 def most_replicas(config: ServeConfig) -> int:
     return (config.max_replicas or config.replicas or 1) + config.prefill_replicas
+
+
+def for_pools(config: ServeConfig, plan: Plan) -> Plan:
+    """Prompts are handed over through the host tier. Refuses a plan that has none, and notes a small one."""
+    tokens = plan.host_blocks * BLOCK_TOKENS
+    if not config.prefill_replicas or tokens >= plan.max_model_len:
+        return plan
+    if not tokens:
+        raise PlanError(
+            "--prefill-replicas hand their KV over through host RAM, and none is left. Set --host-kv."
+        )
+    note = f"Host KV takes {tokens:,} tokens of a hand-over, and the rest is computed again. Raise --host-kv."
+    return replace(plan, notes=(*plan.notes, note))

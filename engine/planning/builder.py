@@ -36,6 +36,16 @@ _VERIFIED_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
+class Reach:
+    """What the foot of a ladder provides for the levels above it."""
+
+    kv_tokens: int
+    step_tokens: int
+    shared: MemoryMap = field(default_factory=MemoryMap)
+    """The most that any level needs of the memory that never moves."""
+
+
+@dataclass(frozen=True, slots=True)
 class Builder:
     spec: ModelSpec
     hardware: Hardware
@@ -48,10 +58,7 @@ class Builder:
     draft_spec: ModelSpec | None
     prefill_only: bool = False
     """For a replica that hands every reply over after its first token."""
-    reach_tokens: int | None = None
-    """For the foot of a ladder: the KV of its top."""
-    shared: MemoryMap = field(default_factory=MemoryMap)
-    """For a ladder: the most that any level needs of the memory that never moves."""
+    reach: Reach | None = None
 
     @property
     def kv_dtype(self) -> KvDType:
@@ -73,14 +80,14 @@ class Builder:
 
     def kv_blocks(self, default_tokens: int) -> int:
         useful_tokens = min(default_tokens, MAX_SEQUENCES * self.context)
-        least_tokens = 2 if self.reach_tokens else self.settings.max_model_len or 2
+        least_tokens = 2 if self.reach else self.settings.max_model_len or 2
         return blocks_for(self.settings.kv_tokens or max(useful_tokens, least_tokens))
 
     def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
         """The plan does not speculate if its source is planes and too few of them are resident."""
         kv_tokens, hidden = kv_blocks * BLOCK_TOKENS, self._hides_launches(tiles)
-        step_tokens = self._step_tokens(tiles, kv_tokens)
-        most_tokens = max(kv_tokens, self.reach_tokens or 0)
+        step_tokens = min(self.reach.step_tokens if self.reach else self._step_tokens(tiles), kv_tokens)
+        most_tokens = max(kv_tokens, self.reach.kv_tokens if self.reach else 0)
         sequences = self._logit_rows(min(MAX_SEQUENCES, blocks_for(most_tokens), step_tokens))
         verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
         if self.source == "ngram" or self.prefill_only:  # which gain too rarely to be worth more logits
@@ -97,11 +104,12 @@ class Builder:
 
     def _whole(self, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Plan:
         plan = self._speculating(self._one_model(self.spec, tiles, sizes), sizes)
+        shared = self.reach.shared if self.reach else MemoryMap()
         memory = replace(
             plan.memory,
             kv_bytes=sizes.kv_blocks * self.block_bytes,
-            draft_bytes=max(plan.memory.draft_bytes, self.shared.draft_bytes),
-            runtime_bytes=max(plan.memory.runtime_bytes, self.shared.runtime_bytes),
+            draft_bytes=max(plan.memory.draft_bytes, shared.draft_bytes),
+            runtime_bytes=max(plan.memory.runtime_bytes, shared.runtime_bytes),
         )
         return replace(plan, memory=memory, budget_bytes=self.budget_bytes or memory.total_bytes)
 
@@ -196,7 +204,7 @@ class Builder:
             wanted = min(wanted, max(self.budget_bytes // 32 // (4 * self.spec.vocabulary), 1))
         return 1 << (wanted.bit_length() - 1)
 
-    def _step_tokens(self, tiles: tuple[Tile, ...], kv_tokens: int) -> int:
+    def _step_tokens(self, tiles: tuple[Tile, ...]) -> int:
         """As many tokens as compute while the link is busy anyway, within a 32nd of the budget."""
         hardware, dtype = self.hardware, self.dtype
         token_s = matrix_time_s(hardware, dtype, sum(t.weights for t in tiles if t.layer is not None), 1)
@@ -208,7 +216,7 @@ class Builder:
         if self.budget_bytes is not None:
             token_bytes = sum(b.nbytes for b in footprint.step_buffers(self.spec, dtype, 64, 0, 0).values())
             most = min(most, 64 * self.budget_bytes / 32 / token_bytes)
-        return min(max((n for n in _STEP_TOKENS if n <= most), default=_STEP_TOKENS[0]), kv_tokens)
+        return max((n for n in _STEP_TOKENS if n <= most), default=_STEP_TOKENS[0])
 
 
 @dataclass(frozen=True, slots=True)

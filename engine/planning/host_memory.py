@@ -15,8 +15,8 @@ _PROCESS_BYTES = 512 * MiB
 # A server's Ray processes and ingress, and each replica's Python before that loads a weight.
 _SERVER_BYTES = 512 * MiB
 _CPU_REPLICA_BYTES, _GPU_REPLICA_BYTES = 256 * MiB, 1024 * MiB
-# Pinned memory cannot be paged out, so what a plan could do without stays within this share of the free RAM.
-_PINNABLE_SHARE = 0.7
+# Pinned memory cannot be paged out. So levels stop at one share of the free RAM, and the KV tier at another.
+_LEVELS_SHARE, _HOST_KV_SHARE = 0.9, 0.8
 _MOST_HOST_KV_BYTES, _MOST_HOST_KV_POOLS = 16 * GiB, 4
 
 # Mount point, limit file, usage file and the prefix of memory.stat's keys.
@@ -72,12 +72,12 @@ def _process_bytes(on_cpu: bool, replicas: int) -> int:
     )
 
 
-def pinnable_bytes(plan: Plan) -> float:
-    """As far as a plan's levels and its default KV tier may take its pinned memory."""
+def pinnable_bytes(plan: Plan, share: float = _LEVELS_SHARE) -> float:
+    """As far as what a plan could do without may take its pinned memory."""
     hardware = plan.hardware
     if hardware.host_bytes is None:
         return inf
-    return _PINNABLE_SHARE * (hardware.host_bytes - hardware.is_cpu * plan.memory.total_bytes)
+    return share * (hardware.host_bytes - hardware.is_cpu * plan.memory.total_bytes)
 
 
 def host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
@@ -92,7 +92,9 @@ def host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
     if plan.hardware.host_bytes is None:
         return 0
     most_bytes = min(_MOST_HOST_KV_BYTES, _MOST_HOST_KV_POOLS * plan.levels[-1].memory.kv_bytes)
-    return int(max(min(pinnable_bytes(plan) - plan.host_bytes, most_bytes), 0) // plan.block_bytes)
+    return int(
+        max(min(pinnable_bytes(plan, _HOST_KV_SHARE) - plan.host_bytes, most_bytes), 0) // plan.block_bytes
+    )
 
 
 def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, replicas: int = 0) -> None:

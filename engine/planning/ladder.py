@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from engine.core.capacity import Capacity, Level
 from engine.core.plan import BLOCK_TOKENS, DraftSource, MemoryMap, Plan, Tile, blocks_for
-from engine.planning.builder import Builder
+from engine.planning.builder import Builder, Reach
 from engine.planning.cost import predicted_costs
 from engine.planning.footprint import attention_scratch_bytes
 from engine.planning.host_memory import pinnable_bytes
@@ -19,26 +19,41 @@ _BURST_TOKENS, _BURST_LOSS = 1024, 0.1
 
 
 def wanted_reach(builder: Builder, fixed: Plan, spare_tokens: int) -> int:
-    """The KV of the top level: the whole context, with some to spare for other requests."""
-    tokens = builder.context
-    if not (builder.hardware.fused or builder.settings.max_model_len):  # this scratch is held at every level
-        token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed.pass_tokens)
-        tokens = min(tokens, max(fixed.budget_bytes // 32 // token_bytes, fixed.max_model_len))
-    return tokens + (spare_tokens if tokens == builder.context else 0)
+    """The whole context, with some KV to spare for other requests.
+
+    The reference ops need scratch for the longest context at every level, so with them it may be less.
+    """
+    token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed.pass_tokens)
+    affordable = max(fixed.budget_bytes // 32 // token_bytes, fixed.max_model_len)
+    return (
+        builder.context + spare_tokens
+        if builder.hardware.fused or affordable >= builder.context
+        else affordable
+    )
+
+
+def sources_beside(builder: Builder, plan: Plan) -> list[DraftSource | None]:
+    """Where drafts could come from in another split of the plan's memory."""
+    source = plan.speculation.source if plan.speculation else None
+    chooses = builder.settings.speculation == "auto" and source in ("ngram", "planes")
+    return ["ngram", "planes"] if chooses and builder.hardware.fused else [source]
 
 
 def climb(builder: Builder, foot: Plan, wanted_tokens: int, strict: bool) -> list[Plan]:
-    """`foot` and the levels above it, until KV, the weights or host RAM run out.
+    """`foot` and the levels above it, until KV, the weights, host RAM or planes that were asked for run out.
 
-    If `strict`, no level has more of the shared memory than the foot has set aside.
+    If `strict`, every level has just as much of the shared memory as the foot has set aside.
     """
+    if strict:
+        builder = replace(builder, reach=Reach(wanted_tokens, foot.step_tokens, foot.memory))
     most_bytes = pinnable_bytes(foot) - (builder.settings.host_kv or 0)
     levels, stride = [foot], min(foot.kv_tokens, _STRIDE_TOKENS)
     while (tokens := levels[-1].kv_tokens) < wanted_tokens and _resident(levels[-1].tiles):
         tokens += max(stride, tokens // 4, BLOCK_TOKENS)
         blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens)
         level = _level(builder, foot, levels[-1].tiles, blocks, strict)
-        if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > most_bytes:
+        lacks_planes = builder.source == "planes" and level.speculation is None
+        if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > most_bytes or lacks_planes:
             break
         levels.append(level)
     return levels
@@ -92,9 +107,7 @@ def _level(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int, s
 
 
 def _fastest(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Plan:
-    sources: list[DraftSource | None] = [foot.speculation.source if foot.speculation else None]
-    if builder.settings.speculation == "auto" and sources[0] in ("ngram", "planes"):
-        sources = ["ngram", "planes"]
+    sources = sources_beside(builder, foot)
     plans = [replace(builder, source=source).build_above(foot, tiles, blocks) for source in sources]
     if strict:
         plans = [

@@ -10,11 +10,10 @@ from engine.core.planes import LEAST_DRAFT_BITS, packed_bits
 from engine.core.settings import EngineSettings
 from engine.core.sizes import ITEM_BYTES, DType, GiB, MiB, format_size, round_up
 from engine.core.spec import HEAD, ModelSpec
-from engine.planning.builder import MAX_SEQUENCES, Builder
+from engine.planning.builder import MAX_SEQUENCES, Builder, Reach
 from engine.planning.checks import check_settings, notes_on
-from engine.planning.cost import pass_time_s
 from engine.planning.host_memory import host_kv_blocks
-from engine.planning.ladder import climb, join_levels, shared_memory, wanted_reach
+from engine.planning.ladder import climb, join_levels, shared_memory, sources_beside, wanted_reach
 from engine.planning.outlook import decode_outlook
 from engine.planning.placement import TILE_BYTES, cut_tiles, pack_tiles, stream_layers, stream_planes
 
@@ -46,31 +45,53 @@ def make_plan(
     builder = Builder(
         spec, hardware, settings, dtype, budget_bytes, tile_bytes, ring_slots, source, draft, prefill_only
     )
-    fixed = _best(builder)
-    pinned = settings.kv_tokens or settings.resident_layers is not None or budget_bytes is None
-    plan = fixed if pinned else _adaptive(builder, fixed) or fixed
+    plan = _best(builder)
     if not _serves(builder, plan):
         raise _refusal(builder, plan)
+    if not (settings.kv_tokens or settings.resident_layers is not None or budget_bytes is None):
+        plan = _adaptive(builder, plan)
     plan = replace(plan, host_blocks=host_kv_blocks(plan, settings.host_kv), prefill_only=prefill_only)
     return replace(plan, notes=notes_on(plan))
 
 
-def _adaptive(builder: Builder, fixed: Plan) -> Plan | None:
-    """The fastest plan for little KV, with levels above it. None if that adds nothing to the fixed plan."""
-    wanted_tokens = wanted_reach(builder, fixed, _LEAST_KV_TOKENS)
-    if _fits(fixed) and fixed.kv_tokens >= wanted_tokens and not fixed.streamed_bytes:
-        return None
-    builder = replace(builder, reach_tokens=wanted_tokens)
+def _adaptive(builder: Builder, fixed: Plan) -> Plan:
+    """The fixed plan's packing and chunk at little KV, with levels above that hold at least as much.
+
+    Returns the fixed plan if it needs no more, or if host RAM would not hold the levels.
+    """
+    ample_tokens = min(_AMPLE_KV_TOKENS, MAX_SEQUENCES * builder.context)
+    if not fixed.streamed_bytes and fixed.kv_tokens >= max(builder.context, ample_tokens):
+        return fixed
+    wanted_tokens = max(wanted_reach(builder, fixed, _LEAST_KV_TOKENS), ample_tokens, fixed.kv_tokens)
+    reach = Reach(wanted_tokens, fixed.step_tokens)
     # The first ladder shows what the levels need of the memory that they share. The second leaves them that.
     for final in (False, True):
-        foot = _best(builder)
-        if not _serves(builder, foot):
-            return None
-        levels = climb(builder, foot, wanted_tokens, strict=final)
-        if not final:
-            builder = replace(builder, reach_tokens=levels[-1].kv_tokens, shared=shared_memory(levels))
-    least_tokens = builder.settings.max_model_len or (fixed.max_model_len if _fits(fixed) else 0)
-    return join_levels(levels) if len(levels) > 1 and levels[-1].kv_tokens >= least_tokens else None
+        if (foot := _foot(replace(builder, reach=reach), fixed)) is None:
+            return fixed
+        levels = climb(replace(builder, reach=reach), foot, wanted_tokens, strict=final)
+        reach = replace(reach, shared=shared_memory(levels))
+    plan = join_levels(levels)
+    return plan if plan.roomier and levels[-1].kv_tokens >= fixed.kv_tokens else fixed
+
+
+def _foot(builder: Builder, fixed: Plan) -> Plan | None:
+    raw = cut_tiles(builder.spec, ITEM_BYTES[builder.dtype], builder.tile_bytes)
+    bits = {tile.matrix: tile.bits for tile in fixed.tiles if tile.packed}
+    if fixed.streamed_bytes:
+        rivals = [replace(builder, source=source) for source in sources_beside(builder, fixed)]
+    else:
+        rivals = [builder := replace(builder, source=fixed.speculation.source if fixed.speculation else None)]
+        # The levels' graphs take some of its KV, which packing a little more gives back.
+        if bits and builder.source != "planes":
+            plan = _pack_fewest(builder, raw, _packable(builder), fixed.kv_blocks)
+            bits = {tile.matrix: tile.bits for tile in plan.tiles if tile.packed}
+    plans = (plan for each in rivals if _serves(each, plan := _place(each, pack_tiles(raw, bits))))
+    return max(plans, key=_speed, default=None)
+
+
+def _packable(builder: Builder) -> dict[str, int]:
+    spec = builder.spec
+    return {each.name: bits for each in spec.matrices if (bits := packed_bits(spec, each, builder.dtype))}
 
 
 def _best(builder: Builder) -> Plan:
@@ -79,7 +100,7 @@ def _best(builder: Builder) -> Plan:
     tiles = cut_tiles(spec, ITEM_BYTES[builder.dtype], builder.tile_bytes)
     if settings.resident_layers is not None:
         tiles = stream_layers(tiles, len(spec.layers), len(spec.layers) - settings.resident_layers)
-    bits = {each.name: n for each in spec.matrices if (n := packed_bits(spec, each, builder.dtype))}
+    bits = _packable(builder)
     packed = pack_tiles(tiles, bits)
     if builder.source == "planes":
         return _place(builder, packed)
@@ -94,8 +115,10 @@ def _best(builder: Builder) -> Plan:
     if settings.packing == "auto" and builder.hardware.fused and bits:
         rivals.append(plan := _place(builder, packed))
         if not plan.streamed_bytes and _fits(plan):
-            plan = _pack_fewest(builder, tiles, bits, plan.kv_blocks)
-            if _LEAST_GAIN * _speed(builder, plan) >= _speed(builder, best):
+            plan = _pack_fewest(
+                builder, tiles, bits, min(plan.kv_blocks, builder.kv_blocks(_AMPLE_KV_TOKENS))
+            )
+            if _LEAST_GAIN * _speed(plan) >= _speed(best):
                 return plan
         if settings.speculation == "auto" and builder.source == "ngram":
             plan = _place(replace(builder, source="planes"), packed)
@@ -103,17 +126,13 @@ def _best(builder: Builder) -> Plan:
             if plan.speculation and plan.kv_tokens >= min(best.kv_tokens, _LEAST_KV_TOKENS):
                 rivals.append(plan)
     for rival in rivals:
-        if _speed(builder, rival) > _LEAST_GAIN * _speed(builder, best):
+        if _speed(rival) > _LEAST_GAIN * _speed(best):
             best = rival
     return best
 
 
-def _speed(builder: Builder, plan: Plan) -> float:
-    if not _fits(plan):
-        return 0
-    if builder.prefill_only:
-        return plan.step_tokens / pass_time_s(plan, 0, 0, plan.step_tokens)
-    return decode_outlook(plan, 1, 0).tokens_per_s
+def _speed(plan: Plan) -> float:
+    return decode_outlook(plan, 1, 0).tokens_per_s if _fits(plan) else 0
 
 
 def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
@@ -131,7 +150,9 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
     saved_bytes = sum(tile.weights * ITEM_BYTES[builder.dtype] - tile.nbytes for tile in tiles)
     over_bytes = plan.memory.total_bytes + saved_bytes - budget_bytes
     roomy_tokens = min(over_bytes // 8 // token_bytes, _AMPLE_KV_TOKENS)
-    sizes = [least_tokens // 2] if builder.reach_tokens else [max(least_tokens, roomy_tokens), least_tokens]
+    sizes = [max(least_tokens, roomy_tokens), least_tokens]
+    if builder.reach:
+        sizes = [max(least_tokens // 2, builder.reach.step_tokens)]
     for blocks in dict.fromkeys(map(builder.kv_blocks, (*sizes, least_tokens // 4))):
         plan = _stream_until_it_fits(builder, tiles, blocks)
         if _serves(builder, plan):
@@ -160,9 +181,8 @@ def _stream_until_it_fits(builder: Builder, tiles: tuple[Tile, ...], kv_blocks: 
     return plan
 
 
-def _pack_fewest(builder: Builder, tiles: tuple[Tile, ...], bits: dict[str, int], most_blocks: int) -> Plan:
-    """A large pass must unpack whatever is packed, so pack only enough to be resident beside ample KV."""
-    blocks = min(most_blocks, builder.kv_blocks(_AMPLE_KV_TOKENS))
+def _pack_fewest(builder: Builder, tiles: tuple[Tile, ...], bits: dict[str, int], blocks: int) -> Plan:
+    """A large pass must unpack whatever is packed, so pack only enough to be resident beside this KV."""
     size_of = {matrix.name: matrix.rows * matrix.columns for matrix in builder.spec.matrices}
     names = sorted(bits, key=lambda name: -size_of[name])
 
@@ -170,7 +190,8 @@ def _pack_fewest(builder: Builder, tiles: tuple[Tile, ...], bits: dict[str, int]
         return builder.build(pack_tiles(tiles, {name: bits[name] for name in names[:count]}), blocks)
 
     count = bisect_left(range(len(names)), True, key=lambda n: _fits(with_packed(n)))
-    return _fill_with_kv(builder, with_packed(count))
+    plan = with_packed(count)
+    return _fill_with_kv(builder, plan) if _fits(plan) else plan
 
 
 def _fits(plan: Plan) -> bool:

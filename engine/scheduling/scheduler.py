@@ -143,7 +143,8 @@ class Scheduler:
         max_tokens, context = request.sampling.max_tokens, self._capacity.max_model_len
         wanted = len(request.prompt) + (context if max_tokens is None else max_tokens)
         root = root_hash(self._model, request.cache_salt)
-        return Sequence(request, min(wanted, context), root, list(request.output), guide)
+        output = list(request.output)
+        return Sequence(request, min(wanted, context), root, output, guide, is_new=not output)
 
     def _chunk(self, sequence: Sequence, count: int) -> Chunk:
         start, room = sequence.computed, self._lend(sequence)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from engine.core.events import FinishReason
 from engine.core.hashing import block_hash
-from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
 from engine.guide import Guide
-from engine.scheduling.admission import GROWTH_TOKENS
+from engine.scheduling.admission import wanted_blocks
 
 
 @dataclass(slots=True, eq=False)
@@ -28,7 +28,7 @@ class Sequence:
     cached_tokens: int = 0
     """Prompt tokens that the cache supplied."""
     is_new: bool = True
-    """Until its first token or preemption. After that, hits on its own blocks are not counted as savings."""
+    """Until its first token, here or elsewhere, or a preemption. Later hits are not counted as savings."""
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -45,8 +45,7 @@ class Sequence:
 
     @property
     def wanted_blocks(self) -> int:
-        """Blocks for its tokens and some growth. A reply's last token is never fed back, so needs no KV."""
-        return blocks_for(max(min(self.length + GROWTH_TOKENS, self.max_length - 1), self.length))
+        return wanted_blocks(self.length, self.max_length)
 
     @property
     def takes_from_cache(self) -> bool:

@@ -77,9 +77,10 @@ spec:
                   - { name: serve, containerPort: 8000 }
                 # Memory is (the plan's RAM to serve + 2 GiB) / 0.95, for the 16 GB card that streams the most:
                 #   headrace plan Qwen/Qwen2.5-14B-Instruct --gpu t4
+                # What another card's weights leave of it goes to KV.
                 resources:
-                  requests: { cpu: "4", memory: 22Gi, nvidia.com/gpu: "1" }
-                  limits: { cpu: "4", memory: 22Gi, nvidia.com/gpu: "1" }
+                  requests: { cpu: "4", memory: 25Gi, nvidia.com/gpu: "1" }
+                  limits: { cpu: "4", memory: 25Gi, nvidia.com/gpu: "1" }
                 # A deleted pod leaves the Service at once. This lets the streams that it carries end.
                 lifecycle:
                   preStop:

@@ -107,7 +107,7 @@ def test_a_draining_replica_finishes_its_streams_and_takes_no_new_ones(tiny_chat
 
 
 def test_unequal_replicas_keep_to_the_shortest_context_so_that_either_can_resume(tiny_chat):
-    with serve(tiny_chat, replicas=2, last_engine={"kv_tokens": 64}) as served:
+    with serve(tiny_chat, replicas=2, other_engines={"kv_tokens": 64}) as served:
         assert [model.max_model_len for model in served.client.models.list()] == [64]
         streams = [Stream(served.url, prompt=[5 + n] * 10, max_tokens=200) for n in range(3)]
         assert [len(stream.result()) for stream in streams] == [54] * 3

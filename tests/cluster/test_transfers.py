@@ -109,7 +109,7 @@ def test_a_prefix_is_fetched_once_for_all_who_want_it_and_gives_the_same_reply(t
 
 @pytest.mark.parametrize("other", [{"kv_dtype": "fp8"}, {"host_kv": 0}])
 def test_nothing_is_fetched_into_another_format_or_without_a_host_tier(tiny_chat, other):
-    with only_r0_has_the_prompt_and_is_full(tiny_chat, last_engine=other) as served:
+    with only_r0_has_the_prompt_and_is_full(tiny_chat, other_engines=other) as served:
         assert cached(complete(served.url, **ASK)) == 0
         assert not metric_by(served.url, "kv_transfers_total")
 
@@ -159,9 +159,10 @@ def test_a_draining_replica_hands_over_the_prefixes_that_only_it_has(tiny_chat, 
 
 
 @contextmanager
-def pools(folder, **more):
-    """r0 decodes and r1 prefills."""
-    with serve(folder, replicas=2, engine=HOST, last_engine=PREFILL, **more) as served:
+def pools(folder, prefillers=1, prefill=None, **more):
+    """r0 decodes and the others prefill."""
+    others = PREFILL | (prefill or {})
+    with serve(folder, replicas=1 + prefillers, engine=HOST, other_engines=others, **more) as served:
         for view in served.gateway.views.values():
             view.is_short = lambda tokens: tokens <= 256
         yield served
@@ -174,6 +175,8 @@ def test_a_long_prompt_is_computed_in_the_prefill_pool_and_a_short_one_is_not(ti
         assert tokens_of(reply) == expected and cached(reply) == 0
         assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 12)
         assert metric_by(served.url, "generation_tokens_total") == {"r0": 11, "r1": 1}
+        page = metrics(served.url)
+        assert (page["prompt_tokens_total"], page["prefix_cache_hits_total"]) == (400, 0)
         assert {each["replica"] for each in spans(served, exporter, "prefill")} == {"r1"}
         assert {each["replica"] for each in spans(served, exporter, "decode")} == {"r0"}
         assert [(s["purpose"], s["tokens"]) for s in spans(served, exporter, "kv_transfer")] == [
@@ -220,6 +223,30 @@ def test_losing_the_prefill_replica_loses_no_reply(tiny_chat, expected, moment):
         served.r1.replica._failure = "it died"
         assert stream.result() == expected
         wait_until_nothing_is_held(served.r0)
+
+
+def test_losing_the_target_in_mid_transfer_moves_the_whole_reply_elsewhere(tiny_chat, expected):
+    with pools(tiny_chat, prefillers=2) as served:
+        views = served.gateway.views
+        views["r2"].refusal = lambda *arguments: "kv"
+        complete(served.url, **ASK | {"max_tokens": 1})
+        del views["r2"].refusal
+        views["r1"].refusal = lambda *arguments: "kv" if "r2" in views else None
+        views["r0"].is_short = lambda tokens: False
+        read, stalled = served.r1.replica.read, stall_reads(served.r1.replica, 10, Event())
+        stream = Stream(served.url, **ASK)
+        assert stalled.wait(60)
+        served.r1.replica.read, served.r2.replica._failure = read, "it died"
+        assert stream.result() == expected
+        wait_until_nothing_is_held(served.r0, served.r1)
+
+
+@pytest.mark.parametrize("unfit", [{"kv_dtype": "fp8"}, {"kv_tokens": 320}])
+def test_a_prefill_replica_with_another_format_or_a_shorter_context_is_passed_over(
+    tiny_chat, expected, unfit
+):
+    with pools(tiny_chat, prefill=unfit) as served:
+        assert tokens_of(complete(served.url, **ASK)) == expected and served.r1.requests == []
 
 
 def test_a_prefill_pool_alone_is_not_healthy(tiny_chat):

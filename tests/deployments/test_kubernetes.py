@@ -20,7 +20,7 @@ from tests.support.programs import require
 from tests.support.ray_nodes import ray_nodes
 
 K8S = Path(__file__).parents[2] / "k8s"
-VARIANTS = ["base", "overlays/cpu", "overlays/autoscaling"]
+VARIANTS = ["base", "overlays/cpu", "overlays/autoscaling", "overlays/pools"]
 
 
 def rendered(variant):
@@ -64,7 +64,9 @@ def test_memory_limits_follow_from_the_plan(variant):
     if config.device == "cpu":
         need_bytes = host_need_bytes(make_plan(spec, CPU, config), config.replicas)
     else:
-        need_bytes = max(host_need_bytes(make_plan(spec, card, config), 1) for card in GPUS.values())
+        pools = {False, bool(config.prefill_replicas)}
+        plans = [make_plan(spec, card, config, prefill_only=only) for card in GPUS.values() for only in pools]
+        need_bytes = max(host_need_bytes(plan, 1) for plan in plans)
     assert 0 <= parse_size(worker["resources"]["limits"]["memory"]) - (need_bytes + 2 * GiB) / 0.95 < GiB
 
 
@@ -91,7 +93,8 @@ def test_each_serve_config_deploys_and_answers_with_only_the_model_and_device_ch
             arguments = serve_config["applications"][0]["args"]
             arguments |= {"model": SMOL if "cpu" in variant else str(tiny_chat), "device": "cpu"}
             assert deploy(serve_config)["status"] == "RUNNING"
-            wait_until(lambda n=arguments["replicas"]: len(metric_by(url, "passes_total")) >= n)
+            count = arguments["replicas"] + arguments.get("prefill_replicas", 0)
+            wait_until(lambda n=count: len(metric_by(url, "passes_total")) >= n)
             reply = complete(url, prompt="Once", max_tokens=5)
             assert (reply["model"], reply["usage"]["completion_tokens"]) == (arguments["model"], 5)
 

@@ -1,5 +1,7 @@
 """The scheduler and the runner together."""
 
+from itertools import count
+
 import pytest
 
 from engine.core.errors import InvalidRequest
@@ -55,11 +57,14 @@ def test_an_interrupted_pass_leaves_the_engine_usable(tiny, monkeypatch):
     expected = generate(engine, request("a", prompt(9)))
 
     def interrupt(*arguments):
-        raise KeyboardInterrupt
+        """A few products in. Those by streamed tiles are calls even in a pass that is a graph."""
+        if next(products) == 3:
+            raise KeyboardInterrupt
 
+    products = count()
     engine.add(request("b", prompt(9)))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine.runner._device.ops, "gate", interrupt)
+        patch.setattr(engine.runner._device.ops, "linear", interrupt)
         engine.step()
     engine.abort("b")
     assert generate(engine, request("c", prompt(9))) == expected

@@ -145,8 +145,10 @@ def test_ctrl_c_in_the_middle_of_moves_waits_for_them(tiny):
     expected = generate(engine, request("first", prompt(150)))
     move = engine.runner.move
     engine.runner.move = lambda step: (signal.raise_signal(signal.SIGINT), move(step))[1]
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(KeyboardInterrupt):
         generate(engine, request("evicts it", prompt(150, 1)))
+    signal.signal(signal.SIGINT, inherited)
     engine.abort("evicts it")
     engine.runner.move = move
     assert generate(engine, request("again", prompt(150))) == expected

@@ -62,15 +62,15 @@ class Paced:
 
 
 @contextmanager
-def serve(folder, replicas=1, exporters=(), engine=None, last_engine=None, api=None, **settings):
-    """Replicas are named r0, r1 and so on."""
+def serve(folder, replicas=1, exporters=(), engine=None, other_engines=None, api=None, **settings):
+    """Replicas are named r0, r1 and so on. `other_engines` is for all but the first."""
     settings, tracing = ClusterSettings(**settings), Tracing(list(exporters))
     voice = Voice(str(folder))
     lexicon = voice.lexicon(read_spec(str(folder)).vocabulary)
     options = {"tile_bytes": 2**26, "kv_tokens": CONTEXT, "resident_layers": 1, "lexicon": lexicon} | (
         engine or {}
     )
-    each = [options] * (replicas - 1) + [options | (last_engine or {})]
+    each = [options] + [options | (other_engines or {})] * (replicas - 1)
     paced = {f"r{n}": Paced(load(folder, **own), settings) for n, own in enumerate(each)}
     served = SimpleNamespace(server=None, voice=voice, tracing=tracing, **paced)
 

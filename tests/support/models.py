@@ -16,7 +16,7 @@ from engine.core.sizes import ITEM_BYTES
 from engine.device.discovery import describe, find_device, open_device
 from engine.engine import Engine
 from engine.models.config import read_spec
-from engine.planning.builder import Builder
+from engine.planning.builder import Builder, Reach
 from engine.planning.ladder import climb, join_levels
 from engine.planning.placement import cut_tiles, pack_tiles, stream_planes
 from engine.planning.planner import make_plan
@@ -74,12 +74,12 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
         tiles = stream_planes(tiles, bits, nbytes)
     builder = Builder(
         *(spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft),
-        reach_tokens=reach,
-        shared=MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31),
+        reach=reach
+        and Reach(reach, plan.step_tokens, MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)),
     )
     foot = builder.build(tiles, plan.kv_blocks)
     if reach is not None:
-        builder = replace(builder, budget_bytes=foot.budget_bytes, shared=foot.memory)
+        builder = replace(builder, budget_bytes=foot.budget_bytes)
         foot = join_levels(climb(builder, foot, reach, strict=True))
     return replace(foot, burst_level=len(foot.roomier), host_blocks=plan.host_blocks)
 
