@@ -45,4 +45,15 @@ python -m benchmarks.structured qwen2.5-14b "$tokenizer" 24 --vram 15.5GiB --kv-
   tee "$out/14b-structured.json"
 python -m benchmarks.large_requests qwen2.5-7b "$tokenizer" --vram 15.5GiB --dtype float16 | tee "$out/large.json"
 
+python -m benchmarks.moving_memory qwen2.5-14b | tee "$out/14b-moving.json"
+served=(qwen2.5-14b --synthetic --tokenizer "$tokenizer" --vram 15.5GiB)
+python -m benchmarks.served_moves 32000 "${served[@]}" | tee "$out/14b-served-moves.json"
+python -m benchmarks.served_moves 8000 "${served[@]}" --gpu-fraction 0.5 --prefill-replicas 1 --host-kv 4GiB |
+  tee "$out/14b-hand-over.json"
+python -m benchmarks.chunking qwen2.5-7b 12 1 256 20 0.02 | tee "$out/7b-chunking.md"
+python -m benchmarks.chunking qwen2.5-14b 3 0.4 24 35 | tee "$out/14b-chunking.md"
+for kv in auto fp8; do
+  bench "7b-kv-$kv" qwen2.5-7b --kv-dtype "$kv" --host-kv 0 --streams 1 --streams 16 --prompt-tokens 1024
+done
+
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"

@@ -47,11 +47,11 @@ class Phase:
     """The sizes to compare with."""
 
 
-_ONE_STREAM = Phase(1, 64, 512, (1024, 4096))
+_ONE_STREAM = Phase(1, 64, 512, (1024, 2048))
 _PHASES = {
     "one stream": _ONE_STREAM,
     "long prompt": Phase(1, 32000, 16, (32016,)),
-    "32 streams": Phase(32, 256, 192, (4096, 8192, 14336)),
+    "32 streams": Phase(32, 256, 192, (6144, 8192, 14336)),
     "one stream again": _ONE_STREAM,
 }
 

@@ -52,7 +52,7 @@ def climb(builder: Builder, foot: Plan, wanted_tokens: int, strict: bool) -> lis
         tokens += max(stride, tokens // 4, BLOCK_TOKENS)
         blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens)
         level = _level(builder, foot, levels[-1].tiles, blocks, strict)
-        lacks_planes = builder.source == "planes" and level.speculation is None
+        lacks_planes = builder.settings.speculation == "planes" and level.speculation is None
         if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > most_bytes or lacks_planes:
             break
         levels.append(level)

@@ -1,5 +1,6 @@
 """When a plan packs, how many bits it keeps resident, and where its drafts come from."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 
@@ -83,8 +84,10 @@ def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vra
         assert max(map(abs, lead)) <= 2 * 64 * MiB
 
 
-def test_planes_may_cost_some_default_kv_but_never_leave_under_4096_tokens():
-    plans = [plan_of("qwen2.5-14b", vram=vram) for vram in ("15.5GiB", "12.75GiB", "12GiB")]
+def test_planes_may_cost_a_pool_that_cannot_grow_some_kv_but_never_leave_under_4096_tokens():
+    no_spare_ram = replace(GPUS["h100"], host_bytes=0)
+    settings = [EngineSettings(model="qwen2.5-14b", vram=vram) for vram in ("15.5GiB", "12.75GiB", "12GiB")]
+    plans = [plan_for(each, no_spare_ram) for each in settings]
     assert [plan.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
     assert plans[0].kv_tokens > 8192 < plans[2].kv_tokens and plans[1].kv_tokens == 4096
 

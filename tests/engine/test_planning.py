@@ -56,7 +56,7 @@ def test_7b_streams_nothing_and_14b_under_15_gb_on_a_16_gb_card(card):
 def test_a_plan_fits_its_budget_wastes_little_and_spreads_its_streaming(model, vram, kv_tokens):
     plan = plan_for(model, GPUS["h100"], vram=vram, kv_tokens=kv_tokens)
     assert plan.memory.total_bytes <= vram
-    assert (kv_tokens or 0) <= plan.kv_tokens >= plan.max_model_len
+    assert (kv_tokens or 0) <= plan.kv_tokens <= plan.levels[-1].kv_tokens >= plan.max_model_len
     if plan.streamed_bytes or kv_tokens is None:
         assert vram - plan.memory.total_bytes < 256 * MiB
     share = plan.streamed_bytes / sum(tile.nbytes for tile in plan.tiles)

@@ -79,7 +79,8 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
     )
     foot = builder.build(tiles, plan.kv_blocks)
     if reach is not None:
-        builder = replace(builder, budget_bytes=foot.budget_bytes)
+        chosen = settings.model_copy(update={"speculation": "auto"})  # so that levels may give up planes
+        builder = replace(builder, budget_bytes=foot.budget_bytes, settings=chosen)
         foot = join_levels(climb(builder, foot, reach, strict=True))
     return replace(foot, burst_level=len(foot.roomier), host_blocks=plan.host_blocks)
 
