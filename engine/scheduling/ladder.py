@@ -18,8 +18,7 @@ class Ladder:
         self._capacity = capacity
         self._levels = capacity.levels
         self.burst_blocks, self.top_blocks = (self._levels[n].blocks for n in (capacity.burst_level, -1))
-        self._target = 0
-        self._lost_s = 0.0
+        self._lost_s = [0.0] * len(self._levels)  # against each level, since it was last too small
 
     @property
     def level(self) -> Level:
@@ -36,32 +35,29 @@ class Ladder:
         )
 
     def go(self, index: int) -> None:
-        if index > self.index or index <= self._target:
-            self._lost_s = 0
+        if index > self.index:
+            self._lost_s = [0.0] * len(self._levels)
         self.index = index
 
     def spent(self, step_s: float, demand_blocks: int) -> None:
-        """Count what a step lost by running at this level, against the lowest that has been enough."""
-        enough = self.holding(_MARGIN * demand_blocks)
-        self._target = max(self._target, enough) if self._lost_s else enough
-        speed = self.level.tokens_per_s / self._levels[self._target].tokens_per_s
-        self._lost_s = self._lost_s + step_s * max(1 - speed, 0) if self._target < self.index else 0
+        """Count what a step lost by running at this level, against each lower one that would have done."""
+        enough = range(self.holding(_MARGIN * demand_blocks), self.index)
+        self._lost_s = [
+            lost_s + step_s * max(1 - self.level.tokens_per_s / level.tokens_per_s, 0) if n in enough else 0
+            for n, (level, lost_s) in enumerate(zip(self._levels, self._lost_s, strict=True))
+        ]
 
     def lower(self, demand_blocks: int, used_blocks: int) -> int:
         """The level for the next step. It is lower once more time has been lost than a round trip takes.
 
-        So whatever the load does next, at most twice the least is wasted. `used_blocks` counts the cache.
+        So whatever the load does next, trips waste no more than staying did. `used_blocks` counts the cache.
         """
-        target = max(self._target, self.holding(_MARGIN * demand_blocks))
-        if not self._lost_s or target >= self.index:
-            return self.index
-        costs, dropped = self.level.costs, self.dropped_blocks(target, used_blocks)
-        recompute_s = dropped * BLOCK_TOKENS * costs.times_s[-1] / costs.sizes[-1]
-        return (
-            self.toward(target)
-            if self._lost_s > _TRIP_S + self._pause_s(target) + recompute_s
-            else self.index
-        )
+        token_s = self.level.costs.times_s[-1] / self.level.costs.sizes[-1]
+        for target in range(self.holding(_MARGIN * demand_blocks), self.index):
+            recompute_s = self.dropped_blocks(target, used_blocks) * BLOCK_TOKENS * token_s
+            if self._lost_s[target] > _TRIP_S + self._pause_s(target) + recompute_s:
+                return self.toward(target)
+        return self.index
 
     def dropped_blocks(self, index: int, used_blocks: int) -> int:
         """How much of the cache would have no place in either tier at that level."""

@@ -1,5 +1,6 @@
 """The scheduler's books while memory moves: tiers, swaps, resizes and leases."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
 from math import inf
@@ -7,9 +8,16 @@ from math import inf
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from engine.core.errors import GenerationError
+from engine.core.events import MOVE_KINDS
 from engine.core.hashing import prefix_hashes, root_hash
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.step import Copy
@@ -26,16 +34,18 @@ def hashes_of(tokens):
 class TwoEngines(RuleBasedStateMachine):
     """Requests come, are aborted and change engines, while blocks move within and between the two."""
 
+    met = Counter()
+
     @initialize(
-        strides=st.lists(st.integers(1, 5), min_size=1, max_size=3),
+        strides=st.lists(st.sampled_from([6, 1, 3]), min_size=1, max_size=3),
         step_tokens=st.integers(4, 70),
         lookahead=st.sampled_from([0, 3, 63]),
-        host=st.sampled_from([0, 2, 8, 40]),
-        burst=st.integers(0, 2),
+        host=st.sampled_from([40, 8, 2, 0]),
+        burst=st.sampled_from([-1, 0, 1]),
         block_s=st.sampled_from([1e-4, 0.01, 0.1]),  # at the slowest, a step restores one block
     )
     def start(self, strides, step_tokens, lookahead, **options):
-        sizes = list(accumulate(strides, initial=2))
+        sizes = list(accumulate(strides, initial=6))
         self.sides = [Harness(sizes, step_tokens, 6, lookahead, **options) for _ in range(2)]
         self.context = sizes[-1] * BLOCK_TOKENS
         self.requests, self.aborted, self.transfers, self.leases = [], set(), [], 0
@@ -54,6 +64,26 @@ class TwoEngines(RuleBasedStateMachine):
     def step(self, side, count, most_s):
         for _ in range(count):
             self.sides[side].step(most_s)
+
+    @rule(side=SIDES, abort=st.booleans())
+    def crowd_until_one_is_preempted(self, side, abort):
+        harness = self.sides[side]
+        for _ in range(3):
+            self.add(side, [100 + len(self.requests)] * 3, max_tokens=self.context)
+        before = harness.scheduler.stats().totals.preemptions
+        while harness.scheduler.has_work and harness.scheduler.stats().totals.preemptions == before:
+            harness.step()
+        self.abort_copies(side, abort)
+
+    @rule(side=SIDES, abort=st.booleans())
+    def revisit_an_evicted_prefix_beside_a_stream(self, side, abort):
+        for prompt in ([1] * 70, [100 + len(self.requests)] * (self.context - 1)):
+            self.add(side, prompt, max_tokens=1)
+            self.sides[side].finish()
+        for prompt in ([100 + len(self.requests)], [1] * 70):
+            self.add(side, prompt, max_tokens=9)
+            self.sides[side].step(PASS_S)
+        self.abort_copies(side, abort)
 
     @rule(side=SIDES)
     def rest(self, side):
@@ -90,6 +120,18 @@ class TwoEngines(RuleBasedStateMachine):
     def go_on_fetching(self, data, count, settle):
         self.carry(data.draw(st.integers(0, len(self.transfers) - 1)), count, settle)
 
+    def add(self, side, prompt, max_tokens):
+        self.requests.append((request(str(len(self.requests)), prompt, max_tokens=max_tokens), side))
+        self.sides[side].scheduler.add(self.requests[-1][0])
+
+    def abort_copies(self, side, abort):
+        scheduler = self.sides[side].scheduler
+        for sequence in [*scheduler.running, *scheduler.waiting] if abort else ():
+            if sequence.host_blocks:
+                self.met["abort in a restore" if sequence.blocks else "abort while swapped"] += 1
+                self.aborted.add(sequence.request.id)
+                scheduler.remove(sequence.request.id)
+
     def begin(self, side, hashes):
         self.leases += 1
         self.sides[side].leases.lend(f"{self.leases}", hashes)
@@ -108,6 +150,7 @@ class TwoEngines(RuleBasedStateMachine):
         if count:
             for number in sorted(set(grants[source]) & set(grants[target]), reverse=True)[: min(count, 99)]:
                 target.leases.write(name, source.leases.read(name, [hashes[number]]))
+                self.met["parcel"] += 1
         if settle:
             source.leases.end(name)
             target.leases.end(name)
@@ -118,6 +161,7 @@ class TwoEngines(RuleBasedStateMachine):
             self.carry(0, 0, settle=True)
         for harness in getattr(self, "sides", ()):
             harness.finish()
+            self.met.update(harness.moves)
             for pool in (harness.scheduler.pool, harness.scheduler.pool.host):
                 assert pool.available == pool.size
         for each, side in getattr(self, "requests", ()):
@@ -125,8 +169,9 @@ class TwoEngines(RuleBasedStateMachine):
             assert got == (expected[: len(got)] if each.id in self.aborted else expected)
 
 
-test_any_history_of_moves_conserves_blocks_and_replies = TwoEngines.TestCase
-TwoEngines.TestCase.settings = settings(max_examples=250, stateful_step_count=40)
+def test_any_history_of_moves_conserves_blocks_and_replies():
+    run_state_machine_as_test(TwoEngines, settings=settings(max_examples=150, stateful_step_count=30))
+    assert TwoEngines.met.keys() >= {*MOVE_KINDS, "parcel", "abort in a restore", "abort while swapped"}
 
 
 def once(name, tokens):
@@ -220,6 +265,14 @@ def test_a_load_that_keeps_coming_back_does_not_make_the_pool_flap():
         harness.scheduler.add(once(str(index), [index + 2] * 150))
         levels_while(harness, 3)
     assert (harness.moves["grow"], harness.moves["shrink"]) == (1, 0)
+
+
+def test_a_load_that_falls_in_stages_is_followed_all_the_way_down():
+    harness = Harness([8, 30, 32], step_tokens=512, host=64)
+    harness.finish(once("long", [2] * 500))
+    harness.scheduler.add(request("stream", [1], max_tokens=40))
+    harness.scheduler.add(once("medium", [3] * 200))
+    assert levels_while(harness, 7)[-1] == 0
 
 
 def test_the_pool_stays_large_longer_if_shrinking_would_lose_cached_blocks_and_never_loses_them_at_rest():
