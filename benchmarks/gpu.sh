@@ -17,8 +17,8 @@ against_plain() {
 python -m benchmarks.speculation qwen2.5-14b 4096 1 64 256 | tee "$out/14b-one-stream.json"
 python -m benchmarks.speculation qwen2.5-14b 10240 16 512 128 | tee "$out/14b-16-streams.json"
 
-against_plain 14b qwen2.5-14b --kv-tokens 4096 --streams 1 --streams 32 --output-tokens 32
-against_plain 8b llama-3.1-8b --kv-tokens 16384 --output-tokens 128
+against_plain 14b qwen2.5-14b --kv-tokens 4096 --host-kv 0 --streams 1 --streams 32 --output-tokens 32
+against_plain 8b llama-3.1-8b --kv-tokens 16384 --host-kv 0 --output-tokens 128
 against_plain 7b qwen2.5-7b --dtype float16 --output-tokens 128
 python -m benchmarks.accelerate_baseline qwen2.5-14b | tee "$out/14b-accelerate.json"
 for layers in 20 24 26; do
@@ -29,8 +29,8 @@ done
 checkpoint=$(mktemp -d)
 trap 'rm -r "$checkpoint"' EXIT
 python -m benchmarks.write_checkpoint qwen2.5-14b "$checkpoint"
-python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" --vram 15.5GiB --kv-tokens 4096 |
-  tee "$out/14b-http.json"
+python -m benchmarks.through_http "$checkpoint" --tokenizer "$tokenizer" --vram 15.5GiB --kv-tokens 4096 \
+  --host-kv 0 | tee "$out/14b-http.json"
 
 python -m benchmarks.http_overhead qwen2.5-7b "$tokenizer" 256 3 --vram 15.5GiB --dtype float16 |
   tee "$out/7b-overhead.json"

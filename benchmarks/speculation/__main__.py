@@ -76,6 +76,7 @@ def measure(engine: Engine, streams: int, lengths: tuple[int, int], marks: int =
 
 def main(shape: str, kv_tokens: int, streams: int, prompt_tokens: int, output_tokens: int) -> None:
     fields: dict[str, Any] = {"model": shape, "synthetic": True, "vram": _VRAM, "kv_tokens": kv_tokens}
+    fields["host_kv"] = 0
     lengths, quiet, where = (prompt_tokens, output_tokens), partial(tqdm, disable=True), find_device("auto")
     result: dict[str, Any] = {}
     with MemoryPeaks(where, lambda: [psutil.Process()]) as peaks:

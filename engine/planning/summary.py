@@ -15,9 +15,13 @@ _SHORT_CONTEXT = 128
 
 def summarise(plan: Plan) -> dict[str, Any]:
     context = min(_SHORT_CONTEXT, plan.max_model_len)
-    short_streams = min(plan.max_sequences, plan.kv_tokens // max(context, BLOCK_TOKENS))
     chunk_tokens = min(plan.step_tokens, plan.max_model_len)
-    outlooks = {str(n): decode_outlook(plan, n, context) for n in _STREAMS if n <= short_streams}
+    outlooks = {}
+    for streams in _STREAMS:
+        wanted_tokens, levels = streams * max(context, BLOCK_TOKENS), plan.levels[: plan.burst_level + 1]
+        level = next((each for each in levels if each.kv_tokens >= wanted_tokens), None)
+        if level and streams <= plan.max_sequences:
+            outlooks[str(streams)] = decode_outlook(level, streams, context)
     packed = [tile for tile in plan.tiles if tile.packed]
     return {
         "model": plan.spec.name,
