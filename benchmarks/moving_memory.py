@@ -57,7 +57,7 @@ _PHASES = {
 
 
 def load(shape: str, **settings: Any) -> Engine:
-    checked = EngineSettings(model=shape, synthetic=True, vram=_VRAM, **settings)  # type: ignore[arg-type]
+    checked = EngineSettings.model_validate({"model": shape, "synthetic": True, "vram": _VRAM} | settings)
     engine = load_engine(checked, plan_here(checked), partial(tqdm, disable=True))
     for level in cast(Runner, engine.runner).levels:
         if level.drafter:

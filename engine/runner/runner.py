@@ -87,7 +87,7 @@ class Runner:
     def close(self) -> None:
         """Free the device's and the host's memory now, whoever still refers to this runner."""
         for weights in self._weights:
-            weights.host.close()
+            weights.loaded.host.close()
         self._copier.close()
         del self.level, self.levels, self._weights, self._copier, self.host_memory
         self._device.release()

@@ -12,8 +12,9 @@ from engine.device.base import Device
 from engine.weights.arena import DeviceArena, HostArena, view_as
 from engine.weights.packing import Packer
 from engine.weights.residency import Residency, tiles_by_matrix
+from engine.weights.ring import Ring
 from engine.weights.source import Progress, WeightSource, read_rows
-from engine.weights.store import Matrix, streamed_planes
+from engine.weights.store import Matrix, WeightStore, streamed_planes
 
 
 def load_weights(
@@ -57,7 +58,8 @@ def load_weights(
             read_rows(source, spec.embedding, tile.first_row, embedding.narrow(0, tile.first_row, tile.rows))
             bar.update(1)
         matrices = {weight.name: load_matrix(weight, tiles_of[weight.name]) for weight in spec.matrices}
-    return Residency(device, host, embedding, matrices, vectors, unpacked, stored)
+    ring = Ring(device, host, [], [])
+    return Residency(WeightStore(device, host, ring, embedding, matrices, vectors, unpacked, stored))
 
 
 def _take_planes(plan: Plan, arena: DeviceArena) -> dict[str, list[Tensor]]:

@@ -3,18 +3,15 @@
 A plane has one place in VRAM for good. Evicting it takes no copy, since host RAM has had it from the start.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-import torch
 from torch import Tensor
 
 from engine.core.plan import Plan, Tile
-from engine.device.base import Device
-from engine.weights.arena import HostArena
 from engine.weights.ring import Ring
-from engine.weights.store import Matrix, WeightStore, streamed_planes
+from engine.weights.store import WeightStore, streamed_planes
 
 
 def tiles_by_matrix(plan: Plan) -> dict[str, list[Tile]]:
@@ -23,33 +20,26 @@ def tiles_by_matrix(plan: Plan) -> dict[str, list[Tile]]:
 
 @dataclass(frozen=True, slots=True)
 class Residency:
-    device: Device
-    host: HostArena
-    embedding: Tensor
-    matrices: Mapping[str, Matrix]
-    """At the lowest level, each with all its tiles."""
-    vectors: Mapping[str, Tensor]
-    unpacked: Tensor
-    stored: torch.dtype
+    loaded: WeightStore
+    """As the lowest level has them, but with every matrix's tiles listed and no ring. It runs no pass."""
 
     def store(self, level: Plan, slots: Sequence[Tensor]) -> WeightStore:
-        matrices = {}
+        loaded, matrices = self.loaded, {}
         for name, tiles in tiles_by_matrix(level).items():
-            matrix = self.matrices[name]
+            matrix = loaded.matrices[name]
             placed = [(t, own[: t.resident_planes]) for t, (_, own) in zip(tiles, matrix.tiles, strict=True)]
             whole = matrix.planes[: min(tile.resident_planes for tile in tiles)]
             matrices[name] = replace(matrix, planes=whole, tiles=placed * any(t.streamed for t in tiles))
-        ring = Ring(self.device, self.host, [tile for tile in level.tiles if tile.streamed], slots)
-        return WeightStore(
-            self.device, self.host, ring, self.embedding, matrices, self.vectors, self.unpacked, self.stored
-        )
+        ring = Ring(loaded.device, loaded.host, [tile for tile in level.tiles if tile.streamed], slots)
+        return replace(loaded, ring=ring, matrices=matrices)
 
     def bring_back(self, upper: Plan, lower: Plan) -> None:
         """Copy in the planes that are resident at the lower level only. Nothing may be using their bytes."""
-        homes = (planes for matrix in self.matrices.values() for _, planes in matrix.tiles)
+        loaded = self.loaded
+        homes = (planes for matrix in loaded.matrices.values() for _, planes in matrix.tiles)
         pairs: list[tuple[Tensor, Tensor]] = []
         for old, new, planes in zip(upper.tiles, lower.tiles, homes, strict=True):
             if missing := planes[old.resident_planes : new.resident_planes]:
-                pinned = self.host.bytes_of(old.name, old.streamed_bytes)
-                pairs += zip(streamed_planes(old, pinned, self.unpacked.dtype), missing, strict=False)
-        self.device.copy_blocks(pairs).synchronize()
+                pinned = loaded.host.bytes_of(old.name, old.streamed_bytes)
+                pairs += zip(streamed_planes(old, pinned, loaded.unpacked.dtype), missing, strict=False)
+        loaded.device.copy_blocks(pairs).synchronize()

@@ -25,6 +25,8 @@ from tests.support.harness import PASS_S, Harness, reply_alone
 from tests.support.models import request
 
 SIDES = st.integers(0, 1)
+met = Counter()
+"""What all the histories together have come across."""
 
 
 def hashes_of(tokens):
@@ -33,8 +35,6 @@ def hashes_of(tokens):
 
 class TwoEngines(RuleBasedStateMachine):
     """Requests come, are aborted and change engines, while blocks move within and between the two."""
-
-    met = Counter()
 
     @initialize(
         strides=st.lists(st.sampled_from([6, 1, 3]), min_size=1, max_size=3),
@@ -128,7 +128,7 @@ class TwoEngines(RuleBasedStateMachine):
         scheduler = self.sides[side].scheduler
         for sequence in [*scheduler.running, *scheduler.waiting] if abort else ():
             if sequence.host_blocks:
-                self.met["abort in a restore" if sequence.blocks else "abort while swapped"] += 1
+                met["abort in a restore" if sequence.blocks else "abort while swapped"] += 1
                 self.aborted.add(sequence.request.id)
                 scheduler.remove(sequence.request.id)
 
@@ -150,7 +150,7 @@ class TwoEngines(RuleBasedStateMachine):
         if count:
             for number in sorted(set(grants[source]) & set(grants[target]), reverse=True)[: min(count, 99)]:
                 target.leases.write(name, source.leases.read(name, [hashes[number]]))
-                self.met["parcel"] += 1
+                met["parcel"] += 1
         if settle:
             source.leases.end(name)
             target.leases.end(name)
@@ -161,7 +161,7 @@ class TwoEngines(RuleBasedStateMachine):
             self.carry(0, 0, settle=True)
         for harness in getattr(self, "sides", ()):
             harness.finish()
-            self.met.update(harness.moves)
+            met.update(harness.moves)
             for pool in (harness.scheduler.pool, harness.scheduler.pool.host):
                 assert pool.available == pool.size
         for each, side in getattr(self, "requests", ()):
@@ -171,7 +171,7 @@ class TwoEngines(RuleBasedStateMachine):
 
 def test_any_history_of_moves_conserves_blocks_and_replies():
     run_state_machine_as_test(TwoEngines, settings=settings(max_examples=150, stateful_step_count=30))
-    assert TwoEngines.met.keys() >= {*MOVE_KINDS, "parcel", "abort in a restore", "abort while swapped"}
+    assert met.keys() >= {*MOVE_KINDS, "parcel", "abort in a restore", "abort while swapped"}
 
 
 def once(name, tokens):
