@@ -93,11 +93,8 @@ class Courier:
         return carriage.ended(None if error is None else str(error) or "it took too long")
 
     async def _copy(self, carriage: Carriage, lent: Loan, room: Loan) -> None:
-        source, target, caches = (
-            self._links[lent.replica].peer,
-            self._links[room.replica].peer,
-            self._router.caches,
-        )
+        source, target = self._links[lent.replica].peer, self._links[room.replica].peer
+        speed = self._router.caches.speed
         block_bytes = self._router.views[lent.replica].card.block_bytes
         offered = set(await lent.hashes())
         hashes = [digest for digest in await room.hashes() if digest in offered]
@@ -110,17 +107,16 @@ class Courier:
                 carriage.blocks += len(parcel)
                 carriage.nbytes += len(parcel) * block_bytes
 
-        began_s, parcels = (
-            monotonic(),
-            (hashes[first : first + size] for first in range(0, len(hashes), size)),
-        )
+        parcels = (hashes[first : first + size] for first in range(0, len(hashes), size))
+        began_s = monotonic()
         try:
             async with (
-                asyncio.timeout(_GRACE_S + _PATIENCE * caches.carry_s(len(hashes) * block_bytes)),
+                asyncio.timeout(_GRACE_S + _PATIENCE * speed.time_s(len(hashes) * block_bytes)),
                 asyncio.TaskGroup() as tasks,
             ):
                 for _ in range(_PARCELS_IN_FLIGHT):
                     tasks.create_task(work(parcels))
         finally:
-            if carriage.nbytes >= _PARCEL_BYTES:  # a smaller one would time only the round trips
-                caches.carried(carriage.nbytes, monotonic() - began_s)
+            took_s = monotonic() - began_s
+            if carriage.nbytes >= _PARCEL_BYTES or took_s > _GRACE_S:  # or it timed only the round trips
+                speed.record(carriage.nbytes, took_s)

@@ -5,14 +5,11 @@ from typing import NamedTuple
 
 from cluster.routing.prefixes import PrefixIndex
 from cluster.routing.ticket import Ticket
+from cluster.routing.transfer_speed import TransferSpeed
 from cluster.routing.view import View
 from engine.core.events import CacheChanges
 from engine.core.plan import BLOCK_TOKENS
 
-# Until transfers have been timed.
-_ASSUMED_BYTES_PER_S, _ASSUMED_BYTES = 1e9, 2**24
-_ROUND_TRIPS_S = 0.02
-_KEPT_SHARE = 0.8
 _LEAST_FETCHED_BLOCKS = 4
 _RECENT_PROMPTS = 256
 
@@ -43,7 +40,7 @@ class Caches:
     def __init__(self) -> None:
         self._in_vram, self._in_either, self._in_use = PrefixIndex(), PrefixIndex(), PrefixIndex()
         self._recent: dict[int, dict[bytes, Sequence[bytes]]] = {}
-        self._carried_bytes, self._carried_s = float(_ASSUMED_BYTES), _ASSUMED_BYTES / _ASSUMED_BYTES_PER_S
+        self.speed = TransferSpeed()
 
     def observe(self, view: View, changes: CacheChanges) -> None:
         for index, tier in (
@@ -61,6 +58,7 @@ class Caches:
         self._recent.pop(view.bit, None)
 
     def use(self, view: View, hashes: Sequence[bytes]) -> None:
+        self.speed.fade()
         self._in_use.add(view.bit, hashes)
         if hashes:
             recent = self._recent.setdefault(view.bit, {})
@@ -70,14 +68,6 @@ class Caches:
 
     def release(self, view: View, hashes: Sequence[bytes]) -> None:
         self._in_use.remove(view.bit, hashes)
-
-    def carried(self, nbytes: int, duration_s: float) -> None:
-        """A transfer between replicas took this long, once both had granted their leases."""
-        self._carried_bytes = _KEPT_SHARE * self._carried_bytes + nbytes
-        self._carried_s = _KEPT_SHARE * self._carried_s + duration_s
-
-    def carry_s(self, nbytes: int) -> float:
-        return _ROUND_TRIPS_S + nbytes * self._carried_s / self._carried_bytes
 
     def supplies(self, ticket: Ticket, views: Sequence[View], everyone: Collection[View]) -> Iterator[Supply]:
         """For each of `views`. A fetch is part of it if that beats recomputing, or ends a hand-over."""
@@ -99,7 +89,7 @@ class Caches:
             lends, reach, source = sources.get(view.card.kv_name, (False, 0, view))
             count = min(reach - local, view.card.host_blocks, source.card.host_blocks)
             if count >= (1 if lends else _LEAST_FETCHED_BLOCKS):
-                fetch_s = max(view.boundary_s, source.boundary_s) + self.carry_s(
+                fetch_s = max(view.boundary_s, source.boundary_s) + self.speed.time_s(
                     count * view.card.block_bytes
                 )
                 fetch_s += count * (view.block_s + source.block_s)

@@ -17,6 +17,7 @@ from cluster.replica.pressure import pressure, replicas_wanted
 from cluster.routing.fair_queue import FairQueue
 from cluster.routing.prefixes import PrefixIndex
 from cluster.routing.ticket import Ticket
+from cluster.routing.transfer_speed import TransferSpeed
 from engine.core.capacity import PassCosts
 from engine.core.settings import EngineSettings
 from engine.models.config import read_spec
@@ -211,6 +212,16 @@ def test_a_prefix_in_vram_beats_one_in_host_ram_which_beats_a_fetch_which_beats_
     # This card computes the prompt faster than the network would bring it.
     fast = default_plan("qwen2.5-14b", "h100", kv_tokens=8192, speculation="off")
     assert first_token_s([prompt], fast, drains=True)[1:] == ("least_loaded", 0)
+
+
+def test_the_predicted_transfer_follows_measured_ones_and_recovers_from_a_bad_spell():
+    speed = TransferSpeed()
+    assert speed.time_s(10**9) == pytest.approx(1, rel=0.05)
+    speed.record(10**9, 10)
+    assert speed.time_s(10**9) == pytest.approx(10, rel=0.05)
+    for _ in range(2000):
+        speed.fade()
+    assert speed.time_s(10**9) == pytest.approx(1, rel=0.1)
 
 
 def test_the_router_foresees_that_only_a_long_request_grows_the_pool_past_its_burst_level():
