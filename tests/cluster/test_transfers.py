@@ -267,6 +267,8 @@ def test_resizes_swaps_and_restores_show_in_traces_metrics_and_the_doctor(tiny_c
         assert [model.max_model_len for model in served.client.models.list()] == [400]
         complete(served.url, prompt=[[5] * 20, [6] * 20], max_tokens=170)
         complete(served.url, prompt=[7] * 390, max_tokens=5)
+        # A step's moves are counted in the report after the one that shows the pool's new size.
+        wait_until(lambda: metrics(served.url, kind="shrink")["kv_moves_total"])
         wait_until(lambda: metrics(served.url)["kv_cache_tokens"] == 192)
         moves = metric_by(served.url, "kv_moves_total", "kind")
         assert all(moves[kind] for kind in ("grow", "shrink", "swap", "restore")), moves
