@@ -12,7 +12,7 @@ from deployments.doctor.host import check_host, judge_link, judge_memory
 from deployments.doctor.readings import watch
 from engine.core.sizes import GiB
 from engine.device.numa import stay_near
-from tests.support.http import complete
+from tests.support.http import complete, metrics, wait_until
 from tests.support.in_process import serve
 from tests.support.server import Server, doctor, sustained
 
@@ -55,6 +55,17 @@ def test_a_replica_that_waits_for_its_host_is_a_starved_scheduler(tiny_chat):
         with sustained(lambda n: complete(served.url, prompt="a", max_tokens=4), streams=2):
             (finding,) = diagnose(watch(f"{served.url}/v1", 3, None))
     assert finding.verdict == "starved scheduler" and "cores" in finding.advice
+
+
+def test_a_replica_whose_prefixes_take_turns_over_a_slow_link_is_limited_by_moving_memory(tiny_chat):
+    with serve(tiny_chat, engine={"host_kv": "2MiB"}) as served:
+        copier = served.r0.engine.runner._copier
+        begin = copier.begin
+        copier.begin = lambda copies: (time.sleep(0.3), begin(copies))
+        with sustained(lambda n: complete(served.url, prompt=[5 + n % 2] * 500, max_tokens=1), streams=1):
+            wait_until(lambda: metrics(served.url)["prefix_cache_host_hits_total"])
+            (finding,) = diagnose(watch(f"{served.url}/v1", 3, None))
+    assert finding.verdict == "moving memory" and "came back" in finding.evidence[-1]
 
 
 @pytest.mark.parametrize(
