@@ -121,9 +121,8 @@ def first_tokens(engine: Engine, link_bytes_per_s: float) -> dict[str, Any]:
         return sum(step_s for _, step_s in steps)
 
     def from_rest(prefix: list[int]) -> float:
-        while engine.stats().level:
-            engine.scheduler.rest(inf)
-            finish(engine, [])
+        engine.scheduler.resize(0)
+        finish(engine, [])
         return ask(prefix, _PREFIX_TOKENS, whole)
 
     none, whole = range(1), range(_PREFIX_TOKENS, _PREFIX_TOKENS + 1)

@@ -1,7 +1,6 @@
 """Drives an engine with steady batches, and times its passes."""
 
 from dataclasses import dataclass
-from math import inf
 from random import Random
 from time import perf_counter
 
@@ -81,9 +80,7 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         assert not any(update.error for update in report.updates)
         return report
 
-    while engine.stats().level:  # an earlier workload may have grown the pool
-        engine.scheduler.rest(inf)
-        engine.step()
+    engine.scheduler.resize(0)  # an earlier workload may have grown the pool
     names = {f"stream-{index}" for index in range(workload.streams)}
     for name in sorted(names):
         add(name, workload.prompt_tokens, workload.output_tokens)

@@ -78,7 +78,20 @@ class Scheduler:
         """With nothing to do, shrink the pool, unless the cache would lose by it."""
         ladder = self.ladder
         if ladder.index and idle_s >= REST_S and not ladder.dropped_blocks(0, self.pool.cached):
-            self._resize(ladder.toward(0))
+            self.resize(ladder.toward(0))
+
+    def resize(self, index: int) -> None:
+        """Go to a level that holds what is running. The next step makes the moves."""
+        if index == self.ladder.index:
+            return
+        self.ladder.go(index)
+        if (size := self.ladder.level.blocks) > self.pool.size:
+            self.pool.grow(size)
+        else:
+            moved = self.pool.shrink(size)
+            for sequence in self.running:
+                sequence.blocks = [moved.get(block, block) for block in sequence.blocks]
+        self.pool.moves.append(Resize(index))
 
     def schedule(self, most_tokens: int | None = None, most_s: float | None = None) -> Step:
         """`most_s` is how long the step should take at most, which `most_tokens` keeps a pass to."""
@@ -228,23 +241,11 @@ class Scheduler:
             demand, ceiling = self._demand()
             self._make_room(min(demand, ceiling))
             if not self.waiting:
-                self._resize(ladder.lower(max(demand, pool.size - pool.available), max(pool.cached, demand)))
+                self.resize(ladder.lower(max(demand, pool.size - pool.available), max(pool.cached, demand)))
 
     def _make_room(self, blocks: int) -> None:
         if blocks > self.pool.size:
-            self._resize(self.ladder.holding(blocks))
-
-    def _resize(self, index: int) -> None:
-        if index == self.ladder.index:
-            return
-        self.ladder.go(index)
-        if (size := self.ladder.level.blocks) > self.pool.size:
-            self.pool.grow(size)
-        else:
-            moved = self.pool.shrink(size)
-            for sequence in self.running:
-                sequence.blocks = [moved.get(block, block) for block in sequence.blocks]
-        self.pool.moves.append(Resize(index))
+            self.resize(self.ladder.holding(blocks))
 
     def _admit(self, sequence: Sequence) -> Refusal | None:
         """Start a sequence with blocks for all its tokens, if the batch, the pool and the backlog allow."""

@@ -2,11 +2,12 @@
 
 import signal
 from collections import Counter
-from math import inf
+from random import Random
 
 import pytest
 import torch
 
+from deployments.bench.workloads import Workload, time_passes
 from engine.core.errors import GenerationError
 from engine.core.hashing import prefix_hashes, root_hash
 from tests.support.hostile_device import HostileDevice
@@ -53,12 +54,6 @@ def device(slow):
     return HostileDevice(slow) if slow else None
 
 
-def shrink(engine):
-    while engine.stats().level:
-        engine.scheduler.rest(inf)
-        engine.step()
-
-
 @DEVICES
 def test_a_prefix_restored_from_host_ram_gives_the_logits_of_one_that_stayed(tiny, slow):
     def second_visit(others):
@@ -90,7 +85,7 @@ def test_every_level_gives_the_same_logits_on_the_way_up_and_down(wide, slow, pl
     assert len(plan.levels) > 4 and plan.levels[-1].streamed_bytes > 2 * plan.streamed_bytes
 
     def logits_at(level):
-        engine.scheduler._resize(level)
+        engine.scheduler.resize(level)
         salted = request("probe", prompt(30), cache_salt=str(engine.stats().totals.passes), max_tokens=4)
         logits = logits_of_every_step(engine, salted)
         assert engine.stats().level == level
@@ -121,7 +116,7 @@ def test_a_stream_is_undisturbed_while_the_pool_grows_for_a_long_prompt_and_shri
         for update in engine.step().updates:
             tokens[update.request_id] += [token.id for token in update.tokens]
             if update.request_id == "long" and update.is_last:
-                engine.scheduler._resize(0)
+                engine.scheduler.resize(0)
     assert list(tokens.values()) == generate(load(tiny, dtype="float32"), stream, long)
     assert moves["grow"] and moves["shrink"] and moves["compact"]
     again = run(engine, long)["long"]
@@ -136,8 +131,14 @@ def test_levels_work_when_host_memory_cannot_be_pinned(tiny):
     engine = load(tiny, on=on, dtype="float32", kv_tokens=64, reach=400, host_kv="1MiB")
     requests = request("long", prompt(300)), request("short", prompt(9))
     replies = generate(engine, requests[0])
-    shrink(engine)
+    engine.scheduler.resize(0)
     assert replies + generate(engine, requests[1]) == generate(load(tiny, dtype="float32"), *requests)
+
+
+def test_bench_starts_each_workload_at_the_lowest_level_even_with_no_host_tier(tiny):
+    engine = load(tiny, kv_tokens=64, reach=400)
+    workloads = Workload(1, 300, 8), Workload(1, 8, 8)
+    assert [time_passes(engine, each, Random(0)).level > 0 for each in workloads] == [True, False]
 
 
 def test_ctrl_c_in_the_middle_of_moves_waits_for_them(tiny):
