@@ -84,13 +84,11 @@ class Card:
 
 @dataclass(slots=True)
 class Clocks:
-    """Where a replica's time has gone. The first six add up to its life."""
+    """Where a replica's time has gone. The first five and its moves add up to its life."""
 
     link_bound_s: float = 0
     compute_bound_s: float = 0
     vram_bound_s: float = 0
-    moving_s: float = 0
-    """Between passes, while KV or weights move."""
     host_s: float = 0
     """Between passes, with work waiting."""
     idle_s: float = 0

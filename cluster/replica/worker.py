@@ -34,7 +34,7 @@ class Worker:
             kv_name=engine.runner.kv_name,
             block_bytes=plan.block_bytes,
             level_blocks=tuple(level.kv_blocks for level in plan.levels),
-            burst_blocks=plan.levels[plan.burst_level].kv_blocks,
+            burst_blocks=plan.burst.kv_blocks,
             host_blocks=plan.host_blocks,
             step_tokens=plan.step_tokens,
             max_sequences=plan.max_sequences,
@@ -129,7 +129,6 @@ class Worker:
         for move in step.moves:
             count, nbytes, duration_s = self._moved.get(move.kind, Moved())
             self._moved[move.kind] = Moved(count + 1, nbytes + move.nbytes, duration_s + move.duration_s)
-            clocks.moving_s += move.duration_s
         if not step.token_count:
             return
         self._meters[level].record(step.token_count, times.duration_s)

@@ -92,7 +92,7 @@ def replica_metrics(views: Iterable[View], model_name: str) -> Iterator[Metric]:
             "link": clocks.link_bound_s,
             "compute": clocks.compute_bound_s,
             "vram": clocks.vram_bound_s,
-            "moving": clocks.moving_s,
+            "moving": sum(each.duration_s for each in load.moved.values()),
             "host": clocks.host_s,
             "idle": clocks.idle_s,
         }.items():

@@ -27,7 +27,7 @@ class Workload:
         if self.streams > plan.max_sequences or length > plan.max_model_len:
             return -1
         return min(
-            _room_tokens(plan) - self.streams * blocks_for(length) * BLOCK_TOKENS,
+            plan.burst.kv_tokens - self.streams * blocks_for(length) * BLOCK_TOKENS,
             plan.step_tokens - self.streams if self.streams < plan.max_sequences else 0,
             plan.max_model_len - 1,
         )
@@ -36,14 +36,10 @@ class Workload:
         if self.prefill_tokens > self.prefill_room(plan):
             raise PlanError(
                 f"{self.streams} streams of {self.prompt_tokens} + {self.output_tokens} tokens and a chunk "
-                f"of {self.prefill_tokens} do not fit: the plan has {_room_tokens(plan)} tokens of KV, a "
+                f"of {self.prefill_tokens} do not fit: the plan has {plan.burst.kv_tokens} tokens of KV, a "
                 f"context of {plan.max_model_len}, and passes of {plan.step_tokens} tokens and "
                 f"{plan.max_sequences} sequences. Raise --kv-tokens, or lower --streams or --prefill-tokens."
             )
-
-
-def _room_tokens(plan: Plan) -> int:
-    return plan.levels[plan.burst_level].kv_tokens
 
 
 @dataclass(frozen=True, slots=True)

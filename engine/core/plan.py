@@ -223,6 +223,10 @@ class Plan:
         return (self, *self.roomier)
 
     @property
+    def burst(self) -> "Plan":
+        return self.levels[self.burst_level]
+
+    @property
     def arena_bytes(self) -> int:
         return max(level.memory.arena_bytes for level in self.levels)
 

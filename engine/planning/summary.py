@@ -42,7 +42,7 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "host_kv_bytes": plan.host_blocks * plan.block_bytes,
         "host_kv_tokens": plan.host_blocks * BLOCK_TOKENS,
         "levels": [_level(level, context) for level in plan.levels],
-        "burst_kv_tokens": plan.levels[plan.burst_level].kv_tokens,
+        "burst_kv_tokens": plan.burst.kv_tokens,
         "max_model_len": plan.max_model_len,
         "max_sequences": plan.max_sequences,
         "full_context_sequences": min(plan.levels[-1].kv_tokens // plan.max_model_len, plan.max_sequences),
