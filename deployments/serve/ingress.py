@@ -93,20 +93,27 @@ class _HandlePeer:
         self._write = engine.options(method_name="write", _by_reference=True)
 
     async def reports(self, feed_id: str) -> AsyncGenerator[Report, None]:
-        with _calling(self._reports.remote(feed_id, replica=self._name)) as response:
+        with _calling(self._call(self._reports, feed_id)) as response:
             async for report in response:
                 yield report
 
     async def send(self, feed_id: str, commands: list[Command]) -> None:
-        with _calling(self._send.remote(feed_id, commands, replica=self._name)) as response:
+        with _calling(self._call(self._send, feed_id, commands)) as response:
             await response
 
     def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[Parcel]:
-        return cast(Awaitable[Parcel], self._read.remote(lease_id, hashes, replica=self._name))
+        return cast(Awaitable[Parcel], self._call(self._read, lease_id, hashes))
 
     async def write(self, lease_id: str, parcel: Awaitable[Parcel]) -> None:
-        with _calling(parcel), _calling(self._write.remote(lease_id, parcel, replica=self._name)) as response:
+        with _calling(parcel), _calling(self._call(self._write, lease_id, parcel)) as response:
             await response
+
+    def _call(self, method: DeploymentHandle[Any], *arguments: object) -> Any:
+        """In an empty context, or the call would inherit the id of the HTTP request that led to it.
+
+        Serve's router tells waiting calls apart by that id. Given two with one, it spins or swaps replicas.
+        """
+        return Context().run(method.remote, *arguments, replica=self._name)
 
 
 @contextmanager

@@ -1,11 +1,12 @@
-"""A prefill replica and a decode replica behind real Ray Serve, with KV through its object store."""
+"""Two replicas behind real Ray Serve, with KV through its object store."""
 
 import time
+from contextlib import contextmanager
 
 import pytest
 
 from headrace import LLM, SamplingParams
-from tests.support.http import Stream, complete, metric_by, metrics, wait_until
+from tests.support.http import Stream, complete, metric_by, metrics, open_completion, wait_until
 from tests.support.models import save_tiny_chat_model
 from tests.support.server import Server
 
@@ -19,12 +20,19 @@ def folder(tmp_path_factory):
     return save_tiny_chat_model(tmp_path_factory.mktemp("deep"), spread=0.05, **shape)
 
 
-@pytest.fixture(scope="module")
-def server(folder, tmp_path_factory):
-    flags = ("--device", "cpu", "--prefill-replicas", 1, "--kv-tokens", 1280, "--host-kv", "1GiB")
-    with Server(tmp_path_factory.mktemp("user"), folder, *flags) as server:
+@contextmanager
+def two_replicas(home, folder, *flags):
+    flags += ("--device", "cpu", "--kv-tokens", 1280, "--host-kv", "1GiB")
+    # Serve then probes before every call, as it does after 10 s without one, and parcels wait side by side.
+    with Server(home, folder, *flags, RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S="0") as server:
         server.wait_for_url()
         wait_until(lambda: len(metric_by(server.url, "prefill_only")) == 2)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    with two_replicas(tmp_path_factory.mktemp("user"), folder, "--prefill-replicas", 1) as server:
         yield server
 
 
@@ -37,6 +45,20 @@ def expected(folder):
     with LLM(folder, device="cpu", kv_tokens=1280, host_kv=0) as llm:
         sampling = SamplingParams(max_tokens=8, seed=5, ignore_eos=True)
         return {number: llm.generate(ask(number)["prompt"], sampling)[0].text for number in (10, 20)}
+
+
+def test_a_prefix_is_fetched_whole_from_a_replica_that_is_full(folder, tmp_path, expected):
+    with two_replicas(tmp_path, folder, "--replicas", 2) as server:
+        url, prompt = server.url, ask(10)["prompt"]
+        for stream in [Stream(url, **ask(number)) for number in (10, 20)]:
+            stream.result()  # so each replica has measured how slowly it computes a prompt
+        # Its first half draws it to the same replica, whose pool it then fills.
+        with open_completion(url, prompt=prompt[:512] + prompt[:512], max_tokens=250, ignore_eos=True):
+            wait_until(lambda: metrics(url)["num_requests_running"])
+            reply = complete(url, **ask(10))
+        assert reply["choices"][0]["text"] == expected[10]
+        assert metric_by(url, "kv_transfers_total", "outcome") == {"done": 1}
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == PROMPT_TOKENS - 16
 
 
 def test_a_long_prompt_is_handed_over_whole_and_gives_the_reply_of_one_engine(server, expected):
