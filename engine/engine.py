@@ -41,7 +41,8 @@ class Engine:
         self.plan = plan
         self.runner = runner
         self.limits = Limits(plan.max_model_len, plan.spec.vocabulary)
-        self.scheduler = Scheduler(plan.spec.name, capacity_of(plan))
+        self.capacity = capacity_of(plan)
+        self.scheduler = Scheduler(plan.spec.name, self.capacity)
         self.leases = Leases(self.scheduler.pool, runner.kv_name, runner.host_memory)
 
     @property

@@ -42,7 +42,7 @@ class Worker:
         )
         self._engine = engine
         self._max_itl_s = max_itl_s
-        self._meters = [CostMeter(level) for level in plan.levels]
+        self._meters = [CostMeter(level.costs) for level in engine.capacity.levels]
         self._compute_bound_tokens = compute_bound_tokens(plan)
         self._clock, self._clocks, self._accounted_s = clock, Clocks(), clock()
         self._held: Request | None = None

@@ -6,8 +6,6 @@ from math import log
 from typing import NamedTuple
 
 from engine.core.capacity import PassCosts
-from engine.core.plan import Plan
-from engine.planning.cost import predicted_costs
 
 _SAMPLES, _LEAST_SAMPLES = 7, 3
 # A size that has not run for this many passes borrows a neighbour's correction, so one bad spell ends.
@@ -24,8 +22,8 @@ class _Sample(NamedTuple):
 class CostMeter:
     """Passes fall into bands of size, each twice the last. A band's median pass pins the curve."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.costs = self._predicted = predicted_costs(plan)
+    def __init__(self, predicted: PassCosts) -> None:
+        self.costs = self._predicted = predicted
         self._passes = 0
         self._samples: dict[int, deque[_Sample]] = {}
         self._medians: dict[int, _Sample] = {}

@@ -7,6 +7,7 @@ from math import inf, log, prod
 from engine.core.capacity import FREE_STRETCH
 from engine.core.plan import MOST_DRAFT_TOKENS, Plan
 from engine.core.step import Step
+from engine.planning.cost import predicted_costs
 from engine.planning.meter import CostMeter
 from engine.planning.outlook import expected_tokens
 from engine.runner.guess import Guess
@@ -21,8 +22,9 @@ _PROBING_SHARE = 0.02
 class Depths:
     def __init__(self, plan: Plan) -> None:
         assert plan.speculation is not None
-        self.passes = CostMeter(plan)
-        self.draft_steps = CostMeter(plan.draft or plan)
+        costs = predicted_costs(plan)
+        self.passes = CostMeter(costs)
+        self.draft_steps = CostMeter(predicted_costs(plan.draft) if plan.draft else costs)
         self.overlaps = False
         """Whether to draft during this step's pass. A guess must then reach a token beyond what the pass
         verifies, or both would write one slot of KV."""

@@ -21,6 +21,7 @@ from cluster.routing.transfer_speed import TransferSpeed
 from engine.core.capacity import PassCosts
 from engine.core.settings import EngineSettings
 from engine.models.config import read_spec
+from engine.planning.cost import predicted_costs
 from engine.planning.meter import CostMeter
 from engine.planning.planner import make_plan
 from engine.planning.presets import preset
@@ -177,7 +178,7 @@ def test_the_queue_alternates_between_clients_and_puts_a_resumed_reply_first():
 
 
 def test_costs_follow_measurements_and_ignore_one_outlier():
-    meter = CostMeter(plan_for("qwen2.5-7b"))
+    meter = CostMeter(predicted_costs(plan_for("qwen2.5-7b")))
     predicted = meter.costs
     for factor in (50, 2, 2, 2):
         meter.record(200, factor * predicted.time_s(200))
