@@ -47,11 +47,8 @@ class Ingress:
             gateway.set_replicas({n: _HandlePeer(handles[key], n) for key in members for n in members[key]})
 
         roster.linked = gateway.links
-        # In a context of its own, or Serve would cancel a feed along with the request that it came from.
         loop = asyncio.get_running_loop()
-        roster.on_change = lambda pool, names: loop.call_soon_threadsafe(
-            change, pool, names, context=Context()
-        )
+        roster.on_change = lambda pool, names: loop.call_soon_threadsafe(change, pool, names)
         for pool in pools:
             await pool.check_health.remote()  # a handle's first call starts its router
         await gateway.ready()
@@ -111,7 +108,8 @@ class _HandlePeer:
     def _call(self, method: DeploymentHandle[Any], *arguments: object) -> Any:
         """In an empty context, or the call would inherit the id of the HTTP request that led to it.
 
-        Serve's router tells waiting calls apart by that id. Given two with one, it spins or swaps replicas.
+        Serve would cancel it along with that request. And Serve's router tells waiting calls apart by that
+        id: given two with one, it spins or swaps replicas.
         """
         return Context().run(method.remote, *arguments, replica=self._name)
 
