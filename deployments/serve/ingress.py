@@ -83,8 +83,10 @@ class _HandlePeer:
 
     def __init__(self, engine: DeploymentHandle[Any], name: str) -> None:
         self._name = name
-        self._reports = engine.options(method_name="reports", stream=True)
-        self._send = engine.options(method_name="send")
+        # By value means gRPC, whose streams end with their caller. An actor's would outlive a dead ingress,
+        # and keep the replica from draining. The default comes from whichever process bound the handle.
+        self._reports = engine.options(method_name="reports", stream=True, _by_reference=False)
+        self._send = engine.options(method_name="send", _by_reference=False)
         # By reference, a parcel goes from replica to replica through Ray's object store.
         self._read = engine.options(method_name="read", _by_reference=True)
         self._write = engine.options(method_name="write", _by_reference=True)

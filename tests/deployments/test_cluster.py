@@ -9,7 +9,17 @@ from random import Random
 
 import pytest
 
-from tests.support.http import Stream, complete, fetch, metric_by, metrics, samples, wait_until
+from tests.support.http import (
+    Stream,
+    complete,
+    fetch,
+    is_up,
+    metric_by,
+    metrics,
+    open_completion,
+    samples,
+    wait_until,
+)
 from tests.support.server import HEADRACE, Server, doctor, sustained
 
 KV_TOKENS, QUEUE = 4096, 8
@@ -136,6 +146,21 @@ def test_the_page_has_vllms_names_and_all_that_the_dashboard_asks_for(server):
     assert page >= {f"{name}_seconds_bucket" for name in latencies}
     assert page >= {f"{name}_total" for name in (*counts, "num_preemptions", "request_success")}
     assert page >= set(re.findall(r"headrace_(\w+)", json.dumps(json.loads(DASHBOARD.read_text()))))
+
+
+def test_replicas_drop_the_requests_of_an_ingress_that_dies(server):
+    """Its feeds must end too, or the replicas could not drain in the next test."""
+    ingresses = [each for each in server.processes() if "headrace:ingress" in each.cmdline()[0]]
+    assert len(ingresses) == 2
+    before = metrics(server.url)["generation_tokens_total"]
+    with open_completion(server.url, prompt=[5], max_tokens=2000, ignore_eos=True):
+        wait_until(lambda: metrics(server.url)["num_requests_running"])
+        for ingress in ingresses:
+            ingress.kill()
+        wait_until(lambda: is_up(f"{server.url}/health"), timeout_s=180)
+    wait_for_both(server)
+    wait_until_nothing_is_held(server)
+    assert metrics(server.url)["generation_tokens_total"] - before < 2000
 
 
 def test_sigterm_lets_streams_finish_and_takes_no_new_ones(server):
