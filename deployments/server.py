@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 _NAME = "headrace"
 _HOST, _PORT = "127.0.0.1", 8000
-_LEAVING_S = 10
+_LEAVING_S = 30  # a replica that is still starting takes over 10 s to stop
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
