@@ -17,8 +17,7 @@ _TENSORS_PER_SHARD = 48
 def main(model: str, folder: Path) -> None:
     read_config(model).save_pretrained(folder)
     spec, source = read_spec(model), SyntheticWeights(find_device("auto"))
-    weights = (spec.embedding, *spec.matrices, *spec.vectors)
-    parts = list(dict.fromkeys(part for weight in weights for part in weight.parts))
+    parts = list({part.name: part for weight in spec.weights for part in weight.parts}.values())
     weight_map = {}
     for first in range(0, len(parts), _TENSORS_PER_SHARD):
         name, tensors = f"model-{first:05}.safetensors", {}

@@ -80,6 +80,8 @@ class Card:
     max_sequences: int
     weight_bytes: int
     """What a pass multiplies by, wherever it lives."""
+    state_blocks: int = 0
+    """What each sequence takes from the pool beside its KV."""
 
 
 @dataclass(slots=True)

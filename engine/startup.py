@@ -52,7 +52,7 @@ def plan_here(settings: EngineSettings, hardware: Hardware | None = None, prefil
 def load_engine(
     settings: EngineSettings, plan: Plan, progress: Progress = tqdm, lexicon: LLTokenizer | None = None
 ) -> Engine:
-    """The engine's plan differs from the one given if the weights do not pack as their type suggests."""
+    """The engine's plan differs from the one given if the weights are not as the config suggests."""
     check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
     where = find_device(settings.device)
 
@@ -62,11 +62,23 @@ def load_engine(
     source = open_weights(plan.spec)
     draft = plan.draft.spec if plan.draft and settings.draft_model else None
     draft_source = open_weights(draft) if draft else None
+    draft_as_stored = (
+        draft_source.as_stored(draft) if draft and isinstance(draft_source, Checkpoint) else draft
+    )
     device = open_device(where, plan.hardware)
-    if any(tile.packed for tile in plan.tiles) and not settings.synthetic:
-        plan = _revise(plan, settings, draft, survey(plan, source, where, progress))
-        device.release()
+    if isinstance(source, Checkpoint):
+        if (spec := source.as_stored(plan.spec)) != plan.spec or draft_as_stored != draft:
+            plan = _plan_again(plan, spec, settings, draft := draft_as_stored)
+        if any(tile.packed for tile in (*plan.tiles, *(plan.experts.tiles if plan.experts else ()))):
+            plan = _revise(plan, settings, draft, survey(plan, source, where, progress))
+            device.release()
     return Engine(plan, Runner(plan, device, source, progress, draft_source), lexicon)
+
+
+def _plan_again(plan: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:
+    plan = make_plan(spec, plan.hardware, settings, draft, prefill_only=plan.prefill_only)
+    check_host_memory(plan, *usable_host_memory())
+    return plan
 
 
 def _revise(
@@ -74,14 +86,13 @@ def _revise(
 ) -> Plan:
     spec = plan.spec
     surprises = [
-        each.name for each in spec.matrices if bits[each.name] != packed_bits(spec, each, plan.dtype)
+        each.name
+        for each in (*spec.matrices, *spec.experts)
+        if bits[each.name] != packed_bits(spec, each, plan.dtype)
     ]
     if not surprises:
         return plan
-    plan = make_plan(
-        replace(spec, surveyed_bits=bits), plan.hardware, settings, draft, prefill_only=plan.prefill_only
-    )
-    check_host_memory(plan, *usable_host_memory())
+    plan = _plan_again(plan, replace(spec, surveyed_bits=bits), settings, draft)
     raw = sum(bits[name] is None for name in surprises)
     logger.warning(
         "Of the matrices of %s, %d pack badly and stay raw, and %d pack better than their type suggests. "

@@ -29,6 +29,7 @@ from engine.core.settings import EngineSettings
 from engine.core.step import Chunk
 from engine.device.cpu import CpuDevice
 from engine.device.packed import Packed
+from engine.device.quantised import Quantised
 from engine.device.reference import Ops
 from engine.engine import Engine
 from engine.planning.placement import stream_planes, top_planes
@@ -49,8 +50,15 @@ class UnpackOnce(Ops):
         self._known: dict[tuple[int, int], Tensor] = {}
 
     def linear_packed(
-        self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, scratch: Tensor, cut_rows: int
+        self,
+        x: Tensor,
+        weight: Packed | Quantised,
+        bias: Tensor | None,
+        out: Tensor,
+        scratch: Tensor,
+        cut_rows: int,
     ) -> None:
+        assert isinstance(weight, Packed)
         key = weight.planes[0].data_ptr(), len(weight.planes)
         if key not in self._known:
             self._known[key] = x.new_empty(weight.shape)

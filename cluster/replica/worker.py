@@ -38,7 +38,8 @@ class Worker:
             host_blocks=plan.host_blocks,
             step_tokens=plan.step_tokens,
             max_sequences=plan.max_sequences,
-            weight_bytes=sum(tile.nbytes for tile in plan.tiles),
+            weight_bytes=plan.weight_bytes,
+            state_blocks=plan.state_blocks,
         )
         self._engine = engine
         self._max_itl_s = max_itl_s
@@ -132,7 +133,9 @@ class Worker:
         if not step.token_count:
             return
         self._meters[level].record(step.token_count, times.duration_s)
-        if times.stall_s >= _LINK_BOUND_STALL * times.duration_s:
+        # Experts are fetched inside a graph, where nothing is timed, so their share is by the rated speed.
+        fetch_s = min(times.experts.missed_bytes / self.card.hardware.link_bytes_per_s, times.duration_s)
+        if times.stall_s + fetch_s >= _LINK_BOUND_STALL * times.duration_s:
             clocks.link_bound_s += times.duration_s
         elif step.token_count >= self._compute_bound_tokens:
             clocks.compute_bound_s += times.duration_s
@@ -141,8 +144,8 @@ class Worker:
         if step.drafting:
             clocks.drafting_s += step.drafting.duration_s
             clocks.vram_bound_s += step.drafting.duration_s
-        clocks.stall_s += times.stall_s
-        clocks.link_busy_s += sum(transfer.duration_s for transfer in times.transfers)
+        clocks.stall_s += times.stall_s + fetch_s
+        clocks.link_busy_s += sum(transfer.duration_s for transfer in times.transfers) + fetch_s
 
     def _offer(self, request: Request) -> Refusal | None:
         try:

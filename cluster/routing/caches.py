@@ -76,7 +76,8 @@ class Caches:
         held = self._in_either.match(hashes, sum([view.bit for view in everyone]))
         sources: dict[str, tuple[bool, int, View]] = {}
         for view in everyone if held else ():
-            if view.bit in held and view.card.host_blocks:
+            # KV is of no use to a hybrid without its state, which does not travel.
+            if view.bit in held and view.card.host_blocks and not view.card.state_blocks:
                 rank = view.name == ticket.lender, held[view.bit]
                 if rank > sources.get(view.card.kv_name, (False, 0))[:2]:
                     sources[view.card.kv_name] = *rank, view
@@ -108,7 +109,9 @@ class Caches:
         room = {heir.name: heir.card.host_blocks // 2 for heir in heirs}
         given: dict[bytes, str] = {}
         bequests: list[tuple[str, Sequence[bytes]]] = []
-        for prompt in reversed(self._recent.get(view.bit, {}).values()) if heirs else ():
+        for prompt in (
+            reversed(self._recent.get(view.bit, {}).values()) if heirs and not view.card.state_blocks else ()
+        ):
             held = self._in_either.match(prompt, sum(each.bit for each in (view, *heirs)))
             hashes = prompt[: held.get(view.bit, 0)]
             has = {heir.name: held.get(heir.bit, 0) for heir in heirs}

@@ -156,7 +156,7 @@ class Router:
             if refusal := view.refusal(context, uncached, blocks, all_blocks):
                 ticket.blocked_by = refusal
                 # Cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
-                own_blocks = blocks_for(fit.missing_tokens + GROWTH_TOKENS)
+                own_blocks = blocks_for(fit.missing_tokens + GROWTH_TOKENS) + view.card.state_blocks
                 if (
                     just_refused
                     or not view.is_shared
@@ -182,6 +182,7 @@ class Router:
         for view, supply in zip(views, self.caches.supplies(ticket, views, self.views.values()), strict=True):
             missing, uncached = length - supply.local * BLOCK_TOKENS, length - supply.blocks * BLOCK_TOKENS
             blocks = min(wanted[view.card.prefill_only], view.context_blocks) - supply.shared
+            blocks += view.card.state_blocks
             fits.append(_Fit(view, missing, uncached, blocks, supply))
         return sorted(fits, key=attrgetter("missing_tokens"))
 

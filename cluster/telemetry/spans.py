@@ -35,6 +35,9 @@ class _Run:
     tokens: int = 0
     batch_tokens: int = 0
     streamed_bytes: int = 0
+    disk_bytes: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
     stall_s: float = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
@@ -105,6 +108,9 @@ class ReplyTrace:
             run.drafted = run.drafted or (one, verified, accepted)
         run.batch_tokens += one.token_count
         run.streamed_bytes += one.times.streamed_bytes
+        run.disk_bytes += one.times.disk_bytes
+        run.expert_hits += one.times.experts.hits
+        run.expert_misses += one.times.experts.misses
         run.stall_s += one.times.stall_s
         written = self._written[name]
         if written < _MOST_CHUNKS if name == "prefill" else run.passes >= 2**written:
@@ -131,6 +137,16 @@ class ReplyTrace:
         run, self._run = self._run, None
         if run is None:
             return
+        more: dict[str, AttributeValue] = {} if run.position is None else {"position": run.position}
+        if run.drafted:
+            more |= {"draft_tokens": run.draft_tokens, "accepted_tokens": run.accepted_tokens}
+        if run.disk_bytes:
+            more["disk_bytes"] = run.disk_bytes
+        if lookups := run.expert_hits + run.expert_misses:
+            more |= {
+                "expert_misses": run.expert_misses,
+                "expert_hit_rate": round(run.expert_hits / lookups, 3),
+            }
         span = self._write(
             run.name,
             run.start_s,
@@ -140,12 +156,7 @@ class ReplyTrace:
             mean_batch_tokens=round(run.batch_tokens / run.passes, 1),
             streamed_bytes=run.streamed_bytes,
             stall_ms=_ms(run.stall_s),
-            **({} if run.position is None else {"position": run.position}),
-            **(
-                {"draft_tokens": run.draft_tokens, "accepted_tokens": run.accepted_tokens}
-                if run.drafted
-                else {}
-            ),
+            **more,
         )
         if run.drafted:
             self._write_speculation(span, *run.drafted)

@@ -58,8 +58,8 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
 def _row(
     plan: Plan, workload: Workload, timing: Timing, link_bytes_per_s: float, vram_bytes_per_s: float
 ) -> dict[str, Any]:
-    link_s = plan.streamed_bytes / link_bytes_per_s
-    vram_s = sum(tile.nbytes for tile in plan.tiles) / vram_bytes_per_s
+    link_s = timing.streamed_bytes / link_bytes_per_s
+    vram_s = plan.weight_bytes / vram_bytes_per_s
     # The prediction keeps the rated VRAM bandwidth, of which its kernel efficiency is a share.
     plan = replace(plan, hardware=replace(plan.hardware, link_bytes_per_s=link_bytes_per_s))
     context = workload.prompt_tokens + workload.output_tokens // 2

@@ -26,8 +26,9 @@ class Workload:
         length = self.prompt_tokens + self.output_tokens
         if self.streams > plan.max_sequences or length > plan.max_model_len:
             return -1
+        spare_blocks = plan.burst.kv_blocks - self.streams * (blocks_for(length) + plan.state_blocks)
         return min(
-            plan.burst.kv_tokens - self.streams * blocks_for(length) * BLOCK_TOKENS,
+            max(spare_blocks - plan.state_blocks, min(spare_blocks, 0)) * BLOCK_TOKENS,
             plan.step_tokens - self.streams if self.streams < plan.max_sequences else 0,
             plan.max_model_len - 1,
         )
@@ -57,6 +58,9 @@ class Timing:
     """For each stream."""
     draft_tokens: float
     """How many drafted tokens a pass verified for each stream."""
+    streamed_bytes: float
+    """The mean, with missed experts."""
+    expert_hit_rate: float | None
 
 
 def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
@@ -104,6 +108,7 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
     draftings = [report.drafting for report in reports if report.drafting]
     draft_s = sum(each.duration_s for each in draftings)
     tokens = sum(len(u.tokens) for report in reports for u in report.updates if u.request_id in names)
+    hits, misses, _ = map(sum, zip(*(report.times.experts for report in reports), strict=True))
     return Timing(
         engine.stats().level,
         passes,
@@ -112,4 +117,6 @@ def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
         stall_s=sum(report.times.stall_s for report in reports) / passes,
         tokens_per_pass=tokens / passes / workload.streams,
         draft_tokens=sum(each.verified_tokens for each in draftings) / passes / workload.streams,
+        streamed_bytes=sum(report.times.streamed_bytes for report in reports) / passes,
+        expert_hit_rate=hits / (hits + misses) if hits + misses else None,
     )

@@ -33,6 +33,21 @@ HostKv = Annotated[
     str | None,
     Option(metavar="SIZE", help="Pinned RAM for KV that leaves the pool, or 0. Default: by the free RAM."),
 ]
+HostRam = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="The most RAM that an engine pins. Weights beyond it stream from disk."),
+]
+DiskCache = Annotated[
+    str | None,
+    Option(metavar="FOLDER", help="For weights that stream from disk, or off. Default: ~/.cache/headrace."),
+]
+ExpertCache = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="VRAM for a mixture's experts, or off. Default: all that KV leaves."),
+]
+Quantization = Annotated[
+    str | None, Option(help="Lossy: round the weights to int8, fp8 or int4 as they load. Default: exact.")
+]
 ResidentLayers = Annotated[
     int | None, Option(help="Keep exactly this many layers on the device, and stream the others.")
 ]

@@ -13,6 +13,7 @@ console = Console(markup=False, highlight=False, emoji=False)
 _BAR_CELLS = 30
 _MEMORY_ROWS = {
     "resident_bytes": "Resident weights",
+    "expert_bytes": "Experts",
     "ring_bytes": "Streaming ring",
     "kv_bytes": "KV cache",
     "activation_bytes": "Activations",
@@ -26,7 +27,8 @@ def print_plan(plan: dict[str, Any]) -> None:
     """`plan` comes from `engine.planning.summary`."""
     hardware, predicted, budget_bytes = plan["hardware"], plan["predicted"], plan["budget_bytes"]
     on_cpu = hardware["vram_bytes"] is None
-    console.print(f"{plan['model']} in {plan['dtype']} on {hardware['name']}", style="bold", soft_wrap=True)
+    kind = f"{plan['quantization']} (lossy)" if plan["quantization"] else plan["dtype"]
+    console.print(f"{plan['model']} in {kind} on {hardware['name']}", style="bold", soft_wrap=True)
 
     memory = Table(box=None)
     memory.add_column("Device pool" if on_cpu else "VRAM")
@@ -50,11 +52,18 @@ def print_plan(plan: dict[str, Any]) -> None:
             "Packed",
             f"{plan['packed_share']:.0%} of the weights, into {plan['packed_bits']:.3g} bits without loss",
         )
-    facts.add_row("Streamed", streamed)
+    if plan["experts"]:
+        facts.add_row("Experts", _describe_experts(plan["experts"]))
+    if plan["streamed_bytes"] or not plan["experts"]:
+        facts.add_row("Streamed", streamed)
+    if plan["disk_bytes"]:
+        facts.add_row("From disk", f"{format_size(plan['disk_bytes'])} of that")
     weights, server = plan["host_bytes"] - plan["host_kv_bytes"], plan["server_host_bytes"]
     facts.add_row("Host RAM", f"{format_size(weights)} for weights; {format_size(server)} to serve")
     fp8 = " in fp8" * (plan["kv_dtype"] == "fp8")
     facts.add_row("KV", f"{plan['kv_tokens']:,} tokens{fp8}; context of {plan['max_model_len']:,}")
+    if plan["state_bytes"]:
+        facts.add_row("State", f"{format_size(plan['state_bytes'])} of the KV cache for each sequence")
     if len(plan["levels"]) > 1:
         facts.add_row("KV grows", _describe_growth(plan["levels"][-1], plan["burst_kv_tokens"]))
     if plan["host_kv_bytes"]:
@@ -76,10 +85,21 @@ def print_plan(plan: dict[str, Any]) -> None:
         console.print(f"Note: {note}", style="yellow", soft_wrap=True)
 
 
+def _describe_experts(experts: dict[str, Any]) -> str:
+    each = f"{format_size(experts['each_bytes'])} each{', packed without loss' * experts['packed']}"
+    if experts["resident"]:
+        return f"all {experts['count']:,} resident ({each})"
+    hits = f"{experts['predicted_hit_rate']:.0%} hit if routing is even"
+    return f"{experts['slots']:,} of {experts['count']:,} cached ({each}); {hits}"
+
+
 def _describe_growth(top: dict[str, Any], burst_tokens: int) -> str:
     burst = f" ({burst_tokens:,} for a burst)" if burst_tokens < top["kv_tokens"] else ""
+    cost = f"{format_size(top['streamed_bytes'])} stream"
+    if top["expert_slots"] and not top["streamed_bytes"]:
+        cost = f"{top['expert_slots']:,} experts are cached"
     return (
-        f"to {top['kv_tokens']:,}{burst}, where {format_size(top['streamed_bytes'])} stream and one "
+        f"to {top['kv_tokens']:,}{burst}, where {cost} and one "
         f"stream gets {top['predicted_tokens_per_s']:,.1f} tok/s"
     )
 
@@ -102,9 +122,10 @@ def print_benchmark(result: dict[str, Any]) -> None:
         style="bold",
     )
     drafted = any(row["draft_tokens"] for row in result["workloads"])
-    table = Table(box=None, collapse_padding=drafted)
+    cached = any(row["expert_hit_rate"] is not None for row in result["workloads"])
+    table = Table(box=None, collapse_padding=drafted or cached)
     titles = ["Streams", "Prefill", "tok/s", "Pass ms", "Predicted", "Limit ms", "Pass / limit"]
-    for title in titles + ["Draft ms", "Tokens a pass"] * drafted:
+    for title in titles + ["Draft ms", "Tokens a pass"] * drafted + ["Expert hits"] * cached:
         table.add_column(title, justify="right")
     for row in result["workloads"]:
         table.add_row(
@@ -116,6 +137,7 @@ def print_benchmark(result: dict[str, Any]) -> None:
             f"{row['limit']} {row['limit_s'] * 1000:.2f}",
             f"{row['pass_over_limit']:.3f}",
             *[f"{row['draft_s'] * 1000:.2f}", f"{row['tokens_per_pass']:.2f}"] * drafted,
+            *[f"{row['expert_hit_rate'] or 0:.0%}"] * cached,
         )
     console.print(table)
     if drafted and result["weights"] == "synthetic":

@@ -36,6 +36,10 @@ def most_replicas(config: ServeConfig) -> int:
 
 def for_pools(config: ServeConfig, plan: Plan) -> Plan:
     """Prompts are handed over through the host tier. Refuses a plan that has none, and notes a small one."""
+    if config.prefill_replicas and plan.state_blocks:
+        raise PlanError(
+            "--prefill-replicas hand over only KV, and a hybrid model needs its recurrent state too."
+        )
     tokens = plan.host_blocks * BLOCK_TOKENS
     if not config.prefill_replicas or tokens >= plan.max_model_len:
         return plan

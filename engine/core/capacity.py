@@ -48,3 +48,4 @@ class Capacity:
     max_model_len: int
     step_tokens: int
     max_sequences: int
+    state_blocks: int = 0

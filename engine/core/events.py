@@ -1,7 +1,7 @@
 """What the engine reports. Replies, metrics and traces are all made from these."""
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from engine.core.errors import HeadraceError
 
@@ -55,11 +55,14 @@ class Transfer:
     """When compute began to multiply by it, in Unix time."""
     compute_s: float
     """How long compute then ran, until it needed the next streamed tile."""
+    disk_wait_s: float | None = None
+    """If it came from disk, how long the host waited for that."""
 
 
-CopyKind = Literal["save", "save_ahead", "swap", "restore", "compact"]
+CopyKind = Literal["save", "save_ahead", "swap", "restore", "compact", "fork"]
 """KV blocks go to host RAM when they are evicted or lent, during a pass before they are evicted, or when
-their sequence is preempted. They come back on a hit, and move within VRAM before the pool shrinks."""
+their sequence is preempted. They come back on a hit, and move within VRAM before the pool shrinks. A
+recurrent state forks within VRAM, to a checkpoint or from one."""
 MoveKind = CopyKind | Literal["grow", "shrink"]
 MOVE_KINDS: tuple[MoveKind, ...] = (*get_args(CopyKind), "grow", "shrink")
 
@@ -87,6 +90,10 @@ class Totals:
 
     passes: int = 0
     streamed_bytes: int = 0
+    disk_bytes: int = 0
+    """Those of the streamed that came from disk."""
+    expert_hits: int = 0
+    expert_misses: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     restored_tokens: int = 0
@@ -119,6 +126,14 @@ class Stats:
     totals: Totals
 
 
+class ExpertUse(NamedTuple):
+    """The experts that a pass looked up in VRAM."""
+
+    hits: int = 0
+    misses: int = 0
+    missed_bytes: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class PassTimes:
     """From the moment that the idle device got a pass, until it had finished."""
@@ -127,14 +142,19 @@ class PassTimes:
     """Unix time."""
     duration_s: float
     transfers: list[Transfer]
+    experts: ExpertUse = field(default_factory=ExpertUse)
 
     @property
     def stall_s(self) -> float:
-        return sum(transfer.wait_s for transfer in self.transfers)
+        return sum(transfer.wait_s + (transfer.disk_wait_s or 0) for transfer in self.transfers)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(transfer.nbytes for transfer in self.transfers if transfer.disk_wait_s is not None)
 
     @property
     def streamed_bytes(self) -> int:
-        return sum(transfer.nbytes for transfer in self.transfers)
+        return sum(transfer.nbytes for transfer in self.transfers) + self.experts.missed_bytes
 
 
 @dataclass(frozen=True, slots=True)

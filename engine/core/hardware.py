@@ -22,6 +22,10 @@ class Hardware:
     """Whether the Triton kernels and CUDA graphs run here. Otherwise the reference ops do."""
     host_bytes: int | None = None
     """This engine's share of the free RAM, its process aside. None for a card that is not here."""
+    pin_limit_bytes: int | None = None
+    """What --host-ram allows."""
+    disk_bytes_per_s: float = 3e9
+    """Assumed: an NVMe drive on PCIe 3."""
 
     @property
     def is_cpu(self) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 
 from engine.core.plan import BLOCK_TOKENS, Plan
@@ -19,7 +19,8 @@ def kv_name(plan: Plan, revisions: Sequence[str]) -> str:
     """Engines with the same name can use each other's blocks. `revisions` covers a draft model too."""
     spec = plan.spec
     long_rope = plan.max_model_len > spec.exact_context
-    facts = [revisions, spec.rope, long_rope, spec.norm_epsilon, spec.layers, plan.dtype, plan.block_bytes]
+    facts = [revisions, spec.ropes, long_rope, spec.norm_epsilon, spec.layers, plan.dtype, plan.block_bytes]
+    facts += [spec.quantisation, spec.mixture, spec.attention_scale]
     return f"{blake2b(repr(facts).encode(), digest_size=8).hexdigest()}-{plan.kv_dtype}"
 
 
@@ -33,6 +34,12 @@ def prefix_hashes(root: bytes, tokens: Sequence[int]) -> list[bytes]:
     for start in range(0, len(packed) - stride, stride):
         hashes.append(_chain(hashes[-1], packed[start : start + stride]))
     return hashes[1:]
+
+
+def state_hashes(prefix: bytes, blocks: int) -> Iterator[bytes]:
+    """For the blocks of the recurrent state that follows a prefix, given the hash of that."""
+    number = int.from_bytes(prefix)
+    return ((number + 1 + index).to_bytes(_DIGEST_BYTES + 1) for index in range(blocks))
 
 
 def _pack(tokens: Sequence[int]) -> bytes:

@@ -1,20 +1,24 @@
 """The plan: the one memory budget, and where every weight lives."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from math import prod
 from typing import Literal
 
 from engine.core.hardware import Hardware
 from engine.core.planes import escape_capacity
+from engine.core.quantisation import Scheme
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
-from engine.core.spec import ModelSpec
+from engine.core.spec import ModelSpec, Weight
+from engine.core.state import StateLayout
 
 BLOCK_TOKENS = 16
 SAMPLING_SLICE_ROWS = 8
 """Work that needs a copy of the logits takes this many rows at a time."""
 MOST_DRAFT_TOKENS = 31
 """The most drafted tokens that one pass verifies for a sequence."""
+RUN_FIELDS = 5
+"""The width of `Batch.runs`."""
 
 DraftSource = Literal["planes", "ngram", "draft"]
 KvDType = DType | Literal["fp8"]
@@ -24,9 +28,10 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def input_sizes(tokens: int, sequences: int, context: int) -> list[int]:
+def input_sizes(tokens: int, sequences: int, context: int, state_blocks: int) -> list[int]:
     """The lengths of a step's input arrays. Multiples of four keep each aligned to 16 bytes."""
-    return [round_up(tokens, 4)] * 3 + [round_up(sequences, 4)] * 4 + [sequences * blocks_for(context)]
+    rows, tables = round_up(sequences, 4), sequences * (blocks_for(context) + state_blocks)
+    return [round_up(tokens, 4)] * 3 + [rows] * 4 + [rows * RUN_FIELDS * bool(state_blocks), tables]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +46,10 @@ class Tile:
     cut_rows: int
     """How many rows cuBLAS multiplies by at a time. A tile starts at a multiple of this."""
     widths: tuple[int, ...]
-    """The bits that each plane holds of a weight, from the top. A raw tile is one plane."""
+    """The bits that each plane holds of a weight, from the top. A raw or quantised tile is one plane."""
     resident_planes: int
     """The rest stream, in one copy."""
+    scheme: Scheme | None = None
 
     @property
     def weights(self) -> int:
@@ -66,19 +72,29 @@ class Tile:
         return len(self.widths) > 1
 
     @property
+    def raw(self) -> bool:
+        return not (self.packed or self.scheme)
+
+    @property
     def streamed(self) -> bool:
         return self.resident_planes < len(self.widths)
 
     @property
     def plane_bytes(self) -> list[int]:
+        if self.scheme:
+            return [self.nbytes]
         return [self.weights * width // 8 for width in self.widths]
 
     @property
     def nbytes(self) -> int:
-        return self.weights * self.bits // 8
+        return (
+            self.rows * self.scheme.row_bytes(self.columns) if self.scheme else self.weights * self.bits // 8
+        )
 
     @property
     def streamed_bytes(self) -> int:
+        if self.scheme:
+            return self.streamed * self.nbytes
         return self.weights * sum(self.widths[self.resident_planes :]) // 8
 
     @property
@@ -98,13 +114,68 @@ class Buffer:
         return round_up(prod(self.shape) * ITEM_BYTES[self.dtype], DEVICE_ALIGNMENT_BYTES)
 
 
-SHARING_BUFFERS = ("gate_up", "logits")
-"""The two largest buffers lie in the same bytes, since logits come only after the last MLP."""
+SHARING_BUFFERS = ("delta_in", "gate_up", "expert_gate_up", "logits")
+"""The largest buffers lie in the same bytes, since no two are in use at once."""
+
+
+def vector_buffer(vector: Weight, dtype: DType) -> Buffer:
+    return Buffer(vector.shape, "float32" if vector.sensitive else dtype)
 
 
 def index_buffers(rows: int, columns: int) -> tuple[Buffer, Buffer]:
     """A packed matrix's row index and escapes, which are always resident."""
     return Buffer((rows + 1,), "int32"), Buffer((escape_capacity(rows, columns),), "int32")
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertCache:
+    """An expert is one record of bytes, the same in host RAM as in a slot of VRAM."""
+
+    tiles: tuple[Tile, Tile]
+    """Of any one expert: its `gate_up` and its `down`."""
+    layers: tuple[int, ...]
+    per_layer: int
+    active: int
+    slots: int
+    scan_tokens: int
+    """A pass of this many tokens needs nearly every expert, so it fetches all, a layer ahead."""
+    resident: bool = False
+    """Whether every expert has a slot for good, and no copy in host RAM."""
+    keeps: bool = True
+    """Whether an expert outlasts its pass."""
+
+    @property
+    def count(self) -> int:
+        return len(self.layers) * self.per_layer
+
+    @property
+    def record_bytes(self) -> int:
+        return sum(round_up(tile.nbytes, DEVICE_ALIGNMENT_BYTES) for tile in self.tiles)
+
+    @property
+    def host_bytes(self) -> int:
+        return 0 if self.resident else self.count * self.record_bytes
+
+    @property
+    def hit_rate(self) -> float:
+        """Expected if every expert is as likely as any other. Real models favour some, and hit more."""
+        return self.keeps * self.slots / self.count
+
+    def wanted(self, tokens: int) -> float:
+        """How many experts a pass looks up over all layers, by the same assumption."""
+        unused = (1 - self.active / self.per_layer) ** tokens
+        return self.count * (1 if tokens >= self.scan_tokens else 1 - unused)
+
+
+def ledger_buffers(cache: ExpertCache) -> list[Buffer]:
+    """The fields of `engine.device.experts.Ledger`, with room for a slot for every expert."""
+    return [
+        Buffer((len(cache.layers), cache.per_layer), "int32"),
+        Buffer((cache.count,), "int32"),
+        Buffer((cache.count,), "int64"),
+        Buffer((3,), "int64"),
+        Buffer((1 + cache.per_layer,), "int32"),
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,14 +194,24 @@ class PassShape:
         )
 
 
+DISK_STAGING = tuple(f"staging {index}" for index in range(8))
+
+
+def experts_entry(layer: int) -> str:
+    return f"{layer}.experts"
+
+
 @dataclass(frozen=True, slots=True)
 class Manifest:
     """The layout of a host arena, flat and page-aligned."""
 
     entries: Mapping[str, range]
-    """The embedding, and what any level streams of each tile. A level that streams less takes the end."""
+    """The embedding, each layer's experts, the disk's staging buffers, and what any level streams of each
+    tile. A level that streams less takes the end."""
     regions: tuple[range, ...]
     """Byte ranges that cover the arena and are pinned one by one. No entry spans two."""
+    filed: Mapping[str, range] = field(default_factory=dict)
+    """The tiles that stream from disk instead, with their places in the file."""
 
     @property
     def nbytes(self) -> int:
@@ -142,9 +223,10 @@ class MemoryMap:
     """Device memory by use. All but the last two are carved from one arena."""
 
     resident_bytes: int = 0
+    expert_bytes: int = 0
     ring_bytes: int = 0
     kv_bytes: int = 0
-    """With a draft model's, which lies in the same blocks."""
+    """With a draft model's KV and any recurrent states, which lie in the same blocks."""
     activation_bytes: int = 0
     """With the logits."""
     draft_bytes: int = 0
@@ -157,6 +239,10 @@ class MemoryMap:
     @property
     def total_bytes(self) -> int:
         return sum(astuple(self))
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.resident_bytes + self.expert_bytes
 
     @property
     def arena_bytes(self) -> int:
@@ -206,11 +292,17 @@ class Plan:
     """A pass is padded to the first that holds it, with or without graphs, so that both round alike."""
     graphs: bool
     """Whether those passes are captured."""
+    experts: ExpertCache | None = None
+    state: StateLayout | None = None
+    state_blocks: int = 0
+    """What each sequence takes from the pool for its recurrent state, with a draft model's."""
     speculation: Speculation | None = None
     roomier: tuple["Plan", ...] = ()
-    """The levels above. Each streams more of the same tiles, and gives their bytes to KV."""
+    """The levels above. Each streams more of the same tiles or caches fewer experts, to hold more KV."""
     burst_level: int = 0
     """The highest level that many requests may call for. Above it, making some wait serves more tokens."""
+    disk_folder: str | None = None
+    """Where the file of the tiles on disk belongs, if not in the user's cache."""
     host_blocks: int = 0
     """The size of the KV tier in host RAM."""
     prefill_only: bool = False
@@ -232,8 +324,20 @@ class Plan:
 
     @property
     def streamed_bytes(self) -> int:
-        """What crosses the link in each pass."""
+        """What crosses the link in each pass, experts aside."""
         return sum(tile.streamed_bytes for tile in self.tiles)
+
+    @property
+    def disk_bytes(self) -> int:
+        """What of that is read from disk."""
+        return sum(map(len, self.manifest.filed.values()))
+
+    @property
+    def weight_bytes(self) -> int:
+        """What a pass of one token multiplies by, wherever it lives."""
+        experts = self.experts
+        active_bytes = len(experts.layers) * experts.active * experts.record_bytes if experts else 0
+        return sum(tile.nbytes for tile in self.tiles) + active_bytes
 
     @property
     def host_bytes(self) -> int:
@@ -257,7 +361,12 @@ class Plan:
 
     @property
     def kv_tokens(self) -> int:
-        return self.kv_blocks * BLOCK_TOKENS
+        """For one sequence."""
+        return (self.kv_blocks - self.state_blocks) * BLOCK_TOKENS
+
+    def sequences_of(self, tokens: int) -> float:
+        """How many of this length the pool holds."""
+        return self.kv_blocks * BLOCK_TOKENS / (tokens + self.state_blocks * BLOCK_TOKENS)
 
     @property
     def kv_bytes_per_token(self) -> int:

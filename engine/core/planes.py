@@ -57,7 +57,7 @@ def possible_bits(spec: ModelSpec, matrix: Weight, dtype: DType) -> tuple[int, .
     """The code lengths that could hold the matrix, judging by its type and shape, shortest first."""
     stored = stored_dtype(spec, dtype)
     fits = matrix.rows % BAND_ROWS == matrix.columns % _WORD_BITS == 0 and matrix.columns <= _MOST_COLUMNS
-    if stored is None or not fits:
+    if stored is None or matrix.scheme or not fits:
         return ()
     return (NARROW_BITS,) if "bfloat16" in (stored, spec.dtype) else (NARROW_BITS, WIDE_BITS)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from engine.core.plan import MOST_DRAFT_TOKENS, DraftSource
+from engine.core.quantisation import Quantisation
 from engine.core.sizes import DType, KiB, parse_size
 from engine.core.spelling import Settings
 
@@ -40,6 +41,10 @@ class EngineSettings(Settings):
     kv_tokens: int | None = Field(default=None, ge=2)
     kv_dtype: Literal["auto", "fp8"] = "auto"
     host_kv: Annotated[int | None, BeforeValidator(_size_or_none)] = None
+    host_ram: Annotated[int | None, BeforeValidator(_size)] = None
+    disk_cache: Annotated[str | None, BeforeValidator(_switch), Field(min_length=1)] = None
+    expert_cache: Annotated[int | None, BeforeValidator(_size_or_none)] = None
+    quantization: Quantisation | None = None
     resident_layers: int | None = Field(default=None, ge=0)
     synthetic: bool = False
     packing: Annotated[Literal["auto", "off"], BeforeValidator(_switch)] = "auto"

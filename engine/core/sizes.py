@@ -6,7 +6,16 @@ from typing import Literal
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 
 DType = Literal["bfloat16", "float16", "float32"]
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1, "int16": 2, "int32": 4}
+ITEM_BYTES = {
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "fp8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "uint8": 1,
+}
 
 DEVICE_ALIGNMENT_BYTES = 256
 PAGE_BYTES = 4096

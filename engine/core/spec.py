@@ -1,21 +1,32 @@
 """A model's shape, free of any one family's names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from engine.core.quantisation import Quantisation, Scheme
 from engine.core.sizes import DType
 
 EMBEDDING = "embedding"
 HEAD = "head"
 
+Activation = Literal["silu", "gelu"]
+"""GELU is the tanh approximation."""
+
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A tensor of the checkpoint."""
+    """A tensor of the checkpoint, or some of its rows."""
 
     name: str
     shape: tuple[int, ...]
+    span: range | None = None
+    offset: float = 0
+    """Added to every value. Some families store a norm's scale less one."""
+
+    @property
+    def rows(self) -> range:
+        return self.span or range(self.shape[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +36,17 @@ class Weight:
     name: str
     parts: tuple[Part, ...]
     layer: int | None = None
+    sensitive: bool = False
+    """Such a vector is kept in float32, and such a matrix is never quantised."""
+    scheme: Scheme | None = None
+    rows: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", sum(len(part.rows) for part in self.parts))
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.rows, *self.parts[0].shape[1:])
-
-    @property
-    def rows(self) -> int:
-        return sum(part.shape[0] for part in self.parts)
 
     @property
     def columns(self) -> int:
@@ -43,6 +57,59 @@ class Weight:
 class LayerSpec:
     window: int | None = None
     """How many tokens a query sees, itself included. None means all before it."""
+    rope: int = 0
+    """Which of the model's RoPEs it uses."""
+    recurrent: bool = False
+    """Whether the gated delta rule takes the place of attention."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """The shape of the gated-delta layers."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    """How many tokens the convolution sees."""
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """What is convolved: queries, keys and values."""
+        return 2 * self.key_heads * self.key_size + self.values
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """The shape of the layers that have experts."""
+
+    experts: int
+    active: int
+    """How many of them a token uses."""
+    mlp: int
+    normalised: bool
+    """Whether the shares of those add up to one."""
+    shared: bool
+    """Whether every token also uses the layer's dense MLP, with a gate in the router's last row."""
+
+
+@dataclass(frozen=True, slots=True)
+class Published:
+    """How a checkpoint was quantised by its makers."""
+
+    method: Literal["fp8", "awq", "gptq"]
+    kind: Quantisation
+    group: int
+    """The columns that share a scale, or 0 for a whole row."""
+    block_rows: int = 1
+    """The rows that share one."""
+    zero_offset: int = 0
+    """What is to be added to its stored zero points."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,38 +122,76 @@ class ModelSpec:
     heads: int
     kv_heads: int
     head_size: int
+    rotary_size: int
+    """How much of a head RoPE turns."""
+    attention_scale: float
+    gated: bool
+    """Whether a gate for each output of attention follows the queries, keys and values."""
+    activation: Activation
+    embedding_scale: float
     vocabulary: int
     norm_epsilon: float
-    rope: Mapping[str, Any]
-    """The config's `rope_parameters`."""
+    ropes: tuple[Mapping[str, Any], ...]
+    """The config's `rope_parameters`. The first is that of layers which see the whole context."""
     max_positions: int
     layers: tuple[LayerSpec, ...]
     embedding: Weight
     matrices: tuple[Weight, ...]
     """In the order that a pass multiplies by them. The head is last."""
     vectors: tuple[Weight, ...]
-    """Norm scales and biases, which are small and always resident."""
+    """Norm scales, biases and convolutions, which are small and always resident."""
+    experts: tuple[Weight, ...] = ()
+    """Two for each layer that has them: every expert's `gate_up`, and every expert's `down`."""
+    mixture: Mixture | None = None
+    recurrence: Recurrence | None = None
+    published: Published | None = None
     surveyed_bits: Mapping[str, int | None] = field(default_factory=dict)
     """Once the weights have been read: the bits that each matrix packs into, or None if it packs badly."""
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.embedding, *self.matrices, *self.experts, *self.vectors)
 
     @property
     def tied(self) -> bool:
         return self.matrices[-1].parts == self.embedding.parts
 
     @property
+    def quantisation(self) -> Quantisation | None:
+        return next((each.scheme.kind for each in self.weights if each.scheme), None)
+
+    @property
+    def attention_layers(self) -> int:
+        return sum(not layer.recurrent for layer in self.layers)
+
+    @property
     def kv_values_per_token(self) -> int:
-        return len(self.layers) * 2 * self.kv_heads * self.head_size
+        return self.attention_layers * 2 * self.kv_heads * self.head_size
 
     @property
     def longest_context(self) -> int:
-        if self.rope["rope_type"] != "yarn":
+        rope = self.ropes[0]
+        if rope["rope_type"] != "yarn":
             return self.max_positions
-        stretched = self.rope["original_max_position_embeddings"] * (self.rope.get("factor") or 1)
+        stretched = rope["original_max_position_embeddings"] * (rope.get("factor") or 1)
         return max(self.max_positions, int(stretched))
 
     @property
     def exact_context(self) -> int:
         """The longest context over which RoPE's frequencies do not depend on the sequence's length."""
-        if self.rope["rope_type"] == "longrope":
-            return min(self.max_positions, int(self.rope["original_max_position_embeddings"]))
+        if self.ropes[0]["rope_type"] == "longrope":
+            return min(self.max_positions, int(self.ropes[0]["original_max_position_embeddings"]))
         return self.longest_context
+
+    def with_schemes(self, scheme_of: Callable[[Weight], Scheme | None]) -> "ModelSpec":
+        """Experts share the slots of one cache, so they are quantised all or none."""
+
+        def quantised(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
+            return tuple(
+                replace(each, scheme=None if each.sensitive else scheme_of(each)) for each in weights
+            )
+
+        experts = quantised(self.experts)
+        if not all(each.scheme for each in experts):
+            experts = tuple(replace(each, scheme=None) for each in experts)
+        return replace(self, matrices=quantised(self.matrices), experts=experts)

@@ -24,6 +24,10 @@ class Chunk:
     """For a decode: how many more tokens its blocks could take, should drafts be accepted."""
     guessed: Sequence[int] = ()
     """Drafted tokens that are assumed to follow the reply, up to and including this chunk's."""
+    state: Sequence[int] = ()
+    """The blocks of its recurrent state, if the model has one."""
+    boundary: int = 0
+    """Where the pass leaves that state."""
 
     @property
     def end(self) -> int:

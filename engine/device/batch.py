@@ -28,6 +28,10 @@ class Batch:
     """How many chunks, at the front, have one token."""
     longest: int
     """The most tokens in one chunk."""
+    runs: Tensor | None = None
+    """For recurrent layers, a row for each sequence's consecutive tokens, drafted ones included: their first
+    row, their count, the first one's position, the boundary at which to leave the state, and where the
+    state's blocks begin in `block_tables`. Padding has a count of 0."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,26 @@
 from torch import Tensor
 
 from engine.core.planes import fuses
+from engine.core.quantisation import fuses_quantised
+from engine.core.spec import Activation
 from engine.device.batch import Batch, Draws
-from engine.device.kernels import attention, linear, mapped, planes, pointwise, rope, sampling
+from engine.device.delta import DeltaLayer
+from engine.device.experts import ExpertMatrices, Ledger, Routing
+from engine.device.kernels import (
+    attention,
+    delta,
+    grouped,
+    linear,
+    mapped,
+    planes,
+    pointwise,
+    quantised,
+    rope,
+    sampling,
+)
+from engine.device.kernels import routing as router
 from engine.device.packed import Packed
+from engine.device.quantised import Quantised
 from engine.device.reference import Ops
 
 
@@ -28,14 +45,25 @@ class FusedOps(Ops):
         else:
             super().linear(x, weight, bias, out)
 
-    def unpack(self, weight: Packed, out: Tensor) -> None:
-        planes.unpack(weight, out)
+    def unpack(self, weight: Packed | Quantised, out: Tensor) -> None:
+        if isinstance(weight, Packed):
+            planes.unpack(weight, out)
+        else:
+            quantised.unpack(weight, out)
 
     def linear_packed(
-        self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, scratch: Tensor, cut_rows: int
+        self,
+        x: Tensor,
+        weight: Packed | Quantised,
+        bias: Tensor | None,
+        out: Tensor,
+        scratch: Tensor,
+        cut_rows: int,
     ) -> None:
-        if fuses(len(x), x.shape[1], x.element_size()):
+        if isinstance(weight, Packed) and fuses(len(x), x.shape[1], x.element_size()):
             planes.multiply(x, weight, bias, out)
+        elif isinstance(weight, Quantised) and fuses_quantised(len(x), x.element_size()):
+            quantised.multiply(x, weight, bias, out)
         else:
             super().linear_packed(x, weight, bias, out, scratch, cut_rows)
 
@@ -44,16 +72,39 @@ class FusedOps(Ops):
     ) -> None:
         pointwise.add_norm(residual, branch, scale, epsilon, out)
 
-    def gate(self, gate_up: Tensor) -> None:
-        pointwise.gate(gate_up)
+    def gate(self, gate_up: Tensor, activation: Activation) -> None:
+        pointwise.gate(gate_up, activation)
+
+    def norm_and_gate(self, x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
+        pointwise.norm_and_gate(x, gates, scale, epsilon)
 
     def rotate_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: Tensor | None, epsilon: float, slots: Tensor, kv: Tensor
     ) -> None:
         rope.rotate_and_store(qkv, rotations, norms, epsilon, slots, kv)
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, out: Tensor) -> None:
-        attention.attend(qkv, kv, batch, window, out, self._multiprocessors)
+    def attend(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
+    ) -> None:
+        attention.attend(qkv, kv, batch, window, scale, out, self._multiprocessors)
+
+    def recall(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+        delta.recall(inputs, layer, batch, out)
+
+    def route(self, scores: Tensor, slots: Tensor, normalised: bool, routing: Routing) -> None:
+        router.route(scores, slots, normalised, routing)
+
+    def admit(self, ledger: Ledger, layer: int, counts: Tensor | None, passing: bool) -> None:
+        router.admit(ledger, layer, counts, passing)
+
+    def fetch(self, records: Tensor, slots: Tensor, places: Tensor, missed: Tensor) -> None:
+        router.fetch(records, slots, places, missed)
+
+    def linear_experts(self, x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
+        grouped.multiply(x, matrices, routing, out)
+
+    def combine(self, results: Tensor, routing: Routing, gates: Tensor | None, out: Tensor) -> None:
+        router.combine(results, routing, gates, out)
 
     def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         sampling.forbid(logits, rows, masks)

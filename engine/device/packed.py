@@ -39,7 +39,7 @@ class Packed:
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, lanes = self.planes[0].shape
+        rows, lanes = self.planes[0].shape[-2:]
         return rows, lanes * 16 // PLANE_WIDTHS[0]
 
     def rows(self, part: slice) -> "Packed":

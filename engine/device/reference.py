@@ -8,9 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.core.plan import BLOCK_TOKENS, blocks_for
-from engine.device import packed
+from engine.core.planes import slice_weights
+from engine.core.spec import Activation
+from engine.device import delta, experts, packed, quantised
 from engine.device.batch import Batch, Draws
+from engine.device.delta import DeltaLayer
+from engine.device.experts import ExpertMatrices, Ledger, Routing
 from engine.device.packed import Packed
+from engine.device.quantised import Quantised
 
 _LOW_32 = 0xFFFFFFFF
 _LARGEST_FP8 = 448
@@ -49,13 +54,22 @@ class Ops:
         else:
             torch.addmm(bias, x, weight.T, out=out)
 
-    def unpack(self, weight: Packed, out: Tensor) -> None:
-        packed.unpack(weight, out)
+    def unpack(self, weight: Packed | Quantised, out: Tensor) -> None:
+        if isinstance(weight, Packed):
+            packed.unpack(weight, out)
+        else:
+            quantised.dequantise(weight, out)
 
     def linear_packed(
-        self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, scratch: Tensor, cut_rows: int
+        self,
+        x: Tensor,
+        weight: Packed | Quantised,
+        bias: Tensor | None,
+        out: Tensor,
+        scratch: Tensor,
+        cut_rows: int,
     ) -> None:
-        """`linear` by packed rows. They pass through `scratch`, `cut_rows` at a time."""
+        """`linear` by packed or quantised rows. They pass through `scratch`, `cut_rows` at a time."""
         rows, columns = weight.shape
         for first in range(0, rows, cut_rows):
             cut = slice(first, min(first + cut_rows, rows))
@@ -71,10 +85,25 @@ class Ops:
             residual += branch
         out.copy_(_norm(residual, scale, epsilon))
 
-    def gate(self, gate_up: Tensor) -> None:
-        """Replace the first half of each row with silu(first half) * second half."""
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> None:
+        """Replace the first half of each row with activation(first half) * second half."""
         gate, up = gate_up.chunk(2, dim=1)
-        functional.silu(gate, inplace=True).mul_(up)
+        if activation == "silu":
+            functional.silu(gate, inplace=True).mul_(up)
+        else:
+            torch.ops.aten.gelu_(gate, approximate="tanh").mul_(up)
+
+    def gate_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
+        """Spoils the gates."""
+        x.mul_(gates.sigmoid_())
+
+    def norm_and_gate(self, x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
+        """Replace each head of `x` with its RMS norm times silu(gates)."""
+        normed = _norm(x.view(len(x), -1, len(scale)).float(), scale, epsilon)
+        x.copy_(normed.flatten(1) * functional.silu(gates.float()))
 
     def rotations(self, positions: Tensor, frequencies: Tensor, factor: float, out: Tensor) -> None:
         """out[token] = factor * (cosines, sines)"""
@@ -90,7 +119,7 @@ class Ops:
         """Apply head norms and RoPE to queries, in place, and to keys. Write keys and values to their slots.
 
         `norms` is the queries' scale followed by the keys'. `kv` is [block, 2, KV head, token, head size].
-        If it is of bytes, they are float8 e4m3.
+        If it is of bytes, they are float8 e4m3. What of a head `rotations` do not reach stays unturned.
         """
         _, _, kv_heads, _, size = kv.shape
         heads = qkv.view(len(qkv), -1, size)
@@ -105,7 +134,9 @@ class Ops:
         stored = _to_fp8(pairs) if kv.dtype == torch.uint8 else pairs.to(kv.dtype)
         kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = stored
 
-    def attend(self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, out: Tensor) -> None:
+    def attend(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
+    ) -> None:
         """Causal attention of each chunk's queries over its sequence's blocks."""
         _, _, kv_heads, _, size = kv.shape
         columns = (batch.last_rows, batch.counts, batch.lengths, batch.table_starts)
@@ -124,8 +155,66 @@ class Ops:
             visible = torch.ones(count, length, dtype=torch.bool, device=kv.device).tril_(length - count)
             if window is not None:
                 visible.triu_(length - count - window + 1)
-            attended = functional.scaled_dot_product_attention(query, key, value, visible)
+            attended = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale)
             out[rows] = attended.permute(2, 0, 1, 3).reshape(count, -1)
+
+    def recall(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+        """The gated delta rule over each run. `inputs` has rows like the tape's."""
+        delta.recall(inputs, layer, batch, out)
+
+    def route(self, scores: Tensor, slots: Tensor, normalised: bool, routing: Routing) -> None:
+        """Give each token that has a KV slot its best experts, and their shares of the softmax."""
+        scores, active = scores[:, : len(routing.counts)], routing.chosen.shape[1]
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :active]
+        shares = scores.softmax(1).gather(1, chosen)
+        routing.shares.copy_(shares / shares.sum(1, keepdim=True) if normalised else shares)
+        flat = routing.chosen.copy_(chosen.masked_fill(slots[:, None] < 0, -1)).flatten()
+        counts = routing.counts.copy_((flat + 1).bincount(minlength=len(routing.counts) + 1)[1:]).tolist()
+        pairs = flat.argsort(stable=True)[len(flat) - sum(counts) :]
+        for members, own in zip(routing.members, pairs.split(counts), strict=True):
+            members[: len(own)] = own
+
+    def admit(self, ledger: Ledger, layer: int, counts: Tensor | None, passing: bool) -> None:
+        """Give the layer's experts that have pairs the slots that have gone unused for longest.
+
+        Without counts all its experts get one, and the layer before keeps its own, since it may be running.
+        Newcomers that are `passing` will be the first to go.
+        """
+        experts.admit(ledger, layer, counts, passing)
+
+    def empty_slots(self, ledger: Ledger, closed: int) -> None:
+        """The first few will not be used again."""
+        ledger.places.fill_(-1)
+        ledger.owners.fill_(-1)
+        ledger.stamps.fill_(experts.EMPTY)[:closed].fill_(experts.CLOSED)
+
+    def fetch(self, records: Tensor, slots: Tensor, places: Tensor, missed: Tensor) -> None:
+        """Copy in the experts that `admit` missed. `records` is in pinned host memory."""
+        count, *listed = missed.tolist()
+        for expert in listed[:count]:
+            slots[int(places[expert])].copy_(records[expert], non_blocking=True)
+
+    def linear_experts(self, x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
+        """For each pair, its input times its expert's matrix. `x` has a row for each token, or each pair."""
+        for expert, count in enumerate(routing.counts.tolist()):
+            if not count:
+                continue
+            pairs, weight = routing.members[expert, :count], matrices.of(expert)
+            inputs, result = x[pairs // (len(out) // len(x))], out.new_empty(count, out.shape[1])
+            # Raw and packed rows are cut alike, so that they round alike.
+            cut_rows = max(slice_weights(x.is_cpu) // x.shape[1] // 16, 1) * 16
+            if isinstance(weight, Tensor):
+                for rows, part in zip(weight.split(cut_rows), result.split(cut_rows, dim=1), strict=True):
+                    self.linear(inputs, rows, None, part)
+            else:
+                self.linear_packed(inputs, weight, None, result, x.new_empty(cut_rows * x.shape[1]), cut_rows)
+            out[pairs] = result
+
+    def combine(self, results: Tensor, routing: Routing, gates: Tensor | None, out: Tensor) -> None:
+        """Each token's results by their shares. Given gates, add what `out` holds times their sigmoid."""
+        out.zero_() if gates is None else out.mul_(gates[:, None].sigmoid())
+        for rank, result in enumerate(results.view(*routing.chosen.shape, -1).unbind(1)):
+            out += result.masked_fill(routing.chosen[:, rank, None] < 0, 0) * routing.shares[:, rank, None]
 
     def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """In each of these rows, set to -inf the logits whose bit in its int32 mask is clear or missing."""
@@ -192,5 +281,5 @@ def _norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
 
 def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
     cos, sin = rotations.chunk(2, dim=1)
-    low, high = heads.chunk(2, dim=2)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+    low, high, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)

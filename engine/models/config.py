@@ -7,12 +7,19 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from engine.core.errors import ModelError
 from engine.core.spec import ModelSpec
-from engine.models.families import FAMILIES, build_spec
+from engine.models.families import FAMILIES
+from engine.models.published import as_published
+from engine.models.specs import build_spec
 from engine.weights.files import read_json, require
 
 
 def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
-    vocabulary, positions, theta = {"qwen2": (152064, 32768, 1e6), "llama": (128256, 131072, 5e5)}[family]
+    vocabulary, positions, theta = {
+        "qwen2": (152064, 32768, 1e6),
+        "llama": (128256, 131072, 5e5),
+        "qwen3_moe": (151936, 40960, 1e6),
+        "qwen3_5_text": (248320, 262144, 1e7),
+    }[family]
     return {
         "model_type": family,
         "dtype": "bfloat16",
@@ -32,6 +39,11 @@ SHAPES = {
     "llama-3.1-8b": _shape("llama", 4096, 14336, 32, 32, 8),
     "qwen2.5-14b": _shape("qwen2", 5120, 13824, 48, 40, 8),
     "qwen2.5-32b": _shape("qwen2", 5120, 27648, 64, 40, 8),
+    "qwen3-30b-a3b": _shape("qwen3_moe", 2048, 6144, 48, 32, 4)
+    | {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True},
+    "qwen3.5-27b": _shape("qwen3_5_text", 5120, 17408, 64, 24, 4)
+    | {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48},
 }
 """Configs without weights, for planning and for benchmarks on synthetic ones."""
 
@@ -47,9 +59,8 @@ def read_config(model: str) -> PreTrainedConfig:
         raise ModelError(
             f"Cannot run {model}: its model_type {family!r} is not one of {', '.join(FAMILIES)}."
         )
-    if quantization := fields.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed method")
-        raise ModelError(f"Cannot run {model}: it is quantised ({method}). Use the unquantised checkpoint.")
+    if "quantization" in fields and "quant_method" not in (fields.get("quantization_config") or ()):
+        fields["quantization_config"] = {"quant_method": "mlx"}  # which names no method
     if family == "mistral" and "layer_types" in fields:
         fields["model_type"] = "ministral"
     try:
@@ -60,4 +71,9 @@ def read_config(model: str) -> PreTrainedConfig:
 
 
 def read_spec(model: str) -> ModelSpec:
-    return build_spec(model, read_config(model))
+    config = read_config(model)
+    spec = build_spec(model, config)
+    for each in (config, config.get_text_config()):
+        if fields := getattr(each, "quantization_config", None):
+            return as_published(spec, fields)
+    return spec

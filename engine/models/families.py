@@ -1,24 +1,80 @@
-"""Model families as data: from a transformers config to a ModelSpec."""
+"""Model families as data: what each calls its tensors, and where it departs from Llama."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, get_args
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from engine.core.errors import ModelError
-from engine.core.sizes import DType
-from engine.core.spec import EMBEDDING, HEAD, LayerSpec, ModelSpec, Part, Weight
+from engine.core.spec import Mixture
 
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+Modules = Mapping[str, tuple[str, ...]]
+"""For each role in a layer, the checkpoint's modules that are stacked to fill it."""
+
+_LLAMA: Modules = {
+    "attention_norm": ("input_layernorm",),
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": ("self_attn.o_proj",),
+    "mlp_norm": ("post_attention_layernorm",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
+_HEAD_NORMS: Modules = {"head_norms": ("self_attn.q_norm", "self_attn.k_norm")}
+_SANDWICH_NORMS: Modules = {
+    "attended_norm": ("post_attention_layernorm",),
+    "mlp_norm": ("pre_feedforward_layernorm",),
+    "down_norm": ("post_feedforward_layernorm",),
+}
+_FUSED: Modules = {"qkv": ("self_attn.qkv_proj",), "gate_up": ("mlp.gate_up_proj",)}
+_GATED_DELTA: Modules = {
+    "delta_in": ("linear_attn.in_proj_z", "linear_attn.in_proj_qkv"),
+    "delta_rates": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
+    "delta_taps": ("linear_attn.conv1d",),
+    "delta_decay": ("linear_attn.A_log", "linear_attn.dt_bias"),
+    "delta_norm": ("linear_attn.norm",),
+    "delta_out": ("linear_attn.out_proj",),
+}
+_QWEN_EXPERTS: Modules = {
+    "router": ("mlp.gate",),
+    "experts.gate_up": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
+    "experts.down": ("mlp.experts.{}.down_proj",),
+}
+_SHARED_EXPERT: Modules = {
+    "router": ("mlp.gate", "mlp.shared_expert_gate"),
+    "gate_up": ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
+    "down": ("mlp.shared_expert.down_proj",),
+}
+_MIXTRAL_EXPERTS: Modules = {
+    "router": ("block_sparse_moe.gate",),
+    "experts.gate_up": ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
+    "experts.down": ("block_sparse_moe.experts.{}.w2",),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Family:
+    """Its functions are given the transformers config of the text model."""
+
+    modules: Modules = field(default_factory=dict)
+    """Those that Llama lacks, or names otherwise."""
     biased: Callable[[Any], set[str]] = lambda config: set()
-    """Which of a layer's matrices have a bias, given the config."""
-    head_norms: bool = False
-    """Whether each query and key head is normalised before RoPE."""
+    """Which of a layer's matrices have a bias."""
     windowed: bool = True
     """Whether the config's sliding window applies."""
+    partial_rope: bool = False
+    """Whether its `partial_rotary_factor` does."""
+    norm_offset: float = 0
+    """What is added to the stored scale of a norm."""
+    gated: bool = False
+    """Whether each query head is followed by a gate for its output."""
+    attention_scale: Callable[[Any], float | None] = lambda config: None
+    """If it is not one over the root of a head's size."""
+    embedding_scale: Callable[[Any], float] = lambda config: 1
+    mlp: Callable[[Any], int] = lambda config: config.intermediate_size
+    """The width of a dense MLP."""
+    mixture: Callable[[Any], Mixture | None] = lambda config: None
+    has_experts: Callable[[Any, int], bool] = lambda config, layer: True
+
+    def modules_of(self, role: str) -> tuple[str, ...]:
+        return self.modules.get(role, _LLAMA.get(role, ()))
 
 
 def _attention_biases(config: Any) -> set[str]:
@@ -29,98 +85,59 @@ def _llama_biases(config: Any) -> set[str]:
     return _attention_biases(config) | ({"gate_up", "down"} if config.mlp_bias else set())
 
 
+def _qwen_mixture(config: Any, normalised: bool, shared: bool) -> Mixture:
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    return Mixture(*sizes, normalised, shared)
+
+
+_GEMMA3 = Family(
+    {**_HEAD_NORMS, **_SANDWICH_NORMS},
+    _attention_biases,
+    norm_offset=1,
+    attention_scale=lambda config: config.query_pre_attn_scalar**-0.5,
+    embedding_scale=lambda config: config.hidden_size**0.5,
+)
+_QWEN3_5 = Family(
+    {**_HEAD_NORMS, **_GATED_DELTA},
+    _attention_biases,
+    windowed=False,
+    partial_rope=True,
+    norm_offset=1,
+    gated=True,
+)
+_QWEN3_5_MOE = replace(
+    _QWEN3_5,
+    modules={**_QWEN3_5.modules, **_QWEN_EXPERTS, **_SHARED_EXPERT},
+    mlp=lambda config: config.shared_expert_intermediate_size,
+    mixture=lambda config: _qwen_mixture(config, normalised=True, shared=True),
+)
+
 FAMILIES = {
-    "llama": Family(_llama_biases, windowed=False),
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "llama": Family(biased=_llama_biases, windowed=False),
     "mistral": Family(),
     "ministral": Family(),  # what transformers calls a Mistral with `layer_types`
-    "qwen2": Family(lambda config: {"qkv"}),
-    "qwen3": Family(_attention_biases, head_norms=True),
+    "mixtral": Family(
+        _MIXTRAL_EXPERTS,
+        mixture=lambda config: Mixture(
+            config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, True, False
+        ),
+    ),
+    "phi3": Family(_FUSED, partial_rope=True),
+    "qwen2": Family(biased=lambda config: {"qkv"}),
+    "qwen3": Family(_HEAD_NORMS, _attention_biases),
+    "qwen3_moe": Family(
+        {**_HEAD_NORMS, **_QWEN_EXPERTS},
+        _attention_biases,
+        mixture=lambda config: _qwen_mixture(config, config.norm_topk_prob, shared=False),
+        has_experts=lambda config, layer: (
+            layer not in (config.mlp_only_layers or ()) and (layer + 1) % config.decoder_sparse_step == 0
+        ),
+    ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
 }
-
-
-def build_spec(name: str, config: Any) -> ModelSpec:
-    """`config` is a transformers config whose `model_type` is in FAMILIES."""
-    _check_supported(name, config)
-    family = FAMILIES[config.model_type]
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    matrices: list[Weight] = []
-    vectors: list[Weight] = []
-    for layer in range(config.num_hidden_layers):
-        for weight in _layer_weights(config, family, layer, head_size):
-            (matrices if len(weight.shape) == 2 else vectors).append(weight)
-
-    table = Part("model.embed_tokens.weight", (config.vocab_size, config.hidden_size))
-    matrices.append(
-        Weight(HEAD, (table if config.tie_word_embeddings else Part("lm_head.weight", table.shape),))
-    )
-    vectors.append(Weight("final_norm", (Part("model.norm.weight", (config.hidden_size,)),)))
-    dtype: Any = str(config.dtype).removeprefix("torch.")
-    return ModelSpec(
-        name=name,
-        dtype=dtype if dtype in get_args(DType) else None,
-        hidden=config.hidden_size,
-        mlp=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=head_size,
-        vocabulary=config.vocab_size,
-        norm_epsilon=config.rms_norm_eps,
-        rope=dict(config.rope_parameters),
-        max_positions=config.max_position_embeddings,
-        layers=_layers(config, family),
-        embedding=Weight(EMBEDDING, (table,)),
-        matrices=tuple(matrices),
-        vectors=tuple(vectors),
-    )
-
-
-def _layers(config: Any, family: Family) -> tuple[LayerSpec, ...]:
-    window = config.sliding_window if family.windowed else None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return tuple(LayerSpec(window if kind == "sliding_attention" else None) for kind in kinds)
-
-
-def _layer_weights(config: Any, family: Family, layer: int, head_size: int) -> list[Weight]:
-    hidden, mlp = config.hidden_size, config.intermediate_size
-    query, key = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
-    modules: dict[str, dict[str, tuple[int, ...]]] = {
-        "attention_norm": {"input_layernorm": (hidden,)},
-        "qkv": {
-            "self_attn.q_proj": (query, hidden),
-            "self_attn.k_proj": (key, hidden),
-            "self_attn.v_proj": (key, hidden),
-        },
-        "out": {"self_attn.o_proj": (hidden, query)},
-        "mlp_norm": {"post_attention_layernorm": (hidden,)},
-        "gate_up": {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden)},
-        "down": {"mlp.down_proj": (hidden, mlp)},
-    }
-    if family.head_norms:
-        modules["head_norms"] = {"self_attn.q_norm": (head_size,), "self_attn.k_norm": (head_size,)}
-
-    weights = []
-    for role, shapes in modules.items():
-        stems = {f"model.layers.{layer}.{module}": shape for module, shape in shapes.items()}
-        parts = tuple(Part(f"{stem}.weight", shape) for stem, shape in stems.items())
-        weights.append(Weight(f"{layer}.{role}", parts, layer))
-        if role in family.biased(config):
-            parts = tuple(Part(f"{stem}.bias", shape[:1]) for stem, shape in stems.items())
-            weights.append(Weight(f"{layer}.{role}.bias", parts, layer))
-    return weights
-
-
-def _check_supported(name: str, config: Any) -> None:
-    rope = config.rope_parameters
-    if rope.get("rope_type") not in ROPE_TYPES:
-        problem = f"its RoPE type {rope.get('rope_type')!r} is not one of {', '.join(ROPE_TYPES)}"
-    elif rope.get("partial_rotary_factor", 1) not in (1, None) and rope["rope_type"] != "proportional":
-        problem = "it rotates only part of each head (partial_rotary_factor)"
-    elif config.hidden_act not in ("silu", "swish"):
-        problem = f"its activation is {config.hidden_act!r}, not silu"
-    elif min(config.num_hidden_layers, config.num_key_value_heads, config.intermediate_size) < 1:
-        problem = "its counts of layers, KV heads and MLP units must be positive"
-    elif config.num_attention_heads % config.num_key_value_heads:
-        problem = "num_attention_heads is not a multiple of num_key_value_heads"
-    else:
-        return
-    raise ModelError(f"Cannot run {name}: {problem}.")
+"""By the `model_type` of config.json."""

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from engine.core.hardware import Hardware
 from engine.core.plan import (
     BLOCK_TOKENS,
+    MOST_DRAFT_TOKENS,
     DraftSource,
+    ExpertCache,
     KvDType,
     Manifest,
     MemoryMap,
@@ -18,12 +20,15 @@ from engine.core.planes import fuses
 from engine.core.settings import EngineSettings
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
 from engine.core.spec import ModelSpec
+from engine.core.state import StateLayout
 from engine.planning import footprint
 from engine.planning.cost import matrix_time_s, pass_time_s, unpack_time_s
-from engine.planning.placement import cut_tiles, lay_out_host, top_planes
+from engine.planning.manifests import lay_out_host
+from engine.planning.placement import cut_tiles, top_planes
 from engine.planning.shapes import MOST_PADDED_DECODES, decode_shapes, padded_shapes
 
 MAX_SEQUENCES = 128
+LEAST_KV_TOKENS, AMPLE_KV_TOKENS = 4096, 16384
 # A link this slow hides the launch of a layer's kernels, so graphs would only take VRAM.
 _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
 _STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -59,6 +64,9 @@ class Builder:
     prefill_only: bool = False
     """For a replica that hands every reply over after its first token."""
     reach: Reach | None = None
+    experts: ExpertCache | None = None
+    roomy_tokens: int = AMPLE_KV_TOKENS
+    """The most KV for which a fixed pool makes weights stream."""
 
     @property
     def kv_dtype(self) -> KvDType:
@@ -75,23 +83,40 @@ class Builder:
         return round_up(BLOCK_TOKENS * self.kv_bytes_per_token, DEVICE_ALIGNMENT_BYTES)
 
     @property
+    def state_blocks(self) -> int:
+        states = (self._state(spec) for spec in (self.spec, self.draft_spec) if spec)
+        return max((state.end_page for state in states if state), default=0)
+
+    @property
+    def drafts_from_planes(self) -> bool:
+        """Whether it could."""
+        return not (self.spec.quantisation or self.spec.mixture)
+
+    @property
     def context(self) -> int:
         return self.settings.max_model_len or self.spec.exact_context
 
+    @property
+    def useful_tokens(self) -> int:
+        """No load could fill a larger pool."""
+        return MAX_SEQUENCES * self.context + (MAX_SEQUENCES - 1) * self.state_blocks * BLOCK_TOKENS
+
     def kv_blocks(self, default_tokens: int) -> int:
-        useful_tokens = min(default_tokens, MAX_SEQUENCES * self.context)
+        useful_tokens = min(default_tokens, self.useful_tokens)
         least_tokens = 2 if self.reach else self.settings.max_model_len or 2
-        return blocks_for(self.settings.kv_tokens or max(useful_tokens, least_tokens))
+        return blocks_for(self.settings.kv_tokens or max(useful_tokens, least_tokens)) + self.state_blocks
 
     def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
         """The plan does not speculate if its source is planes and too few of them are resident."""
-        kv_tokens, hidden = kv_blocks * BLOCK_TOKENS, self._hides_launches(tiles)
+        state_blocks, hidden = self.state_blocks, self._hides_launches(tiles)
+        kv_tokens = (kv_blocks - state_blocks) * BLOCK_TOKENS
         step_tokens = min(self.reach.step_tokens if self.reach else self._step_tokens(tiles), kv_tokens)
         most_tokens = max(kv_tokens, self.reach.kv_tokens if self.reach else 0)
-        sequences = self._logit_rows(min(MAX_SEQUENCES, blocks_for(most_tokens), step_tokens))
+        held = (blocks_for(most_tokens) + state_blocks) // (1 + state_blocks)
+        sequences = self._logit_rows(min(MAX_SEQUENCES, held, step_tokens))
         verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
         if self.source == "ngram" or self.prefill_only:  # which gain too rarely to be worth more logits
-            verified = min(verified, sequences)
+            verified = min(verified, max(sequences, MOST_DRAFT_TOKENS + 1) if state_blocks else sequences)
         verified = self._logit_rows(verified) if self.source else 0
         context = min(self.context, most_tokens)
         return self._whole(tiles, _Sizes(kv_blocks, context, step_tokens, sequences, verified, not hidden))
@@ -127,6 +152,15 @@ class Builder:
             return self._with_draft(plan, speculation, self._planes_draft(plan, tops, sizes.verified))
         return plan
 
+    def _state(self, spec: ModelSpec) -> StateLayout | None:
+        if spec.recurrence is None:
+            return None
+        before = None if spec is self.spec else self._state(self.spec)
+        layers = len(spec.layers) - spec.attention_layers
+        return StateLayout(
+            spec.recurrence, self.dtype, layers, self.block_bytes, before.end_page if before else 0
+        )
+
     def _link_s(self, tiles: tuple[Tile, ...]) -> float:
         return sum(tile.streamed_bytes for tile in tiles) / self.hardware.link_bytes_per_s
 
@@ -137,16 +171,19 @@ class Builder:
         hardware, dtype = self.hardware, self.dtype
         # Verified tokens have room of their own, so that prompts never crowd them out.
         tokens, rows = sizes.step_tokens + sizes.verified, max(sizes.sequences, sizes.verified)
-        buffers = footprint.step_buffers(spec, dtype, tokens, rows, sizes.context)
-        buffers["unpacked"] = footprint.unpacking_buffer(tiles, dtype)
+        experts = self.experts if spec.mixture else None
+        buffers = footprint.step_buffers(spec, dtype, tokens, rows, sizes.context, self.state_blocks)
+        all_tiles = (*tiles, *experts.tiles) if experts else tiles
+        buffers["unpacked"] = footprint.unpacking_buffer(all_tiles, dtype)
         shapes = padded_shapes(spec, hardware, dtype, tiles, sizes.step_tokens, rows)
         graphs = hardware.fused and sizes.graphs
         slot_bytes = round_up(max(tile.streamed_bytes for tile in tiles), DEVICE_ALIGNMENT_BYTES)
         memory = MemoryMap(
             activation_bytes=footprint.activation_bytes(buffers),
-            resident_bytes=footprint.resident_bytes(spec, dtype, tiles),
+            resident_bytes=footprint.resident_bytes(spec, dtype, tiles, experts),
+            expert_bytes=experts.slots * experts.record_bytes if experts else 0,
             ring_bytes=self.ring_slots * slot_bytes,
-            scratch_bytes=footprint.scratch_bytes(spec, hardware, dtype, tiles, tokens, sizes.context),
+            scratch_bytes=footprint.scratch_bytes(spec, hardware, dtype, all_tiles, tokens, sizes.context),
             runtime_bytes=footprint.runtime_bytes(hardware, tiles, graphs * len(shapes)),
         )
         return Plan(
@@ -157,7 +194,7 @@ class Builder:
             budget_bytes=self.budget_bytes or memory.total_bytes,
             memory=memory,
             tiles=tiles,
-            manifest=lay_out_host(spec, ITEM_BYTES[dtype], tiles),
+            manifest=lay_out_host(spec, ITEM_BYTES[dtype], tiles, experts),
             buffers=buffers,
             ring_slots=self.ring_slots if slot_bytes else 0,
             kv_blocks=sizes.kv_blocks,
@@ -166,13 +203,16 @@ class Builder:
             max_sequences=sizes.sequences,
             shapes=shapes,
             graphs=graphs,
+            experts=experts,
+            state=self._state(spec),
+            state_blocks=self.state_blocks,
         )
 
     def _planes_draft(self, plan: Plan, tiles: tuple[Tile, ...], verified: int) -> Plan:
         """It shares the weights and KV. Its buffers are its own, so that it can run during an exact pass."""
         hardware, dtype = self.hardware, self.dtype
         rows = max(min(plan.max_sequences, MOST_PADDED_DECODES, verified // 2), 1)
-        buffers = footprint.step_buffers(plan.spec, dtype, rows, rows, plan.max_model_len)
+        buffers = footprint.step_buffers(plan.spec, dtype, rows, rows, plan.max_model_len, plan.state_blocks)
         unfused = [t for t in tiles if not (hardware.fused and fuses(rows, t.columns, ITEM_BYTES[dtype]))]
         buffers["unpacked"] = footprint.unpacking_buffer(unfused, dtype)
         return replace(
@@ -196,6 +236,7 @@ class Builder:
         )
         # The link must leave the device idle for long enough to be worth the extra step that this takes.
         overlaps = self.hardware.overlap and self._link_s(plan.tiles) > 4 * pass_time_s(draft)
+        overlaps &= not plan.state_blocks  # a draft that ran ahead would write over the tape
         return replace(plan, memory=memory, speculation=replace(speculation, draft=draft, overlaps=overlaps))
 
     def _logit_rows(self, wanted: int) -> int:
@@ -207,14 +248,20 @@ class Builder:
     def _step_tokens(self, tiles: tuple[Tile, ...]) -> int:
         """As many tokens as compute while the link is busy anyway, within a 32nd of the budget."""
         hardware, dtype = self.hardware, self.dtype
-        token_s = matrix_time_s(hardware, dtype, sum(t.weights for t in tiles if t.layer is not None), 1)
+        weights, link_s = sum(tile.weights for tile in tiles if tile.layer is not None), self._link_s(tiles)
+        if experts := self.experts:
+            weights += len(experts.layers) * experts.active * sum(tile.weights for tile in experts.tiles)
+            link_s += experts.host_bytes / hardware.link_bytes_per_s
+        token_s = matrix_time_s(hardware, dtype, weights, 1)
         unpack_s = sum(unpack_time_s(hardware, dtype, tile) for tile in tiles)
         tolerable_s = _TOLERABLE_PREFILL_PASS_S if self.prefill_only else _TOLERABLE_PASS_S
-        pass_s = max(self._link_s(tiles), tolerable_s, unpack_s / _UNPACKING_SHARE)
+        pass_s = max(link_s, tolerable_s, unpack_s / _UNPACKING_SHARE)
         # Rounding down to a power of two would waste up to half of each pass, so round to the nearest.
         most = max(1.4 * pass_s / token_s, _EFFICIENT_STEP_TOKENS)
         if self.budget_bytes is not None:
-            token_bytes = sum(b.nbytes for b in footprint.step_buffers(self.spec, dtype, 64, 0, 0).values())
+            token_bytes = sum(
+                b.nbytes for b in footprint.step_buffers(self.spec, dtype, 64, 0, 0, 0).values()
+            )
             most = min(most, 64 * self.budget_bytes / 32 / token_bytes)
         return max((n for n in _STEP_TOKENS if n <= most), default=_STEP_TOKENS[0])
 

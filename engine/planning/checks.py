@@ -34,6 +34,7 @@ def check_settings(
             f"--max-model-len {context} does not fit in --kv-tokens {settings.kv_tokens}. "
             "Raise --kv-tokens or lower --max-model-len."
         )
+    _check_kind(spec, settings, draft)
     if settings.source == "planes" and not any(packed_bits(spec, each, dtype) for each in spec.matrices):
         cause = "Only bfloat16 and float16 values can."
         if spec.surveyed_bits:
@@ -49,12 +50,49 @@ def check_settings(
         )
 
 
-def notes_on(plan: Plan) -> tuple[str, ...]:
+def _check_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> None:
+    """Settings that do not suit this kind of model."""
+    if settings.quantization and spec.published:
+        raise PlanError(
+            f"{spec.name} is quantised already ({spec.published.method}). Leave out --quantization."
+        )
+    if settings.quantization and not spec.quantisation:
+        raise PlanError(
+            f"--quantization needs rows that are a multiple of 16 long, and {spec.name} has none."
+        )
+    if settings.expert_cache is not None and not spec.mixture:
+        raise PlanError(f"--expert-cache would go unused, since {spec.name} has no experts.")
+    if settings.source == "planes" and (spec.quantisation or spec.mixture):
+        cause = "has experts, which are not resident" if spec.mixture else "is quantised"
+        raise PlanError(
+            f"--speculation planes drafts from the top bits of exact weights, and {spec.name} {cause}. "
+            "Use ngram, or --draft-model."
+        )
+    if draft and draft.mixture:
+        raise PlanError(f"--draft-model must be a dense model, and {draft.name} has experts.")
+
+
+def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
     spec, notes = plan.spec, []
     if spec.dtype is None:
         notes.append(f"config.json names no dtype; running in {plan.dtype}, which --dtype changes.")
     elif plan.dtype not in (spec.dtype, "float32"):
         notes.append(f"Lossy: the checkpoint's {spec.dtype} weights are rounded to {plan.dtype}.")
+    if spec.published:
+        notes.append(f"Lossy: the checkpoint was quantised by its makers ({spec.published.method}).")
+    elif spec.quantisation:
+        notes.append(
+            f"Lossy: weights are quantised to {spec.quantisation}, so replies differ from the model's own."
+        )
+    if plan.disk_bytes:
+        rate = plan.hardware.disk_bytes_per_s
+        notes.append(
+            f"Slow: host RAM is short, so every pass reads {format_size(plan.disk_bytes)} from disk, which "
+            f"takes {plan.disk_bytes / rate:.2g} s at an assumed {rate / 1e9:.2g} GB/s. More RAM avoids that"
+            f"{'' if spec.quantisation else ', and so may --quantization'}."
+        )
+    elif settings.disk_cache not in (None, "off"):
+        notes.append("--disk-cache goes unused, since nothing streams from disk.")
     if plan.kv_dtype == "fp8":
         notes.append("Lossy: KV is rounded to 8 bits, so replies differ from the model's own.")
     if plan.max_model_len > spec.exact_context:

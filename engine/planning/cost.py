@@ -1,11 +1,13 @@
 """Predicts a pass's time by playing its tiles through the ring."""
 
 from collections import deque
+from math import ceil
 
 from engine.core.capacity import PassCosts
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan, Tile
 from engine.core.planes import fuses
+from engine.core.quantisation import fuses_quantised
 from engine.core.sizes import ITEM_BYTES, DType
 
 # The share of the peak matrix rate assumed for a whole prefill pass. docs/performance.md has its error.
@@ -15,6 +17,7 @@ _FLOAT32_SLOWDOWN = 4
 # What the fused product takes of a multiprocessor to decode a byte of planes, from an H100's draft steps.
 # It takes that long again for every so many tokens.
 _DECODE_CLOCKS_PER_BYTE, _DECODE_TOKENS = 0.13, 64
+_DEQUANTISE_CLOCKS_PER_WEIGHT = 0.08
 # What the temporaries of torch's ops add to the memory traffic of unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
 
@@ -34,7 +37,7 @@ def matrix_time_s(hardware: Hardware, dtype: DType, weights: int, tokens: int) -
 
 
 def unpack_time_s(hardware: Hardware, dtype: DType, tile: Tile) -> float:
-    if not tile.packed:
+    if tile.raw:
         return 0
     written_bytes = ITEM_BYTES[dtype] + (0 if hardware.fused else _REFERENCE_UNPACK_BYTES)
     return read_time_s(hardware, tile.nbytes + tile.weights * written_bytes)
@@ -50,6 +53,9 @@ def _product_time_s(hardware: Hardware, dtype: DType, tile: Tile, tokens: int) -
     if tile.packed and hardware.fused and fuses(tokens, tile.columns, ITEM_BYTES[dtype]):
         clocks = tile.nbytes * _DECODE_CLOCKS_PER_BYTE * (1 + tokens / _DECODE_TOKENS)
         return max(read_time_s(hardware, tile.nbytes), clocks / hardware.clocks_per_s, arithmetic_s)
+    if tile.scheme and hardware.fused and fuses_quantised(tokens, ITEM_BYTES[dtype]):
+        clocks = tile.weights * _DEQUANTISE_CLOCKS_PER_WEIGHT * (1 + tokens / _DECODE_TOKENS)
+        return max(read_time_s(hardware, tile.nbytes), clocks / hardware.clocks_per_s, arithmetic_s)
     read_s = read_time_s(hardware, tile.weights * ITEM_BYTES[dtype])
     return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
 
@@ -60,8 +66,9 @@ def tile_times_s(
     """The compute that follows each tile's arrival. The arguments are those of `pass_time_s`."""
     hardware, spec, decodes = plan.hardware, plan.spec, streams * (1 + depth)
     tokens, rows = decodes + prefill_tokens, decodes + bool(prefill_tokens)
-    attention_flops = 2 * prefill_tokens**2 * spec.heads * spec.head_size * len(spec.layers)
-    attention_s = read_time_s(hardware, streams * context * plan.kv_bytes_per_token)
+    attention_flops = 2 * prefill_tokens**2 * spec.heads * spec.head_size * spec.attention_layers
+    state_bytes = plan.state.layers * plan.state.layer_bytes if plan.state else 0
+    attention_s = read_time_s(hardware, streams * (context * plan.kv_bytes_per_token + state_bytes))
     attention_s += attention_flops / _flops(hardware, plan.dtype)
     known_s: dict[object, float] = {}  # every layer's tiles are alike
     times_s = []
@@ -81,8 +88,22 @@ def pass_time_s(
 
     Each stream also has `depth` drafted tokens verified.
     """
+    hardware, tokens = plan.hardware, streams * (1 + depth) + prefill_tokens
+    time_s = _ring_time_s(plan, tile_times_s(plan, streams, context, prefill_tokens, depth))
+    if experts := plan.experts:
+        wanted = experts.wanted(tokens)
+        each_tokens = ceil(tokens * experts.active * len(experts.layers) / max(wanted, 1))
+        time_s += wanted * sum(_product_time_s(hardware, plan.dtype, t, each_tokens) for t in experts.tiles)
+        fetch_s = wanted * (1 - experts.hit_rate) * experts.record_bytes / hardware.link_bytes_per_s
+        # Only a pass that takes every expert knows which to fetch before it has routed.
+        time_s = (
+            max(time_s, fetch_s) if tokens >= experts.scan_tokens and hardware.overlap else time_s + fetch_s
+        )
+    return max(time_s, plan.disk_bytes / hardware.disk_bytes_per_s)
+
+
+def _ring_time_s(plan: Plan, compute_s: list[float]) -> float:
     hardware = plan.hardware
-    compute_s = tile_times_s(plan, streams, context, prefill_tokens, depth)
     if not (hardware.overlap and plan.ring_slots):
         return sum(compute_s) + plan.streamed_bytes / hardware.link_bytes_per_s
 

@@ -7,14 +7,18 @@ from engine.core.plan import (
     SAMPLING_SLICE_ROWS,
     SHARING_BUFFERS,
     Buffer,
+    ExpertCache,
     Plan,
     Tile,
     index_buffers,
     input_sizes,
+    ledger_buffers,
+    vector_buffer,
 )
 from engine.core.planes import slice_weights
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
+from engine.core.state import TAPE_TOKENS, StateLayout
 
 # By NVML on an H200, whose many multiprocessors should make its context larger than a 16 GB card's.
 _CUDA_RUNTIME_BYTES = 880 * MiB
@@ -27,42 +31,63 @@ _PACKING_BYTES = 24
 _DRAFT_GRAPH_BYTES, _DRAFT_STREAM_BYTES = 4 * MiB, 40 * MiB
 
 
-def resident_bytes(spec: ModelSpec, dtype: DType, tiles: tuple[Tile, ...]) -> int:
+def resident_bytes(
+    spec: ModelSpec, dtype: DType, tiles: tuple[Tile, ...], experts: ExpertCache | None
+) -> int:
     planes = (nbytes for tile in tiles for nbytes in tile.plane_bytes[: tile.resident_planes])
     packed = {tile.matrix for tile in tiles if tile.packed}
-    buffers = [Buffer(vector.shape, dtype) for vector in spec.vectors]
+    buffers = [vector_buffer(vector, dtype) for vector in spec.vectors]
     buffers += [each for m in spec.matrices if m.name in packed for each in index_buffers(m.rows, m.columns)]
+    if experts:
+        buffers += ledger_buffers(experts)
+        indexed = spec.experts if experts.tiles[0].packed else ()
+        buffers += [each for matrix in indexed for each in index_buffers(matrix.rows, matrix.columns)]
     return sum(round_up(n, DEVICE_ALIGNMENT_BYTES) for n in planes) + sum(each.nbytes for each in buffers)
 
 
 def unpacking_buffer(tiles: Iterable[Tile], dtype: DType) -> Buffer:
-    return Buffer((max((tile.cut_weights for tile in tiles if tile.packed), default=0),), dtype)
+    return Buffer((max((tile.cut_weights for tile in tiles if not tile.raw), default=0),), dtype)
 
 
 def step_buffers(
-    spec: ModelSpec, dtype: DType, tokens: int, sequences: int, context: int
+    spec: ModelSpec, dtype: DType, tokens: int, sequences: int, context: int, state_blocks: int
 ) -> dict[str, Buffer]:
     """Every tensor that a pass reads or writes. Fixed addresses make passes replayable as graphs."""
-    return {
-        "inputs": Buffer((sum(input_sizes(tokens, sequences, context)),), "int32"),
-        "frequencies": Buffer((spec.head_size // 2,), "float32"),
-        "rotations": Buffer((tokens, 2, spec.head_size // 2), "float32"),
+    buffers = {
+        "inputs": Buffer((sum(input_sizes(tokens, sequences, context, state_blocks)),), "int32"),
+        "frequencies": Buffer((len(spec.ropes), spec.rotary_size // 2), "float32"),
+        "rotations": Buffer((len(spec.ropes), tokens, 2, spec.rotary_size // 2), "float32"),
         # The residual and what is added to it can pass float16's largest value.
         "residual": Buffer((tokens, spec.hidden), "float32"),
         "branch": Buffer((tokens, spec.hidden), "float32"),
         "normed": Buffer((tokens, spec.hidden), dtype),
-        "qkv": Buffer((tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_size), dtype),
+        "qkv": Buffer((tokens, (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_size), dtype),
         "attended": Buffer((tokens, spec.heads * spec.head_size), dtype),
         "gate_up": Buffer((tokens, 2 * spec.mlp), dtype),
         "last": Buffer((sequences, spec.hidden), dtype),
         "logits": Buffer((sequences, spec.vocabulary), "float32"),
     }
+    if delta := spec.recurrence:
+        buffers["delta_in"] = Buffer(
+            (tokens, delta.values + StateLayout(delta, dtype, 0, 0).tape_columns), dtype
+        )
+        buffers["recalled"] = Buffer((tokens, delta.values), dtype)
+    if mixture := spec.mixture:
+        buffers |= {
+            "scores": Buffer((tokens, mixture.experts + mixture.shared), "float32"),
+            "chosen": Buffer((tokens, mixture.active), "int32"),
+            "shares": Buffer((tokens, mixture.active), "float32"),
+            "member_counts": Buffer((mixture.experts,), "int32"),
+            "members": Buffer((mixture.experts, tokens), "int32"),
+            "expert_gate_up": Buffer((tokens * mixture.active, 2 * mixture.mlp), dtype),
+            "expert_results": Buffer((tokens * mixture.active, spec.hidden), dtype),
+        }
+    return buffers
 
 
 def activation_bytes(buffers: Mapping[str, Buffer]) -> int:
-    return sum(each.nbytes for each in buffers.values()) - min(
-        buffers[name].nbytes for name in SHARING_BUFFERS
-    )
+    shared = [each.nbytes for name, each in buffers.items() if name in SHARING_BUFFERS]
+    return sum(each.nbytes for each in buffers.values()) - sum(shared) + max(shared)
 
 
 def scratch_bytes(
@@ -72,11 +97,15 @@ def scratch_bytes(
     # The CPU's BLAS repacks the tile that it multiplies by.
     cut_weights = max(tile.cut_weights for tile in tiles)
     nbytes += 2 * cut_weights * ITEM_BYTES[dtype] if hardware.is_cpu else _CUDA_SCRATCH_BYTES
-    if hardware.is_cpu and any(tile.packed for tile in tiles):
+    if hardware.is_cpu and not all(tile.raw for tile in tiles):
         nbytes += _PACKING_BYTES * min(slice_weights(on_cpu=True), cut_weights)
     if not hardware.fused:  # the reference ops also make float32 copies of activations
         nbytes += context * attention_scratch_bytes(spec, dtype, tokens)
         nbytes += 16 * tokens * spec.heads * spec.head_size
+        if delta := spec.recurrence:
+            nbytes += 4 * (8 * (tokens + TAPE_TOKENS) * delta.channels + 3 * delta.values * delta.key_size)
+        if mixture := spec.mixture:
+            nbytes += 12 * tokens * max(spec.hidden, 2 * mixture.mlp)
     return nbytes
 
 

@@ -1,6 +1,7 @@
 """Whether this machine, and the container that we run in, can hold a plan."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
@@ -8,7 +9,10 @@ import psutil
 
 from engine.core.errors import PlanError
 from engine.core.plan import Plan
+from engine.core.quantisation import GROUP_COLUMNS, Quantisation, scheme_for
+from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB, format_size
+from engine.planning.manifests import spill_to_disk
 
 # Beyond what is already in use: library pages, tokenizers and the loader's passing copies.
 _PROCESS_BYTES = 512 * MiB
@@ -74,10 +78,58 @@ def _process_bytes(on_cpu: bool, replicas: int) -> int:
 
 def pinnable_bytes(plan: Plan, share: float = _LEVELS_SHARE) -> float:
     """As far as what a plan could do without may take its pinned memory."""
-    hardware = plan.hardware
+    hardware, limit_bytes = plan.hardware, plan.hardware.pin_limit_bytes or inf
     if hardware.host_bytes is None:
-        return inf
-    return share * (hardware.host_bytes - hardware.is_cpu * plan.memory.total_bytes)
+        return limit_bytes
+    return min(share * (hardware.host_bytes - hardware.is_cpu * plan.memory.total_bytes), limit_bytes)
+
+
+def excess_bytes(plan: Plan, settings: EngineSettings) -> int:
+    """How much less the weights must pin, for --host-ram or for the machine. The plan has no host KV yet."""
+    needed_bytes, limit_bytes = plan.host_bytes + (settings.host_kv or 0), settings.host_ram
+    if limit_bytes is None and plan.host_bytes > pinnable_bytes(plan, share=1):
+        # Whole steps, so that the file on disk still serves when the next start finds a little less free.
+        limit_bytes = int(pinnable_bytes(plan))
+        limit_bytes -= limit_bytes % GiB if limit_bytes > 8 * GiB else 0
+    return 0 if limit_bytes is None else max(needed_bytes - limit_bytes, 0)
+
+
+def within_host_memory(plan: Plan, settings: EngineSettings) -> Plan:
+    """Streams the excess from disk. If that fails for the machine's RAM, `check_host_memory` says so."""
+    if not (nbytes := excess_bytes(plan, settings)):
+        return plan
+    spilt = plan
+    if settings.disk_cache != "off" and not plan.roomier:
+        spilt = replace(plan, manifest=spill_to_disk(plan, nbytes), disk_folder=settings.disk_cache)
+    if spilt.host_bytes <= plan.host_bytes - nbytes:
+        return spilt
+    if settings.host_ram is None:
+        return plan
+    least_bytes = min(plan.host_bytes, spilt.host_bytes) + (settings.host_kv or 0)
+    ways = ["Raise --host-ram", *["lower --host-kv"] * bool(settings.host_kv)]
+    ways += ["leave out --disk-cache off"] * (settings.disk_cache == "off" and plan.streamed_bytes > 0)
+    raise PlanError(
+        f"{plan.spec.name} must pin {format_size(least_bytes)} of host RAM, and --host-ram is "
+        f"{format_size(settings.host_ram)}. {_expert_advice(plan) or ', or '.join(ways)}."
+    )
+
+
+def _expert_advice(plan: Plan) -> str | None:
+    experts, spec = plan.experts, plan.spec
+    if experts is None or experts.resident or spec.quantisation == "int4" or spec.published:
+        return None
+    sizes, kinds = [], list[Quantisation](("int8", "int4"))
+    for kind in kinds[bool(spec.quantisation) :]:
+        schemes = [scheme_for(kind, GROUP_COLUMNS[kind], tile.columns) for tile in experts.tiles]
+        if all(schemes):
+            nbytes = sum(replace(t, scheme=s).nbytes for t, s in zip(experts.tiles, schemes, strict=True))
+            sizes.append(f"{format_size(experts.count * nbytes)} with --quantization {kind}")
+    if not sizes:
+        return None
+    return (
+        f"Its experts take {format_size(experts.host_bytes)}, and are needed too soon to come from disk. "
+        f"Quantise them, which is lossy ({', '.join(sizes)})"
+    )
 
 
 def host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
@@ -102,6 +154,7 @@ def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, replicas: in
     advice = "Keep more weights on the GPU (raise --vram or any --resident-layers, or lower --kv-tokens)"
     if plan.hardware.is_cpu:
         advice = "On the CPU the device pool is RAM too: lower --kv-tokens or use a 16-bit --dtype"
+    advice = _expert_advice(plan) or advice
     if needed_bytes - max(replicas, 1) * plan.host_blocks * plan.block_bytes <= usable_bytes:
         advice = "Lower --host-kv"
     each = f" for --replicas {replicas}" if replicas > 1 else ""

@@ -36,6 +36,7 @@ def sources_beside(builder: Builder, plan: Plan) -> list[DraftSource | None]:
     """Where drafts could come from in another split of the plan's memory."""
     source = plan.speculation.source if plan.speculation else None
     chooses = builder.settings.speculation == "auto" and source in ("ngram", "planes")
+    chooses &= builder.drafts_from_planes
     return ["ngram", "planes"] if chooses and builder.hardware.fused else [source]
 
 
@@ -50,7 +51,7 @@ def climb(builder: Builder, foot: Plan, wanted_tokens: int, strict: bool) -> lis
     levels, stride = [foot], min(foot.kv_tokens, _STRIDE_TOKENS)
     while (tokens := levels[-1].kv_tokens) < wanted_tokens and _resident(levels[-1].tiles):
         tokens += max(stride, tokens // 4, BLOCK_TOKENS)
-        blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens)
+        blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens) + foot.state_blocks
         level = _level(builder, foot, levels[-1].tiles, blocks, strict)
         lacks_planes = builder.settings.speculation == "planes" and level.speculation is None
         if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > most_bytes or lacks_planes:
@@ -88,7 +89,7 @@ def capacity_of(plan: Plan) -> Capacity:
     )
     return Capacity(
         *(levels, plan.burst_level, plan.host_blocks, plan.block_bytes / plan.hardware.link_bytes_per_s),
-        *(plan.max_model_len, plan.step_tokens, plan.max_sequences),
+        *(plan.max_model_len, plan.step_tokens, plan.max_sequences, plan.state_blocks),
     )
 
 
@@ -128,6 +129,6 @@ def _within(level: Plan, memory: MemoryMap) -> Plan:
 def _burst_tokens_per_s(level: Plan) -> float:
     """With the pool full."""
     length = min(_BURST_TOKENS, level.max_model_len // 4 or 1)
-    streams = min(level.kv_tokens / length, level.max_sequences)
+    streams = min(level.sequences_of(length), level.max_sequences)
     whole = max(int(streams), 1)
     return decode_outlook(level, whole, length).tokens_per_s * streams / whole

@@ -1,43 +1,43 @@
-"""Cuts matrices into tiles, chooses which of their planes stream, and lays those out in host RAM."""
+"""Cuts matrices into tiles, and chooses which of their planes stream."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
-from math import lcm
 
-from engine.core.plan import Manifest, Tile
+from engine.core.plan import Tile
 from engine.core.planes import LEAST_DRAFT_BITS, MOST_DRAFT_BITS, NARROW_BITS, widths_of
-from engine.core.sizes import PAGE_BYTES, GiB, MiB, round_up
-from engine.core.spec import EMBEDDING, HEAD, ModelSpec
+from engine.core.sizes import MiB, round_up
+from engine.core.spec import HEAD, ModelSpec, Weight
 
 TILE_BYTES = 64 * MiB
 """The smallest copy that runs at the link's full speed."""
 
 # Keeps tiles aligned for tensor cores, and adjacent in the device arena without padding.
 _ROW_MULTIPLE = 128
-_REGION_BYTES = GiB
 
 
 def cut_tiles(spec: ModelSpec, item_bytes: int, tile_bytes: int) -> tuple[Tile, ...]:
-    """Near-equal tiles of each matrix, all raw and resident.
+    """Near-equal tiles of each matrix, all resident and none packed.
 
     The cuts depend on the model alone. cuBLAS rounds differently for different shapes, so only then do
     streamed and resident weights give the same bits.
     """
     largest_bytes = max(matrix.rows * matrix.columns for matrix in spec.matrices[:-1]) * item_bytes
     limit_bytes = min(tile_bytes, largest_bytes)
-    tiles = []
-    for matrix in spec.matrices:
-        row_bytes = matrix.columns * item_bytes
-        rows = matrix.rows
-        if rows * row_bytes > limit_bytes:
-            most_rows = max(limit_bytes // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
-            pieces = -(-rows // most_rows)
-            rows = round_up(-(-rows // pieces), _ROW_MULTIPLE)
-        for first in range(0, matrix.rows, rows):
-            shape = min(rows, matrix.rows - first), matrix.columns
-            tiles.append(Tile(matrix.name, matrix.layer, first, *shape, rows, (8 * item_bytes,), 1))
-    return tuple(tiles)
+    return tuple(tile for matrix in spec.matrices for tile in cut(matrix, item_bytes, limit_bytes))
+
+
+def cut(matrix: Weight, item_bytes: int, limit_bytes: int) -> Iterator[Tile]:
+    """The limit is for a tile's values, even if it is quantised."""
+    row_bytes, rows, scheme = matrix.columns * item_bytes, matrix.rows, matrix.scheme
+    if rows * row_bytes > limit_bytes:
+        most_rows = max(limit_bytes // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+        pieces = -(-rows // most_rows)
+        rows = round_up(-(-rows // pieces), _ROW_MULTIPLE)
+    widths = (scheme.bits if scheme else 8 * item_bytes,)
+    for first in range(0, matrix.rows, rows):
+        shape = min(rows, matrix.rows - first), matrix.columns
+        yield Tile(matrix.name, matrix.layer, first, *shape, rows, widths, 1, scheme)
 
 
 def pack_tiles(tiles: tuple[Tile, ...], bits: Mapping[str, int]) -> tuple[Tile, ...]:
@@ -145,28 +145,3 @@ def top_planes(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
         rows = sum(tile.rows for tile in each)
         drafts.append(replace(each[0], rows=rows, widths=widths, resident_planes=len(widths)))
     return tuple(drafts) if any(tile.packed for tile in drafts) else None
-
-
-def lay_out_host(spec: ModelSpec, item_bytes: int, tiles: tuple[Tile, ...]) -> Manifest:
-    row_bytes = spec.hidden * item_bytes
-    entries = {EMBEDDING: range(spec.vocabulary * row_bytes)}
-    end = round_up(spec.vocabulary * row_bytes, PAGE_BYTES)
-    starts = [0]
-    for tile in tiles:
-        if not tile.streamed:
-            continue
-        if tile.matrix == HEAD and spec.tied and not tile.packed:  # a tied head streams out of the embedding
-            entries[tile.name] = entries[EMBEDDING][tile.first_row * row_bytes :][: tile.nbytes]
-            continue
-        if len(starts) == 1 or end - starts[-1] >= _REGION_BYTES:
-            starts.append(end)
-        entries[tile.name] = range(end, end + tile.streamed_bytes)
-        end += round_up(tile.streamed_bytes, PAGE_BYTES)
-    return Manifest(entries, tuple(map(range, starts, [*starts[1:], end])))
-
-
-def lay_out_blocks(count: int, block_bytes: int) -> Manifest:
-    """The KV tier in host RAM. Its blocks lie end to end, and need no names."""
-    unit_bytes, end = lcm(block_bytes, PAGE_BYTES), count * block_bytes
-    starts = range(0, end, max(_REGION_BYTES // unit_bytes, 1) * unit_bytes)
-    return Manifest({}, tuple(map(range, starts, [*starts[1:], end])))

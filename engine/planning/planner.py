@@ -2,26 +2,29 @@
 
 from bisect import bisect_left
 from dataclasses import replace
+from math import inf
 
 from engine.core.errors import PlanError
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan, Tile
 from engine.core.planes import LEAST_DRAFT_BITS, packed_bits
+from engine.core.quantisation import GROUP_COLUMNS, scheme_for
 from engine.core.settings import EngineSettings
 from engine.core.sizes import ITEM_BYTES, DType, GiB, MiB, format_size, round_up
 from engine.core.spec import HEAD, ModelSpec
-from engine.planning.builder import MAX_SEQUENCES, Builder, Reach
+from engine.planning.builder import AMPLE_KV_TOKENS, LEAST_KV_TOKENS, Builder, Reach
 from engine.planning.checks import check_settings, notes_on
-from engine.planning.host_memory import host_kv_blocks
+from engine.planning.experts import all_resident, least_caches, share_with_kv, sized
+from engine.planning.host_memory import excess_bytes, host_kv_blocks, within_host_memory
 from engine.planning.ladder import climb, join_levels, shared_memory, sources_beside, wanted_reach
 from engine.planning.outlook import decode_outlook
 from engine.planning.placement import TILE_BYTES, cut_tiles, pack_tiles, stream_layers, stream_planes
 
 RING_SLOTS = 4
 
-_LEAST_KV_TOKENS = 4096
-_AMPLE_KV_TOKENS = 16384
 _CPU_KV_TOKENS, _CPU_KV_BYTES = 8192, GiB
+# KV that makes weights stream from disk costs far more than KV that sends them over the link.
+_DISK_KV_TOKENS = 8192
 # A plan must be this much faster to displace a simpler one, or one with more KV.
 _LEAST_GAIN = 1.03
 
@@ -38,6 +41,9 @@ def make_plan(
 ) -> Plan:
     """The fastest plan for the KV wanted. Raises PlanError if none fits. `draft` is the draft model."""
     dtype = _choose_dtype(spec, hardware, settings)
+    if (kind := settings.quantization) and not spec.published:
+        spec = spec.with_schemes(lambda weight: scheme_for(kind, GROUP_COLUMNS[kind], weight.columns))
+    hardware = replace(hardware, pin_limit_bytes=settings.host_ram)
     check_settings(spec, hardware, settings, dtype, draft)
     budget_bytes = settings.vram or hardware.vram_bytes
     # A draft model's KV is part of every block, so it runs even where nothing is drafted.
@@ -45,13 +51,43 @@ def make_plan(
     builder = Builder(
         spec, hardware, settings, dtype, budget_bytes, tile_bytes, ring_slots, source, draft, prefill_only
     )
-    plan = _best(builder)
-    if not _serves(builder, plan):
-        raise _refusal(builder, plan)
-    if not (settings.kv_tokens or settings.resident_layers is not None or budget_bytes is None):
-        plan = _adaptive(builder, plan)
+    plan = _with_experts(builder) if spec.mixture else _with_levels(builder)
+    if excess_bytes(plan, settings):
+        if plan.streamed_bytes:
+            plan = _fixed(replace(builder, experts=plan.experts, roomy_tokens=_DISK_KV_TOKENS))
+        plan = within_host_memory(plan, settings)
     plan = replace(plan, host_blocks=host_kv_blocks(plan, settings.host_kv), prefill_only=prefill_only)
-    return replace(plan, notes=notes_on(plan))
+    return replace(plan, notes=notes_on(plan, settings))
+
+
+def _fixed(builder: Builder) -> Plan:
+    if not _serves(builder, plan := _best(builder)):
+        raise _refusal(builder, plan)
+    return plan
+
+
+def _with_levels(builder: Builder) -> Plan:
+    plan, settings = _fixed(builder), builder.settings
+    if settings.kv_tokens or settings.resident_layers is not None or builder.budget_bytes is None:
+        return plan
+    return _adaptive(builder, plan)
+
+
+def _with_experts(builder: Builder) -> Plan:
+    """Every token needs all the other weights, so those get VRAM before any expert does."""
+    caches, settings = least_caches(builder), builder.settings
+    if settings.expert_cache is not None:
+        return _with_levels(replace(builder, experts=sized(caches[-1], settings.expert_cache)))
+
+    def has_room(plan: Plan) -> bool:
+        return _fits(plan) and (settings.resident_layers is not None or not plan.streamed_bytes)
+
+    for cache in caches:
+        whole = replace(builder, experts=all_resident(cache))
+        if cache.host_bytes < (builder.budget_bytes or inf) and has_room(_best(whole)):
+            return _with_levels(whole)
+    builder = replace(builder, experts=caches[-1])
+    return share_with_kv(builder, plan) if has_room(plan := _best(builder)) else _with_levels(builder)
 
 
 def _adaptive(builder: Builder, fixed: Plan) -> Plan:
@@ -59,10 +95,10 @@ def _adaptive(builder: Builder, fixed: Plan) -> Plan:
 
     Returns the fixed plan if it needs no more, or if host RAM would not hold the levels.
     """
-    ample_tokens = min(_AMPLE_KV_TOKENS, MAX_SEQUENCES * builder.context)
+    ample_tokens = min(AMPLE_KV_TOKENS, builder.useful_tokens)
     if not fixed.streamed_bytes and fixed.kv_tokens >= max(builder.context, ample_tokens):
         return fixed
-    wanted_tokens = max(wanted_reach(builder, fixed, _LEAST_KV_TOKENS), ample_tokens, fixed.kv_tokens)
+    wanted_tokens = max(wanted_reach(builder, fixed, LEAST_KV_TOKENS), ample_tokens, fixed.kv_tokens)
     reach = Reach(wanted_tokens, fixed.step_tokens)
     # The first ladder shows what the levels need of the memory that they share. The second leaves them that.
     for final in (False, True):
@@ -115,15 +151,13 @@ def _best(builder: Builder) -> Plan:
     if settings.packing == "auto" and builder.hardware.fused and bits:
         rivals.append(plan := _place(builder, packed))
         if not plan.streamed_bytes and _fits(plan):
-            plan = _pack_fewest(
-                builder, tiles, bits, min(plan.kv_blocks, builder.kv_blocks(_AMPLE_KV_TOKENS))
-            )
+            plan = _pack_fewest(builder, tiles, bits, min(plan.kv_blocks, builder.kv_blocks(AMPLE_KV_TOKENS)))
             if _LEAST_GAIN * _speed(plan) >= _speed(best):
                 return plan
-        if settings.speculation == "auto" and builder.source == "ngram":
+        if settings.speculation == "auto" and builder.source == "ngram" and builder.drafts_from_planes:
             plan = _place(replace(builder, source="planes"), packed)
             # Planes may cost the roomy KV, but not the least.
-            if plan.speculation and plan.kv_tokens >= min(best.kv_tokens, _LEAST_KV_TOKENS):
+            if plan.speculation and plan.kv_tokens >= min(best.kv_tokens, LEAST_KV_TOKENS):
                 rivals.append(plan)
     for rival in rivals:
         if _speed(rival) > _LEAST_GAIN * _speed(best):
@@ -140,16 +174,16 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
     budget_bytes, token_bytes = builder.budget_bytes, builder.kv_bytes_per_token
     if budget_bytes is None:
         return builder.build(tiles, builder.kv_blocks(min(_CPU_KV_TOKENS, _CPU_KV_BYTES // token_bytes)))
-    least_tokens = min(_LEAST_KV_TOKENS, budget_bytes // 4 // token_bytes)
+    least_tokens = min(LEAST_KV_TOKENS, budget_bytes // 4 // token_bytes)
     plan = builder.build(tiles, builder.kv_blocks(least_tokens))
     if _fits(plan):
         return _fill_with_kv(builder, plan)
 
     # Each byte of KV now sends a byte of weights over the link. So a pool that can grow starts small, and a
     # fixed one may slow a raw pass by an eighth.
-    saved_bytes = sum(tile.weights * ITEM_BYTES[builder.dtype] - tile.nbytes for tile in tiles)
+    saved_bytes = sum(tile.weights * ITEM_BYTES[builder.dtype] - tile.nbytes for tile in tiles if tile.packed)
     over_bytes = plan.memory.total_bytes + saved_bytes - budget_bytes
-    roomy_tokens = min(over_bytes // 8 // token_bytes, _AMPLE_KV_TOKENS)
+    roomy_tokens = min(over_bytes // 8 // token_bytes, builder.roomy_tokens)
     sizes = [max(least_tokens, roomy_tokens), least_tokens]
     if builder.reach:
         sizes = [max(least_tokens // 2, builder.reach.step_tokens)]
@@ -162,7 +196,7 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
 
 def _fill_with_kv(builder: Builder, plan: Plan) -> Plan:
     """What the weights leave goes to KV, as far as it could ever be used."""
-    counts = range(plan.kv_blocks, builder.kv_blocks(MAX_SEQUENCES * builder.context) + 1)
+    counts = range(plan.kv_blocks, builder.kv_blocks(builder.useful_tokens) + 1)
     fitting = bisect_left(counts, True, key=lambda n: not _fits(builder.build(plan.tiles, n)))
     return builder.build(plan.tiles, counts[fitting - 1])
 
@@ -211,9 +245,10 @@ def _refusal(builder: Builder, refused: Plan) -> PlanError:
             enough_bytes = plan.budget_bytes + max(sum(map(_missing_for_draft, plan.tiles)), MiB)
         plan = _best(replace(builder, budget_bytes=round_up(enough_bytes, MiB)))
     memory = plan.memory
-    other_bytes = memory.total_bytes - memory.kv_bytes - memory.resident_bytes - memory.draft_bytes
+    other_bytes = memory.total_bytes - memory.kv_bytes - memory.weight_bytes - memory.draft_bytes
     given = {
         "--resident-layers": settings.resident_layers,
+        "--expert-cache": settings.expert_cache,
         "--kv-tokens": settings.kv_tokens,
         "--max-model-len": settings.max_model_len,
     }
@@ -222,7 +257,7 @@ def _refusal(builder: Builder, refused: Plan) -> PlanError:
     draft = f"{format_size(memory.draft_bytes)} for drafting, " * bool(memory.draft_bytes)
     return PlanError(
         f"{builder.spec.name} needs {format_size(memory.total_bytes)} of VRAM{planes} and the budget is "
-        f"{format_size(refused.budget_bytes)}: {format_size(memory.resident_bytes)} of resident weights, "
+        f"{format_size(refused.budget_bytes)}: {format_size(memory.weight_bytes)} of resident weights, "
         f"{format_size(memory.kv_bytes)} for {plan.kv_tokens} tokens of KV, {draft}and "
         f"{format_size(other_bytes)} for the ring, activations and runtime. "
         f"Raise --vram to {plan.budget_bytes // MiB}MiB{f', or lower {lower}' if lower else ''}"

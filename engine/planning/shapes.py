@@ -26,8 +26,8 @@ def padded_shapes(
     sequences: int,
 ) -> tuple[PassShape, ...]:
     """Padding a prompt wastes arithmetic, so it is done only where launching would take longer than that."""
-    if not hardware.fused:
-        return ()
+    if not hardware.fused or spec.mixture:  # a prompt's pass waits for its experts
+        return decode_shapes(hardware, sequences)
     layers = [tile for tile in tiles if tile.layer is not None]
     read_s, weights = read_time_s(hardware, sum(t.nbytes for t in layers)), sum(t.weights for t in layers)
     launch_s = len(spec.layers) * _LAUNCH_S_PER_LAYER

@@ -18,18 +18,22 @@ def summarise(plan: Plan) -> dict[str, Any]:
     chunk_tokens = min(plan.step_tokens, plan.max_model_len)
     outlooks = {}
     for streams in _STREAMS:
-        wanted_tokens, levels = streams * max(context, BLOCK_TOKENS), plan.levels[: plan.burst_level + 1]
-        level = next((each for each in levels if each.kv_tokens >= wanted_tokens), None)
+        length, levels = max(context, BLOCK_TOKENS), plan.levels[: plan.burst_level + 1]
+        level = next((each for each in levels if each.sequences_of(length) >= streams), None)
         if level and streams <= plan.max_sequences:
             outlooks[str(streams)] = decode_outlook(level, streams, context)
     packed = [tile for tile in plan.tiles if tile.packed]
     return {
         "model": plan.spec.name,
         "dtype": plan.dtype,
+        "quantization": plan.spec.quantisation,
         "hardware": asdict(plan.hardware),
         "budget_bytes": plan.budget_bytes,
         **asdict(plan.memory),
         "streamed_bytes": plan.streamed_bytes,
+        "disk_bytes": plan.disk_bytes,
+        "experts": _experts(plan),
+        "state_bytes": plan.state_blocks * plan.block_bytes,
         "host_bytes": plan.host_bytes,
         "server_host_bytes": host_need_bytes(plan, replicas=1),
         "tiles": len(plan.tiles),
@@ -45,7 +49,9 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "burst_kv_tokens": plan.burst.kv_tokens,
         "max_model_len": plan.max_model_len,
         "max_sequences": plan.max_sequences,
-        "full_context_sequences": min(plan.levels[-1].kv_tokens // plan.max_model_len, plan.max_sequences),
+        "full_context_sequences": min(
+            int(plan.levels[-1].sequences_of(plan.max_model_len)), plan.max_sequences
+        ),
         "step_tokens": plan.step_tokens,
         "predicted": {
             "context_tokens": context,
@@ -63,8 +69,22 @@ def _level(level: Plan, context: int) -> dict[str, Any]:
     return {
         "kv_tokens": level.kv_tokens,
         "streamed_bytes": level.streamed_bytes,
+        "expert_slots": level.experts.slots if level.experts else None,
         "speculation": level.speculation.source if level.speculation else None,
         "predicted_tokens_per_s": decode_outlook(level, 1, context).tokens_per_s,
+    }
+
+
+def _experts(plan: Plan) -> dict[str, Any] | None:
+    if (experts := plan.experts) is None:
+        return None
+    return {
+        "count": experts.count,
+        "slots": experts.slots,
+        "each_bytes": experts.record_bytes,
+        "packed": experts.tiles[0].packed,
+        "resident": experts.resident,
+        "predicted_hit_rate": experts.hit_rate,
     }
 
 

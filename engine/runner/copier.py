@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.core.step import Copy
 from engine.device.base import Device, Mark
-from engine.planning.placement import lay_out_blocks
+from engine.planning.manifests import lay_out_blocks
 from engine.weights.arena import HostArena
 
 
@@ -28,7 +28,7 @@ class Copier:
         """The copies are of one kind. No compute may be under way that writes or reads their blocks."""
         kind = copies[0].kind
         source = self._host if kind == "restore" else self._vram
-        target = self._vram if kind in ("restore", "compact") else self._host
+        target = self._vram if kind in ("restore", "compact", "fork") else self._host
         self._under_way = self._device.copy_blocks((source[c.source], target[c.target]) for c in copies)
 
     def finish(self) -> None:

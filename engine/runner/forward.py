@@ -17,12 +17,14 @@ from engine.weights.store import WeightStore
 class Forward:
     """Use it while its device is active."""
 
-    def __init__(self, plan: Plan, weights: WeightStore, buffers: Mapping[str, Tensor], kv: Tensor) -> None:
+    def __init__(
+        self, plan: Plan, weights: WeightStore, buffers: Mapping[str, Tensor], kv: Tensor, blocks: Tensor
+    ) -> None:
         self.plan = plan
         self.weights = weights
         self.device = weights.device
         self.logits = buffers["logits"]
-        self._decoder = Decoder(plan, self.device.ops, weights, buffers, kv)
+        self._decoder = Decoder(plan, self.device.ops, weights, buffers, kv, blocks)
         self._inputs = StepInputs(plan, self.device, buffers["inputs"])
         self._replays: dict[PassShape, Work] = {}
         self._compiled: set[PassShape] = set()

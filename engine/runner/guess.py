@@ -57,4 +57,6 @@ class Guess:
             chunk.output,
             chunk.guide,
             guessed=before,
+            state=chunk.state,
+            boundary=chunk.boundary,
         )

@@ -3,7 +3,7 @@
     | draft | buffers | KV ->        ring |  <- evicted first    resident weights |
 
 KV starts at the same byte on every level, so a block's number never changes as the pool grows over the
-weights. Each level has its ring right after its KV.
+weights. Each level has its ring right after its KV. If the experts' cache gives way to KV, it comes first.
 """
 
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ class LoadedLevel:
 
     def enter(self) -> None:
         self.exact.weights.ring.rewind()
+        if experts := self.exact.weights.experts:
+            experts.open()
 
     def leave(self) -> None:
         """Afterwards nothing of it runs on the device, and its graphs hold no memory."""
@@ -60,7 +62,7 @@ def load_levels(
     draft_bytes = arena.take_bytes(plan.memory.draft_bytes)
     buffers = _take_buffers(plan, arena)
     moving = arena.take_bytes(arena.free_bytes)
-    resident = DeviceArena(moving[len(moving) - plan.memory.resident_bytes :])
+    resident = DeviceArena(moving[len(moving) - plan.memory.weight_bytes :])
     weights = [load_weights(plan, source, device, resident, buffers["unpacked"], progress)]
     assert resident.free_bytes == 0, "the plan and the loader disagree"
     blocks = moving[: plan.levels[-1].memory.kv_bytes].view(-1, plan.block_bytes)
@@ -72,26 +74,28 @@ def load_levels(
         own_buffers = _take_buffers(plan.draft, own)
         weights.append(load_weights(plan.draft, draft_source, beside, own, own_buffers["unpacked"], progress))
         own_kv = _kv_in(blocks[:, BLOCK_TOKENS * plan.kv_bytes_per_token :], plan.draft)
-        draft_model = Forward(plan.draft, weights[1].store(plan.draft, []), own_buffers, own_kv)
+        draft_model = Forward(plan.draft, weights[1].store(plan.draft, []), own_buffers, own_kv, blocks)
 
     def make(level: Plan) -> LoadedLevel:
         memory = level.memory
-        assert memory.kv_bytes + memory.ring_bytes + memory.resident_bytes <= len(moving)
+        assert memory.kv_bytes + memory.ring_bytes + memory.weight_bytes <= len(moving)
         ring = moving[memory.kv_bytes :][: memory.ring_bytes]
         store = weights[0].store(level, ring.chunk(level.ring_slots) if level.ring_slots else [])
         drafter = Drafter(draft_model, own_kv=True) if draft_model else None
         if level.draft and not draft_model:
             own_buffers = _take_buffers(level.draft, DeviceArena(draft_bytes))
             tops = store.top_planes(level.draft.tiles, beside, own_buffers["unpacked"])
-            drafter = Drafter(Forward(level.draft, tops, own_buffers, kv), own_kv=False)
+            drafter = Drafter(Forward(level.draft, tops, own_buffers, kv, blocks), own_kv=False)
         speculator = Speculator(level, drafter) if level.speculation else None
-        return LoadedLevel(Forward(level, store, buffers, kv), drafter, speculator)
+        return LoadedLevel(Forward(level, store, buffers, kv, blocks), drafter, speculator)
 
     return Loaded([make(level) for level in plan.levels], weights, blocks)
 
 
 def _take_buffers(plan: Plan, arena: DeviceArena) -> dict[str, Tensor]:
-    shared = arena.take_bytes(max(plan.buffers[name].nbytes for name in SHARING_BUFFERS))
+    shared = arena.take_bytes(
+        max(each.nbytes for name, each in plan.buffers.items() if name in SHARING_BUFFERS)
+    )
     return {
         name: view_as(shared, buffer) if name in SHARING_BUFFERS else arena.take(buffer)
         for name, buffer in plan.buffers.items()
@@ -100,6 +104,6 @@ def _take_buffers(plan: Plan, arena: DeviceArena) -> dict[str, Tensor]:
 
 def _kv_in(blocks: Tensor, plan: Plan) -> Tensor:
     """A model's KV, at the start of each block's bytes."""
-    shape = (len(plan.spec.layers), 2, plan.spec.kv_heads, BLOCK_TOKENS, plan.spec.head_size)
+    shape = (plan.spec.attention_layers, 2, plan.spec.kv_heads, BLOCK_TOKENS, plan.spec.head_size)
     dtype = torch.uint8 if plan.kv_dtype == "fp8" else getattr(torch, plan.kv_dtype)
     return blocks[:, : prod(shape) * ITEM_BYTES[plan.kv_dtype]].view(dtype).view(len(blocks), *shape)

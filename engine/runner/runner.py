@@ -8,7 +8,7 @@ from typing import cast
 
 from torch import Tensor
 
-from engine.core.events import Move, MoveKind, PassTimes
+from engine.core.events import ExpertUse, Move, MoveKind, PassTimes
 from engine.core.hashing import kv_name
 from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
@@ -87,7 +87,7 @@ class Runner:
     def close(self) -> None:
         """Free the device's and the host's memory now, whoever still refers to this runner."""
         for weights in self._weights:
-            weights.loaded.host.close()
+            weights.close()
         self._copier.close()
         del self.level, self.levels, self._weights, self._copier, self.host_memory
         self._device.release()
@@ -100,7 +100,7 @@ class Runner:
 
     def _resize(self, level: int) -> tuple[MoveKind, int, int]:
         old, new = self.level.exact.plan, self.levels[level].exact.plan
-        gained_bytes = new.memory.resident_bytes - old.memory.resident_bytes
+        gained_bytes = new.memory.weight_bytes - old.memory.weight_bytes
         with self._device.active():
             self.level.leave()
             self._device.release()
@@ -126,7 +126,7 @@ class Runner:
 
     def _pass(self, chunks: list[Chunk], meanwhile: Work) -> StepResult:
         device, exact, speculator = self._device, self.level.exact, self.level.speculator
-        ring = exact.weights.ring
+        ring, experts = exact.weights.ring, exact.weights.experts
         with device.active():
             start_s, began_s = time(), perf_counter()
             ring.begin_pass(speculator.draft_ahead if speculator else None)
@@ -136,8 +136,9 @@ class Runner:
             tokens = begin_sampling(device, logits, chunks, masks)
             transfers = ring.end_pass()
             sampled, scored = tokens(), scorer.collect() if scorer else {}
+            used = experts.take_use() if experts else ExpertUse()
             self._last_pass_s = perf_counter() - began_s
-            return StepResult(sampled, PassTimes(start_s, self._last_pass_s, transfers), scores=scored)
+            return StepResult(sampled, PassTimes(start_s, self._last_pass_s, transfers, used), scores=scored)
 
 
 def _warm_up(model: Forward, capture: bool) -> None:
@@ -152,10 +153,14 @@ def _warm_up(model: Forward, capture: bool) -> None:
             (1, SamplingParams()),
         ):
             request, blocks = Request("warm-up", [0] * length, params, 0), list(range(blocks_for(length)))
-            chunks = [Chunk(request, 0, request.prompt, blocks, [])]
+            state = range(len(blocks), len(blocks) + plan.state_blocks)
+            boundary = (length - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+            chunks = [Chunk(request, 0, request.prompt, blocks, [], state=state, boundary=boundary)]
             ring.begin_pass()
             collect = begin_sampling(model.device, model.run(chunks), chunks, masks={0: b"\xff" * 4})
             ring.end_pass()
             collect()
+        if experts := model.weights.experts:
+            experts.open()
         if not capture:
             model.forget_graphs()

@@ -76,7 +76,10 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
+        self._forget(block)
+        return block
+
+    def _forget(self, block: int) -> None:
         digest = self._hash_of.pop(block)
         del self._block_of[digest]
         note_cache_change(self._changes, digest, cached=False)
-        return block

@@ -27,4 +27,4 @@ def swapping_pays(capacity: Capacity, level: Level, blocks: int, decodes: int) -
     passes, rest = divmod(blocks * BLOCK_TOKENS, room)
     recompute_s = passes * costs.time_s(capacity.step_tokens)
     recompute_s += costs.time_s(decodes + rest) - costs.time_s(decodes)
-    return 2 * blocks * capacity.block_s < recompute_s
+    return 2 * (blocks + capacity.state_blocks) * capacity.block_s < recompute_s

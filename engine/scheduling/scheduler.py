@@ -20,6 +20,7 @@ from engine.scheduling.ladder import REST_S, Ladder
 from engine.scheduling.link import restore_allowance, save_allowance, swapping_pays
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.shares import share_pass
+from engine.scheduling.states import States
 from engine.scheduling.tiers import TieredPool
 
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16 or float32"
@@ -30,7 +31,7 @@ class Scheduler:
 
     def __init__(self, model: str, capacity: Capacity) -> None:
         levels = capacity.levels
-        assert blocks_for(capacity.max_model_len) <= levels[-1].blocks
+        assert blocks_for(capacity.max_model_len) + capacity.state_blocks <= levels[-1].blocks
         assert capacity.max_sequences <= capacity.step_tokens
         assert all(each.lookahead_tokens <= GROWTH_TOKENS for each in levels), "admission must cover drafts"
         self.pool = TieredPool(levels[0].blocks, capacity.host_blocks)
@@ -39,6 +40,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self._sequences: dict[str, Sequence] = {}
         self._totals = Totals()
+        self._states = States(self.pool, capacity.state_blocks) if capacity.state_blocks else None
         self._model = model
         self._capacity = capacity
 
@@ -71,7 +73,9 @@ class Scheduler:
         sequence = self._sequences.pop(request_id, None)
         if sequence is not None:
             (self.running if sequence.blocks else self.waiting).remove(sequence)
-            self.pool.release(sequence.blocks)
+            if self._states and sequence.blocks:
+                self._states.donate(sequence)
+            self.pool.release(sequence.blocks + sequence.state)
             self._hold_in_host(sequence, [])
 
     def rest(self, idle_s: float) -> None:
@@ -91,10 +95,14 @@ class Scheduler:
             moved = self.pool.shrink(size)
             for sequence in self.running:
                 sequence.blocks = [moved.get(block, block) for block in sequence.blocks]
+                sequence.state = [moved.get(block, block) for block in sequence.state]
         self.pool.moves.append(Resize(index))
 
     def schedule(self, most_tokens: int | None = None, most_s: float | None = None) -> Step:
         """`most_s` is how long the step should take at most, which `most_tokens` keeps a pass to."""
+        for spoilt in [each for each in reversed(self.running) if each.boundary is None]:  # by Ctrl-C
+            self.running.remove(spoilt)
+            self._preempt(spoilt)
         self._fit_pool()
         self._grow_running()
         while self.waiting and self._admit(self.waiting[0]) is None:
@@ -122,6 +130,9 @@ class Scheduler:
         demand = self._demand()[0] if self.ladder.index else 0
         totals.passes += 1
         totals.streamed_bytes += result.times.streamed_bytes
+        totals.disk_bytes += result.times.disk_bytes
+        totals.expert_hits += result.times.experts.hits
+        totals.expert_misses += result.times.experts.misses
         if drafting := result.drafting:
             totals.draft_steps += drafting.steps + drafting.steps_ahead
             totals.drafts += len(drafting.verified)
@@ -144,9 +155,19 @@ class Scheduler:
                 )
             for index in range(chunk.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
                 self.pool.publish(sequence.blocks[index], sequence.hash_of(index))
+            if self._states:
+                self._states.commit(sequence, chunk)
         for update in updates:
             if update.is_last:
                 self.remove(update.request_id)
+        for chunk in step.chunks:
+            if (
+                self._states
+                and chunk.boundary < len(chunk.request.prompt)
+                and chunk.request.id in self._sequences
+            ):
+                spare_blocks = self.pool.size - self._demand()[0]
+                self._states.checkpoint(self._sequences[chunk.request.id], chunk, spare_blocks)
         if self.ladder.index:
             self.ladder.spent(result.times.duration_s + (drafting.duration_s if drafting else 0), demand)
         return updates
@@ -156,13 +177,18 @@ class Scheduler:
         max_tokens, context = request.sampling.max_tokens, self._capacity.max_model_len
         wanted = len(request.prompt) + (context if max_tokens is None else max_tokens)
         root = root_hash(self._model, request.cache_salt)
-        output = list(request.output)
-        return Sequence(request, min(wanted, context), root, output, guide, is_new=not output)
+        output, blocks = list(request.output), self._capacity.state_blocks
+        return Sequence(
+            request, min(wanted, context), root, output, guide, is_new=not output, state_blocks=blocks
+        )
 
     def _chunk(self, sequence: Sequence, count: int) -> Chunk:
         start, room = sequence.computed, self._lend(sequence)
         tokens = sequence.tokens(start, start + count)
-        return Chunk(sequence.request, start, tokens, sequence.blocks, sequence.output, sequence.guide, room)
+        chunk = Chunk(sequence.request, start, tokens, sequence.blocks, sequence.output, sequence.guide, room)
+        if self._states:
+            self._states.shape(sequence, chunk)
+        return chunk
 
     def _extend(self, sequence: Sequence, tokens: list[Token]) -> tuple[list[Token], FinishReason | None]:
         if sequence.request.sampling.max_tokens == 0:
@@ -212,15 +238,16 @@ class Scheduler:
         """Swap out the blocks that it alone holds, or let them go when their place is needed."""
         pool = self.pool
         full = sequence.blocks[: sequence.computed // BLOCK_TOKENS] if sequence.takes_from_cache else []
-        own = [index for index, block in enumerate(full) if pool.holders[block] == 1]
-        swaps = len(own) <= pool.host.available and swapping_pays(
+        own = [(block, sequence.hash_of(n)) for n, block in enumerate(full) if pool.holders[block] == 1]
+        state = self._states.donate(sequence) if self._states else []
+        swaps = len(own + state) <= pool.host.available and swapping_pays(
             self._capacity, self.ladder.level, len(own), len(self.running)
         )
-        for index in own if swaps else ():
-            slot = pool.save(full[index], sequence.hash_of(index), "swap", sequence.request.id)
+        for block, digest in own + state if swaps else ():
+            slot = pool.save(block, digest, "swap", sequence.request.id)
             sequence.host_blocks += [] if slot is None else [slot]
-        pool.release(sequence.blocks, worth_saving=False)
-        sequence.blocks, sequence.computed, sequence.is_new = [], 0, False
+        pool.release(sequence.blocks + sequence.state, worth_saving=False)
+        sequence.blocks, sequence.state, sequence.computed, sequence.is_new = [], [], 0, False
         self.waiting.appendleft(sequence)
         self._totals.preemptions += 1
         self._totals.swaps += swaps
@@ -231,7 +258,7 @@ class Scheduler:
     def _demand(self, newcomer_blocks: int = 0) -> tuple[int, int]:
         """The blocks that the running hold or may soon need, and the size to which the pool may grow."""
         wanted = [each.wanted_blocks for each in self.running]
-        growth = sum(wanted) - sum(len(each.blocks) for each in self.running)
+        growth = sum(wanted) - sum(len(each.blocks) + len(each.state) for each in self.running)
         ceiling = self.ladder.ceiling(max([newcomer_blocks, *wanted]))
         return self.pool.size - self.pool.available + growth, ceiling
 
@@ -253,6 +280,8 @@ class Scheduler:
         if len(self.running) >= self._capacity.max_sequences:
             return "sequences"
         hashes = list(sequence.uncomputed_hashes())
+        if self._states:
+            del hashes[self._states.find(sequence) :]
         hits, (reach, slots) = pool.match(hashes), pool.reach(hashes)
         demand, ceiling = self._demand(sequence.wanted_blocks)
         if (demand := demand + sequence.wanted_blocks - pool.count_held(hits)) > ceiling:
@@ -262,11 +291,14 @@ class Scheduler:
             return "backlog"
 
         self._make_room(demand)
-        self._hold_in_host(sequence, slots)
-        pool.share(hits)
-        sequence.blocks = hits + [pool.allocate() for _ in range(blocks_for(sequence.length) - len(hits))]
-        sequence.supplied = reach * BLOCK_TOKENS
-        self._skip_to(sequence, len(hits))
+        if self._states:
+            self._resume(self._states, sequence, reach)
+        else:
+            self._hold_in_host(sequence, slots)
+            pool.share(hits)
+            sequence.blocks = hits + [pool.allocate() for _ in range(blocks_for(sequence.length) - len(hits))]
+            sequence.supplied = reach * BLOCK_TOKENS
+            self._skip_to(sequence, len(hits))
         self._totals.prompt_tokens += sequence.length if sequence.is_new else 0
         self.running.append(sequence)
         return None
@@ -277,6 +309,10 @@ class Scheduler:
         Less than none means that the sequence must wait for more to be restored.
         """
         pool = self.pool
+        if self._states:
+            if blocks := self._states.find(sequence):
+                self._resume(self._states, sequence, blocks)
+            return allowance
         for index, digest in enumerate(sequence.uncomputed_hashes(), sequence.computed // BLOCK_TOKENS):
             if (block := pool.find(digest)) is not None:
                 pool.share([block])
@@ -292,6 +328,13 @@ class Scheduler:
             self._skip_to(sequence, index + 1)
         self._hold_in_host(sequence, [])
         return allowance
+
+    def _resume(self, states: States, sequence: Sequence, blocks: int) -> None:
+        """A hybrid takes all that precedes its checkpoint at once."""
+        self._totals.restored_tokens += states.resume(sequence, blocks) * BLOCK_TOKENS * sequence.is_new
+        self._hold_in_host(sequence, [])
+        sequence.supplied = blocks * BLOCK_TOKENS
+        self._skip_to(sequence, blocks)
 
     def _skip_to(self, sequence: Sequence, blocks: int) -> None:
         gained, sequence.computed = blocks * BLOCK_TOKENS - sequence.computed, blocks * BLOCK_TOKENS

@@ -10,6 +10,10 @@ from engine.core.request import Request
 from engine.guide import Guide
 from engine.scheduling.admission import wanted_blocks
 
+LEAST_CHECKPOINT_TOKENS = 64
+"""A checkpoint that would save fewer is not worth its room."""
+_REWRITTEN_TOKENS = 8
+
 
 @dataclass(slots=True, eq=False)
 class Sequence:
@@ -29,6 +33,13 @@ class Sequence:
     """Prompt tokens that the cache supplied."""
     is_new: bool = True
     """Until its first token, here or elsewhere, or a preemption. Later hits are not counted as savings."""
+    state_blocks: int = 0
+    """How many its recurrent state takes. The next three are for a model that has one."""
+    state: list[int] = field(default_factory=list)
+    boundary: int | None = 0
+    """The position that the state is a checkpoint of. None while a pass may be changing it."""
+    junction: int = 0
+    """Where its prompt leaves a cached one that has no checkpoint there."""
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -45,11 +56,25 @@ class Sequence:
 
     @property
     def wanted_blocks(self) -> int:
-        return wanted_blocks(self.length, self.max_length)
+        return wanted_blocks(self.length, self.max_length) + self.state_blocks
 
     @property
     def takes_from_cache(self) -> bool:
         return bool(self.output) or not self.request.scores
+
+    @property
+    def mark(self) -> int:
+        """Where its prompt leaves a checkpoint. A chat's next turn may rewrite the last few tokens."""
+        return max(len(self.request.prompt) - _REWRITTEN_TOKENS, 0) // BLOCK_TOKENS * BLOCK_TOKENS
+
+    def awaited(self) -> object:
+        """What would let it skip ahead, were another sequence to compute it."""
+        if not self.state_blocks:
+            return next(self.uncomputed_hashes(), self)
+        waits = (
+            not (self.output or self.request.scores) and self.computed + LEAST_CHECKPOINT_TOKENS <= self.mark
+        )
+        return self.hash_of(self.mark // BLOCK_TOKENS - 1) if waits else self
 
     def uncomputed_hashes(self) -> Iterator[bytes]:
         """Of the blocks that a cache could supply. The last token is always computed, for its logits."""

@@ -13,7 +13,7 @@ def share_pass(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
     followers: list[Sequence] = []
     claimed: set[object] = set()
     for sequence in prompts:
-        digest = next(sequence.uncomputed_hashes(), sequence)
+        digest = sequence.awaited()
         (followers if digest in claimed else leaders).append(sequence)
         claimed.add(digest)
 

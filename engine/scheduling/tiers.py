@@ -53,6 +53,12 @@ class TieredPool(BlockPool):
         self.moves.append(Copy("restore", slot, block, request_id))
         self.publish(block, digest)
 
+    def withdraw(self, blocks: Sequence[int]) -> None:
+        """Take held blocks out of the cache in VRAM, so that they can be written."""
+        for block in blocks:
+            self._spare(block, "save")
+            self._forget(block)
+
     def save_ahead(self, most: int) -> None:
         """Save the blocks that are next to go, so that no pass has to wait for that.
 
@@ -93,6 +99,6 @@ class TieredPool(BlockPool):
         return super()._evict()
 
     def _spare(self, block: int, kind: CopyKind) -> None:
-        del self._unsaved[block]
+        self._unsaved.pop(block, None)
         if (slot := self.save(block, self._hash_of[block], kind)) is not None:
             self.host.release([slot])

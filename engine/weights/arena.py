@@ -7,9 +7,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from engine.core.plan import Buffer, Manifest
+from engine.core.plan import Buffer, Manifest, Tile
 from engine.core.sizes import ITEM_BYTES, format_size
-from engine.core.spec import EMBEDDING
 from engine.device.base import Device, host_bytes
 
 logger = logging.getLogger(__name__)
@@ -19,6 +18,22 @@ def view_as(memory: Tensor, buffer: Buffer) -> Tensor:
     """The start of a tensor of bytes, seen as the buffer."""
     nbytes = prod(buffer.shape) * ITEM_BYTES[buffer.dtype]
     return memory[:nbytes].view(getattr(torch, buffer.dtype)).view(buffer.shape)
+
+
+def plane_buffer(tile: Tile, number: int, rows: int, dtype: str) -> Buffer:
+    """For so many rows of one of the tile's planes."""
+    kind = "uint8" if tile.scheme else "int16" if tile.packed else dtype
+    return Buffer((rows, tile.plane_bytes[number] // tile.rows // ITEM_BYTES[kind]), kind)
+
+
+def planes_in(tile: Tile, memory: Tensor, dtype: torch.dtype, first: int = 0) -> tuple[Tensor, ...]:
+    """The tile's planes from this one on, which lie end to end at the start of the last axis's bytes."""
+    sizes = tile.plane_bytes[first:]
+    words = memory[..., : sum(sizes)].view(
+        torch.uint8 if tile.scheme else torch.int16 if tile.packed else dtype
+    )
+    planes = words.split_with_sizes([nbytes // words.element_size() for nbytes in sizes], dim=-1)
+    return tuple(plane.view(*plane.shape[:-1], tile.rows, -1) for plane in planes)
 
 
 class DeviceArena:
@@ -81,7 +96,8 @@ class HostArena:
     def staging_buffers(self, count: int) -> list[Tensor]:
         """Each holds any tile. Every caller gets the same ones."""
         while len(self._staging) < count:
-            nbytes = max(len(entry) for name, entry in self._manifest.entries.items() if name != EMBEDDING)
+            tiles = (entry for name, entry in self._manifest.entries.items() if name.endswith("]"))
+            nbytes = max(map(len, tiles), default=1)
             self._staging.append(host_bytes(nbytes))
             self._pin(self._staging[-1])  # if even this is refused, copies from it still work, synchronously
         return self._staging[:count]

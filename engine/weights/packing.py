@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.core.errors import ModelError
 from engine.core.plan import Plan, Tile
-from engine.core.planes import escape_capacity, possible_bits, stored_dtype
+from engine.core.planes import BAND_ROWS, escape_capacity, possible_bits, stored_dtype
 from engine.core.spec import Weight
 from engine.device.packed import count_escapes, pack, row_slices
 from engine.weights.source import Progress, WeightSource, read_rows
@@ -17,14 +17,16 @@ def survey(
     plan: Plan, source: WeightSource, where: torch.device, progress: Progress
 ) -> dict[str, int | None]:
     """The fewest bits that hold each matrix with room for its escapes, or None. Reads every weight."""
-    cut_rows = {tile.matrix: tile.cut_rows for tile in plan.tiles}
+    weights = (*plan.spec.matrices, *plan.spec.experts)
     size = max(tile.cut_weights for tile in plan.tiles)
+    size = max(size, *(BAND_ROWS * weight.columns for weight in weights))
     staging = torch.empty(size, dtype=getattr(torch, plan.dtype), device=where)
     stored = getattr(torch, stored_dtype(plan.spec, plan.dtype) or plan.dtype)
 
     def holds(weight: Weight, bits: int) -> bool:
         room = escape_capacity(weight.rows, weight.columns)
-        for _, values in _slices(source, weight, range(weight.rows), cut_rows[weight.name], staging):
+        cut_rows = size // weight.columns // BAND_ROWS * BAND_ROWS
+        for _, values in _slices(source, weight, range(weight.rows), cut_rows, staging):
             room -= count_escapes(values, bits)
             # A config may name a narrower type than its tensors have.
             if room < 0 or (stored != values.dtype and not torch.equal(values.to(stored), values)):
@@ -33,7 +35,7 @@ def survey(
 
     return {
         weight.name: next((n for n in possible_bits(plan.spec, weight, plan.dtype) if holds(weight, n)), None)
-        for weight in progress(plan.spec.matrices, desc="Surveying weights", unit="matrix")
+        for weight in progress(weights, desc="Surveying weights", unit="matrix")
     }
 
 

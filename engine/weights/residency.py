@@ -10,8 +10,10 @@ from itertools import groupby
 from torch import Tensor
 
 from engine.core.plan import Plan, Tile
+from engine.weights.arena import planes_in
+from engine.weights.disk import DiskReader
 from engine.weights.ring import Ring
-from engine.weights.store import WeightStore, streamed_planes
+from engine.weights.store import WeightStore
 
 
 def tiles_by_matrix(plan: Plan) -> dict[str, list[Tile]]:
@@ -22,6 +24,7 @@ def tiles_by_matrix(plan: Plan) -> dict[str, list[Tile]]:
 class Residency:
     loaded: WeightStore
     """As the lowest level has them, but with every matrix's tiles listed and no ring. It runs no pass."""
+    disk: DiskReader | None
 
     def store(self, level: Plan, slots: Sequence[Tensor]) -> WeightStore:
         loaded, matrices = self.loaded, {}
@@ -30,8 +33,16 @@ class Residency:
             placed = [(t, own[: t.resident_planes]) for t, (_, own) in zip(tiles, matrix.tiles, strict=True)]
             whole = matrix.planes[: min(tile.resident_planes for tile in tiles)]
             matrices[name] = replace(matrix, planes=whole, tiles=placed * any(t.streamed for t in tiles))
-        ring = Ring(loaded.device, loaded.host, [tile for tile in level.tiles if tile.streamed], slots)
-        return replace(loaded, ring=ring, matrices=matrices)
+        ring = Ring(
+            loaded.device, loaded.host, [tile for tile in level.tiles if tile.streamed], slots, self.disk
+        )
+        experts = replace(loaded.experts, plan=level.experts) if loaded.experts and level.experts else None
+        return replace(loaded, ring=ring, matrices=matrices, experts=experts)
+
+    def close(self) -> None:
+        if self.disk is not None:
+            self.disk.close()
+        self.loaded.host.close()
 
     def bring_back(self, upper: Plan, lower: Plan) -> None:
         """Copy in the planes that are resident at the lower level only. Nothing may be using their bytes."""
@@ -41,5 +52,6 @@ class Residency:
         for old, new, planes in zip(upper.tiles, lower.tiles, homes, strict=True):
             if missing := planes[old.resident_planes : new.resident_planes]:
                 pinned = loaded.host.bytes_of(old.name, old.streamed_bytes)
-                pairs += zip(streamed_planes(old, pinned, loaded.unpacked.dtype), missing, strict=False)
+                spares = planes_in(old, pinned, loaded.unpacked.dtype, old.resident_planes)
+                pairs += zip(spares, missing, strict=False)
         loaded.device.copy_blocks(pairs).synchronize()

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from time import sleep, time
 
@@ -17,6 +18,7 @@ from engine.core.events import Transfer
 from engine.core.plan import Tile
 from engine.device.base import Device, Mark, seconds_between
 from engine.weights.arena import HostArena
+from engine.weights.disk import DiskReader
 
 # Short against a draft step, and it lets other threads have the GIL.
 _POLL_S = 0.00005
@@ -28,19 +30,29 @@ class _Copy:
     slot: int
     began: Mark
     done: Mark
+    disk_wait_s: float | None = None
 
 
 class Ring:
     """It leaves its slots alone until `rewind`, and again after `stop`."""
 
     def __init__(
-        self, device: Device, host: HostArena, tiles: Sequence[Tile], slots: Sequence[Tensor]
+        self,
+        device: Device,
+        host: HostArena,
+        tiles: Sequence[Tile],
+        slots: Sequence[Tensor],
+        disk: DiskReader | None = None,
     ) -> None:
         self._device = device
         self._host = host
         self._slots = slots
         self._staging = [] if host.all_pinned else host.staging_buffers(len(slots))
-        self._sources = [(tile, host.bytes_of(tile.name, tile.streamed_bytes)) for tile in tiles]
+        self._disk = disk
+        self._sources = [
+            (tile, disk if disk and disk.has(tile.name) else host.bytes_of(tile.name, tile.streamed_bytes))
+            for tile in tiles
+        ]
         self._queued: deque[_Copy] = deque()
         self._leased: list[tuple[_Copy, Mark]] = []
         self._other_work: Callable[[], bool] | None = None
@@ -56,6 +68,8 @@ class Ring:
     def rewind(self) -> None:
         """Prefetch from the first tile: at the start, and after a pass that was cut short."""
         self.stop()
+        if self._disk is not None:
+            self._disk.rewind()
         self._upcoming = cycle(self._sources)
         for slot in range(len(self._slots)):
             self._refill(slot, previous=None)
@@ -97,7 +111,9 @@ class Ring:
             wait_s = used_s - needed_s if self._device.overlaps else done_s - began_s
             name, nbytes = copy.tile.name, copy.tile.streamed_bytes
             transfers.append(
-                Transfer(name, nbytes, began_s, done_s - began_s, wait_s, used_s, end_s - used_s)
+                Transfer(
+                    name, nbytes, began_s, done_s - began_s, wait_s, used_s, end_s - used_s, copy.disk_wait_s
+                )
             )
             needed_s = end_s
         self._other_work = None
@@ -113,10 +129,13 @@ class Ring:
 
     def _refill(self, slot: int, previous: _Copy | None) -> None:
         tile, source = next(self._upcoming)
-        freed = self._device.mark()
+        target = self._slots[slot][: tile.streamed_bytes]
+        copy = partial(self._device.copy, target=target, after=self._device.mark())
+        if isinstance(source, DiskReader):
+            self._queued.append(_Copy(tile, slot, *source.send(tile.name, copy)))
+            return
         if self._staging and not self._host.is_pinned(tile.name):
             if previous is not None:
                 previous.done.synchronize()  # it may still be reading this staging buffer
             source = self._staging[slot][: tile.streamed_bytes].copy_(source)
-        began, done = self._device.copy(source, self._slots[slot][: tile.streamed_bytes], after=freed)
-        self._queued.append(_Copy(tile, slot, began, done))
+        self._queued.append(_Copy(tile, slot, *copy(source)))

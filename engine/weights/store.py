@@ -1,4 +1,4 @@
-"""Weights by name. Callers never learn whether one is resident or streams, nor whether it is packed."""
+"""Weights by name. Callers never learn whether one is resident or streams, nor how it is stored."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from engine.core.plan import Tile
+from engine.core.quantisation import Scheme
 from engine.core.spec import EMBEDDING
 from engine.device.base import Device
 from engine.device.packed import Packed
-from engine.weights.arena import HostArena
+from engine.device.quantised import Quantised
+from engine.weights.arena import HostArena, planes_in
+from engine.weights.experts import Experts
 from engine.weights.ring import Ring
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A raw matrix is one plane, and has no index or escapes."""
+    """A raw or quantised matrix is one plane, and has no index or escapes."""
 
     planes: tuple[Tensor, ...]
     """Those that are resident for every row."""
@@ -28,13 +31,8 @@ class Matrix:
     index: Tensor | None
     escapes: Tensor | None
     bias: Tensor | None
-
-
-def streamed_planes(tile: Tile, memory: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """The planes that lie end to end at the start of these bytes."""
-    words = memory[: tile.streamed_bytes].view(torch.int16 if tile.packed else dtype)
-    sizes = [nbytes // words.element_size() for nbytes in tile.plane_bytes[tile.resident_planes :]]
-    return tuple(plane.view(tile.rows, -1) for plane in words.split_with_sizes(sizes))
+    scheme: Scheme | None
+    columns: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +44,9 @@ class WeightStore:
     matrices: Mapping[str, Matrix]
     vectors: Mapping[str, Tensor]
     unpacked: Tensor
-    """Where packed rows are unpacked for a product that cannot read planes."""
+    """Where packed or quantised rows are unpacked for a product that cannot read planes."""
     stored: torch.dtype
+    experts: Experts | None
 
     def top_planes(self, tiles: Iterable[Tile], device: Device, unpacked: Tensor) -> "WeightStore":
         """The draft: the same memory, with each matrix read only as far as its one tile here says."""
@@ -74,7 +73,7 @@ class WeightStore:
             self._multiply_rows(matrix, 0, matrix.planes, x, out)
 
     def plain_rows(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """A matrix's values, a cut at a time with its first row. Each lasts until the next is asked for."""
+        """An exact matrix's values, a cut at a time with its first row. Each lasts until the next."""
         matrix = self.matrices[name]
         for first_row, planes in self._leased(matrix) if matrix.tiles else [(0, matrix.planes)]:
             for first in range(0, len(planes[0]), matrix.cut_rows):
@@ -98,7 +97,10 @@ class WeightStore:
                 yield tile.first_row, planes
                 continue
             with self.ring.lease(tile) as slot:
-                yield tile.first_row, planes + streamed_planes(tile, slot, self.unpacked.dtype)
+                yield (
+                    tile.first_row,
+                    planes + planes_in(tile, slot, self.unpacked.dtype, tile.resident_planes),
+                )
 
     def _multiply_rows(
         self, matrix: Matrix, first_row: int, planes: tuple[Tensor, ...], x: Tensor, out: Tensor
@@ -111,6 +113,9 @@ class WeightStore:
         if index is not None:
             weight = Packed(planes, index, matrix.escapes, self.stored)
             ops.linear_packed(x, weight, bias, out, self.unpacked, matrix.cut_rows)
+        elif matrix.scheme:
+            quantised = Quantised(planes[0], matrix.scheme, matrix.columns)
+            ops.linear_packed(x, quantised, bias, out, self.unpacked, matrix.cut_rows)
         elif rows <= matrix.cut_rows or ops.ignores_tiling(x):
             ops.linear(x, planes[0], bias, out)
         else:

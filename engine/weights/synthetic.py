@@ -5,6 +5,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
+from engine.core.quantisation import Scheme
 from engine.core.spec import Part
 
 _STANDARD_DEVIATION = 0.02
@@ -17,10 +18,13 @@ class SyntheticWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
-        self.revision = f"synthetic on {device.type}"
+        self.revision = self.fingerprint = f"synthetic on {device.type}"
+
+    def published(self, part: Part, rows: range, scheme: Scheme, where: torch.device) -> None:
+        return None
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
-        mean = 1.0 if part.name.endswith("norm.weight") else 0.0
+        mean = 1.0 - part.offset if part.name.endswith("norm.weight") else 0.0
         end_row = first_row + len(out)
         for start in range(first_row - first_row % _RUN_ROWS, end_row, _RUN_ROWS):
             # Drawn in bfloat16, like a published checkpoint, whatever type they are then used in.

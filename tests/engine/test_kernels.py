@@ -16,7 +16,16 @@ from engine.core.planes import widths_of
 from engine.device.batch import Batch, Draws
 from engine.device.packed import pack
 from engine.device.reference import Ops
-from tests.support.models import WHERE, load, logits_of_every_step, prompt, request, save_tiny_model
+from tests.support.models import (
+    HYBRID,
+    MIXTURE,
+    WHERE,
+    load,
+    logits_of_every_step,
+    prompt,
+    request,
+    save_tiny_model,
+)
 
 pytest.importorskip("triton")
 from engine.device.cpu import CpuDevice
@@ -65,8 +74,15 @@ def test_add_norm(dtype, adds):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_gate(dtype):
-    assert_ops_agree(dtype, "gate", random(3, 2 * 1100, dtype=dtype))
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_gate(dtype, activation):
+    assert_ops_agree(dtype, "gate", 3 * random(3, 2 * 1100, dtype=dtype), activation)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_norm_and_gate(dtype):
+    gates = random(3, 500, dtype=dtype)[:, :96]
+    assert_ops_agree(dtype, "norm_and_gate", random(3, 96, dtype=dtype), gates, random(32), 1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -151,10 +167,10 @@ def test_products_by_planes_are_right_and_give_the_same_bits_tile_by_tile(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("size", "normed"), [(32, False), (24, True)])
-def test_rotate_and_store(dtype, size, normed):
+@pytest.mark.parametrize(("size", "turned", "normed"), [(32, 32, False), (24, 24, True), (64, 12, True)])
+def test_rotate_and_store(dtype, size, turned, normed):
     qkv, kv = random(4, (7 + 2 * 2) * size, dtype=dtype), random(3, 2, 2, BLOCK_TOKENS, size, dtype=dtype)
-    angles = random(4, size // 2)
+    angles = random(4, turned // 2)
     rotations = torch.stack([angles.cos(), angles.sin()], dim=1)
     norms = random(2 * size, dtype=dtype) if normed else None
     assert_ops_agree(dtype, "rotate_and_store", qkv, rotations, norms, 1e-6, integers([47, 0, -1, 17]), kv)
@@ -190,8 +206,8 @@ def test_attention_over_mixed_chunks_and_scattered_blocks(dtype, kv_heads, group
     qkv = random(sum(counts), (group + 2) * kv_heads * size, dtype=dtype)
 
     ours, theirs = poisoned(2, sum(counts), kv_heads * group * size, dtype=dtype)
-    FUSED.attend(qkv, kv, batch, window, ours)
-    REFERENCE.attend(qkv, kv, batch, window, theirs)
+    FUSED.attend(qkv, kv, batch, window, 0.11, ours)
+    REFERENCE.attend(qkv, kv, batch, window, 0.11, theirs)
     torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
@@ -213,8 +229,8 @@ def test_fp8_is_stored_as_torch_rounds_it_and_attended_as_the_reference_does(dty
     kv = (random(3, 2, 2, BLOCK_TOKENS, 128) / 2).to(torch.float8_e4m3fn).view(torch.uint8)
     batch = Batch(None, None, None, *map(integers, ([0, 39], [1, 39], [48, 45], [0, 0], [2, 0, 1])), 1, 39)
     ours, theirs = poisoned(2, 40, 2 * 128, dtype=dtype)
-    FUSED.attend(qkv, kv, batch, None, ours)
-    REFERENCE.attend(qkv, kv, batch, None, theirs)
+    FUSED.attend(qkv, kv, batch, None, 0.09, ours)
+    REFERENCE.attend(qkv, kv, batch, None, 0.09, theirs)
     torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
@@ -244,17 +260,20 @@ def test_sampling_picks_the_reference_tokens():
 
 
 @pytest.mark.skipif(WHERE.type == "cuda", reason="on a GPU, every test of the engine runs the kernels")
-def test_a_whole_pass_through_the_kernels_matches_the_reference(tmp_path):
-    folder = save_tiny_model(tmp_path, "qwen3", num_hidden_layers=1, head_dim=16)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+def test_a_whole_pass_through_the_kernels_matches_the_reference(tmp_path, family):
+    fields, settings = {"num_hidden_layers": 1, "head_dim": 16}, {"resident_layers": 0, "kv_tokens": 2048}
+    if family != "qwen3":
+        fields = HYBRID | MIXTURE | {"num_hidden_layers": 2, "shared_expert_intermediate_size": 32}
+        fields["layer_types"], settings["expert_cache"] = fields["layer_types"][1:3], 0
+    folder = save_tiny_model(tmp_path, family, **fields)
     results = []
     padded = partial(replace, shapes=(PassShape(40, 4, 2),))
     for ops, adjust in ((FUSED, padded), (REFERENCE, replace)):
         device = CpuDevice()
         device.ops, device.captures = ops, False
         requests = [request(str(n), prompt(n), max_tokens=2) for n in (1, 19)]
-        results.append(
-            logits_of_every_step(load(folder, on=device, resident_layers=0, adjust=adjust), *requests)
-        )
+        results.append(logits_of_every_step(load(folder, on=device, adjust=adjust, **settings), *requests))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 

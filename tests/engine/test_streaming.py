@@ -10,6 +10,7 @@ import torch
 from engine.core.sizes import ITEM_BYTES
 from engine.device.cpu import CpuDevice
 from engine.planning import placement
+from engine.planning.manifests import lay_out_host
 from tests.support.hostile_device import HostileDevice, QueueMark
 from tests.support.models import load, logits_of_every_step, prompt, request, save_tiny_model
 
@@ -49,7 +50,7 @@ def streaming(count):
             plan,
             tiles=tiles,
             memory=replace(plan.memory, resident_bytes=resident),
-            manifest=placement.lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], tiles),
+            manifest=lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], tiles, None),
         )
 
     return adjust

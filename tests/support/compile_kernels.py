@@ -15,10 +15,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine.core.planes import widths_of
+from engine.core.quantisation import GROUP_COLUMNS, Scheme
+from engine.core.spec import Recurrence
+from engine.core.state import StateLayout
 from engine.device import kernels
 from engine.device.batch import Batch, Draws
+from engine.device.delta import DeltaLayer
+from engine.device.experts import ExpertMatrices, Ledger, Routing
 from engine.device.fused import FusedOps
 from engine.device.packed import Packed
+from engine.device.quantised import Quantised
 
 
 class AbsentGpu:
@@ -44,15 +50,61 @@ def launched_kernels():
     return sorted(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE)))
 
 
-def launch_everything(ops):
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype)
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
 
+
+def launch_for_hybrids(ops):
+    indices, floats = empty(4, 5, dtype=torch.int32), empty(128, dtype=torch.float32)
+    ops.norm_and_gate(empty(4, 6144), empty(4, 6144), floats, 1e-6)
+    layout = StateLayout(Recurrence(16, 48, 128, 128, 4), "bfloat16", 48, 2**20)
+    layer = DeltaLayer(empty(1, 2**20, dtype=torch.uint8), layout, 0, floats, floats)
+    ops.recall(empty(4, layout.tape_columns), layer, Batch(*[indices] * 8, 2, 2, indices), empty(4, 6144))
+
+
+def quantised(kind, *shape):
+    scheme = Scheme(kind, GROUP_COLUMNS[kind])
+    return Quantised(empty(*shape, scheme.row_bytes(2048), dtype=torch.uint8), scheme, 2048)
+
+
+def launch_for_quantised(ops):
+    for kind, tokens in [("int4", 1), ("fp8", 64)]:
+        ops.linear_packed(empty(tokens, 2048), quantised(kind, 64), None, empty(tokens, 64), None, 64)
+    ops.unpack(quantised("int8", 64), empty(64, 2048))
+
+
+def launch_for_experts(ops):
+    def integers(*shape):
+        return empty(*shape, dtype=torch.int32)
+
+    planes = tuple(empty(2, 64, 2048 * width // 16, dtype=torch.int16) for width in widths_of(12))
+    packed = Packed(planes, integers(4), integers(4), torch.bfloat16)
+    for tokens, slots in [
+        (1, packed),
+        (256, packed),
+        (256, quantised("int8", 2, 64)),
+        (1, empty(2, 64, 2048)),
+    ]:
+        shares = empty(tokens, 8, dtype=torch.float32)
+        routing = Routing(integers(tokens, 8), shares, integers(128), integers(128, 256))
+        matrices = ExpertMatrices(slots, integers(128))
+        ops.linear_experts(empty(tokens, 2048), matrices, routing, empty(tokens * 8, 64))
+    ops.route(empty(1, 128, dtype=torch.float32), integers(1), True, routing)
+    stamps = empty(1500, dtype=torch.int64)
+    ops.admit(
+        Ledger(integers(48, 128), integers(1500), stamps, stamps, integers(129)), 0, routing.counts, False
+    )
+    ops.fetch(*[empty(2, 2**20, dtype=torch.uint8)] * 2, integers(128), integers(129))
+    ops.combine(empty(8, 2048), routing, None, empty(1, 2048, dtype=torch.float32))
+
+
+def launch_for_dense(ops):
     indices, wide = empty(4, dtype=torch.int32), empty(4, 5120, dtype=torch.float32)
     ops.move(indices, indices)
     ops.gather_rows(empty(4, 5120), indices, wide)
     ops.add_norm(wide, wide, empty(5120), 1e-6, empty(4, 5120))
-    ops.gate(empty(4, 2 * 13824))
+    ops.gate(empty(4, 2 * 13824), "silu")
+    ops.gate(empty(4, 2 * 13824), "gelu")
     for tokens in (1, 16):
         for rows in (5120, 27648):
             ops.linear(empty(tokens, 5120), empty(rows, 5120), empty(rows), empty(tokens, rows))
@@ -75,8 +127,10 @@ def launch_everything(ops):
         (torch.float32, torch.float32, 128),
     ]:
         qkv, kv = empty(4, 56 * size, dtype=dtype), empty(1, 2, 8, 16, size, dtype=kv_dtype)
-        ops.rotate_and_store(qkv, wide, empty(2 * size, dtype=dtype), 1e-6, indices, kv)
-        ops.attend(qkv, kv, batch, None, empty(4, 40 * size, dtype=dtype))
+        ops.rotate_and_store(
+            qkv, empty(4, 2, 32, dtype=torch.float32), empty(2 * size, dtype=dtype), 1e-6, indices, kv
+        )
+        ops.attend(qkv, kv, batch, None, 0.1, empty(4, 40 * size, dtype=dtype))
     ops.forbid(empty(4, 152064, dtype=torch.float32), indices, empty(4, 4753, dtype=torch.int32))
     ops.sample(empty(4, 152064, dtype=torch.float32), Draws(wide, indices, filtered=True))
 
@@ -92,7 +146,8 @@ def main(capability):
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
     triton.JITFunction.run = compile_only
-    launch_everything(FusedOps(multiprocessors=36))
+    for launch in (launch_for_dense, launch_for_hybrids, launch_for_quantised, launch_for_experts):
+        launch(FusedOps(multiprocessors=36))
     print(json.dumps({"kernels": launched_kernels(), "shared_bytes": shared_bytes}))
 
 

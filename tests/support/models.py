@@ -44,10 +44,26 @@ def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=
         # transformers starts norms at one and biases at zero, which would hide their omission.
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, spread)
+            if "A_log" in name:  # memories that last from a token to hundreds
+                parameter.uniform_(-6, 1)
+            if "conv1d" in name:
+                parameter.normal_(0, 0.5)
         if edit:
             edit(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+HYBRID = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+MIXTURE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 
 
 def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=None, reach=None, **settings):
@@ -64,6 +80,7 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
     if on:
         hardware = replace(hardware, fused=on.captures)
     plan = make_plan(spec, hardware, settings, draft, tile_bytes=tile_bytes, ring_slots=ring_slots)
+    spec = plan.spec
     if resident_bits is None and reach is None:
         return plan
     tiles = plan.tiles
@@ -74,6 +91,7 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
         tiles = stream_planes(tiles, bits, nbytes)
     builder = Builder(
         *(spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft),
+        experts=plan.experts,
         reach=reach
         and Reach(reach, plan.step_tokens, MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)),
     )

@@ -1,7 +1,7 @@
 """Paged attention for mixed chunks, with grouped heads, a sliding window and split KV.
 
-Layout: `qkv` is [token, heads * size + ...] with the queries first, and `out` [token, heads * size]. `kv` is
-[block, 2, KV head, PAGE, size], contiguous but for the stride between blocks.
+Layout: `qkv` has a row for each token, with the queries first and its own stride. `out` is [token, heads *
+size], and `kv` [block, 2, KV head, PAGE, size], contiguous but for the stride between blocks.
 
 A program serves one KV head of one chunk. Its rows are (token, query head in the group) pairs, so the group
 reads its keys once. A prefill chunk is divided among programs by rows. A decode has too few rows for that,
@@ -36,6 +36,7 @@ def _attend(
     first_chunk,
     window,
     scale,
+    qkv_stride,
     block_stride,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -63,7 +64,7 @@ def _attend(
     token = tl.load(last_rows + chunk) + 1 - count + row // GROUP
     head = kv_head * GROUP + row % GROUP
     position = length - count + row // GROUP
-    source = qkv + (token * (GROUP + 2) * KV_HEADS + head)[:, None] * SIZE + column[None, :]
+    source = qkv + (token * qkv_stride + head * SIZE)[:, None] + column[None, :]
     query = tl.load(source, mask=real, other=0.0)
 
     begin = tl.maximum(length - count + first_row // GROUP - window + 1, 0)
@@ -122,7 +123,7 @@ def _merge(
 
 
 def attend(
-    qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, out: Tensor, multiprocessors: int
+    qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor, multiprocessors: int
 ) -> None:
     _, _, kv_heads, page, size = kv.shape
     heads = out.shape[1] // size
@@ -137,7 +138,7 @@ def attend(
         _attend[grid](
             *(qkv, kv, into, log_sums),
             *(batch.last_rows, batch.counts, batch.lengths, batch.table_starts, batch.block_tables),
-            *(first_chunk, window or _NO_WINDOW, math.log2(math.e) / math.sqrt(size), kv.stride(0)),
+            *(first_chunk, window or _NO_WINDOW, math.log2(math.e) * scale, qkv.stride(0), kv.stride(0)),
             *(kv_heads, group, size, page, block_size, rows, block_keys),
             num_warps=8 if rows > 64 else 4,
             num_stages=2,

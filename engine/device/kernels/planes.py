@@ -90,6 +90,34 @@ def _escape(escapes, at, present, STORED: tl.constexpr):
     return entry & 0xFFFF, (entry >> 16).to(tl.int16).to(STORED, bitcast=True)
 
 
+@triton.jit
+def product(inputs, real, planes, index, escapes, row, groups, GROUP: tl.constexpr):
+    """[row, token], where `inputs` is [1, token] and points to each that is `real`."""
+    DTYPE: tl.constexpr = inputs.dtype.element_ty
+    LANES: tl.constexpr = GROUP // 16
+    entry = tl.load(index + row)
+
+    result = tl.zeros([row.shape[0], inputs.shape[1]], tl.float32)
+    for group in range(groups):
+        strips = _load_strips(planes, row, group, groups, LANES // 2)
+        for slot in tl.static_range(16):
+            column = group * GROUP + slot * LANES + tl.arange(0, LANES)[:, None]
+            values = _decode(strips, slot, len(planes), escapes is None, DTYPE)
+            result = tl.dot(values, tl.load(inputs + column, mask=real, other=0.0), result)
+    result *= _scale_of(entry)
+
+    if escapes is not None:
+        first = entry >> 8
+        count = (tl.load(index + row + 1) >> 8) - first
+        for done in range(0, tl.max(count), 4):
+            for more in tl.static_range(4):  # unrolled, so that their loads overlap
+                present = done + more < count
+                place, value = _escape(escapes, first + done + more, present, DTYPE)
+                factor = tl.load(inputs + place, mask=present & real, other=0.0)
+                result += value.to(tl.float32) * factor.to(tl.float32)
+    return result
+
+
 @triton.jit(do_not_specialize=["tokens", "rows", "groups"])
 def _multiply_planes(
     x,
@@ -108,32 +136,10 @@ def _multiply_planes(
     BLOCK_ROWS: tl.constexpr,
 ):
     """Blocks of tokens are axis 0, so that those which share weights run together and find them in cache."""
-    DTYPE: tl.constexpr = x.dtype.element_ty
-    LANES: tl.constexpr = GROUP // 16
     token = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[None, :]
     wanted = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     row = wanted % rows
-    inputs = x + token * x_stride
-    entry = tl.load(index + row)
-
-    result = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
-    for group in range(groups):
-        strips = _load_strips(planes, row, group, groups, LANES // 2)
-        for slot in tl.static_range(16):
-            column = group * GROUP + slot * LANES + tl.arange(0, LANES)[:, None]
-            values = _decode(strips, slot, len(planes), escapes is None, DTYPE)
-            result = tl.dot(values, tl.load(inputs + column, mask=token < tokens, other=0.0), result)
-    result *= _scale_of(entry)
-
-    if escapes is not None:
-        first = entry >> 8
-        count = (tl.load(index + row + 1) >> 8) - first
-        for done in range(0, tl.max(count), 4):
-            for more in tl.static_range(4):  # unrolled, so that their loads overlap
-                present = done + more < count
-                place, value = _escape(escapes, first + done + more, present, DTYPE)
-                factor = tl.load(inputs + place, mask=present & (token < tokens), other=0.0)
-                result += value.to(tl.float32) * factor.to(tl.float32)
+    result = product(x + token * x_stride, token < tokens, planes, index, escapes, row, groups, GROUP)
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)
     tl.store(out + token * out_stride + wanted, result, mask=(wanted < rows) & (token < tokens))

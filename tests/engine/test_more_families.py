@@ -1,0 +1,162 @@
+"""Hybrids, mixtures, Gemma and Phi against transformers, in every way that a pass can run."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.support.models import (
+    HYBRID,
+    MIXTURE,
+    generate,
+    load,
+    logits_of_every_step,
+    prompt,
+    request,
+    run,
+    save_tiny_model,
+)
+
+_GEMMA = {
+    "head_dim": 24,
+    "sliding_window": 13,
+    "query_pre_attn_scalar": 40,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + i / 4 for i in range(6)],
+    "long_factor": [3.0] * 6,
+}
+FAMILIES = {
+    "gemma3": ("gemma3_text", _GEMMA),
+    "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 37}),
+    "phi4-mini": (
+        "phi3",
+        {"pad_token_id": 0, "rope_parameters": _LONGROPE, "original_max_position_embeddings": 512}
+        | {"tie_word_embeddings": True},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3_moe": ("qwen3_moe", MIXTURE | {"num_hidden_layers": 4, "mlp_only_layers": [1]}),
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | MIXTURE | {"shared_expert_intermediate_size": 80}),
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    family, fields = FAMILIES[request.param]
+    return save_tiny_model(tmp_path_factory.mktemp(request.param), family, **fields)
+
+
+def assert_matches_transformers(engine, model, *requests):
+    """Every token's five best logprobs, and the token itself."""
+    updates = run(engine, *requests)
+    for each in requests:
+        reply = [token for update in updates[each.id] for token in update.tokens]
+        assert len(reply) == each.sampling.max_tokens
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([each.prompt + [token.id for token in reply[:-1]]])).logits[
+                0
+            ]
+        theirs = logits[len(each.prompt) - 1 :].log_softmax(1).topk(5)
+        ours = torch.tensor([[logprob for _, logprob in token.top] for token in reply])
+        torch.testing.assert_close(ours, theirs.values, atol=2e-4, rtol=1e-4)
+        assert [token.id for token in reply] == theirs.indices[:, 0].tolist()
+
+
+def oracle(folder, kind=AutoModelForCausalLM):
+    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
+def streamed(folder, **settings):
+    """Half of the layers, and any experts with the least cache."""
+    has_experts = "moe" in folder.name or "mixtral" in folder.name
+    return load(folder, resident_layers=1, **settings, **({"expert_cache": 0} if has_experts else {}))
+
+
+def test_resident_logits_match_transformers_and_streamed_ones_are_the_same_bits(folder):
+    one = request("a", prompt(61), max_tokens=6, logprobs=5)
+    engine = load(folder)
+    assert_matches_transformers(engine, oracle(folder), one)
+    other = request("b", prompt(70, seed=1))
+    assert torch.equal(logits_of_every_step(engine, other), logits_of_every_step(streamed(folder), other))
+
+
+def test_chunked_prompts_batched_with_decodes_match_transformers(folder):
+    engine = streamed(
+        folder, kv_tokens=2048, adjust=lambda plan: replace(plan, step_tokens=23, max_sequences=8)
+    )
+    requests = [request(str(n), prompt(n, n), max_tokens=20, logprobs=5) for n in (1, 16, 33, 90)]
+    assert_matches_transformers(engine, oracle(folder), *requests)
+
+
+def test_speculation_matches_transformers_whether_drafts_are_accepted_or_not(folder, monkeypatch):
+    requests = [request(str(n), prompt(n, n), max_tokens=70, logprobs=5) for n in (5, 29)]
+    replies = dict(zip(("5", "29"), generate(load(folder, kv_tokens=2048), *requests), strict=True))
+
+    def nearly_right(guess):
+        done, reply = len(guess.chunk.output), replies[guess.chunk.request.id]
+        guess.tokens = [token ^ (n in (3, 4, 27, 58)) for n, token in enumerate(reply)][done:]
+
+    monkeypatch.setattr("engine.runner.speculator.look_back", nearly_right)
+    engine = streamed(folder, kv_tokens=2048, speculation="ngram", draft_tokens=20)
+    assert_matches_transformers(engine, oracle(folder), *requests)
+    totals = engine.stats().totals
+    assert 80 < totals.accepted_tokens < totals.draft_tokens - 20
+
+
+@pytest.mark.parametrize("source", ["draft", "planes"])
+def test_a_hybrid_drafts_for_a_hybrid(tmp_path, source):
+    folder = save_tiny_model(tmp_path / "model", "qwen3_5_text", torch.bfloat16, **HYBRID)
+    settings = {"resident_bits": 8}
+    if source == "draft":
+        draft = shutil.copytree(folder, tmp_path / "draft")
+        tensors = load_file(draft / "model.safetensors")
+        save_file(
+            {k: v + 0.002 * torch.randn_like(v) for k, v in tensors.items()}, draft / "model.safetensors"
+        )
+        settings = {"draft_model": str(draft)}
+    engine = load(folder, dtype="float32", kv_tokens=4096, speculation=source, draft_tokens=6, **settings)
+    requests = [request(str(n), prompt(n, n), max_tokens=50, logprobs=5) for n in (5, 29)]
+    assert_matches_transformers(engine, oracle(folder), *requests)
+    totals = engine.stats().totals
+    assert totals.draft_tokens / 3 < totals.accepted_tokens < totals.draft_tokens
+
+
+_VISION = {
+    "gemma3": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1},
+    "qwen3_5": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "depth": 1,
+        "num_heads": 1,
+        "out_hidden_size": 64,
+    },
+}
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+def test_the_text_part_of_a_multimodal_checkpoint_loads(tmp_path, name):
+    family, fields = FAMILIES[name]
+    text = oracle(save_tiny_model(tmp_path / "text", family, **fields))
+    vision = _VISION[name.removesuffix("_moe")]
+    config = AutoConfig.for_model(name, text_config=text.config.to_dict(), vision_config=vision)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    # Qwen publishes a layer's experts in one tensor, as transformers holds them.
+    whole.save_pretrained(folder := tmp_path / "whole", save_original_format=name == "gemma3")
+    names = load_file(folder / "model.safetensors").keys()
+    assert any("language_model." in each for each in names)
+    assert any(each.endswith("experts.gate_up_proj") for each in names) == ("moe" in name)
+    model = oracle(folder, AutoModelForImageTextToText)
+    assert_matches_transformers(load(folder), model, request("a", prompt(40), logprobs=5))

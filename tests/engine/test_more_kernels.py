@@ -1,0 +1,163 @@
+"""The kernels for hybrids, experts and quantised weights, each against its reference op."""
+
+from dataclasses import astuple, replace
+
+import pytest
+import torch
+
+from engine.core.quantisation import Scheme
+from engine.core.spec import Recurrence
+from engine.core.state import StateLayout
+from engine.device.batch import Batch
+from engine.device.delta import DeltaLayer
+from engine.device.experts import ExpertMatrices, Ledger, Routing
+from engine.device.packed import pack
+from engine.device.quantised import Quantised, lay_out, quantise
+from tests.engine.test_kernels import DTYPES, FUSED, HALVES, REFERENCE, TOLERANCE, integers, poisoned, random
+from tests.support.models import WHERE
+
+ON_GPU = WHERE.type == "cuda"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_close(ours, theirs, dtype):
+    torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("sizes", [(1, 2, 16, 32)] + [(2, 6, 128, 128)] * ON_GPU)
+def test_the_delta_rule_over_prefills_decodes_and_rejected_drafts(dtype, sizes):
+    shape = Recurrence(*sizes, taps=4)
+    layout = StateLayout(shape, str(dtype).removeprefix("torch."), layers=2, block_bytes=1792)
+    pages = layout.end_page
+    tables = integers(torch.randperm(2 * pages).tolist())
+    taps, decay = (
+        random(shape.channels, 4),
+        torch.cat([random(shape.value_heads) - 2, random(shape.value_heads)]),
+    )
+    pools = torch.full((2, 2 * pages, layout.block_bytes), 0xFF, dtype=torch.uint8, device=WHERE)
+    # For each pass, each sequence's count, start and boundary.
+    for first, second in [
+        ((1, 0, 0), (45, 0, 32)),
+        ((30, 1, 0), (1, 45, 32)),
+        ((1, 17, 16), (18, 46, 32)),
+        ((37, 18, 48), (1, 64, 64)),
+        ((1, 48, 48), (0, 0, 0)),
+    ]:
+        tokens = first[0] + second[0]
+        batch = Batch(*[None] * 7, tables, 0, 0, integers([(0, *first, 0), (first[0], *second, pages)]))
+        inputs = random(tokens, 16 + layout.tape_columns, dtype=dtype)[:, 16:]
+        outs = poisoned(2, tokens, shape.values, dtype=dtype)
+        for ops, pool, out in zip((FUSED, REFERENCE), pools, outs, strict=True):
+            ops.recall(inputs, DeltaLayer(pool, layout, layout.offset_bytes(1), taps, decay), batch, out)
+        assert_close(*outs, dtype)
+
+
+def quantised(values, kind, group):
+    scheme = Scheme(kind, group)
+    return Quantised(lay_out(quantise(values, scheme), scheme), scheme, values.shape[1])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("kind", "group"), [("int8", 128), ("fp8", 32), ("int4", 64), ("int4", 16)])
+def test_quantised_rows_unpack_and_multiply_as_the_reference_reads_them(dtype, kind, group):
+    weight = quantised(random(40, 1152) / 32, kind, group)
+    ours, values = poisoned(2, 40, 1152, dtype=dtype)
+    FUSED.unpack(weight, ours)
+    REFERENCE.unpack(weight, values)
+    assert torch.equal(ours, values)
+    for tokens in (1, 5, 35):
+        x, bias = random(tokens, 2304, dtype=dtype)[:, :1152], random(40, dtype=dtype)
+        whole, tiled = poisoned(2, tokens, 40, dtype=torch.float32)
+        FUSED.linear_packed(x, weight, bias, whole, None, 40)
+        for rows in (slice(0, 32), slice(32, 40)):
+            FUSED.linear_packed(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 40)
+        assert_close(whole, x.float() @ values.float().T + bias, dtype)
+        assert torch.equal(tiled, whole)
+
+
+def routed(ops, scores, slots, experts, active, normalised=True):
+    tokens = len(scores)
+    zeros = [integers([0]).repeat(shape) for shape in ((tokens, active), (experts,), (experts, tokens))]
+    routing = Routing(zeros[0], poisoned(tokens, active, dtype=torch.float32), *zeros[1:])
+    ops.route(scores, slots, normalised, routing)
+    return routing
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+def test_routing_and_combining(normalised):
+    scores, slots = random(9, 13), integers([0, 1, -1, 2, 3, 4, 5, -1, 6])
+    scores[0, :4] = 5  # ties go to the first
+    ours, theirs = (routed(ops, scores, slots, 12, 3, normalised) for ops in (FUSED, REFERENCE))
+    torch.testing.assert_close(astuple(ours), astuple(theirs))
+    results = random(27, 600, dtype=torch.float16)
+    results[6:9] = torch.nan
+    for gates in (None, scores[:, -1]):
+        outs = random(9, 600).repeat(2, 1, 1)
+        FUSED.combine(results, ours, gates, outs[0])
+        REFERENCE.combine(results, ours, gates, outs[1])
+        assert_close(*outs, torch.float32)
+
+    scores[1] = torch.nan
+    chosen = routed(FUSED, scores, slots, 12, 3).chosen[1].tolist()
+    assert len(set(chosen)) == 3 and set(chosen) <= set(range(12))
+
+
+def test_admission_evicts_and_fetches_as_the_reference_does():
+    layers, experts, slots = 4, 6, 15
+    records = torch.randint(256, (layers, experts, 40000), dtype=torch.uint8)
+    records = records.pin_memory() if ON_GPU else records
+
+    def ledger_of(ops):
+        longs = [torch.zeros(n, dtype=torch.int64, device=WHERE) for n in (slots, 3)]
+        places, owners, missed = (integers([0]).repeat(n) for n in ((layers, experts), slots, 1 + experts))
+        ops.empty_slots(ledger := Ledger(places, owners, *longs, missed), 2)
+        return ledger
+
+    ours, theirs = ledger_of(FUSED), ledger_of(REFERENCE)
+    memory = torch.zeros(slots, 40000, dtype=torch.uint8, device=WHERE)
+    for step in range(28):
+        layer, passing = step % layers, 12 <= step < 20
+        counts = None if 16 <= step < 24 else integers((torch.rand(experts) < 0.5).tolist())
+        FUSED.admit(ours, layer, counts, passing)
+        FUSED.fetch(records[layer], memory, ours.places[layer], ours.missed)
+        REFERENCE.admit(theirs, layer, counts, passing)
+        torch.testing.assert_close(astuple(ours), astuple(theirs))
+        held = ours.places.cpu() >= 0
+        assert torch.equal(memory[ours.places[held]].cpu(), records[held])
+        assert held[layer][slice(None) if counts is None else counts.cpu() > 0].all()
+    assert ours.counters.min() > 10 and not memory[:2].any()
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("form", ["raw", "packed", "int4"])
+@pytest.mark.parametrize(("tokens", "by_pair"), [(1, False), (5, True), (70, False)])
+def test_the_grouped_product(dtype, form, tokens, by_pair):
+    experts, rows, columns = 4, 48, 512
+    values = (random(experts * rows, columns) / 16).bfloat16().to(dtype)
+    values[::7, 5] *= 2.0**-16  # escapes
+    places = integers([2, 0, 3, 1])
+
+    def in_slots(plane):
+        return plane.view(experts, rows, -1)[places.argsort()]
+
+    slots = in_slots(values)
+    if form == "packed":
+        whole = pack(values, 12, dtype)
+        records = torch.cat([in_slots(plane).flatten(1) for plane in whole.planes], dim=1)
+        planes = records.split([plane.numel() // experts for plane in whole.planes], dim=1)
+        slots = replace(whole, planes=tuple(plane.view(experts, rows, -1) for plane in planes))
+    elif form == "int4":
+        whole = quantised(values, "int4", 64)
+        slots = replace(whole, lines=in_slots(whole.lines))
+    routing = routed(REFERENCE, random(tokens, experts), integers([0, 0, -1] * 24)[:tokens], experts, 2)
+    x = random(tokens * (1 + by_pair), 2 * columns, dtype=dtype)[:, :columns]
+    outs = torch.zeros(2, tokens * 2, rows, dtype=dtype, device=WHERE)
+    for ops, out in zip((FUSED, REFERENCE), outs, strict=True):
+        ops.linear_experts(x, ExpertMatrices(slots, places), routing, out)
+    assert_close(*outs, dtype)
+    assert outs[0, 0].any()
