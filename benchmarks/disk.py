@@ -4,7 +4,6 @@ Usage: python -m benchmarks.disk MODEL FOLDER [VRAM]
 """
 
 import json
-import mmap
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
 from engine.core.sizes import MiB
 from engine.device import probe
+from engine.device.base import host_bytes
 from engine.device.discovery import find_device, open_device
 from engine.models.config import read_spec
 from engine.runner.runner import Runner
@@ -33,9 +33,10 @@ _SETTLING_PASSES, _TIMED_PASSES = 2, 4
 def direct_bytes_per_s(path: Path, threads: int, piece_bytes: int) -> float:
     """Reads the whole file, and does nothing with it."""
     descriptor, size = os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size
+    buffers = host_bytes(threads * piece_bytes).zero_().split(piece_bytes)  # in huge pages, like the engine's
 
     def read(first: int) -> int:
-        memory = mmap.mmap(-1, piece_bytes)
+        memory = buffers[first].numpy().data
         return sum(os.preadv(descriptor, [memory], at) for at in range(0, size, piece_bytes)[first::threads])
 
     began_s = perf_counter()

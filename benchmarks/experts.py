@@ -1,15 +1,19 @@
 """One stream of a mixture with synthetic weights: with the cache, without it, and fetching every expert.
 
+Synthetic weights favour some experts, so the cache is also timed with the routers' scores replaced by noise.
+
 Usage: python -m benchmarks.experts MODEL [VRAM] [TOKENS]
 """
 
 import json
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 from statistics import median
 from time import perf_counter
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 
@@ -54,7 +58,7 @@ def decode(engine: Engine, experts: Experts, tokens: int, link: float, compute_s
         used.append(ledger.owners[ledger.stamps > clock].cpu())
     hits, misses, missed_bytes = (sum(column) / tokens for column in zip(*passes, strict=True))
     counts = torch.cat(used).bincount(minlength=experts.plan.count).sort(descending=True).values
-    repeats = sum(int(torch.isin(now, before).sum()) for before, now in zip(used, used[1:], strict=False))
+    repeats = sum(int(torch.isin(now, before).sum()) for before, now in pairwise(used))
     return {
         "tokens_per_s": tokens / spent_s,
         "pass_ms": 1000 * spent_s / tokens,
@@ -93,13 +97,17 @@ def main(model: str, vram: str = "15.5GiB", tokens: str = "256") -> None:
     result["cached"] = decode(engine, experts, int(tokens), link, compute_s)
     result["prefill"] = prefill(engine, min(plan.step_tokens, 2048), link)
 
+    route = experts.device.ops.route
+    with patch.object(experts.device.ops, "route", lambda scores, *rest: route(scores.normal_(), *rest)):
+        runner.level.exact.forget_graphs()
+        result["cached_with_random_routing"] = decode(engine, experts, int(tokens) // 2, link, compute_s)
+
     experts.plan = replace(cache, keeps=False)
     runner.level.exact.forget_graphs()
     result["cache_off"] = decode(engine, experts, int(tokens) // 4, link, compute_s)
     result["every_expert"] = every = prefill(engine, cache.scan_tokens, link)
-    result["speedup_over_every_expert"] = (
-        min(every["pass_ms"], every["link_ms"]) / result["cached"]["pass_ms"]
-    )
+    for row in (result["cached"], result["cached_with_random_routing"], result["cache_off"]):
+        row["times_as_fast_as_every_expert"] = min(every["pass_ms"], every["link_ms"]) / row["pass_ms"]
     print(json.dumps(result, indent=2))
     engine.close()
 

@@ -71,8 +71,8 @@ class Sequence:
         """What would let it skip ahead, were another sequence to compute it."""
         if not self.state_blocks:
             return next(self.uncomputed_hashes(), self)
-        waits = (
-            not (self.output or self.request.scores) and self.computed + LEAST_CHECKPOINT_TOKENS <= self.mark
+        waits = not (self.output or self.request.scores) and self.mark >= max(
+            self.computed, self.supplied + LEAST_CHECKPOINT_TOKENS
         )
         return self.hash_of(self.mark // BLOCK_TOKENS - 1) if waits else self
 

@@ -9,6 +9,7 @@ import numpy as np
 from engine.core.capacity import Capacity, Level, PassCosts
 from engine.core.events import PassTimes, Token
 from engine.core.plan import BLOCK_TOKENS
+from engine.core.state import TAPE_TOKENS
 from engine.core.step import Resize, StepResult
 from engine.scheduling.leases import Leases
 from engine.scheduling.scheduler import Scheduler
@@ -37,6 +38,8 @@ class Harness:
     `free_tokens` ride free in a pass, and a full pass takes twice as long as the shortest.
     """
 
+    state_blocks = 0
+
     def __init__(
         self,
         blocks,
@@ -50,10 +53,14 @@ class Harness:
         free_tokens=1,
     ):
         sizes = [blocks] if isinstance(blocks, int) else blocks
-        self.limits = (sizes[-1] * BLOCK_TOKENS, step_tokens, min(max_sequences, step_tokens))
+        self.limits = (
+            (sizes[-1] - self.state_blocks) * BLOCK_TOKENS,
+            step_tokens,
+            min(max_sequences, step_tokens),
+        )
         costs = PassCosts((0, free_tokens, max(step_tokens, free_tokens + 1)), (PASS_S, PASS_S, 2 * PASS_S))
         levels = tuple(Level(size, lookahead, costs, 0.5**n) for n, size in enumerate(sizes))
-        self.capacity = Capacity(levels, burst % len(levels), host, block_s, *self.limits)
+        self.capacity = Capacity(levels, burst % len(levels), host, block_s, *self.limits, self.state_blocks)
         self.scheduler = Scheduler("model", self.capacity)
         self.vram = np.full((sizes[0], BLOCK_TOKENS), GARBAGE)
         self.host = np.full((host, BLOCK_TOKENS), GARBAGE)
@@ -62,7 +69,7 @@ class Harness:
         self.mirrors, self.under_way, self.moves = (set(), set()), [], Counter()
         self.replies, self.last = defaultdict(list), {}
 
-    def step(self, most_s=None):
+    def step(self, most_s=None, interrupted=False):
         scheduler = self.scheduler
         step = scheduler.schedule(most_s=most_s)
         self.move(step)
@@ -78,7 +85,9 @@ class Harness:
         for chunk in step.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 self.store(chunk, position, token)
-        histories = [self.vram[c.blocks].flatten()[: c.end].tolist() for c in step.chunks]
+        histories = [self.history(chunk) for chunk in step.chunks]
+        if interrupted:
+            return step
         tokens = [[Token(next_token(h))] * c.samples for c, h in zip(step.chunks, histories, strict=True)]
         for chunk, history, new in zip(step.chunks, histories, tokens, strict=True):
             self.speculate(chunk, history, new)
@@ -87,6 +96,9 @@ class Harness:
             self.last[update.request_id] = update
         self.check_blocks()
         return step
+
+    def history(self, chunk):
+        return self.vram[chunk.blocks].flatten()[: chunk.end].tolist()
 
     def move(self, step):
         """A save ahead spoils its target at once, and reads its source as late as it may."""
@@ -102,7 +114,7 @@ class Harness:
                 continue
             self.moves[move.kind] += 1
             source = self.host if move.kind == "restore" else self.vram
-            target = self.vram if move.kind in ("restore", "compact") else self.host
+            target = self.vram if move.kind in ("restore", "compact", "fork") else self.host
             target[move.target] = GARBAGE if move.kind == "save_ahead" else source[move.source]
             self.under_way += [move] * (move.kind == "save_ahead")
         assert len(self.vram) == self.scheduler.pool.size
@@ -124,7 +136,7 @@ class Harness:
         scheduler = self.scheduler
         sequences = [*scheduler.running, *scheduler.waiting]
         leased = [slot for lease in self.leases._open.values() for slot in lease.slots.values()]
-        in_vram = Counter(block for each in sequences for block in each.blocks)
+        in_vram = Counter(block for each in sequences for block in each.blocks + each.state)
         in_host = Counter([*leased, *(slot for each in sequences for slot in each.host_blocks)])
         pools = scheduler.pool, scheduler.pool.host
         for pool, held, mirror in zip(pools, (in_vram, in_host), self.mirrors, strict=True):
@@ -142,3 +154,23 @@ class Harness:
                 return
             self.step()
         raise AssertionError("livelock")
+
+
+class StatefulHarness(Harness):
+    """Each block of a state holds its place, the boundary, and a digest of the tokens before that."""
+
+    state_blocks = 3
+
+    def history(self, chunk):
+        tokens = super().history(chunk)
+
+        def state_at(boundary):
+            return [[n, boundary, crc32(repr(tokens[:boundary]).encode())] for n in range(self.state_blocks)]
+
+        first = int(self.vram[chunk.state[0], 1]) if chunk.start else 0
+        assert not chunk.start or self.vram[chunk.state, :3].tolist() == state_at(first)
+        assert first <= chunk.start <= first + TAPE_TOKENS and first <= chunk.boundary < chunk.end
+        assert chunk.boundary % BLOCK_TOKENS == 0 and chunk.end + chunk.room <= chunk.boundary + TAPE_TOKENS
+        assert all(self.scheduler.pool.holders[block] == 1 for block in chunk.state)
+        self.vram[chunk.state, :3] = state_at(chunk.boundary)
+        return tokens

@@ -19,7 +19,6 @@ from engine.device.batch import Batch
 from engine.device.delta import LENGTH_EPSILON, DeltaLayer
 
 _SPAN, _RUN_FIELDS, _EPSILON = map(tl.constexpr, (BLOCK_TOKENS, RUN_FIELDS, LENGTH_EPSILON))
-BLOCK_VALUES, WARPS = 64, 4
 
 
 @triton.jit
@@ -193,7 +192,7 @@ def recall(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None
     floats = layout.page_bytes // 4, pool[0].stride(0)
     tape = layout.page_bytes // item_bytes, pool[1].stride(0), layout.tape_rows, layout.tape_columns
     tape_offset = (layer.offset_bytes + layout.tape_offset_bytes) // item_bytes
-    block = min(shape.value_size, BLOCK_VALUES)
+    block = min(shape.value_size, 32 if batch.longest > 1 else 64)  # a prompt has few runs to spread
     _recall[(shape.value_size // block, shape.value_heads, len(runs))](
         *(inputs, *pool, layer.taps, layer.decay, runs, batch.block_tables, out),
         *(inputs.stride(0), layer.offset_bytes // 4, tape_offset),
@@ -208,7 +207,7 @@ def recall(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None
             block,
         ),
         "ieee" if item_bytes == 4 else "tf32",
-        num_warps=WARPS,
+        num_warps=4,
         num_stages=1,
     )
     position_offset = (layer.offset_bytes + layout.position_offset_bytes) // 4

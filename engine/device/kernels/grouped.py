@@ -17,7 +17,7 @@ from engine.device.kernels import quantised
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 
-_MOST_SPLITS = 4
+_MOST_SPLITS, _RAW_BLOCK_BYTES = 4, 256
 
 
 @triton.jit
@@ -86,10 +86,10 @@ def _multiply_experts(
         tl.store(out + pair * ROWS + wanted, result, mask=present & (wanted < ROWS))
 
 
-def _blocks(pairs_per_expert: float, packed: bool) -> tuple[int, int, int, int]:
+def _blocks(pairs_per_expert: float, coded: bool) -> tuple[int, int, int, int]:
     """A program's tokens, rows, warps and pipeline stages."""
     if pairs_per_expert <= 4:
-        return (8, BAND_ROWS, 1, 3) if packed else (16, 32, 4, 3)
+        return (8, BAND_ROWS, 1, 3) if coded else (16, 32, 4, 3)
     return 32, 64, 4, 2
 
 
@@ -97,14 +97,15 @@ def multiply(x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor)
     weight, (pairs, rows), columns, experts = matrices.slots, out.shape, x.shape[1], len(routing.counts)
     index = escapes = layout = None
     planes: tuple[Tensor, ...]
-    block = quantised.BLOCK_COLUMNS // x.element_size()
+    block = _RAW_BLOCK_BYTES // x.element_size()
     if isinstance(weight, Packed):
         planes, index, escapes, block = weight.planes, weight.index, weight.escapes, group_columns(columns)
     elif isinstance(weight, Quantised):
         planes, layout = (weight.lines.view(torch.int32),), quantised.format_of(weight)
+        block = quantised.block_columns(weight, x)
     else:
         planes = (weight,)
-    block_tokens, block_rows, warps, stages = _blocks(pairs / experts, index is not None)
+    block_tokens, block_rows, warps, stages = _blocks(pairs / experts, not isinstance(weight, Tensor))
     splits = min(triton.cdiv(pairs, experts * block_tokens), _MOST_SPLITS)
     _multiply_experts[(splits, triton.cdiv(rows, block_rows), min(pairs, experts))](
         *(x, planes, index, escapes, matrices.places, routing.chosen if pairs < experts else None),

@@ -5,6 +5,8 @@ and `out` [token, rows], each with its own row stride. A program owns a few rows
 matrix gives the same bits whole as tile by tile.
 """
 
+from math import gcd
+
 import torch
 import triton
 import triton.language as tl
@@ -14,7 +16,6 @@ from engine.device.quantised import ZERO_MASK, Quantised
 
 _ZERO_MASK = tl.constexpr(ZERO_MASK)
 _TWO_TO_23 = tl.constexpr(0x4B000000)
-BLOCK_COLUMNS = 256
 
 
 @triton.jit
@@ -42,14 +43,52 @@ def _values(lines, start, FORMAT: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _halves(pairs, DTYPE: tl.constexpr):
+    return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _unscaled(lines, first, word, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+    """[row, column] of the group that starts at `first`, before its scale. Any float type holds that exactly.
+
+    Codes become floats by where their bits are put, two at a time if they can, since conversions are slow.
+    """
+    BRAIN: tl.constexpr = tl.bfloat16 == DTYPE
+    HALF: tl.constexpr = tl.bfloat16 if BRAIN else tl.float16
+    pair = first // 2 + tl.arange(0, FORMAT[2] // 2)[None, :]
+    if FORMAT[1] == 4:
+        BASE: tl.constexpr = 0x4300 if BRAIN else 0x6400  # the power of two whose last bit is worth one
+        codes = tl.load(lines.to(tl.pointer_type(tl.uint8)) + pair).to(tl.uint32)
+        zero = (word & _ZERO_MASK | BASE).to(tl.uint16).to(HALF, bitcast=True)
+        values = _halves(codes * 0x1001 & 0xF000F | BASE * 0x10001, HALF) - zero
+    elif FORMAT[3]:
+        GAP: tl.constexpr = 4 if BRAIN else 1  # the exponent bits that e4m3 lacks
+        codes = tl.load(lines.to(tl.pointer_type(tl.uint16)) + pair).to(tl.uint32)
+        codes = codes << 8 & 0xFF00 | codes << 16
+        values = _halves(codes & 0x80008000 | (codes & 0x7F007F00) >> GAP, HALF)
+        values *= tl.full([], 2.0**120 if BRAIN else 256.0, HALF)
+    else:
+        codes = tl.load(lines.to(tl.pointer_type(tl.uint8)) + first + tl.arange(0, FORMAT[2])[None, :])
+        zero = (word & _ZERO_MASK | _TWO_TO_23).to(tl.float32, bitcast=True)
+        values = (codes.to(tl.int32) | _TWO_TO_23).to(tl.float32, bitcast=True) - zero
+    return values.to(DTYPE)
+
+
+@triton.jit
 def product(inputs, present, lines, FORMAT: tl.constexpr, BLOCK: tl.constexpr):
-    """[row, token], where `inputs` is [1, token] and points to each that is `present`."""
+    """[row, token], where `inputs` is [1, token] and points to each that is `present`.
+
+    It multiplies by a group's codes, and applies the scale to the sum. BLOCK divides the row.
+    """
+    GROUP: tl.constexpr = FORMAT[2]
     result = tl.zeros([lines.shape[0], inputs.shape[1]], tl.float32)
     for start in range(0, FORMAT[0], BLOCK):
-        column = start + tl.arange(0, BLOCK)[:, None]
-        x = tl.load(inputs + column, mask=present & (column < FORMAT[0]), other=0.0)
-        values = tl.reshape(_values(lines, start, FORMAT, BLOCK), [lines.shape[0], BLOCK])
-        result = tl.dot(values.to(x.dtype), x, result, input_precision="ieee")
+        for offset in tl.static_range(0, BLOCK, GROUP):
+            first = start + offset
+            word = tl.load(lines + FORMAT[0] * FORMAT[1] // 32 + first // GROUP)
+            x = tl.load(inputs + first + tl.arange(0, GROUP)[:, None], mask=present, other=0.0)
+            sums = tl.dot(_unscaled(lines, first, word, FORMAT, x.dtype), x, input_precision="ieee")
+            result += sums * (word if FORMAT[3] else word & ~_ZERO_MASK).to(tl.float32, bitcast=True)
     return result
 
 
@@ -113,6 +152,15 @@ def format_of(weight: Quantised) -> tuple[int, int, int, bool]:
     return weight.columns, weight.scheme.bits, weight.scheme.group, weight.scheme.kind == "fp8"
 
 
+def block_columns(weight: Quantised, x: Tensor) -> int:
+    return gcd(weight.columns, 512 // x.element_size())
+
+
+def _blocks(tokens: int) -> tuple[int, int, int, int]:
+    """A program's tokens, rows, warps and pipeline stages."""
+    return (8, 16, 1, 3) if tokens <= 8 else (32, 32, 2, 3)
+
+
 def multiply(x: Tensor, weight: Quantised, bias: Tensor | None, out: Tensor) -> None:
     tokens, rows, words = len(x), len(weight.lines), weight.lines.view(torch.int32)
     if tokens == 1:
@@ -120,12 +168,12 @@ def multiply(x: Tensor, weight: Quantised, bias: Tensor | None, out: Tensor) -> 
             x, words, bias, out, rows, words.stride(0), format_of(weight), 8, 1024, num_warps=4
         )
         return
-    block_tokens = 16 if tokens <= 16 else 32
-    _multiply_quantised[(triton.cdiv(tokens, block_tokens), triton.cdiv(rows, 32))](
+    block_tokens, block_rows, warps, stages = _blocks(tokens)
+    _multiply_quantised[(triton.cdiv(tokens, block_tokens), triton.cdiv(rows, block_rows))](
         *(x, words, bias, out, tokens, rows, words.stride(0), x.stride(0), out.stride(0)),
-        *(format_of(weight), block_tokens, 32, BLOCK_COLUMNS),
-        num_warps=4,
-        num_stages=3,
+        *(format_of(weight), block_tokens, block_rows, block_columns(weight, x)),
+        num_warps=warps,
+        num_stages=stages,
     )
 
 

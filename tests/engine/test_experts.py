@@ -1,0 +1,187 @@
+"""The cache of experts: what it moves, and that it never changes a bit."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.core.errors import PlanError
+from engine.core.settings import EngineSettings
+from engine.core.sizes import GiB
+from engine.models.config import read_spec
+from engine.planning.host_memory import check_host_memory
+from engine.planning.planner import make_plan
+from engine.planning.presets import preset
+from engine.startup import load_engine, plan_here
+from tests.support.hostile_device import HostileDevice
+from tests.support.models import (
+    WHERE,
+    generate,
+    load,
+    logits_of_every_step,
+    plan_of,
+    prompt,
+    request,
+    save_tiny_model,
+)
+
+LAYERS, EXPERTS, ACTIVE, RECORD_BYTES = 5, 8, 2, 3 * 64 * 48 * 4
+FIELDS = {"num_hidden_layers": LAYERS, "num_experts": EXPERTS, "num_experts_per_tok": ACTIVE}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("moe"), "qwen3_moe", moe_intermediate_size=48, **FIELDS)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its experts can be packed."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "spread": 0.05}
+    return save_tiny_model(tmp_path_factory.mktemp("wide"), "qwen3_moe", torch.bfloat16, **sizes, **FIELDS)
+
+
+def requests():
+    return [request("scans", prompt(100), max_tokens=12), request("short", prompt(7, 1), max_tokens=20)]
+
+
+@pytest.mark.parametrize("slow", ["copies", "compute"])
+@pytest.mark.parametrize("slots", [0, 16, 27])
+def test_cached_experts_give_the_bits_of_resident_ones_in_any_order_that_the_marks_allow(folder, slow, slots):
+    resident, cached = (
+        load(folder, on=HostileDevice(slow, captures=True), expert_cache=nbytes)
+        for nbytes in (None, slots * RECORD_BYTES)
+    )
+    assert resident.plan.experts.resident and cached.plan.experts.slots == (slots or 2 * EXPERTS)
+    assert torch.equal(logits_of_every_step(cached, *requests()), logits_of_every_step(resident, *requests()))
+
+
+def test_packed_experts_give_the_bits_of_resident_ones(wide):
+    device = {} if WHERE.type == "cuda" else {"on": HostileDevice("copies", captures=True)}
+    settings = {"speculation": "off", "packing": "auto"}
+    cached = load(wide, expert_cache="6MiB", **settings, **device)
+    experts = cached.plan.experts
+    assert experts.record_bytes == 3 * 256 * 256 * 12 // 8 and experts.slots < experts.count
+    logits = logits_of_every_step(cached, *requests())
+    packed = load(wide, expert_cache="1GiB", **settings, **device)
+    assert packed.plan.experts.resident and torch.equal(logits, logits_of_every_step(packed, *requests()))
+    raw = logits_of_every_step(load(wide, **device), *requests())
+    assert (logits[:2] - raw[:2]).norm() / raw[:2].norm() <= 0.03 * (WHERE.type == "cuda")
+
+
+def test_a_decode_moves_only_what_recent_use_has_not_kept(folder):
+    engine, slots = load(folder, expert_cache=20 * RECORD_BYTES), 20
+    ledger, last_used = engine.runner.level.exact.weights.experts.ledger, {}
+    engine.add(request("a", [5], max_tokens=30, temperature=1))
+    for step in range(30):
+        held, clock = set(ledger.owners.tolist()), int(ledger.counters[0])
+        times = engine.step().times
+        used = set(ledger.owners[ledger.stamps > clock].tolist())
+        last_used |= dict.fromkeys(used, step)
+        assert len(used) == times.experts.hits + times.experts.misses == LAYERS * ACTIVE
+        assert len(used - held) <= times.experts.misses and times.experts.hits <= len(used & held)
+        assert times.streamed_bytes == times.experts.misses * RECORD_BYTES
+        kept = set(ledger.owners.tolist()) - {-1}
+        assert len(kept) == min(slots, len(last_used))
+        assert max((last_used[e] for e in last_used.keys() - kept), default=0) <= min(
+            map(last_used.get, kept)
+        )
+    totals = engine.stats().totals
+    assert totals.expert_hits > 60 and totals.expert_misses > slots + 10
+
+
+def test_a_prompt_fetches_each_missing_expert_once_and_leaves_the_cache_useful(folder):
+    engine = load(folder, expert_cache=30 * RECORD_BYTES)
+    misses = []
+    for seed in range(3):
+        engine.add(request("a", prompt(100, seed), max_tokens=1))
+        misses.append(engine.step().times.experts.misses)
+    assert misses[0] == LAYERS * EXPERTS and max(misses[1:]) <= LAYERS * EXPERTS - 30 + 2 * EXPERTS
+
+
+def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
+    def with_a_level(plan):
+        memory, taken = plan.memory, 9 * RECORD_BYTES
+        blocks = plan.kv_blocks + taken // plan.block_bytes
+        memory = replace(memory, kv_bytes=blocks * plan.block_bytes, expert_bytes=memory.expert_bytes - taken)
+        level = replace(plan, memory=memory, kv_blocks=blocks, experts=replace(plan.experts, slots=18))
+        return replace(plan, roomier=(level,), burst_level=1)
+
+    engine = load(folder, kv_tokens=128, expert_cache=27 * RECORD_BYTES, adjust=with_a_level)
+    burst = [request(str(n), prompt(80, n), max_tokens=20) for n in range(4)]
+    expected = generate(load(folder), *burst, *requests())
+    assert generate(engine, *burst) == expected[:4] and engine.stats().level == 1
+    engine.scheduler.resize(0)
+    assert [generate(engine, each)[0] for each in requests()] == expected[4:]
+    assert not engine.stats().totals.preemptions
+
+
+def test_ctrl_c_in_the_middle_of_a_fetch_spoils_nothing(folder, monkeypatch):
+    expected = generate(load(folder), *requests())
+    engine = load(folder, expert_cache=27 * RECORD_BYTES)
+    ops, calls = engine.runner.level.exact.device.ops, iter(range(1000))
+    for each in requests():
+        engine.add(each)
+
+    def fetch(*arguments):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        type(ops).fetch(ops, *arguments)
+
+    for each in (ops, engine.runner.level.exact.weights.experts.fetcher.ops):
+        monkeypatch.setattr(each, "fetch", fetch)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    for each in requests():
+        engine.abort(each.id)
+    assert generate(engine, *requests()) == expected
+
+
+def test_experts_that_pack_badly_stay_raw(tmp_path):
+    def spread(model):
+        model.model.layers[1].mlp.experts.down_proj[:, :, ::2] *= 2.0**-30
+
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "edit": spread}
+    folder = save_tiny_model(tmp_path, "qwen3_moe", torch.bfloat16, **sizes, **FIELDS)
+    settings = EngineSettings(model=str(folder), kv_tokens=256, expert_cache=0, speculation="off")
+    plan = plan_here(settings, replace(plan_of(folder).hardware, fused=True))
+    engine = load_engine(settings, plan)
+    assert plan.experts.tiles[0].packed and engine.plan.experts.tiles[0].raw
+    assert len(generate(engine, request("a", prompt(9)))[0]) == 8
+
+
+def plan_30b(host_bytes=None, **fields):
+    settings = EngineSettings(model="qwen3-30b-a3b", **fields)
+    return make_plan(read_spec(settings.model), replace(preset("rtx-4080"), host_bytes=host_bytes), settings)
+
+
+def test_30b_keeps_attention_resident_and_gives_the_rest_to_experts_until_kv_needs_it():
+    plan = plan_30b(58 * GiB)
+    assert plan.max_model_len == 40960 and not any(level.streamed_bytes for level in plan.levels)
+    slots = [level.experts.slots for level in plan.levels]
+    assert slots == sorted(set(slots), reverse=True) and 0.25 < plan.experts.hit_rate < 0.3
+    for level in plan.levels:
+        assert 0 <= level.budget_bytes - level.memory.total_bytes < level.experts.record_bytes
+    check_host_memory(plan, 60 * GiB, "this machine", replicas=1)
+
+
+def test_with_32_gb_of_ram_the_plan_points_to_quantisation():
+    advice = "lossy .*GiB with --quantization int8, 15.19 GiB with --quantization int4"
+    with pytest.raises(PlanError, match=advice):
+        check_host_memory(plan_30b(26 * GiB), 28 * GiB, "this machine")
+    with pytest.raises(PlanError, match=advice):
+        plan_30b(host_ram="28GiB")
+    check_host_memory(plan_30b(26 * GiB, quantization="int4"), 28 * GiB, "this machine", replicas=1)
+
+
+def test_settings_that_do_not_suit_are_refused(folder, tiny):
+    for model, settings, cause in [
+        (tiny, {"expert_cache": "1GiB"}, "has no experts"),
+        (folder, {"expert_cache": RECORD_BYTES}, "two layers' experts"),
+        (folder, {"speculation": "planes"}, "has experts"),
+        (tiny, {"speculation": "draft", "draft_model": str(folder)}, "must be a dense model"),
+    ]:
+        with pytest.raises(PlanError, match=cause):
+            plan_of(model, **settings)
+    with pytest.raises(PlanError, match="would not pin"):
+        load(folder, on=HostileDevice("copies", pinnable_bytes=300_000, captures=True), expert_cache=0)
