@@ -23,6 +23,7 @@ from engine.scheduling.leases import Parcel
 logger = logging.getLogger(__name__)
 
 _LEAST_HANG_S, _HANG_PASSES = 30, 20
+_SLOW_DISK_BYTES_PER_S = 500e6
 _HEARTBEAT_S = 0.5
 
 
@@ -119,6 +120,7 @@ class Replica:
             self._loop.call_soon_threadsafe(self._loaded.set_exception, error)
             return
         slowest_s = max(map(_slowest_step_s, engine.plan.levels))
+        slowest_s += engine.plan.disk_bytes / _SLOW_DISK_BYTES_PER_S
         self._hang_s = self._settings.hang_timeout or max(_LEAST_HANG_S, _HANG_PASSES * slowest_s)
         self._card, self._load, self._leases = worker.card, worker.report().load, engine.leases
         self._loop.call_soon_threadsafe(self._loaded.set_result, None)

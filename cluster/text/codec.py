@@ -106,7 +106,8 @@ def _has_mark(path: Path) -> bool:
 def _configured_eos_ids(model: str) -> list[int]:
     for name in ("generation_config.json", "config.json"):
         path = fetch(model, name)
-        ids = read_json(path).get("eos_token_id") if path else None
-        if ids is not None:
-            return ids if isinstance(ids, list) else [ids]
+        config = read_json(path) if path else {}
+        for part in (config, config.get("text_config")):
+            if isinstance(part, dict) and (ids := part.get("eos_token_id")) is not None:
+                return ids if isinstance(ids, list) else [ids]
     return []

@@ -84,6 +84,19 @@ class _Replica:
         )
         if rate < _SLOW_LINK * rated:
             advice += " The link is slow, unless replicas share it: run `headrace doctor` on its host."
+        if lookups := self._growth("expert_cache_queries_total"):
+            evidence.append(
+                f"{self._growth('expert_cache_hits_total') / lookups:.0%} of the experts were cached"
+            )
+            advice = "Cache more experts: raise --vram or any --expert-cache. --quantization is lossy."
+        if disk_bytes := self._growth("disk_bytes_total"):
+            evidence.append(
+                f"{format_size(disk_bytes / self._passes)} a pass came from disk, at "
+                f"{disk_bytes / self._busy_s / 1e9:.2f} GB/s"
+            )
+            advice = (
+                "Add RAM or raise --host-ram, or put --disk-cache on a faster disk. --quantization is lossy."
+            )
         return self._say("link", evidence, advice)
 
     def _compute(self) -> Finding:

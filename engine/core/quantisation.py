@@ -11,7 +11,7 @@ Quantisation = Literal["int8", "fp8", "int4"]
 GROUP_COLUMNS: dict[Quantisation, int] = {"int8": 128, "fp8": 128, "int4": 64}
 """How many weights share a scale, when they are quantised at load."""
 
-_LEAST_GROUP_COLUMNS, _MOST_GROUP_COLUMNS = 16, 128
+_LEAST_GROUP_COLUMNS, _MOST_GROUP_COLUMNS = 32, 128
 _ROW_ALIGNMENT_BYTES = 16
 _FUSED_TOKENS = 64
 
@@ -31,7 +31,7 @@ class Scheme:
 
 
 def scheme_for(kind: Quantisation, group: int, columns: int) -> Scheme | None:
-    """Its groups divide both the row and the group given. None if they would be too short to pay."""
+    """Its groups divide both the row and the group given. None if they would be too short for the kernels."""
     group = gcd(group, columns, _MOST_GROUP_COLUMNS)
     return Scheme(kind, group) if group >= _LEAST_GROUP_COLUMNS else None
 

@@ -43,6 +43,7 @@ def _spared(fields: dict[str, Any]) -> re.Pattern[str] | None:
     names = [*(fields.get("modules_to_not_convert") or ()), *(fields.get("ignore") or ())]
     modules = [name.replace("language_model.", "") for name in names if not name.startswith("re:")]
     patterns = [rf"(^|\.){re.escape(module.strip('.'))}\." for module in modules]
+    patterns += [name[3:].removesuffix("$") + r"\.weight" for name in names if name.startswith("re:")]
     patterns += [rule[2:] for rule in fields.get("dynamic") or () if rule.startswith("-:")]
     return re.compile("|".join(patterns)) if patterns else None
 
@@ -77,6 +78,9 @@ def _gptq(fields: dict[str, Any]) -> Published:
     bits, group = fields["bits"], max(int(fields.get("group_size", 128)), 0)
     if layout not in ("gptq", "gptq_v2") or bits not in (4, 8):
         raise _Unsupported(f"with {bits} bits in the format {layout}")
+    rules = (fields.get("dynamic") or {}).items()
+    if any(not rule.startswith("-:") and change for rule, change in rules):
+        raise _Unsupported("with dynamic rules that give some matrices another format")
     if fields.get("desc_act") and group and not fields.get("static_groups"):
         raise _Unsupported("with desc_act, which scatters each group's columns")
     return Published("gptq", "int4" if bits == 4 else "int8", group, zero_offset=int(layout == "gptq"))

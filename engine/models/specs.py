@@ -195,6 +195,8 @@ def _problem_with(config: Any, family: Family) -> str | None:
         return f"its family has no layers of type {min(unknown)!r}"
     if set(kinds) == {"linear_attention"}:
         return "it has no attention layer"
+    if getattr(config, "decoder_sparse_step", 1) < 1:
+        return "decoder_sparse_step must be positive"
     if mixture and not 1 <= mixture.active <= mixture.experts:
         return "num_experts_per_tok must lie between one and the number of experts"
     if (delta := _recurrence(config)) and not {delta.key_size, delta.value_size} <= {*_DELTA_HEAD_SIZES}:

@@ -29,6 +29,7 @@ from engine.planning.shapes import MOST_PADDED_DECODES, decode_shapes, padded_sh
 
 MAX_SEQUENCES = 128
 LEAST_KV_TOKENS, AMPLE_KV_TOKENS = 4096, 16384
+_AMPLE_SEQUENCES = 32
 # A link this slow hides the launch of a layer's kernels, so graphs would only take VRAM.
 _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
 _STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -99,7 +100,15 @@ class Builder:
     @property
     def useful_tokens(self) -> int:
         """No load could fill a larger pool."""
-        return MAX_SEQUENCES * self.context + (MAX_SEQUENCES - 1) * self.state_blocks * BLOCK_TOKENS
+        return self.with_states(MAX_SEQUENCES * self.context, MAX_SEQUENCES)
+
+    @property
+    def ample_tokens(self) -> int:
+        return min(self.with_states(AMPLE_KV_TOKENS, _AMPLE_SEQUENCES), self.useful_tokens)
+
+    def with_states(self, tokens: int, sequences: int) -> int:
+        """The size of a pool with so much KV for so many. Any pool has one state beside its tokens."""
+        return tokens + (sequences - 1) * self.state_blocks * BLOCK_TOKENS
 
     def kv_blocks(self, default_tokens: int) -> int:
         useful_tokens = min(default_tokens, self.useful_tokens)
@@ -113,6 +122,7 @@ class Builder:
         step_tokens = min(self.reach.step_tokens if self.reach else self._step_tokens(tiles), kv_tokens)
         most_tokens = max(kv_tokens, self.reach.kv_tokens if self.reach else 0)
         held = (blocks_for(most_tokens) + state_blocks) // (1 + state_blocks)
+        held = 2 * held - 1 if state_blocks else held  # so that it is rounded up to a power of two
         sequences = self._logit_rows(min(MAX_SEQUENCES, held, step_tokens))
         verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
         if self.source == "ngram" or self.prefill_only:  # which gain too rarely to be worth more logits

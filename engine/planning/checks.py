@@ -58,7 +58,7 @@ def _check_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | No
         )
     if settings.quantization and not spec.quantisation:
         raise PlanError(
-            f"--quantization needs rows that are a multiple of 16 long, and {spec.name} has none."
+            f"--quantization needs rows that are a multiple of 32 long, and {spec.name} has none."
         )
     if settings.expert_cache is not None and not spec.mixture:
         raise PlanError(f"--expert-cache would go unused, since {spec.name} has no experts.")
@@ -83,6 +83,15 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
     elif spec.quantisation:
         notes.append(
             f"Lossy: weights are quantised to {spec.quantisation}, so replies differ from the model's own."
+        )
+    if spec.published and spec.experts and not spec.experts[0].scheme:
+        notes.append(
+            f"Large: experts share one format, and some are unquantised, so all are held in {plan.dtype}. "
+            "The original checkpoint with --quantization takes far less."
+        )
+    if spec.quantisation and not plan.hardware.fused:
+        notes.append(
+            "Slow: without the kernels, every pass unpacks every quantised weight. Exact ones may be faster."
         )
     if plan.disk_bytes:
         rate = plan.hardware.disk_bytes_per_s

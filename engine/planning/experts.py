@@ -6,7 +6,7 @@ from engine.core.errors import PlanError
 from engine.core.plan import ExpertCache, Plan, blocks_for
 from engine.core.planes import BAND_ROWS, fuses, packed_bits
 from engine.core.sizes import ITEM_BYTES, format_size
-from engine.planning.builder import AMPLE_KV_TOKENS, LEAST_KV_TOKENS, Builder, Reach
+from engine.planning.builder import LEAST_KV_TOKENS, Builder, Reach
 from engine.planning.ladder import join_levels, wanted_reach
 from engine.planning.placement import cut, pack_tiles
 from engine.planning.shapes import MOST_PADDED_DECODES
@@ -59,7 +59,7 @@ def share_with_kv(builder: Builder, roomiest: Plan) -> Plan:
     assert least is not None
     sizes = [wanted_tokens]
     if not builder.settings.kv_tokens:
-        reach_tokens = max(wanted_reach(builder, roomiest, LEAST_KV_TOKENS), AMPLE_KV_TOKENS)
+        reach_tokens = max(wanted_reach(builder, roomiest, LEAST_KV_TOKENS), builder.ample_tokens)
         sizes = [min(wanted_tokens, reach_tokens)]
         while sizes[0] // 2 >= max(LEAST_KV_TOKENS * 3 // 4, roomiest.step_tokens):
             sizes.insert(0, sizes[0] // 2)

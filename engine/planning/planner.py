@@ -24,7 +24,7 @@ RING_SLOTS = 4
 
 _CPU_KV_TOKENS, _CPU_KV_BYTES = 8192, GiB
 # KV that makes weights stream from disk costs far more than KV that sends them over the link.
-_DISK_KV_TOKENS = 8192
+_DISK_KV_TOKENS, _DISK_SEQUENCES = 8192, 8
 # A plan must be this much faster to displace a simpler one, or one with more KV.
 _LEAST_GAIN = 1.03
 
@@ -53,9 +53,7 @@ def make_plan(
     )
     plan = _with_experts(builder) if spec.mixture else _with_levels(builder)
     if excess_bytes(plan, settings):
-        if plan.streamed_bytes:
-            plan = _fixed(replace(builder, experts=plan.experts, roomy_tokens=_DISK_KV_TOKENS))
-        plan = within_host_memory(plan, settings)
+        plan = _short_of_ram(replace(builder, experts=plan.levels[-1].experts), plan)
     plan = replace(plan, host_blocks=host_kv_blocks(plan, settings.host_kv), prefill_only=prefill_only)
     return replace(plan, notes=notes_on(plan, settings))
 
@@ -71,6 +69,18 @@ def _with_levels(builder: Builder) -> Plan:
     if settings.kv_tokens or settings.resident_layers is not None or builder.budget_bytes is None:
         return plan
     return _adaptive(builder, plan)
+
+
+def _short_of_ram(builder: Builder, plan: Plan) -> Plan:
+    """Less KV, if that keeps the weights in RAM. Otherwise the disk."""
+    if not plan.streamed_bytes:
+        return within_host_memory(plan, builder.settings)
+    plan = _fixed(replace(builder, roomy_tokens=builder.with_states(_DISK_KV_TOKENS, _DISK_SEQUENCES)))
+    if excess_bytes(plan, builder.settings):
+        smaller = _fixed(replace(builder, roomy_tokens=LEAST_KV_TOKENS))
+        if builder.settings.disk_cache == "off" or not excess_bytes(smaller, builder.settings):
+            plan = smaller
+    return within_host_memory(plan, builder.settings)
 
 
 def _with_experts(builder: Builder) -> Plan:
@@ -95,7 +105,7 @@ def _adaptive(builder: Builder, fixed: Plan) -> Plan:
 
     Returns the fixed plan if it needs no more, or if host RAM would not hold the levels.
     """
-    ample_tokens = min(AMPLE_KV_TOKENS, builder.useful_tokens)
+    ample_tokens = builder.ample_tokens
     if not fixed.streamed_bytes and fixed.kv_tokens >= max(builder.context, ample_tokens):
         return fixed
     wanted_tokens = max(wanted_reach(builder, fixed, LEAST_KV_TOKENS), ample_tokens, fixed.kv_tokens)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from engine.core.errors import ModelError
 from engine.weights.files import fetch, read_json, require
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+# Only a few are mapped at a time, so pages already read can leave the process.
+_OPEN_SHARDS = 4
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -34,7 +37,7 @@ class Tensors:
     def __init__(self, model: str) -> None:
         self.paths = _shards(model)
         self.stored: dict[str, Stored] = {}
-        self._opened: tuple[Path, Any] | None = None
+        self._open = lru_cache(_OPEN_SHARDS)(_open)
         for path in self.paths:
             shard = self._open(path)
             for key in shard.keys():  # noqa: SIM118 (a shard is not iterable)
@@ -60,14 +63,12 @@ class Tensors:
         values: Tensor = self._open(self.stored[name].path).get_tensor(self.stored[name].key)
         return values
 
-    def _open(self, path: Path) -> Any:
-        """One shard is mapped at a time, so pages already read can leave the process."""
-        if self._opened is None or self._opened[0] != path:
-            try:
-                self._opened = (path, safe_open(path, framework="pt"))
-            except (SafetensorError, OSError) as error:
-                raise ModelError(f"The checkpoint's file {path} is cut off or damaged: {error}") from error
-        return self._opened[1]
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"The checkpoint's file {path} is cut off or damaged: {error}") from error
 
 
 def _named(stored: Stored) -> Iterator[tuple[str, Stored]]:

@@ -125,6 +125,9 @@ def test_every_configured_eos_id_stops_unless_ignored(tiny_chat, tmp_path):
     complete = completer(Voice(str(tmp_path)))
     assert complete([1], SamplingParams()).request.stop_ids == {2, 77}
     assert complete([1], SamplingParams(ignore_eos=True, stop_token_ids=[5])).request.stop_ids == {5}
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 78}}))
+    assert Codec(str(tmp_path)).eos_ids == {2, 78}
 
 
 def test_unset_sampling_fields_come_from_the_generation_config(tiny_chat, tmp_path):

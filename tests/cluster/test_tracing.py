@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -11,9 +12,13 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from cluster.telemetry.exposition import render, replica_metrics
 from cluster.telemetry.tracing import exporter_classes
+from deployments.doctor.deployment import _Replica
+from deployments.doctor.readings import Readings, read_metrics
 from engine.core.errors import HeadraceError
-from tests.support.http import Stream, complete, fetch, wait_until
+from engine.planning.manifests import spill_to_disk
+from tests.support.http import Stream, complete, fetch, metrics, wait_until
 from tests.support.in_process import serve
+from tests.support.models import HYBRID, MIXTURE, save_tiny_chat_model
 
 
 def spans_of(served, exporter):
@@ -124,3 +129,35 @@ def test_the_standard_variables_choose_the_exporter(monkeypatch, variables, outc
             exporter_classes()
     else:
         assert exporter_classes() == outcome
+
+
+def test_experts_states_and_the_disk_show_in_spans_metrics_and_the_doctor(tmp_path):
+    fields = HYBRID | MIXTURE | {"shared_expert_intermediate_size": 512}
+    folder, exporter = (
+        save_tiny_chat_model(tmp_path / "model", "qwen3_5_moe_text", **fields),
+        InMemorySpanExporter(),
+    )
+
+    def spilt(plan):
+        return replace(plan, manifest=spill_to_disk(plan, 1), disk_folder=str(tmp_path))
+
+    settings = {"expert_cache": "1MiB", "kv_tokens": 2048, "tile_bytes": 16384, "adjust": spilt}
+    with serve(folder, exporters=[exporter], engine=settings) as served:
+        before = read_metrics(served.url, None)
+        for _ in range(2):
+            reply = served.client.completions.create(
+                model="tiny", prompt=[5] * 100, max_tokens=9, temperature=0
+            )
+        spans = [span for span in spans_of(served, exporter) if span.name in ("prefill", "decode", "kv_fork")]
+        wait_until(lambda: metrics(served.url)["generation_tokens_total"] == 18)
+        page, readings = metrics(served.url), Readings(before, read_metrics(served.url, None), 1)
+
+    def total(key):
+        return sum(span.attributes.get(f"headrace.{key}", 0) for span in spans)
+
+    assert reply.usage.prompt_tokens_details.cached_tokens == 96 and any(s.name == "kv_fork" for s in spans)
+    assert page["expert_cache_queries_total"] - page["expert_cache_hits_total"] == total("expert_misses") > 0
+    assert page["disk_bytes_total"] == total("disk_bytes") == 18 * served.r0.engine.plan.disk_bytes
+    assert 0 < max(span.attributes.get("headrace.expert_hit_rate", 0) for span in spans) <= 1
+    finding = _Replica(readings, "r0")._link()
+    assert "experts were cached" in finding.evidence[-2] and "--host-ram" in finding.advice

@@ -63,7 +63,10 @@ def quantised(values, kind, group):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("kind", "group"), [("int8", 128), ("fp8", 32), ("int4", 64), ("int4", 16)])
+@pytest.mark.parametrize(
+    ("kind", "group"),
+    [(kind, group) for kind in ("int8", "fp8", "int4") for group in (32, 64, 128)[:: 1 if ON_GPU else 2]],
+)
 def test_quantised_rows_unpack_and_multiply_as_the_reference_reads_them(dtype, kind, group):
     weight = quantised(random(40, 1152) / 32, kind, group)
     ours, values = poisoned(2, 40, 1152, dtype=dtype)

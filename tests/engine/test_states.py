@@ -5,6 +5,13 @@ from random import Random
 
 import pytest
 
+from deployments.serve.config import ServeConfig
+from deployments.serve.sizing import for_pools
+from engine.core.errors import PlanError
+from engine.core.settings import EngineSettings
+from engine.models.config import read_spec
+from engine.planning.planner import make_plan
+from engine.planning.presets import preset
 from tests.support.harness import StatefulHarness, reply_alone
 from tests.support.models import HYBRID, generate, load, prompt, request, save_tiny_model
 
@@ -108,3 +115,12 @@ def test_ctrl_c_between_layers_restarts_the_state(hybrid, monkeypatch):
     while engine.has_work:
         reply += [token.id for update in engine.step().updates for token in update.tokens]
     assert [reply] == generate(load(hybrid), one)
+
+
+def test_a_short_context_leaves_a_27b_hybrid_room_for_many_states():
+    settings = EngineSettings(model="qwen3.5-27b", max_model_len=4096)
+    plan = make_plan(read_spec(settings.model), preset("rtx-4080"), settings)
+    assert plan.max_sequences >= 32 and plan.levels[-1].sequences_of(512) >= 32
+    assert plan.state_blocks * plan.block_bytes == 178 * 2**20
+    with pytest.raises(PlanError, match="recurrent state"):
+        for_pools(ServeConfig(model=settings.model, prefill_replicas=1), plan)

@@ -157,8 +157,8 @@ def oracle_logits(folder, tokens):
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def save_tiny_chat_model(folder, **fields):
+def save_tiny_chat_model(folder, family="llama", **fields):
     """Random weights under a real tokenizer and chat template."""
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     tokenizer.save_pretrained(folder)
-    return save_tiny_model(folder, "llama", vocab_size=len(tokenizer) + 64, eos_token_id=2, **fields)
+    return save_tiny_model(folder, family, vocab_size=len(tokenizer) + 64, eos_token_id=2, **fields)

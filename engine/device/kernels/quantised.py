@@ -68,9 +68,9 @@ def _unscaled(lines, first, word, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
         values = _halves(codes & 0x80008000 | (codes & 0x7F007F00) >> GAP, HALF)
         values *= tl.full([], 2.0**120 if BRAIN else 256.0, HALF)
     else:
-        codes = tl.load(lines.to(tl.pointer_type(tl.uint8)) + first + tl.arange(0, FORMAT[2])[None, :])
+        codes = tl.load(lines.to(tl.pointer_type(tl.uint16)) + pair).to(tl.int32)
         zero = (word & _ZERO_MASK | _TWO_TO_23).to(tl.float32, bitcast=True)
-        values = (codes.to(tl.int32) | _TWO_TO_23).to(tl.float32, bitcast=True) - zero
+        values = (tl.interleave(codes & 0xFF, codes >> 8) | _TWO_TO_23).to(tl.float32, bitcast=True) - zero
     return values.to(DTYPE)
 
 
@@ -157,8 +157,8 @@ def block_columns(weight: Quantised, x: Tensor) -> int:
 
 
 def _blocks(tokens: int) -> tuple[int, int, int, int]:
-    """A program's tokens, rows, warps and pipeline stages."""
-    return (8, 16, 1, 3) if tokens <= 8 else (32, 32, 2, 3)
+    """A program's tokens, rows, warps and pipeline stages: the fastest on an H100."""
+    return (8, 16, 1, 3) if tokens <= 8 else (16 if tokens <= 16 else 32, 32, 2, 3)
 
 
 def multiply(x: Tensor, weight: Quantised, bias: Tensor | None, out: Tensor) -> None:
