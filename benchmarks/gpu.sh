@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures every GPU figure in docs/performance.md, one after another on one GPU.
 # Usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]    Run from the repository root.
-# Needs an otherwise idle 80 GB card (for the float32 reference), 64 GB of RAM and 30 GB in TMPDIR.
+# Needs an otherwise idle 80 GB card (for the float32 reference), 64 GB of RAM and 35 GB in TMPDIR.
 set -euo pipefail
 out=${1:?usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]}
 tokenizer=${2:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -54,6 +54,15 @@ python -m benchmarks.chunking qwen2.5-7b 12 1 256 20 0.02 | tee "$out/7b-chunkin
 python -m benchmarks.chunking qwen2.5-14b 3 0.4 24 35 | tee "$out/14b-chunking.md"
 for kv in auto fp8; do
   bench "7b-kv-$kv" qwen2.5-7b --kv-dtype "$kv" --host-kv 0 --streams 1 --streams 16 --prompt-tokens 1024
+done
+
+bench 27b qwen3.5-27b --speculation off --host-kv 0 --streams 1 --streams 8 --output-tokens 8
+python -m benchmarks.disk qwen2.5-32b "$checkpoint" | tee "$out/32b-disk.json"
+python -m benchmarks.experts qwen3-30b-a3b | tee "$out/30b-experts.json"
+undrafted=(qwen2.5-14b --speculation off --kv-tokens 4096 --host-kv 0 --output-tokens 32)
+bench 14b-undrafted "${undrafted[@]}"
+for kind in int8 fp8 int4; do
+  bench "14b-$kind" "${undrafted[@]}" --quantization "$kind"
 done
 
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"

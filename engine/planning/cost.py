@@ -17,7 +17,8 @@ _FLOAT32_SLOWDOWN = 4
 # What the fused product takes of a multiprocessor to decode a byte of planes, from an H100's draft steps.
 # It takes that long again for every so many tokens.
 _DECODE_CLOCKS_PER_BYTE, _DECODE_TOKENS = 0.13, 64
-_DEQUANTISE_CLOCKS_PER_WEIGHT = 0.08
+# The same for a quantised weight, from a resident 14B in int4.
+_DEQUANTISE_CLOCKS_PER_WEIGHT = 0.12
 # What the temporaries of torch's ops add to the memory traffic of unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
 

@@ -76,6 +76,8 @@ def _lower(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int, by_matr
         left = {i: t for i, t in enumerate(placed) if t.matrix in among and t.resident_planes}
         if not left:
             break
+        # A quantised model has planes only in its head, whose copies would all come at the end of a pass.
+        left = {index: tile for index, tile in left.items() if tile.scheme} or left
         bits = max(map(_bits_without_lowest, left.values()))
         due = {index: tile for index, tile in left.items() if _bits_without_lowest(tile) == bits}
         narrows_draft = LEAST_DRAFT_BITS <= bits < MOST_DRAFT_BITS

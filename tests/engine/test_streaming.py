@@ -9,8 +9,7 @@ import torch
 
 from engine.core.sizes import ITEM_BYTES
 from engine.device.cpu import CpuDevice
-from engine.planning import placement
-from engine.planning.manifests import lay_out_host
+from engine.planning import manifests
 from tests.support.hostile_device import HostileDevice, QueueMark
 from tests.support.models import load, logits_of_every_step, prompt, request, save_tiny_model
 
@@ -50,7 +49,7 @@ def streaming(count):
             plan,
             tiles=tiles,
             memory=replace(plan.memory, resident_bytes=resident),
-            manifest=lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], tiles, None),
+            manifest=manifests.lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], tiles, None),
         )
 
     return adjust
@@ -98,7 +97,7 @@ def test_passes_are_padded_with_or_without_graphs_and_that_changes_no_logits(tin
     device = cpu("copies", captures=True)
     engine = load(tiny, on=device, resident_layers=1, kv_tokens=1024, adjust=partial(replace, graphs=graphs))
     gate, heights = device.ops.gate, set()
-    monkeypatch.setattr(device.ops, "gate", lambda gate_up: heights.add(len(gate_up)) or gate(gate_up))
+    monkeypatch.setattr(device.ops, "gate", lambda x, activation: heights.add(len(x)) or gate(x, activation))
     plain = load(tiny, on=cpu())
     torch.testing.assert_close(workload(engine), workload(plain), atol=1e-5, rtol=1e-5)
     assert heights == {256, 4, 2, 1}
@@ -109,7 +108,7 @@ def test_passes_are_padded_with_or_without_graphs_and_that_changes_no_logits(tin
 @pytest.mark.parametrize("slow", ["copies", "compute"])
 @pytest.mark.parametrize("pinnable_bytes", [140_000, 500_000])
 def test_weights_that_cannot_be_pinned_go_through_staging(tiny, slow, pinnable_bytes, caplog, monkeypatch):
-    monkeypatch.setattr(placement, "_REGION_BYTES", 130_000)
+    monkeypatch.setattr(manifests, "_REGION_BYTES", 130_000)
     device = cpu(slow, pinnable_bytes=pinnable_bytes)
     engine = load(tiny, on=device, resident_layers=0)
     assert "could be pinned" in caplog.text
