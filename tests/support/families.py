@@ -21,7 +21,7 @@ QWEN = ["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_coder", "qwen3_5_think
 LLAMA = ["llama3_1", "llama3_2"]
 MISTRAL = ["mistral-v3", "mistral-v7", "mistral-v11", "mistral-v13", "mistral_medium_3_5"]
 WITH_TOOLS = QWEN + LLAMA + MISTRAL
-WITHOUT_TOOLS = ["smollm2", "llama3", "mistral", "mistral_v3"]
+WITHOUT_TOOLS = ["smollm2", "llama3", "mistral", "mistral_v3", "gemma3", "phi3", "phi4", "phi4_mini"]
 THINKING = ["qwen3", "qwen3_thinking_2507", "qwen3_5_think", "mistral-v13", "mistral_medium_3_5"]
 
 _LLAMA_TOKENS = ["<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"]
