@@ -85,9 +85,12 @@ def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vra
 
 
 def test_planes_may_cost_a_pool_that_cannot_grow_some_kv_but_never_leave_under_4096_tokens():
-    no_spare_ram = replace(GPUS["h100"], host_bytes=0)
-    settings = [EngineSettings(model="qwen2.5-14b", vram=vram) for vram in ("15.5GiB", "12.75GiB", "12GiB")]
-    plans = [plan_for(each, no_spare_ram) for each in settings]
+    # Each host holds the weights that always stream, and no more.
+    plans = [
+        plan_for(EngineSettings(model="qwen2.5-14b", vram=vram), replace(GPUS["h100"], host_bytes=ram * GiB))
+        for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("12GiB", 13)]
+    ]
+    assert not any(plan.roomier or plan.disk_bytes for plan in plans)
     assert [plan.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
     assert plans[0].kv_tokens > 8192 < plans[2].kv_tokens and plans[1].kv_tokens == 4096
 

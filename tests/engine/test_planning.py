@@ -54,6 +54,7 @@ def test_7b_streams_nothing_and_14b_under_15_gb_on_a_16_gb_card(card):
 @settings(max_examples=60)
 @given(st.sampled_from(list(SHAPES)), st.integers(3 * GiB, 78 * GiB), st.sampled_from([None, 16, 1000]))
 def test_a_plan_fits_its_budget_wastes_little_and_spreads_its_streaming(model, vram, kv_tokens):
+    vram += GiB if spec_of(model).mixture else 0  # two layers' experts are always in VRAM
     plan = plan_for(model, GPUS["h100"], vram=vram, kv_tokens=kv_tokens)
     assert plan.memory.total_bytes <= vram
     assert (kv_tokens or 0) <= plan.kv_tokens <= plan.levels[-1].kv_tokens >= plan.max_model_len
@@ -62,6 +63,13 @@ def test_a_plan_fits_its_budget_wastes_little_and_spreads_its_streaming(model, v
     share = plan.streamed_bytes / sum(tile.nbytes for tile in plan.tiles)
     lead = accumulate(tile.nbytes * (tile.streamed - share) for tile in plan.tiles)
     assert max(map(abs, lead)) <= 2 * 64 * MiB
+
+
+def test_a_mixture_without_room_for_two_layers_experts_is_told_a_budget_that_serves():
+    with pytest.raises(PlanError, match=r"Raise --vram to \d+MiB") as refusal:
+        plan_for("qwen3-30b-a3b", GPUS["h100"], vram="3GiB")
+    advised = parse_size(str(refusal.value).split()[-1].rstrip("."))
+    assert plan_for("qwen3-30b-a3b", GPUS["h100"], vram=advised).experts.slots == 2 * 128
 
 
 def test_the_tiles_do_not_depend_on_the_budget():
