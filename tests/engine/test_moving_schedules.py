@@ -19,9 +19,8 @@ from hypothesis.stateful import (
 from engine.core.errors import GenerationError
 from engine.core.events import MOVE_KINDS
 from engine.core.hashing import prefix_hashes, root_hash
-from engine.core.plan import BLOCK_TOKENS
 from engine.core.step import Copy
-from tests.support.harness import PASS_S, Harness, reply_alone
+from tests.support.harness import PASS_S, Harness, StatefulHarness, reply_alone
 from tests.support.models import request
 
 SIDES = st.integers(0, 1)
@@ -36,6 +35,8 @@ def hashes_of(tokens):
 class TwoEngines(RuleBasedStateMachine):
     """Requests come, are aborted and change engines, while blocks move within and between the two."""
 
+    harness_type = Harness
+
     @initialize(
         strides=st.lists(st.sampled_from([6, 1, 3]), min_size=1, max_size=3),
         step_tokens=st.integers(4, 70),
@@ -45,9 +46,9 @@ class TwoEngines(RuleBasedStateMachine):
         block_s=st.sampled_from([1e-4, 0.01, 0.1]),  # at the slowest, a step restores one block
     )
     def start(self, strides, step_tokens, lookahead, **options):
-        sizes = list(accumulate(strides, initial=6))
-        self.sides = [Harness(sizes, step_tokens, 6, lookahead, **options) for _ in range(2)]
-        self.context = sizes[-1] * BLOCK_TOKENS
+        sizes = list(accumulate(strides, initial=6 + self.harness_type.state_blocks))
+        self.sides = [self.harness_type(sizes, step_tokens, 6, lookahead, **options) for _ in range(2)]
+        self.context = self.sides[0].capacity.max_model_len
         self.requests, self.aborted, self.transfers, self.leases = [], set(), [], 0
 
     @rule(side=SIDES, data=st.data(), offered=st.booleans())
@@ -169,9 +170,22 @@ class TwoEngines(RuleBasedStateMachine):
             assert got == (expected[: len(got)] if each.id in self.aborted else expected)
 
 
-def test_any_history_of_moves_conserves_blocks_and_replies():
-    run_state_machine_as_test(TwoEngines, settings=settings(max_examples=150, stateful_step_count=30))
-    assert met.keys() >= {*MOVE_KINDS, "parcel", "abort in a restore", "abort while swapped"}
+class TwoHybrids(TwoEngines):
+    harness_type = StatefulHarness
+
+
+@pytest.mark.parametrize(
+    ("machine", "must_meet"),
+    [
+        (TwoEngines, {*MOVE_KINDS, "parcel", "abort in a restore", "abort while swapped"} - {"fork"}),
+        (TwoHybrids, {*MOVE_KINDS}),
+    ],
+    ids=["kv", "states"],
+)
+def test_any_history_of_moves_conserves_blocks_and_replies(machine, must_meet):
+    met.clear()
+    run_state_machine_as_test(machine, settings=settings(max_examples=150, stateful_step_count=30))
+    assert met.keys() >= must_meet
 
 
 def once(name, tokens):

@@ -77,6 +77,20 @@ def test_equal_prompts_wait_for_the_first_ones_checkpoint():
     assert [harness.last[str(n)].cached_tokens for n in range(3)] == [0, 288, 288]
 
 
+def test_an_abort_while_swapped_frees_the_state_in_host_ram():
+    harness = StatefulHarness(24, host=40)
+    scheduler = harness.scheduler
+    for n in range(2):
+        scheduler.add(request(str(n), prompt(20, n), max_tokens=300))
+    while scheduler.has_work and not scheduler.stats().totals.swaps:
+        harness.step()
+    (swapped,) = scheduler.waiting
+    assert len(swapped.host_blocks) == (swapped.length - 1) // 16 + harness.state_blocks
+    scheduler.remove(swapped.request.id)
+    harness.finish()
+    assert (scheduler.pool.available, scheduler.pool.host.available) == (24, 40)
+
+
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text", **HYBRID)
