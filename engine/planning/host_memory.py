@@ -107,8 +107,8 @@ def within_host_memory(plan: Plan, settings: EngineSettings) -> Plan:
         return plan
     least_bytes = min(plan.host_bytes, spilt.host_bytes) + (settings.host_kv or 0)
     ways = ["Raise --host-ram", *["lower --host-kv"] * bool(settings.host_kv)]
-    ways += ["lower --kv-tokens"] * (settings.disk_cache == "off" and plan.streamed_bytes > 0)
-    ways += ["leave out --disk-cache off"] * (settings.disk_cache == "off" and plan.streamed_bytes > 0)
+    if settings.disk_cache == "off" and plan.streamed_bytes:
+        ways += ["lower --kv-tokens", "leave out --disk-cache off"]
     raise PlanError(
         f"{plan.spec.name} must pin {format_size(least_bytes)} of host RAM, and --host-ram is "
         f"{format_size(settings.host_ram)}. {_expert_advice(plan) or ', or '.join(ways)}."
