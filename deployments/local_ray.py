@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import psutil
 
+from deployments.signals import sigterm_blocked
 from engine.core.errors import HeadraceError
 from engine.core.sizes import GiB, MiB
 
@@ -58,8 +59,14 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
     from ray._private.node import Node
 
     try:
-        # The dashboard's head process is what queries the metadata services, even when it is turned off.
-        with patch.object(Node, "start_api_server"), _without_working_directory(), _inherited(TRANSPORT):
+        with (
+            # The dashboard's head process is what queries the metadata services, even when it is turned off.
+            patch.object(Node, "start_api_server"),
+            _without_working_directory(),
+            _inherited(TRANSPORT),
+            # A shell, `timeout` or systemd signals Ray's processes too, and they must outlast the replies.
+            sigterm_blocked(),
+        ):
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -72,7 +79,8 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
     finally:
         descendants = psutil.Process().children(recursive=True)
         try:
-            ray.shutdown()
+            with patch.object(Node, "kill_all_processes"):  # it would give each a second to obey SIGTERM
+                ray.shutdown()
         finally:
             _end(descendants + psutil.Process().children(recursive=True))
 

@@ -1,6 +1,8 @@
 """How the signals that stop a server reach its main thread."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _UNDER_NOHUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -25,3 +27,13 @@ def interrupt_on_stop_signals() -> None:
 def ignore_stop_signals() -> None:
     for each in _STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)
+
+
+@contextmanager
+def sigterm_blocked() -> Iterator[None]:
+    """Processes that the block starts keep it blocked for life, as do those that they start."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

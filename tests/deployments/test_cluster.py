@@ -4,9 +4,11 @@ import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 
+import psutil
 import pytest
 
 from tests.support.http import (
@@ -169,7 +171,9 @@ def test_sigterm_lets_streams_finish_and_takes_no_new_ones(server):
     """This ends the module's server."""
     streams = mixed_streams(server, 1500)
     wait_until(lambda: all(stream.tokens for stream in streams))
-    server.process.terminate()
+    for process in server.processes():  # as systemd does; a shell's `kill %1` reaches most of them
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
     wait_until(lambda: fetch(f"{server.url}/health")[0] != 200)
     assert not any(stream.finish for stream in streams)
     assert {len(stream.result()) for stream in streams} == {1500}

@@ -177,6 +177,14 @@ def test_the_command_fails_when_ray_dies_under_it(tiny_chat, tmp_path):
 
 
 @pytest.mark.slow
+def test_ray_does_not_outlive_a_command_that_is_killed(tiny_chat, tmp_path):
+    with Server(tmp_path, tiny_chat) as server:
+        server.wait_for_url()
+        os.killpg(server.process.pid, signal.SIGKILL)
+        wait_until(lambda: server.processes() == [])
+
+
+@pytest.mark.slow
 def test_ctrl_c_while_ray_starts_leaves_no_process_behind(tiny_chat, tmp_path):
     with Server(tmp_path, tiny_chat) as server:
         wait_until(lambda: len(server.processes()) > 3, timeout_s=120)
