@@ -4,24 +4,18 @@ import json
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from benchmarks.table.cases import CASES, RESULTS, Case
+from benchmarks.table.baseline import measure_accelerate
+from benchmarks.table.cases import CASES, RESULTS
 from benchmarks.table.ladder import measure_ladder
 from benchmarks.table.measure import measure
 
-
-def _measure_accelerate(case: Case) -> dict[str, Any]:
-    from benchmarks.table.baseline import measure_accelerate  # a slow import, which no other job needs
-
-    return measure_accelerate(case)
-
-
 _JOBS = {
     **{name: partial(measure, case) for name, case in CASES.items()},
-    **{f"{n}-accelerate": partial(_measure_accelerate, c) for n, c in CASES.items() if c.against_accelerate},
+    **{f"{n}-accelerate": partial(measure_accelerate, c) for n, c in CASES.items() if c.against_accelerate},
     "ladder": partial(measure_ladder, CASES["14b-plain"]),
 }
 

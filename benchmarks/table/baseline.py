@@ -21,6 +21,8 @@ _PATIENCE_S, _LEAST_PASSES = 1, 2
 
 def measure_accelerate(case: Case) -> dict[str, Any]:
     where = find_device("auto")
+    # cuDNN's attention builds a plan for each new length of KV, which would slow every decode pass.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with MemoryPeaks(where, lambda: [psutil.Process()]) as peaks:
         began_s = perf_counter()
         network = _load(case, where)

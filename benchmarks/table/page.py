@@ -32,7 +32,7 @@ def _runs() -> str:
         if not (result := stored(job)):
             missing.append(title)
             continue
-        peaks = (f"{result[key] / GiB:.2f}" for key in ("peak_vram_bytes", "peak_host_bytes"))
+        peaks = map(_gib, (result["peak_vram_bytes"], result["peak_host_bytes"]))
         figures = f"{result['link_bytes_per_s'] / 1e9:.1f}", f"{result['ready_s']:.0f}", *peaks
         lines.append([title, f"`{flags}`" if flags else "none", result["card"], *figures])
     titles = ["Server", "Further flags", "Card", "Link, GB/s", "Start, s", "Peak VRAM, GiB", "Peak RAM, GiB"]
@@ -91,6 +91,10 @@ def _ladder() -> str:
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _gib(nbytes: int | None) -> str:
+    return "not measured" if nbytes is None else f"{nbytes / GiB:.2f}"
 
 
 def _table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -2,13 +2,15 @@
 
 import json
 import re
+import runpy
 import shutil
+import sys
 from collections import Counter
 
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.table import baseline, cases, measure, rows
+from benchmarks.table import cases, measure, rows
 from benchmarks.table.burst import Burst
 from benchmarks.table.page import PAGE, with_tables
 from benchmarks.table.rows import decode_rows, first_token_rows, measured_cases, preset_for, stored
@@ -70,15 +72,18 @@ def test_decoding_is_timed_only_while_every_stream_decodes():
     assert burst.until_the_last_ends() == pytest.approx((19, 6.99))
 
 
-def test_accelerates_figures_reach_the_page_with_their_hardware(tmp_path, monkeypatch):
-    for name, value in (("PROMPT_TOKENS", 16), ("LONG_PROMPT_TOKENS", 64), ("_PATIENCE_S", 0)):
-        monkeypatch.setattr(baseline, name, value)
-    tiny = cases.Case("tiny", str(save_tiny_model(tmp_path, "qwen2")), (), streams=(1,))
-    result = baseline.measure_accelerate(tiny)
-    result["peak_vram_bytes"] = result["peak_vram_bytes"] or 0  # a CPU has none
+@pytest.mark.slow
+def test_the_command_runs_accelerate_and_its_figures_reach_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "RESULTS", shutil.copytree(cases.RESULTS, tmp_path / "results"))
-    (rows.RESULTS / "7b-accelerate.json").write_text(json.dumps(result))
+    tiny = cases.Case("tiny", str(save_tiny_model(tmp_path, "qwen2")), (), None, (1,), True)
+    with monkeypatch.context() as command, pytest.raises(SystemExit, match=r"^0$"):
+        command.setattr(cases, "RESULTS", rows.RESULTS)
+        command.setitem(cases.CASES, "7b", tiny)
+        command.setattr(sys, "argv", ["table", "7b-accelerate", "--no-draw"])
+        runpy.run_module("benchmarks.table", run_name="__main__", alter_sys=True)
+    result = stored("7b-accelerate")
 
+    assert list(result["streams"]) == ["1"]
     assert decode_rows("7b")[0].accelerate == result["streams"]["1"]["tokens_per_s"] > 0
     assert first_token_rows("7b")[-1].accelerate == result["long"]["last_first_s"] > 0
     page = with_tables(PAGE.read_text())
