@@ -20,6 +20,9 @@ from engine.planning.summary import summarise
 if TYPE_CHECKING:
     from deployments.server import Server
 
+# A wrapper such as make forwards a SIGTERM that reached its whole group, so one signal can arrive twice.
+_ECHO_S = 1
+
 
 def _cluster(help: str, **more: Any) -> Any:
     return Option(help=help, rich_help_panel="Replicas", **more)
@@ -131,6 +134,8 @@ def _serve_until_stopped(server: "Server", config: ServeConfig) -> None:
             time.sleep(1)
             server.check_alive()
     except Terminated:
+        if server.drain(_ECHO_S):
+            return
         interrupt_on_stop_signals()
         console.print("Finishing the replies under way. Another signal ends the wait.", soft_wrap=True)
         server.drain()

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -174,6 +175,8 @@ def test_sigterm_lets_streams_finish_and_takes_no_new_ones(server):
     for process in server.processes():  # as systemd does; a shell's `kill %1` reaches most of them
         with suppress(psutil.NoSuchProcess):
             process.terminate()
+    time.sleep(0.1)
+    server.process.terminate()  # as `make` forwards the one that it got
     wait_until(lambda: fetch(f"{server.url}/health")[0] != 200)
     assert not any(stream.finish for stream in streams)
     assert {len(stream.result()) for stream in streams} == {1500}
