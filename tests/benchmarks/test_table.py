@@ -75,7 +75,9 @@ def test_decoding_is_timed_only_while_every_stream_decodes():
 @pytest.mark.slow
 def test_the_command_runs_accelerate_and_its_figures_reach_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "RESULTS", shutil.copytree(cases.RESULTS, tmp_path / "results"))
-    tiny = cases.Case("tiny", str(save_tiny_model(tmp_path, "qwen2")), (), None, (1,), True)
+    tiny = cases.Case(
+        "tiny", str(save_tiny_model(tmp_path, "qwen2")), (), streams=(1,), against_accelerate=True
+    )
     with monkeypatch.context() as command, pytest.raises(SystemExit, match=r"^0$"):
         command.setattr(cases, "RESULTS", rows.RESULTS)
         command.setitem(cases.CASES, "7b", tiny)

@@ -2,14 +2,13 @@
 
 import json
 import re
+import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from random import Random
 
-import psutil
 import pytest
 
 from tests.support.http import (
@@ -23,7 +22,7 @@ from tests.support.http import (
     samples,
     wait_until,
 )
-from tests.support.server import HEADRACE, Server, doctor, sustained
+from tests.support.server import HEADRACE, Server, doctor, signal_each, sustained
 
 pytestmark = pytest.mark.slow
 
@@ -172,9 +171,7 @@ def test_sigterm_lets_streams_finish_and_takes_no_new_ones(server):
     """This ends the module's server."""
     streams = mixed_streams(server, 1500)
     wait_until(lambda: all(stream.tokens for stream in streams))
-    for process in server.processes():  # as systemd does; a shell's `kill %1` reaches most of them
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
+    signal_each(server.processes(), signal.SIGTERM)  # as systemd does; `kill %1` reaches most of them
     time.sleep(0.1)
     server.process.terminate()  # as `make` forwards the one that it got
     wait_until(lambda: fetch(f"{server.url}/health")[0] != 200)

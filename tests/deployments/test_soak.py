@@ -1,19 +1,18 @@
 """A short course of `python -m benchmarks.soak`, and checks that its verdict can fail."""
 
 import json
+import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from benchmarks.soak.processes import Census, Footprint
 from benchmarks.soak.run import Record
 from benchmarks.soak.verdict import verdict
 from engine.core.sizes import KiB, MiB
-from tests.support.server import session_processes
+from tests.support.server import session_processes, signal_each
 
 # 24 requests cover each feature of each API. So short a run ends before memory has settled, and shows only
 # a gross leak.
@@ -28,9 +27,7 @@ def test_every_request_of_a_short_soak_ends_whole_or_in_a_clear_error_and_nothin
         try:
             output, _ = soak.communicate(timeout=540)
         finally:
-            for process in session_processes(soak.pid):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            signal_each(session_processes(soak.pid), signal.SIGKILL)
     found = json.loads(output)
     assert found["faults"] == [] and soak.returncode == 0
     assert found["requests"] >= 200 and found["kills"] == 1

@@ -3,19 +3,19 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.request import ProxyHandler, Request, build_opener
 
-import psutil
 from huggingface_hub.constants import HF_HOME
 
 from tests.support.http import wait_until
 from tests.support.programs import require_only_loopback
-from tests.support.server import session_processes
+from tests.support.server import session_processes, signal_each
 
 BIN = Path(sys.executable).parent
 ADDRESS = "127.0.0.2:6379"  # Ray would replace 127.0.0.1 with an address that it looks up
@@ -73,9 +73,7 @@ class Nodes:
 
 def kill_node(node):
     while processes := session_processes(node.pid):
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        signal_each(processes, signal.SIGKILL)
     node.wait()
 
 

@@ -45,9 +45,7 @@ class Server:
         self.process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(60)
-        for process in self.processes():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        signal_each(self.processes(), signal.SIGKILL)
 
     @property
     def output(self):
@@ -77,6 +75,12 @@ def session_processes(leader):
             if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
                 alive.append(process)
     return alive
+
+
+def signal_each(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def doctor(url):
