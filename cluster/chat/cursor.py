@@ -70,7 +70,7 @@ class Cursor:
             end = (
                 found[0]
                 if found
-                else min((possible_start(text, each) for each in markers), default=len(text))
+                else min((possible_start(text, [each]) for each in markers), default=len(text))
             )
             if spaced:
                 end = max(len(text[:end].rstrip(" \t\r\n")), end - _MOST_SPACE)

@@ -39,7 +39,7 @@ class Reply:
         self._sent: list[Part] = []
         self._parser = Parser(layout, self.parts)
         context = request.prompt if continues_prompt else ()
-        self._detokenizer = Detokenizer(codec.backend, context, codec.special_among(layout.markers))
+        self._detokenizer = Detokenizer(codec.vocabulary, context, codec.special_among(layout.markers))
 
     @property
     def whole(self) -> Delta:

@@ -1,6 +1,5 @@
 """A model's tokenizer and end-of-sequence ids."""
 
-import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,14 +8,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from cluster.text.escapes import Escaper
+from cluster.text.vocabulary import Vocabulary
 from engine.core.errors import ModelError
 from engine.weights.files import fetch, read_json
 
-_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
-_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # A checkpoint's code never runs. Mistral's own tokenizer, if installed, would come without a template.
 _OPTIONS = {"trust_remote_code": False, "mistral_format": False}
 _TEXT_FILES = (".json", ".jinja", ".txt")
@@ -33,6 +30,7 @@ _TOKENIZER_FILES = (
 )
 # No token joins it to what follows.
 _ANCHOR = "\x02"
+_TRIAL_TEXT = "The mill's wheel , at 12 o'clock.\n  It turns"
 
 
 class Codec:
@@ -44,15 +42,16 @@ class Codec:
             raise ModelError(f"Cannot load the tokenizer of {model}: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
-        added = self.backend.get_added_tokens_decoder()
-        self._added = {token: each.content for token, each in added.items()}
-        self.special = {token: each.content for token, each in added.items() if each.special}
+        self.vocabulary = Vocabulary(self.backend)
+        self.token_bytes = self.vocabulary.token_bytes
+        self.special = self.vocabulary.special
         self._special_ids = {name: token for token, name in self.special.items()}
         self.escaper = Escaper(self.special.values())
-        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         # With no files to read, transformers returns a tokenizer that knows only its special tokens.
         if not (ids := self._ids("a")):
             raise ModelError(f"{model} has no tokenizer files.")
+        if not self._bytes_spell_text():
+            raise ModelError(f"The tokenizer of {model} decodes neither as byte-level BPE nor SentencePiece.")
         self._anchor_tokens = len(self._ids(_ANCHOR)) if self.token_bytes(ids[0]).startswith(b" ") else 0
         self.eos_ids = frozenset({*_configured_eos_ids(model), self.tokenizer.eos_token_id} - {None})
 
@@ -74,16 +73,10 @@ class Codec:
     def special_among(self, names: Iterable[str]) -> dict[int, str]:
         return {self._special_ids[name]: name for name in names if name in self._special_ids}
 
-    def token_bytes(self, token: int) -> bytes:
-        """One token's own bytes, which need not be valid UTF-8. Ids that pad the vocabulary have none."""
-        if token in self._added:
-            return str(self._added[token]).encode()
-        piece: str = self.backend.id_to_token(token) or ""
-        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-        if match := _BYTE_PIECE.fullmatch(piece):
-            return bytes.fromhex(match[1])
-        return piece.replace("\u2581", " ").encode()
+    def _bytes_spell_text(self) -> bool:
+        ids = self._ids(_TRIAL_TEXT)
+        spelt = b"".join(map(self.token_bytes, ids))
+        return spelt.lstrip() == self.decode(ids).encode().lstrip()
 
     def _ids(self, text: str, special: bool = False) -> list[int]:
         # Only the calls for batches let other threads run.

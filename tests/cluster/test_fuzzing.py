@@ -1,7 +1,6 @@
 """Generated requests get no 5xx and leave the engine alive, and larger ones cost no more than their size."""
 
 import json
-import sys
 
 import pytest
 import schemathesis
@@ -16,6 +15,7 @@ from cluster.api.responses.body import ResponsesBody
 from cluster.generation.prompts import Prompter
 from engine.core.events import Token, Update
 from engine.core.request import Limits
+from tests.support.cost import count_calls
 from tests.support.families import save_family_model, voice_of
 from tests.support.http import complete, fetch, metrics, wait_until
 from tests.support.in_process import serve
@@ -216,13 +216,8 @@ def test_a_valid_request_with_odd_values_put_in_is_served_or_refused_clearly(ser
 
 def cost_of(work):
     """Calls made and peak bytes allocated. Unlike seconds, neither depends on the machine's load."""
-    calls, nbytes = [], peak_bytes(work)
-    sys.setprofile(lambda *event: calls.append(None))
-    try:
-        work()
-    finally:
-        sys.setprofile(None)
-    return len(calls), nbytes
+    nbytes = peak_bytes(work)
+    return count_calls(work), nbytes
 
 
 @pytest.mark.parametrize("schema", [ChatBody, ResponsesBody, MessagesBody])

@@ -6,18 +6,23 @@ import shutil
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoTokenizer
+from llguidance import LLMatcher
+from tokenizers import AddedToken, Tokenizer, decoders, models, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from cluster.chat.conversation import Conversation
+from cluster.chat.conversation import Conversation, JsonSchema
+from cluster.chat.grammar import json_grammar
 from cluster.generation.prompts import Prompter
 from cluster.generation.voice import Voice
 from cluster.text.codec import Codec
 from cluster.text.detokenizer import Detokenizer
 from cluster.text.stops import StopScanner
+from cluster.text.vocabulary import Vocabulary
 from engine.core.errors import InvalidRequest, ModelError
 from engine.core.events import Token, Update
 from engine.core.request import Limits, SamplingParams
+from tests.support.cost import count_calls
+from tests.support.families import save_tokenizer, voice_of
 
 LIMITS = Limits(max_model_len=40_000, vocabulary=49152)
 
@@ -55,7 +60,7 @@ def sentencepiece():
 
 
 def pieces_of(tokenizer, tokens, context=()):
-    detokenizer = Detokenizer(tokenizer, context)
+    detokenizer = Detokenizer(Vocabulary(tokenizer), context)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -79,6 +84,67 @@ def test_a_stray_byte_after_sent_text_does_not_break_a_byte_fallback_decoder(sen
 
 def test_a_completion_keeps_its_leading_space(sentencepiece):
     assert "".join(pieces_of(sentencepiece, [257], context=[256])) == " green"
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral-v3", "mistral-v13"])
+@given(data=st.data())
+def test_any_tokens_give_the_text_that_the_tokenizer_decodes(family, data):
+    backend = voice_of(family).codec.backend
+    tokens = data.draw(st.lists(st.integers(0, backend.get_vocab_size() + 2), max_size=12))
+    detokenizer = Detokenizer(voice_of(family).codec.vocabulary)
+    text = "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
+    expected = backend.decode(tokens, skip_special_tokens=True)
+    # Decoders differ in how much they replace around a stray byte.
+    assert text == expected or ("\ufffd" in text and "\ufffd" in expected)
+
+
+@pytest.mark.parametrize("family", ["mistral-v3", "smollm2"])
+def test_an_added_tokens_bytes_are_what_it_decodes_to(family, tmp_path):
+    """Gemma 3 indents with added tokens that are runs of SentencePiece's sign for a space."""
+    save_tokenizer(family, tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    added = ["\u2581" * 23, "<a\u2581b c>", "\t" * 23]
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in added])
+    tokenizer.save_pretrained(tmp_path)
+    voice = Voice(str(tmp_path))
+    ids = tokenizer.convert_tokens_to_ids(added)
+    before = voice.codec.encode_continuation("{\n")
+    for token in ids:
+        expected = tokenizer.decode([*before, token]).removeprefix("{\n")
+        assert voice.codec.token_bytes(token) == expected.encode()
+
+    matcher = LLMatcher(voice.lexicon(len(tokenizer)), json_grammar(JsonSchema(schema={"type": "object"})))
+    is_indentation = matcher.try_consume_tokens([*before, ids[0]]) == len(before) + 1
+    assert is_indentation == (family == "mistral-v3")
+
+
+def test_a_tokenizer_whose_tokens_do_not_spell_its_text_is_refused(tiny_chat, tmp_path):
+    backend = Tokenizer.from_file(str(tiny_chat / "tokenizer.json"))
+    backend.decoder = decoders.WordPiece()
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="neither as byte-level BPE nor SentencePiece"):
+        Codec(str(tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["special", "padding", "stray byte"])
+def test_tokens_that_yield_no_text_are_not_held(voice, codec, byte_ids, kind):
+    token = {"special": 1, "padding": 60_000, "stray byte": byte_ids[0x80]}[kind]
+    reply = completer(voice)([1], SamplingParams())
+    for _ in range(2000):
+        reply.advance(Update("a", [Token(token)]))
+    # Tokens that were held would be decoded again with each one that follows.
+    held = [value for value in vars(reply._detokenizer).values() if isinstance(value, list)]
+    assert not any(held)
+    assert reply.whole.text == ("\ufffd" * 2000 if kind == "stray byte" else "")
+
+
+def test_stop_strings_that_keep_almost_matching_cost_no_more_for_being_long():
+    def cost(length):
+        stops = ["a" * (length - 1) + "b", *(f"ab{number}".ljust(length, "c") for number in range(63))]
+        scanner = StopScanner(stops)
+        return count_calls(lambda: [scanner.push("aa") for _ in range(600)])
+
+    assert cost(1024) < 1.5 * cost(16)
 
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
