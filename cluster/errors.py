@@ -1,6 +1,6 @@
 """Why a valid request was not served."""
 
-from engine.core.errors import HeadraceError
+from engine.core.errors import GenerationError, HeadraceError
 
 
 class Rejected(HeadraceError):
@@ -20,3 +20,7 @@ class Overloaded(Rejected):
 
 class Unavailable(Rejected):
     """No replica works."""
+
+
+class SchemaViolation(GenerationError):
+    """A finished response breaks a demand that its grammar could not enforce. Another try may not."""

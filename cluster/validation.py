@@ -1,5 +1,6 @@
 """The base of everything that a client sends."""
 
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -37,18 +38,21 @@ class Checked(BaseModel):
 
 
 class Typed(Checked):
-    """APIs keep gaining types of block, item and tool. One that is not `read` keeps only its type."""
+    """A block, an item or a tool. A type that is neither read nor passed over is refused by name."""
 
     read: ClassVar[tuple[str, ...]]
-    refused: ClassVar[tuple[str, ...]] = ()
+    passed_over: ClassVar[tuple[str, ...]] = ()
+    """Patterns of the types that hold nothing for the model. Only the type of such a one is kept."""
 
     @model_validator(mode="before")
     @classmethod
     def _only_what_is_read(cls, data: Any) -> Any:
         kind = data.get("type") if isinstance(data, dict) else None
-        if kind in cls.refused:
-            raise unsupported("type", f"{kind} is not supported")
-        return {"type": kind} if isinstance(kind, str) and kind not in cls.read else data
+        if not isinstance(kind, str) or kind in cls.read:
+            return data
+        if any(fnmatchcase(kind, pattern) for pattern in cls.passed_over):
+            return {"type": kind}
+        raise unsupported("type", f"{kind!r:.40} is not supported")
 
 
 def unsupported(field: str, problem: str = "is not supported") -> InvalidRequest:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Self, cast
 
@@ -40,6 +40,21 @@ class Completion:
     @property
     def token_ids(self) -> list[int]:
         return [token.id for token in self.tokens]
+
+
+class BatchError(HeadraceError):
+    """Some responses break their schemas. The error holds the whole batch, so that the rest is not lost."""
+
+    def __init__(self, problems: dict[int, str], completions: list[Completion]) -> None:
+        super().__init__(problems, completions)
+        self.problems = problems
+        """By the index of the prompt."""
+        self.completions = completions
+
+    def __str__(self) -> str:
+        index, problem = min(self.problems.items())
+        share = f"{len(self.problems)} of {len(self.completions)}"
+        return f"{share} responses failed. For prompt {index}, {problem}."
 
 
 class LLM:
@@ -102,12 +117,30 @@ class LLM:
                 engine.add(reply.request)
             while engine.has_work:
                 for update in engine.step().updates:
-                    if replies[update.request_id].advance(update).finish:
+                    reply = replies[update.request_id]
+                    delta = reply.advance(update)
+                    if delta.finish or delta.redirects:
                         engine.abort(update.request_id)
+                    if delta.redirects:
+                        engine.add(replace(reply.request, output=reply.output))
         finally:
             for request_id in replies:
                 engine.abort(request_id)
-        return list(map(_completion, replies.values()))
+        return _checked_completions(list(replies.values()))
+
+
+def _checked_completions(replies: list[Reply]) -> list[Completion]:
+    completions = list(map(_completion, replies))
+    problems = {}
+    for index, reply in enumerate(replies):
+        try:
+            if reply.needs_check:
+                reply.check()
+        except HeadraceError as error:
+            problems[index] = str(error)
+    if problems:
+        raise BatchError(problems, completions)
+    return completions
 
 
 def _completion(reply: Reply) -> Completion:

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from headrace import _shadowing
 
 if TYPE_CHECKING:
-    from deployments.offline import LLM, Completion
+    from deployments.offline import LLM, BatchError, Completion
     from deployments.serve.application import build_app
     from engine.core.errors import HeadraceError
     from engine.core.request import SamplingParams
 
-__all__ = ["LLM", "Completion", "HeadraceError", "SamplingParams", "build_app"]
+__all__ = ["LLM", "BatchError", "Completion", "HeadraceError", "SamplingParams", "build_app"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "LLM": "deployments.offline",
+    "BatchError": "deployments.offline",
     "Completion": "deployments.offline",
     "HeadraceError": "engine.core.errors",
     "SamplingParams": "engine.core.request",

@@ -14,7 +14,7 @@ _ROLES = {
     "headrace:ingress": "ingress",
     "ProxyActor": "proxy",
     "ServeController": "controller",
-    "trial_compiler": "grammar checker",
+    "checker_process": "grammar checker",
     "gcs_server": "gcs",
     "/raylet": "raylet",
     "log_monitor": "log monitor",

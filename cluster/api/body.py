@@ -10,24 +10,13 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field
 
 from cluster import limits
+from cluster.api.foreign_fields import refuse_foreign_fields
 from cluster.api.writer import Writer
 from cluster.generation.prompts import Prompter
 from cluster.generation.reply import Reply
-from cluster.validation import Checked, Label, parse_json, unsupported
+from cluster.validation import Checked, Json, Label, parse_json, unsupported
 from engine.core.errors import InvalidRequest
 from engine.core.request import SamplingParams
-
-_LORA = ("lora", "lora_path", "lora_request")
-# Other servers' ways to constrain a reply. To ignore one would give a reply that only seems constrained.
-_CONSTRAINTS = (
-    "grammar",
-    "json_schema",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-)
 
 
 def _listed(value: Any) -> Any:
@@ -65,13 +54,14 @@ class Body(Checked):
             raise InvalidRequest("body", str(error)) from None
         if not isinstance(data, dict):
             raise InvalidRequest("body", "must be a JSON object")
-        for name in (*_LORA, *_CONSTRAINTS):
-            if data.get(name):
-                raise unsupported(name, "is not supported" + "; use response_format" * (name in _CONSTRAINTS))
+        cls._refuse_unsupported(data)
+        return cls.check(data)
+
+    @classmethod
+    def _refuse_unsupported(cls, data: Json) -> None:
         for name, harmless in cls.refused.items():
             if data.get(name) is not None and data[name] not in harmless:
                 raise unsupported(name)
-        return cls.check(data)
 
     def asks_for(self, model: str) -> bool:
         return self.model in (None, "", model)
@@ -100,6 +90,11 @@ class GenerationBody(Body):
     logit_bias: Annotated[dict[str, float], BeforeValidator(_few_biases)] = Field(default_factory=dict)
     stop: Stops = Field(default_factory=list)
     stop_token_ids: list[int] = Field(default_factory=list, max_length=limits.STOP_IDS, fail_fast=True)
+
+    @classmethod
+    def _refuse_unsupported(cls, data: Json) -> None:
+        super()._refuse_unsupported(data)
+        refuse_foreign_fields(data, own_fields=cls.model_fields)
 
     @property
     def caller(self) -> str | None:

@@ -20,9 +20,6 @@ from engine.core.request import MAX_TOP_LOGPROBS
 
 class ChatBody(ChoicesBody, Conversation):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "best_of": (1,),
-        "echo": (False,),
-        "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),

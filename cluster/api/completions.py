@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
@@ -36,8 +36,6 @@ def _is_ids(value: Any) -> bool:
 
 
 class CompletionBody(ChoicesBody):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"best_of": (1,), "suffix": ("",), "tools": ([],)}
-
     prompt: Annotated[
         list[str | list[int]],
         Field(max_length=limits.REPLIES, fail_fast=True),

@@ -1,6 +1,7 @@
 """Sends an exchange's replies, whole or as server-sent events."""
 
 import asyncio
+import logging
 from collections.abc import Iterable
 from contextlib import aclosing
 from time import monotonic
@@ -14,6 +15,8 @@ from cluster.api.writer import Writer, encoded
 from cluster.generation.reply import Delta
 from cluster.validation import Json
 from engine.core.errors import HeadraceError
+
+logger = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -57,7 +60,9 @@ class Delivery(Response):
             is_laborious = len(writer.replies) > 1 or writer.is_laborious(0, writer.replies[0].whole)
             body = await asyncio.to_thread(self._whole) if is_laborious else self._whole()
             response = Response(body, media_type="application/json")
-        except HeadraceError as error:
+        except Exception as error:
+            if not isinstance(error, HeadraceError):
+                logger.exception("A request failed")
             if stream.has_begun:
                 await stream.end(error)
                 return
@@ -87,7 +92,7 @@ class _Stream:
             else:
                 await self._put(writer.framed(writer.events(index, delta)))
 
-    async def end(self, error: HeadraceError | None) -> None:
+    async def end(self, error: Exception | None) -> None:
         async with self._lock:
             self.has_ended = True
             events: Iterable[Json] = self._writer.failure(error) if error else self._writer.closing()

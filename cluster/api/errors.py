@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
-from cluster.errors import Overloaded, Rejected
+from cluster.errors import Overloaded, Rejected, SchemaViolation
 from cluster.validation import Json
 from engine.core.errors import HeadraceError, InvalidRequest
 
@@ -38,6 +38,8 @@ def describe_error(error: Exception) -> Fault:
     if isinstance(error, Rejected):
         status, code = (429, "overloaded") if isinstance(error, Overloaded) else (503, "no_replica")
         return Fault(status, str(error), code=code)
+    if isinstance(error, SchemaViolation):
+        return Fault(500, str(error), code="schema_violation")
     return Fault(
         500, str(error) if isinstance(error, HeadraceError) else "the server failed; its log says why"
     )

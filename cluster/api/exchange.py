@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass
 from time import monotonic, time
 from typing import Any
@@ -13,7 +13,7 @@ from cluster.api.errors import describe_error
 from cluster.api.writer import Writer
 from cluster.gateway.flight import Caller
 from cluster.gateway.gateway import Gateway
-from cluster.generation.reply import Delta
+from cluster.generation.reply import Delta, Reply
 from cluster.telemetry.spans import ReplyTrace
 from cluster.telemetry.tracing import Tracing
 
@@ -59,19 +59,18 @@ class Exchange:
                     trace = ReplyTrace(self.tracing.tracer, span, index if len(replies) > 1 else None)
                 caller = Caller(self.client, self.arrived_s, index > 0, trace)
                 await door.acquire()
-                flight, is_entering = self.gateway.take_off(reply.request, caller), True
+                is_entering = True
                 try:
-                    while reply.finish is None:
-                        queue.put_nowait((index, reply.advance(await flight.next())))
-                        if is_entering:
-                            door.release()
-                            is_entering = False
-                        if reply in prefilled and (reply.tokens or reply.finish):
-                            prefilled[reply].set()
+                    async with aclosing(self._generate(reply, caller)) as deltas:
+                        async for delta in deltas:
+                            queue.put_nowait((index, delta))
+                            if is_entering:
+                                door.release()
+                                is_entering = False
+                            if reply in prefilled and (reply.tokens or reply.finish):
+                                prefilled[reply].set()
                 except Exception as error:
                     queue.put_nowait(error)
-                finally:
-                    self.gateway.land(flight, reply.finish)
 
         tasks: list[asyncio.Task[None]] = []
         unadmitted, unfinished = set(range(len(replies))), len(replies)
@@ -103,6 +102,20 @@ class Exchange:
             finally:
                 span.set_attributes(self._answered())
                 span.end()
+
+    async def _generate(self, reply: Reply, caller: Caller) -> AsyncGenerator[Delta, None]:
+        """The last delta comes only once the reply has left its replica, and has passed its check."""
+        flight = self.gateway.take_off(reply.request, caller)
+        try:
+            while (delta := reply.advance(await flight.next())).finish is None:
+                if delta.redirects:
+                    self.gateway.redirect(flight, reply.output)
+                yield delta
+        finally:
+            self.gateway.land(flight, reply.finish)
+        if reply.needs_check:
+            await asyncio.to_thread(reply.check)
+        yield delta
 
     def _asked(self) -> dict[str, Any]:
         sampling = self.writer.replies[0].request.sampling

@@ -1,7 +1,7 @@
-"""Tries each grammar in another process before an engine sees it.
+"""Runs whatever a client's schema or grammar can make costly in another process.
 
-A schema is a small program. A short one can take llguidance minutes or gigabytes to compile, or overflow its
-stack, and none of that can be stopped or survived within a process.
+A schema is a small program. A short one can take minutes or gigabytes to compile or to check a value against,
+or overflow a stack, and none of that can be stopped or survived within a process.
 """
 
 import json
@@ -12,9 +12,11 @@ from hashlib import blake2b
 from pathlib import Path
 from queue import Empty, LifoQueue
 from subprocess import DEVNULL, PIPE, Popen
+from typing import Any
 
 from cluster import limits
 from cluster.errors import Overloaded
+from cluster.validation import Json
 from engine.core.errors import HeadraceError, unfit_grammar
 from engine.core.sizes import format_size
 from engine.guide import STACK_BYTES
@@ -27,26 +29,41 @@ _idle: LifoQueue[Popen[str] | None] = LifoQueue()
 for _ in range(_PROCESSES):
     _idle.put(None)
 # An agent sends the same tools with every turn.
-_faults: dict[bytes, str | None] = {}
+_faults: dict[bytes, list[str] | None] = {}
+_BOUNDS = f"{limits.COMPILE_CPU_S} s or {format_size(limits.COMPILE_BYTES)}"
 
 
 def fault_of(grammar: str, field: str) -> str:
     """Why no reply could follow the grammar, if that is so. One that is too costly is refused here."""
-    digest = blake2b(grammar.encode()).digest()
+    return faults_of([grammar], field)[0]
+
+
+def faults_of(grammars: list[str], field: str) -> list[str]:
+    """The same for several grammars, which share one bound on their cost."""
+    digest = blake2b(json.dumps(grammars).encode()).digest()
     try:
-        fault = _faults[digest]
+        faults = _faults[digest]
     except KeyError:
         if len(_faults) >= _REMEMBERED:
             _faults.clear()
-        fault = _faults[digest] = _try(grammar)
-    if fault is None:
-        most = f"{limits.COMPILE_CPU_S} s or {format_size(limits.COMPILE_BYTES)}"
-        raise unfit_grammar(f"its references go too deep, or compiling it takes more than {most}", field)
-    return fault
+        faults = _faults[digest] = _run("faults", grammars)
+    if faults is None:
+        raise unfit_grammar(f"its references go too deep, or compiling it takes more than {_BOUNDS}", field)
+    return faults
 
 
-def _try(grammar: str) -> str | None:
-    """None if the process did not survive it."""
+def violation_of(schema: Json, text: str) -> str:
+    """How the text breaks the schema, or else an empty string."""
+    violation: str | None = _run("violation", schema, text)
+    return f"checking it takes more than {_BOUNDS}" if violation is None else violation
+
+
+def matches(grammar: str, text: str) -> bool:
+    return bool(_run("matches", grammar, text))
+
+
+def _run(*job: Any) -> Any:
+    """A function of `checker_process` by its name, with its arguments. None if it went past a bound."""
     try:
         process = _idle.get(timeout=_WAIT_S)
     except Empty:
@@ -57,7 +74,7 @@ def _try(grammar: str) -> str | None:
             process = _start()
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
-            print(json.dumps(grammar), file=process.stdin, flush=True)
+            print(json.dumps(job), file=process.stdin, flush=True)
             answer = process.stdout.readline()
         if not answer and process.wait() >= 0:
             raise HeadraceError("The process that checks grammars could not run.")
@@ -67,12 +84,12 @@ def _try(grammar: str) -> str | None:
             with suppress(BrokenPipeError), process:  # which closes its pipes
                 process = None
         _idle.put(process)
-    return str(json.loads(answer)) if answer else None
+    return json.loads(answer) if answer else None
 
 
 def _start() -> Popen[str]:
     # With half the stack of the threads that will compile the grammar for an engine.
     bounds = limits.COMPILE_CPU_S, limits.COMPILE_BYTES, STACK_BYTES // 2
-    command = [sys.executable, "-P", str(Path(__file__).with_name("trial_compiler.py")), *map(str, bounds)]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("checker_process.py")), *map(str, bounds)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True, env=environment)

@@ -6,28 +6,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from cluster import limits
+from cluster.chat.content import Text, noting_unreadable
 from cluster.validation import Checked, Json, Label, unsupported
 from engine.core.errors import InvalidRequest
 from engine.core.sizes import format_size
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-
-
-def text_of_part(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if not isinstance(kind, str):
-        raise ValueError("each part must be an object with a type")
-    if kind not in _TEXT_KEYS:
-        raise unsupported("", f"parts of type {kind!r:.40} are not supported, only text")
-    if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
-        raise ValueError(f"a part of type {kind} needs a string in {_TEXT_KEYS[kind]}")
-    return text
-
-
-def _joined(content: Any) -> Any:
-    return "\n".join(map(text_of_part, content)) if isinstance(content, list) else content
+CUSTOM_INPUT = "input"
+"""The one parameter of a custom tool."""
+_REFUSED_IN_MESSAGES = ("function_call", "audio", "images")
 
 
 def _bounded(schema: Json) -> Json:
@@ -42,15 +30,6 @@ def _plain_name(name: str) -> str:
     return name
 
 
-class TextPart(Checked):
-    """For the OpenAPI document."""
-
-    type: Literal["text", "input_text", "output_text"]
-    text: str
-
-
-Text = Annotated[str, BeforeValidator(_joined, str | list[TextPart])]
-"""A string, or parts that are joined into one."""
 Schema = Annotated[Json, AfterValidator(_bounded)]
 Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_plain_name)]
 
@@ -62,9 +41,22 @@ class Function(Checked):
     strict: bool = False
 
 
+class CustomFunction(Function):
+    """A tool that takes free text, offered as a function of one string."""
+
+    grammar: str | None = None
+    """In llguidance's Lark."""
+
+
 class Tool(Checked):
     type: Literal["function"] = "function"
     function: Function
+    defer_loading: bool = False
+    """Such a tool is listed last, so that adding it leaves the prompt the same up to there."""
+
+
+class LoadedTool(Tool):
+    """One that a message describes. The prompt's opening leaves it out, and so keeps its cached prefix."""
 
 
 class Invocation(Checked):
@@ -86,10 +78,27 @@ class Message(Checked):
     tool_calls: list[ToolCall] = Field(default_factory=list, max_length=limits.MESSAGES, fail_fast=True)
     tool_call_id: Label = ""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_text(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name in _REFUSED_IN_MESSAGES:
+            if data.get(name):
+                raise unsupported(name)
+        content = data.get("content")
+        if data.get("role") == "tool" and content:
+            return data | {"content": noting_unreadable(content)}
+        if data.get("refusal") and not content:
+            return data | {"content": data["refusal"]}
+        return data
+
     @model_validator(mode="after")
-    def _needs_content(self) -> Self:
+    def _suits_its_role(self) -> Self:
         if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
+        if self.role != "assistant" and (self.tool_calls or self.reasoning or self.reasoning_content):
+            raise ValueError(f"a {self.role} message cannot hold tool calls or reasoning")
         return self
 
 
@@ -103,23 +112,26 @@ class ToolChoice(Checked):
 def _choice(value: Any) -> Any:
     """Chat Completions wraps the details in a field named after their type, and Responses does not."""
 
-    def details(entry: Any, kind: str) -> Json:
-        if not (isinstance(entry, dict) and entry.get("type") == kind):
+    def details(entry: Any, *kinds: str) -> Json:
+        if not (isinstance(entry, dict) and entry.get("type") in kinds):
             raise ValueError("must be none, auto, required, a function, or allowed_tools that are functions")
-        return inner if isinstance(inner := entry.get(kind), dict) else entry
+        return inner if isinstance(inner := entry.get(entry["type"]), dict) else entry
 
     if value in ("none", "auto", "required"):
         return {"mode": value}
     if isinstance(value, dict) and value.get("type") == "allowed_tools":
         allowed = details(value, "allowed_tools")
         tools = allowed["tools"] if isinstance(allowed.get("tools"), list) else [None]
-        return {"mode": allowed.get("mode"), "names": [details(t, "function").get("name") for t in tools]}
-    return {"mode": "required", "names": [details(value, "function").get("name")], "once": True}
+        names = [details(tool, "function", "custom").get("name") for tool in tools]
+        return {"mode": allowed.get("mode"), "names": names}
+    return {"mode": "required", "names": [details(value, "function", "custom").get("name")], "once": True}
 
 
 class JsonSchema(Checked):
     definition: Schema = Field(alias="schema")
     strict: bool = False
+    name: Label = ""
+    description: str | None = None
 
 
 class ResponseFormat(Checked):
@@ -128,6 +140,8 @@ class ResponseFormat(Checked):
     # Responses has these at this level, as do some clients of Chat Completions.
     definition: Schema | None = Field(default=None, alias="schema")
     strict: bool = False
+    name: Label = ""
+    description: str | None = None
 
     @model_validator(mode="after")
     def _has_what_its_type_needs(self) -> Self:
@@ -141,7 +155,8 @@ class ResponseFormat(Checked):
         if self.type == "text":
             return None
         definition = {"type": "object"} if self.definition is None else self.definition
-        return self.json_schema or JsonSchema(schema=definition, strict=self.strict)
+        own = JsonSchema(schema=definition, strict=self.strict, name=self.name, description=self.description)
+        return self.json_schema or own
 
 
 class Conversation(Checked):
@@ -152,7 +167,9 @@ class Conversation(Checked):
     ] = ToolChoice()
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
+    max_tool_calls: int | None = Field(default=None, ge=1)
     reasoning_effort: Effort | None = None
+    thinking_token_budget: int | None = Field(default=None, ge=1)
     continue_final_message: bool = False
     chat_template_kwargs: Schema = Field(default_factory=dict)
 
@@ -166,11 +183,33 @@ class Conversation(Checked):
         names = self.tool_choice.names
         return {each.name: each for each in self.offered if names is None or each.name in names}
 
+    @property
+    def listed(self) -> list[Function]:
+        """The functions for the prompt's opening. That also teaches calls, so it is never left empty."""
+        if self.tool_choice.mode == "none":
+            return []
+        tools = [tool for tool in self.tools if not isinstance(tool, LoadedTool)] or self.tools
+        return [tool.function for tool in sorted(tools, key=lambda tool: tool.defer_loading)]
+
+    @property
+    def max_calls(self) -> int | None:
+        if self.tool_choice.once or not self.parallel_tool_calls:
+            return 1
+        return self.max_tool_calls
+
+    @property
+    def forced_custom_tool(self) -> CustomFunction | None:
+        """Its grammar describes plain text and not JSON, so the model is asked for its input alone."""
+        functions = list(self.callable.values())
+        if self.tool_choice.mode == "required" and len(functions) == 1:
+            return functions[0] if isinstance(functions[0], CustomFunction) else None
+        return None
+
     def essential_text(self) -> str:
         """What any template writes in some form. One may leave out the assistant's earlier words."""
         texts = [message.content for message in self.messages if message.role != "assistant"]
         values = [call.function.arguments for message in self.messages for call in message.tool_calls]
-        values += [function.parameters for function in self.offered]
+        values += [function.parameters for function in self.listed]
         return "".join(
             [*texts, *(each if isinstance(each, str) else to_json(each).decode() for each in values)]
         )

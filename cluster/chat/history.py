@@ -5,7 +5,7 @@ messages never change earlier text, so a conversation that grows keeps its cache
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import groupby, takewhile
@@ -37,6 +37,8 @@ class Accepts:
     reasoning: bool
     tools: bool
     text_with_calls: bool
+    text_before_calls: bool
+    """As a message of its own."""
     many_calls: bool
     user_after_tool: bool
     any_call_id: bool
@@ -60,8 +62,7 @@ def fit(messages: Sequence[Message], tools: Sequence[Json], accepts: Accepts) ->
     if not accepts.tools:
         turns = _merge_runs(list(map(_spelt_out, turns)), lambda turn: turn.pop("is_result", False))
         if tools:
-            listing = "\n".join(_dumps(tool["function"]) for tool in tools)
-            opening.append({"role": "system", "content": _OWN_TOOL_PROMPT.format(tools=listing)})
+            opening.append({"role": "system", "content": _OWN_TOOL_PROMPT.format(tools=_listing(tools))})
     if not accepts.user_after_tool:
         turns = list(_users_in_results(turns))
     if opening:
@@ -72,7 +73,26 @@ def fit(messages: Sequence[Message], tools: Sequence[Json], accepts: Accepts) ->
     roles = [turn["role"] for turn in turns[first:]]
     if not (accepts.any_order or roles[:1] == ["user"]) or not (accepts.no_user or "user" in roles):
         turns.insert(first, {"role": "user", "content": ""})
-    return turns if accepts.many_calls else list(_one_call_each(turns))
+    if not accepts.many_calls:
+        turns = list(_one_call_each(turns))
+    if accepts.tools and not accepts.text_with_calls:
+        turns = list(_text_apart_from_calls(turns, accepts))
+    return turns
+
+
+def system_in_last_user(turns: list[Json]) -> list[Json]:
+    """Some templates write the system prompt into the user's last message, but only if nothing follows it."""
+    system, *rest = turns
+    last = max((index for index, turn in enumerate(rest) if turn["role"] == "user"), default=None)
+    if last is None:
+        return turns
+    rest[last] = rest[last] | {"content": _merged([system, rest[last]])["content"]}
+    return rest
+
+
+def announcement(functions: Sequence[Function]) -> str:
+    """Tells the model of functions in the middle of a conversation."""
+    return f"You can now also call these functions:\n{_listing(map(described, functions))}"
 
 
 def _plain(message: Message, accepts: Accepts) -> Json:
@@ -82,8 +102,6 @@ def _plain(message: Message, accepts: Accepts) -> Json:
         turn["tool_call_id"] = _call_id(message.tool_call_id, accepts)
     if role == "assistant" and message.tool_calls:
         turn["tool_calls"] = [_plain_call(call, accepts) for call in message.tool_calls]
-        if accepts.tools and not accepts.text_with_calls:
-            turn["content"] = ""
     reasoning = message.reasoning_content or message.reasoning
     if role == "assistant" and reasoning and accepts.reasoning:
         turn["reasoning"] = turn["reasoning_content"] = reasoning
@@ -147,6 +165,24 @@ def _one_call_each(turns: list[Json]) -> Iterator[Json]:
                 yield turn
 
 
+def _text_apart_from_calls(turns: list[Json], accepts: Accepts) -> Iterator[Json]:
+    """Text beside a call becomes a message of its own, or failing that is quoted in the next one."""
+    note = ""
+    for turn in turns:
+        if note:
+            turn = turn | {"content": f"{note}\n\n{turn['content']}"}
+            note = ""
+        if "tool_calls" in turn and turn["content"]:
+            if accepts.text_before_calls:
+                yield {"role": "assistant", "content": turn["content"]}
+            else:
+                note = f"[With this call you wrote: {turn['content']}]"
+            turn = turn | {"content": ""}
+        yield turn
+    if note:
+        yield {"role": "tool", "tool_call_id": turns[-1]["tool_calls"][0]["id"], "content": note}
+
+
 def _merge_runs(turns: list[Json], key: Callable[[Json], object]) -> list[Json]:
     """Join neighbours that have the same true key."""
     return [turn for same, run in groupby(turns, key) for turn in ([_merged(list(run))] if same else run)]
@@ -156,6 +192,10 @@ def _merged(turns: list[Json]) -> Json:
     merged = turns[0] | {"content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
     calls = [call for turn in turns for call in turn.get("tool_calls", ())]
     return merged | {"tool_calls": calls} if calls else merged
+
+
+def _listing(tools: Iterable[Json]) -> str:
+    return "\n".join(_dumps(tool["function"]) for tool in tools)
 
 
 def _dumps(value: Json) -> str:

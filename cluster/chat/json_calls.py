@@ -1,35 +1,47 @@
 """Tool calls whose arguments are JSON: those of Qwen2.5 and Qwen3, Llama 3, and Mistral."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 
 from cluster.chat.conversation import Function
 from cluster.chat.cursor import Cursor, Reading
 from cluster.chat.schemas import json_rule, literal, moved
-from cluster.chat.syntax import CallSyntax
-from cluster.text.parts import Parts
+from cluster.chat.syntax import CallSyntax, DryRun, Found, Functions, PartSink
 from cluster.validation import Json, parse_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_ENVELOPE_KEYS = ("name", "type", "id")
 
 
 class Tagged(CallSyntax):
     """<tool_call>{"name": ..., "arguments": {...}}</tool_call>"""
 
     opener = "<tool_call>"
+    untagged_opener = '{"name":'
     markers = ("<tool_call>", "</tool_call>")
     signature = r'<tool_call>\s*\{"name": "trial"'
+    first_tokens = ("{", "[")
 
-    def read(self, cursor: Cursor, parts: Parts, functions: Mapping[str, Function]) -> Reading[bool]:
-        if found := (yield from _read_objects(cursor, parts)):
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
+        found = yield from _read_objects(cursor, sink)
+        if found is not Found.NOTHING:
             yield from cursor.accept("</tool_call>")
         return found
 
+    def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
+        """Only the closing tag tells such a call from JSON in an answer."""
+        start = cursor.position
+        found = yield from _read_object(cursor, DryRun(), functions)
+        if found is Found.NOTHING or not (yield from cursor.peek("</tool_call>")):
+            return Found.NOTHING
+        cursor.rewind(start)
+        return (yield from self.read(cursor, sink, functions))
+
     def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
-        more = r' ("\n<tool_call>" call)*' if many else ""
+        more = r' ("\n<tool_call>\n" call)*' if many else ""
         return [
             f"calls: call{more}",
-            r'call: "\n" object "\n</tool_call>"',
+            r'call: object "\n</tool_call>"',
             _object_rule(functions, "arguments"),
         ]
 
@@ -41,8 +53,8 @@ class Listed(CallSyntax):
     markers = ("[TOOL_CALLS]",)
     signature = r'\[TOOL_CALLS\] ?\[\{"name": "trial"'
 
-    def read(self, cursor: Cursor, parts: Parts, functions: Mapping[str, Function]) -> Reading[bool]:
-        return _read_objects(cursor, parts)
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
+        return _read_objects(cursor, sink)
 
     def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
         more = ' (", " object)*' if many else ""
@@ -57,14 +69,25 @@ class Named(CallSyntax):
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
     signature = r"\[TOOL_CALLS\]trial\["
 
-    def read(self, cursor: Cursor, parts: Parts, functions: Mapping[str, Function]) -> Reading[bool]:
-        head, marker = yield from cursor.word("[ARGS]", "\n")
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
+        head, marker = yield from cursor.word("[ARGS]", "{", "\n", self.opener)
         name = head.partition("[CALL_ID]")[0].strip()
-        if marker != "[ARGS]" or not name:
-            return False
-        parts.call(name)
-        yield from cursor.json_value(parts.arguments)
-        return True
+        if marker == "{" and name in functions:  # The model left out [ARGS].
+            cursor.rewind(cursor.position - len(marker))
+        elif marker != "[ARGS]" or len(name.split()) != 1:
+            return Found.NOTHING
+        if not (yield from cursor.peek("{")):
+            is_last = yield from cursor.is_at_end()
+            if not (is_last or (yield from cursor.peek(self.opener))):
+                return Found.NOTHING
+            sink.call(name)
+            if is_last and cursor.is_cut:
+                return Found.UNCLOSED
+            sink.arguments("{}")
+            return Found.WHOLE
+        sink.call(name)
+        is_closed = yield from cursor.json_value(sink.arguments)
+        return Found.WHOLE if is_closed else Found.UNCLOSED
 
     def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
         more = ' ("[TOOL_CALLS]" call)*' if many else ""
@@ -79,17 +102,23 @@ class Named(CallSyntax):
 
 
 class Bare(CallSyntax):
-    """{"name": ..., "parameters": {...}} as the whole reply. Only its name tells it from a JSON answer."""
+    """{"name": ..., "parameters": {...}} as the whole response. Only its name tells it from a JSON answer."""
 
     opener = ""
     preamble = "<|python_tag|>"
+    untagged_opener = preamble
     markers = (preamble,)
     signature = r'\{"name": "trial", "parameters": \{"key"'
 
-    def read(self, cursor: Cursor, parts: Parts, functions: Mapping[str, Function]) -> Reading[bool]:
-        if found := (yield from _read_object(cursor, parts, functions)):
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
+        found = yield from _read_object(cursor, sink, functions)
+        if found is not Found.NOTHING:
             yield from cursor.accept(";")
         return found
+
+    def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
+        cursor.take(len(self.preamble))
+        return self.read(cursor, sink, functions)
 
     def rules(self, functions: Sequence[Function], many: bool, answers: Sequence[Json] = ()) -> list[str]:
         """One call, as the template allows. `answers` begin as a call does, so they share its rule."""
@@ -99,50 +128,71 @@ class Bare(CallSyntax):
         ]
 
 
-TAGGED, LISTED, NAMED, BARE = Tagged(), Listed(), Named(), Bare()
+TAGGED = Tagged()
+LISTED = Listed()
+NAMED = Named()
+BARE = Bare()
 
 
-def _read_objects(cursor: Cursor, parts: Parts) -> Reading[bool]:
+def _read_objects(cursor: Cursor, sink: PartSink) -> Reading[Found]:
     """One call, or an array of them."""
-    listed = yield from cursor.accept("[")
-    if not (yield from _read_object(cursor, parts)):
-        return False
-    while listed and (yield from cursor.accept(",")) and (yield from _read_object(cursor, parts)):
-        pass
-    if listed:
-        yield from cursor.accept("]")
-    return True
+    is_listed = yield from cursor.accept("[")
+    found = yield from _read_object(cursor, sink)
+    if found is Found.NOTHING or not is_listed:
+        return found
+    while (yield from cursor.accept(",")):
+        start = cursor.position
+        later = yield from _read_object(cursor, sink)
+        if later is Found.NOTHING:
+            cursor.rewind(start)
+            return Found.UNCLOSED
+        found = later
+    yield from cursor.accept("]")
+    return found
 
 
-def _read_object(cursor: Cursor, parts: Parts, names: Container[str] | None = None) -> Reading[bool]:
+def _read_object(cursor: Cursor, sink: PartSink, names: Container[str] | None = None) -> Reading[Found]:
     """Its arguments stream if the name has come first. With `names`, anything unexpected is not a call."""
-    name, arguments, streamed = "", "{}", False
-    more = yield from cursor.accept("{")
-    while more:
+    name = ""
+    arguments = None
+    other_members: list[str] = []
+    streamed = Found.NOTHING
+    has_more = yield from cursor.accept("{")
+    while has_more and (yield from cursor.peek('"')):
         key = _string((yield from cursor.json_text()))
-        expected = names is None or streamed or key in ("name", "type", *_ARGUMENT_KEYS)
-        if not (expected and (yield from cursor.accept(":"))):
+        is_unexpected = names is not None and key not in (*_ENVELOPE_KEYS, *_ARGUMENT_KEYS)
+        if (is_unexpected and streamed is Found.NOTHING) or not (yield from cursor.accept(":")):
             break
-        yield from cursor.skip_space()
-        if key in _ARGUMENT_KEYS and name and not streamed and cursor.text.startswith("{"):
-            parts.call(name)
-            streamed = True
-            yield from cursor.json_value(parts.arguments)
-        elif key in _ARGUMENT_KEYS:
-            value = yield from cursor.json_text()
-            arguments = _string(value) or value
-        elif key == "name" and not streamed:
-            name = _string((yield from cursor.json_text()))
-            if names is not None and name not in names:
-                return False
-        else:
+        if streamed is not Found.NOTHING:
             yield from cursor.json_text()
-        more = yield from cursor.accept(",")
-    closed = yield from cursor.accept("}")
-    if name and closed and not streamed:
-        parts.call(name)
-        parts.arguments(arguments if arguments.lstrip().startswith("{") else "{}")
-    return streamed or bool(name and closed)
+        elif key in _ARGUMENT_KEYS and name and (yield from cursor.peek("{")):
+            sink.call(name)
+            is_closed = yield from cursor.json_value(sink.arguments)
+            streamed = Found.WHOLE if is_closed else Found.UNCLOSED
+        else:
+            value = yield from cursor.json_text()
+            if key in _ARGUMENT_KEYS:
+                arguments = value
+            elif key == "name":
+                name = _string(value)
+                if names is not None and name not in names:
+                    return Found.NOTHING
+            elif key not in _ENVELOPE_KEYS:
+                other_members.append(f"{literal(key)}: {value}")
+        has_more = yield from cursor.accept(",")
+    is_closed = yield from cursor.accept("}")
+    if streamed is not Found.NOTHING:
+        return streamed
+    if not (name and is_closed):
+        return Found.NOTHING
+    sink.call(name)
+    if arguments is None or arguments.strip() in ("null", '""', "[]"):
+        # Some models put the arguments beside the name.
+        sink.arguments("{" + ", ".join(other_members) + "}")
+    else:
+        # Others put their JSON in a string.
+        sink.arguments(_string(arguments) or arguments)
+    return Found.WHOLE
 
 
 def _string(text: str) -> str:

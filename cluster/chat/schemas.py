@@ -2,6 +2,7 @@
 
 import json
 from typing import Any
+from urllib.parse import unquote
 
 from cluster.validation import Json
 
@@ -11,6 +12,22 @@ _WHITESPACE = r"( |\n[ \t]{0,32})"
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def escaped(text: str) -> str:
+    """As part of a JSON string."""
+    return literal(text)[1:-1]
+
+
+def resolved(reference: Any, root: Json) -> Any:
+    """What a reference points to within the root schema, or None."""
+    if not isinstance(reference, str):
+        return None
+    target: Any = root
+    for step in reference.partition("#")[2].split("/")[1:]:
+        key = unquote(step).replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def json_rule(schema: Json, strict: bool = False) -> str:

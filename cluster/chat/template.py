@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from inspect import signature
 from typing import Any, get_args
 
-from cluster.chat.conversation import Conversation, Effort, Function
-from cluster.chat.history import Accepts, described, fit
+from cluster.chat.conversation import Conversation, Effort, Function, Message
+from cluster.chat.history import Accepts, described, fit, system_in_last_user
 from cluster.chat.json_calls import BARE, LISTED, NAMED, TAGGED
 from cluster.chat.syntax import CallSyntax
-from cluster.chat.xml_calls import XML
+from cluster.chat.xml_calls.syntax import XML
 from cluster.text.escapes import Escaper
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest
@@ -17,7 +17,10 @@ from engine.core.errors import InvalidRequest
 _SYNTAXES = (TAGGED, XML, LISTED, NAMED, BARE)
 _THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_TRIAL_TOOLS = [described(Function(name="trial", description="A trial."))]
+_TRIAL_DESCRIPTION = "A trial."
+_TRIAL_TOOLS = [described(Function(name="trial", description=_TRIAL_DESCRIPTION))]
+_TRIAL_VALUE = "trialvalue"
+_LABEL = re.compile(r"Label\d+x")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,8 @@ class Thinking:
     closer: str
     begun: bool = False
     """The prompt has written the opener. Otherwise the model may."""
+    is_allowed: bool = True
+    """False if the prompt has closed the thought. A model that no grammar holds may think even so."""
 
 
 class ChatTemplate:
@@ -38,6 +43,8 @@ class ChatTemplate:
         self.thought_markers = next((pair for pair in _THOUGHT_MARKERS if pair[1] in source), None)
         written = self._trial("uct", _TRIAL_TOOLS) or ""
         native = next((each for each in _SYNTAXES if re.search(each.signature, written)), None)
+        if _TRIAL_DESCRIPTION not in written:
+            native = None
         self.syntax: CallSyntax = native or TAGGED
 
         def renders(*orders: str) -> bool:
@@ -52,7 +59,8 @@ class ChatTemplate:
             reasoning=self.thought_markers is not None,
             tools=native is not None,
             text_with_calls=renders("ubt"),
-            many_calls=renders("uCtt"),
+            text_before_calls=renders("uactact", "uactau"),
+            many_calls=(self._trial("uCtt", _TRIAL_TOOLS) or "").count(_TRIAL_VALUE) == 2,
             user_after_tool=renders("uctu"),
             any_call_id=native not in (LISTED, NAMED),
         )
@@ -71,29 +79,68 @@ class ChatTemplate:
             )
         if reserved := sorted(conversation.chat_template_kwargs.keys() & self._reserved):
             raise InvalidRequest("chat_template_kwargs", f"{reserved[0]} is not a variable of the template")
-        tools = list(map(described, conversation.offered))
+        tools = list(map(described, conversation.listed))
         variables = self._effort_variables(conversation.reasoning_effort) | conversation.chat_template_kwargs
-        messages = fit(conversation.messages, tools, self._accepts)
-        arguments = self._escaper.escape({"conversation": messages, **variables})
+        messages = fit(_messages_of(conversation), tools, self._accepts)
+        arguments = self._escaper.escape(variables)
         if tools and self._accepts.tools:
             arguments["tools"] = self._escaper.escape(tools)
         continues = conversation.continue_final_message
         try:
-            text = self._apply(continues, **arguments)
+            left_out = self._left_out(messages, continues, arguments)
+            if left_out and messages[0]["role"] == "system":
+                messages = system_in_last_user(messages)
+                left_out = self._left_out(messages, continues, arguments)
+            text = self._apply(continues, conversation=self._escaper.escape(messages), **arguments)
         except Exception as error:  # a template may raise anything
             problem = self._escaper.unescape(str(error))
             raise InvalidRequest(
                 "messages", f"the model's chat template refused them: {problem:.300}"
             ) from error
+        if left_out:
+            raise InvalidRequest("messages", f"the model's chat template would leave out {left_out}")
 
         if self.thought_markers is None:
             return text, None
-        (opener, closer), end = self.thought_markers, text.rstrip()
-        if not end.endswith(opener):
-            return text, None if continues or end.endswith(closer) else Thinking(opener, closer)
-        if variables.get("enable_thinking") is False and not continues:  # the template has no switch
-            return f"{text}\n{closer}\n\n", None
+        opener, closer = self.thought_markers
+        if continues:
+            prefill = self._escaper.escape(messages[-1]["content"]).strip()
+            before = text[: text.rfind(prefill)].rstrip()
+            is_open = closer not in prefill and (prefill.startswith(opener) or before.endswith(opener))
+            return text, Thinking(opener, closer, begun=True) if is_open else None
+        if not text.rstrip().endswith(opener):
+            return text, Thinking(opener, closer, is_allowed=not text.rstrip().endswith(closer))
+        if variables.get("enable_thinking") is False:  # The template has no switch.
+            return f"{text}\n{closer}\n\n", Thinking(opener, closer, is_allowed=False)
         return text, Thinking(opener, closer, begun=True)
+
+    def _left_out(self, messages: list[Json], continues: bool, arguments: Json) -> str:
+        """What the template drops from a chat of this shape, if anything.
+
+        A template may escape or trim a text, so the chat is rendered with a label in place of each.
+        """
+        subjects: dict[str, str] = {}
+
+        def label(subject: str) -> str:
+            name = f"Label{len(subjects)}x"
+            subjects[name] = subject
+            return name
+
+        labelled = []
+        for message in messages:
+            copy = dict(message)
+            if message["content"]:
+                copy["content"] = label(f"a {message['role']} message")
+            if calls := message.get("tool_calls"):
+                functions = [{"name": label("a tool call"), "arguments": {}} for _ in calls]
+                copy["tool_calls"] = [
+                    call | {"function": function} for call, function in zip(calls, functions, strict=True)
+                ]
+            labelled.append(copy)
+        if "tools" in arguments:
+            arguments = arguments | {"tools": [described(Function(name=label("the tools")))]}
+        shown = set(_LABEL.findall(self._apply(continues, conversation=labelled, **arguments)))
+        return next((subject for name, subject in subjects.items() if name not in shown), "")
 
     def _effort_variables(self, effort: Effort | None) -> Json:
         """With the nearest effort that the template knows. Asking for some never gives none."""
@@ -124,12 +171,20 @@ class ChatTemplate:
         return text if min([first, *places]) >= 0 and places == sorted(places) else None
 
 
+def _messages_of(conversation: Conversation) -> list[Message]:
+    function = conversation.forced_custom_tool
+    if function is None:
+        return conversation.messages
+    request = f"Use the tool {function.name} now. Write its input as plain text, and nothing else."
+    return [*conversation.messages, Message(role="user", content=request)]
+
+
 def _trial_message(letter: str, content: str) -> Json:
     """System, user, assistant, empty, one call, two Calls, both text and a call, or tool."""
     call = {
         "id": "trialcall",
         "type": "function",
-        "function": {"name": "trial", "arguments": {"key": "value"}},
+        "function": {"name": "trial", "arguments": {"key": _TRIAL_VALUE}},
     }
     if letter in "ecCb":
         calls = {"tool_calls": [call] * (1 + (letter == "C"))} if letter != "e" else {}

@@ -49,6 +49,10 @@ class Flight:
         self._unread = update if self._unread is None else self._unread.followed_by(update)
         self._news.set()
 
+    def replace_output(self, output: list[int]) -> None:
+        self.output = output
+        self._unread = None
+
     def fail(self, error: HeadraceError) -> None:
         self._error = error
         self._news.set()

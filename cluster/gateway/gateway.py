@@ -63,6 +63,15 @@ class Gateway:
         self._pump()
         return flight
 
+    def redirect(self, flight: Flight, output: list[int]) -> None:
+        """Go on from other tokens than those that the replica wrote."""
+        if flight.ticket.id in self.flights and flight.caller.trace:
+            flight.caller.trace.left()
+        self._withdraw(flight)
+        flight.replace_output(output)
+        self._resume(flight, monotonic() + self._settings.queue_timeout)
+        self._pump()
+
     def land(self, flight: Flight, finish: FinishReason | None) -> None:
         """Free whatever the flight still holds. `finish` is how its reply ended, if it did."""
         self._withdraw(flight)

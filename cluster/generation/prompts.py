@@ -6,11 +6,12 @@ from dataclasses import replace
 from uuid import uuid4
 
 from cluster import limits as request_limits
+from cluster.chat.contract import Contract
 from cluster.chat.conversation import Conversation, JsonSchema
 from cluster.chat.grammar import chat_grammar, json_grammar
 from cluster.chat.parser import Layout
 from cluster.chat.template import Thinking
-from cluster.generation.reply import Reply
+from cluster.generation.reply import Reply, ReplySpec, ThinkingBudget
 from cluster.generation.voice import Voice
 from engine.core.errors import InvalidRequest
 from engine.core.request import Limits, Request, SamplingParams
@@ -30,11 +31,15 @@ class Prompter:
         salt: str | None = None,
         wanted: JsonSchema | None = None,
     ) -> list[Reply]:
-        grammar, replies = json_grammar(wanted) if wanted else None, []
+        grammar = json_grammar(wanted) if wanted else None
+        spec = ReplySpec(
+            contract=Contract(schema=wanted.definition if wanted else None), continues_prompt=True
+        )
+        replies = []
         for prompt in prompts:
             ids = self._encode(prompt, "prompt", special=True) if isinstance(prompt, str) else prompt
             request = _held(self._request(ids, "prompt", sampling, salt), grammar)
-            replies.append(Reply(self.codec, request, Layout(), continues_prompt=True))
+            replies.append(Reply(self.codec, request, spec))
         return replies
 
     def chat(
@@ -46,13 +51,29 @@ class Prompter:
     ) -> Reply:
         ids, thinking = self._encode_chat(conversation, field)
         request = self._request(ids, field, sampling, salt)
-        syntax, continues = self._template.syntax, conversation.continue_final_message
+        syntax = self._template.syntax
+        continues = conversation.continue_final_message
         grammar = chat_grammar(conversation, syntax, thinking)
         if grammar and continues:
             raise InvalidRequest(field, "the assistant's last message cannot be continued under a grammar")
-        functions, is_json = conversation.callable, conversation.response_format.wanted is not None
-        layout = Layout(thinking, syntax if functions else None, functions, is_json)
-        return Reply(self.codec, _held(request, grammar), layout, continues)
+        functions = conversation.callable
+        custom = conversation.forced_custom_tool
+        layout = Layout(
+            thinking=thinking,
+            syntax=syntax if functions else None,
+            functions=functions,
+            is_json=conversation.response_format.wanted is not None,
+            max_calls=conversation.max_calls,
+            prefill=conversation.messages[-1].content if continues else "",
+            input_of=custom.name if custom else None,
+        )
+        budget = None
+        if thinking and conversation.thinking_token_budget:
+            closing_ids = self.codec.encode_continuation(f"\n{thinking.closer}")
+            budget = ThinkingBudget(conversation.thinking_token_budget, closing_ids)
+            request = self._within_context(request)
+        spec = ReplySpec(layout, Contract.of(conversation), continues, budget)
+        return Reply(self.codec, _held(request, grammar), spec)
 
     def tokenize(self, prompt: str | Conversation, special: bool = True) -> list[int]:
         """The ids that a request would have, even if they overflow the context."""
@@ -85,6 +106,15 @@ class Prompter:
             count += len(self.codec.encode(text[end - _PIECE_CHARACTERS : end], special=False))
             if count > most_tokens:
                 raise self.limits.overflow(field, f"about {count * len(text) // end}")
+
+    def _within_context(self, request: Request) -> Request:
+        """With a `max_tokens` that the context has room for."""
+        sampling = request.sampling
+        room = self.limits.max_model_len - len(request.prompt)
+        if sampling.max_tokens is not None and sampling.max_tokens <= room:
+            return request
+        sampling = replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
+        return replace(request, sampling=sampling)
 
     def _request(self, ids: list[int], field: str, sampling: SamplingParams, salt: str | None) -> Request:
         """Settles what the engine leaves to its caller: defaults, the seed, and the ids that end a reply."""

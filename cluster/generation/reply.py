@@ -1,11 +1,14 @@
 """Builds one request's reply from the engine's updates. Streamed and whole replies both come from here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from cluster.chat.contract import Contract
 from cluster.chat.parser import Layout, Parser
+from cluster.errors import SchemaViolation
 from cluster.text.codec import Codec
 from cluster.text.detokenizer import Detokenizer
 from cluster.text.parts import Part, Parts, merged
+from engine.core.errors import InvalidRequest
 from engine.core.events import FinishReason, Scores, Token, Update
 from engine.core.request import Request
 
@@ -15,6 +18,8 @@ class Delta:
     parts: list[Part]
     tokens: list[Token]
     finish: FinishReason | None
+    redirects: bool = False
+    """Its last tokens are not the engine's. Abort the request, and resume it from the reply's `output`."""
 
     @property
     def text(self) -> str:
@@ -24,55 +29,132 @@ class Delta:
         return "".join(part.text for part in self.parts if part.kind == kind)
 
 
+@dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    max_tokens: int
+    closing_ids: list[int]
+    """What is written for the model once it has thought for that long."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplySpec:
+    layout: Layout = field(default_factory=Layout)
+    contract: Contract = field(default_factory=Contract)
+    continues_prompt: bool = False
+    """A completion continues its prompt's text, where a chat's reply starts a new one."""
+    thinking_budget: ThinkingBudget | None = None
+
+
 class Reply:
-    def __init__(self, codec: Codec, request: Request, layout: Layout, continues_prompt: bool) -> None:
-        """A completion continues its prompt's text, where a chat's reply starts a new one."""
+    def __init__(self, codec: Codec, request: Request, spec: ReplySpec) -> None:
         self.request = request
+        self.spec = spec
         self.leader: Reply | None = None
         """The first choice for the same prompt, if this is a later one."""
         self.tokens: list[Token] = []
         self.scores: Scores = {}
-        self.cached_tokens = self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.reasoning_tokens = 0
         self.finish: FinishReason | None = None
-        self.parts = Parts(request.sampling.stop_strings)
-        self._made_of = codec, layout, continues_prompt
+        self.parts = Parts(request.sampling.stop_strings, spec.layout.max_calls)
+        self._codec = codec
         self._sent: list[Part] = []
-        self._parser = Parser(layout, self.parts)
-        context = request.prompt if continues_prompt else ()
-        self._detokenizer = Detokenizer(codec.vocabulary, context, codec.special_among(layout.markers))
+        self._parser = Parser(spec.layout, self.parts)
+        context = request.prompt if spec.continues_prompt else ()
+        self._detokenizer = Detokenizer(codec.vocabulary, context, codec.special_among(spec.layout.markers))
+        self._was_redirected = False
 
     @property
     def whole(self) -> Delta:
         return Delta(merged(self._sent), self.tokens, self.finish)
 
+    @property
+    def output(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def needs_check(self) -> bool:
+        return self.finish == "stop" and self.spec.contract.demands_anything
+
     def another(self, number: int) -> "Reply":
         """A later choice. It shares this one's scores, so it can take the prompt from the cache."""
-        codec, layout, continues_prompt = self._made_of
-        request, sampling = self.request, replace(self.request.sampling, prompt_logprobs=None)
-        request = replace(request, id=f"{request.id}-{number}", sampling=sampling, seed=request.seed + number)
-        reply = Reply(codec, request, layout, continues_prompt)
-        reply.leader, reply.scores = self, self.scores
+        request = replace(
+            self.request,
+            id=f"{self.request.id}-{number}",
+            sampling=replace(self.request.sampling, prompt_logprobs=None),
+            seed=self.request.seed + number,
+        )
+        reply = Reply(self._codec, request, self.spec)
+        reply.leader = self
+        reply.scores = self.scores
         return reply
 
     def advance(self, update: Update) -> Delta:
-        """Once a delta has a finish reason, abort the request: a stop string may have ended it."""
+        """Once a delta has a finish reason, abort the request, since its text may have ended it.
+
+        Then call `check` if the reply `needs_check`.
+        """
         if update.error is not None:
             raise update.error
-        self.cached_tokens = update.cached_tokens
+        if not self._was_redirected:  # Later, the reply's own tokens are among those cached.
+            self.cached_tokens = update.cached_tokens
         self.scores.update(update.scores or {})
-        parts, parser, first = self.parts, self._parser, len(self.tokens)
+        first = len(self.tokens)
         for token in update.tokens:
-            self.tokens.append(token)
-            if token.id not in self.request.stop_ids:
-                parts.may_stop = len(self.tokens) > self.request.sampling.min_tokens
-                was_thinking = parser.is_thinking
-                parser.push(self._detokenizer.push(token.id))
-                self.reasoning_tokens += was_thinking or parser.is_thinking
-            if parts.stop is not None:
+            self._append(token)
+            if self.parts.has_ended:
                 break
-        if update.finish is not None and parts.stop is None:
-            parser.push(self._detokenizer.flush(), is_last=True)
-            parts.flush()
-        self.finish = update.finish if parts.stop is None else "stop"
-        self._sent += (news := parts.take())
-        return Delta(news, self.tokens[first:], self.finish)
+            if self._close_long_thought(token):
+                return self._delta(first, redirects=True)
+        if update.finish is not None and not self.parts.has_ended:
+            self._parser.push(self._detokenizer.flush())
+            self._parser.end(is_cut=update.finish != "stop")
+            self.parts.flush()
+        self.finish = "stop" if self.parts.has_ended else update.finish
+        return self._delta(first)
+
+    def check(self) -> None:
+        """Raises if the finished reply is not what its request demanded. This waits for another process."""
+        breach = self.spec.contract.breach(self.whole.parts)
+        if not breach:
+            return
+        if self.parts.stop is not None:
+            raise InvalidRequest("stop", f"ended the response early, so {breach}")
+        if (
+            self.tokens
+            and self.tokens[-1].id in set(self.request.sampling.stop_token_ids) - self._codec.eos_ids
+        ):
+            raise InvalidRequest("stop_token_ids", f"ended the response early, so {breach}")
+        raise SchemaViolation(breach)
+
+    def _append(self, token: Token) -> None:
+        self.tokens.append(token)
+        if token.id in self.request.stop_ids:
+            return
+        self.parts.may_stop = len(self.tokens) > self.request.sampling.min_tokens
+        was_thinking = self._parser.is_thinking
+        self._parser.push(self._detokenizer.push(token.id))
+        if was_thinking or self._parser.is_thinking:
+            self.reasoning_tokens += 1
+
+    def _close_long_thought(self, last: Token) -> bool:
+        budget = self.spec.thinking_budget
+        if budget is None or self._was_redirected or self.reasoning_tokens < budget.max_tokens:
+            return False
+        if not self._parser.is_thinking or last.id in self.request.stop_ids:
+            return False
+        if self._detokenizer.is_mid_character and self.request.grammar:  # A grammar allows no broken one.
+            return False
+        max_tokens = self.request.sampling.max_tokens
+        assert max_tokens is not None
+        if len(self.tokens) + len(budget.closing_ids) >= max_tokens:
+            return False
+        for token in budget.closing_ids:
+            self._append(Token(token))
+        self._was_redirected = True
+        return True
+
+    def _delta(self, first_token: int, redirects: bool = False) -> Delta:
+        news = self.parts.take()
+        self._sent += news
+        return Delta(news, self.tokens[first_token:], self.finish, redirects)

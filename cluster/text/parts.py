@@ -40,9 +40,11 @@ class Part:
 class Parts:
     """Collects what a parser finds. Stop strings are sought in the text, not in reasoning or arguments."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], max_calls: int | None = None) -> None:
         self.calls = 0
         self.may_stop = True
+        self._max_calls = max_calls
+        self._has_too_many_calls = False
         self._scanner = StopScanner(stops)
         self._news: list[Part] = []
         self._last: Part | None = None
@@ -52,22 +54,29 @@ class Parts:
         """The stop string that ended the reply."""
         return self._scanner.match
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether a stop string, or the start of one call too many, has ended the reply."""
+        return self.stop is not None or self._has_too_many_calls
+
     def reasoning(self, text: str) -> None:
         self._add("reasoning", text)
 
     def text(self, text: str) -> None:
-        if self.stop is None:
+        if not self.has_ended:
             self._add("text", self._scanner.push(text) if self.may_stop else text)
 
     def call(self, name: str) -> None:
         self.flush()
-        if self.stop is None:
+        if self.calls == self._max_calls:
+            self._has_too_many_calls = True
+        if not self.has_ended:
             self._last = Part("call", "", True, Call(self.calls, f"call_{uuid4().hex[:24]}", name))
             self._news.append(self._last)
             self.calls += 1
 
     def arguments(self, text: str) -> None:
-        if self.stop is None:
+        if not self.has_ended:
             self._add("call", text)
 
     def flush(self) -> None:

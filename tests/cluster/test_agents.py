@@ -1,6 +1,5 @@
 """Tools, reasoning and structured output on each API, through the SDKs, with Qwen3's template."""
 
-import json
 from typing import Literal
 
 import anthropic
@@ -10,10 +9,9 @@ from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.support.families import CLOCK, WEATHER, save_family_model
-from tests.support.http import fetch
-from tests.support.in_process import serve
+from tests.support.families import CLOCK, WEATHER
 from tests.support.round_trips import QUESTION, RESULT, ROUND_TRIPS
+from tests.support.scripted import answer, last_prompt, refusal
 
 CALLS = (
     "<think>\nTwo things.\n</think>\n\nOne moment.\n"
@@ -26,65 +24,43 @@ BODIES = {
     "responses": {"input": [QUESTION], "tools": [{"type": "function", **each} for each in FUNCTIONS]},
     "messages": {
         "messages": [QUESTION],
-        "tools": FUNCTIONS,
+        "tools": [{"name": each["name"], "input_schema": each.get("parameters", {})} for each in FUNCTIONS],
         "thinking": {"type": "enabled", "budget_tokens": 1024},
     },
 }
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = save_family_model("qwen3", tmp_path_factory.mktemp("qwen3"))
-    with serve(folder, engine={"kv_tokens": 2048, "speculation": "ngram"}) as served:
-        yield served
-
-
-@pytest.fixture
-def served(server):
-    server.r0.script = None
-    return server
-
-
-def last_prompt(served):
-    return served.voice.codec.decode(served.r0.requests[-1].prompt)
-
-
-def post(served, route, **fields):
-    """The reply, or its events."""
-    status, text = fetch(f"{served.url}/v1/{route}", BODIES[route] | fields)
-    assert status == 200, text
-    if fields.get("stream"):
-        return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
-    return json.loads(text)
+def post(qwen, route, **fields):
+    return answer(qwen, route, **BODIES[route] | fields)
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("api", ROUND_TRIPS)
-def test_two_calls_with_reasoning_go_out_and_come_back(served, api, stream):
-    served.r0.script, client = CALLS, served.anthropic if api == "messages" else served.client
-    calls, answer = ROUND_TRIPS[api](
-        client, "tiny", stream, False, lambda: setattr(served.r0, "script", "Warm é.")
+def test_two_calls_with_reasoning_go_out_and_come_back(qwen, api, stream):
+    qwen.r0.script, client = CALLS, qwen.anthropic if api == "messages" else qwen.client
+    calls, text = ROUND_TRIPS[api](
+        client, "tiny", stream, False, lambda: setattr(qwen.r0, "script", "Warm é.")
     )
-    assert (calls, answer) == ([("get_weather", {"city": "  Paris"}), ("get_time", {})], "Warm é.")
-    assert f"assistant\n{CALLS}<|im_end|>" in last_prompt(served) and last_prompt(served).count(RESULT) == 2
+    assert (calls, text) == ([("get_weather", {"city": "  Paris"}), ("get_time", {})], "Warm é.")
+    assert f"assistant\n{CALLS}<|im_end|>" in last_prompt(qwen) and last_prompt(qwen).count(RESULT) == 2
 
 
 @pytest.mark.parametrize("limit", [200, 36])
-def test_every_reply_and_event_has_the_fields_that_the_sdks_types_require(served, limit):
-    served.r0.script = CALLS
+def test_every_reply_and_event_has_the_fields_that_the_sdks_types_require(qwen, limit):
+    qwen.r0.script = CALLS
     for route, whole, event in [
         ("chat/completions", ChatCompletion, ChatCompletionChunk),
         ("responses", Response, ResponseStreamEvent),
         ("messages", Message, RawMessageStreamEvent),
     ]:
-        whole.model_validate(post(served, route, max_tokens=limit))
-        events = post(served, route, max_tokens=limit, stream=True)
+        whole.model_validate(post(qwen, route, max_tokens=limit))
+        events = post(qwen, route, max_tokens=limit, stream=True)
         assert len(pydantic.TypeAdapter(list[event]).validate_python(events)) > 8
 
 
-def test_reasoning_has_both_names_and_is_counted(served):
-    served.r0.script = CALLS
-    whole, chunks = post(served, "chat/completions"), post(served, "chat/completions", stream=True)
+def test_reasoning_has_both_names_and_is_counted(qwen):
+    qwen.r0.script = CALLS
+    whole, chunks = post(qwen, "chat/completions"), post(qwen, "chat/completions", stream=True)
     message, deltas = whole["choices"][0]["message"], [chunk["choices"][0]["delta"] for chunk in chunks]
     for key, text in {
         "reasoning": "Two things.",
@@ -96,18 +72,18 @@ def test_reasoning_has_both_names_and_is_counted(served):
         0,
         1,
     ]
-    thought = len(served.voice.codec.encode("<think>\nTwo things.\n</think>"))
+    thought = len(qwen.voice.codec.encode("<think>\nTwo things.\n</think>"))
     assert whole["usage"]["completion_tokens_details"]["reasoning_tokens"] == thought
-    assert post(served, "responses")["usage"]["output_tokens_details"]["reasoning_tokens"] == thought
+    assert post(qwen, "responses")["usage"]["output_tokens_details"]["reasoning_tokens"] == thought
 
 
-def test_a_call_that_is_cut_short_is_never_reported_as_whole(served):
-    served.r0.script = CALLS
-    limit = len(served.voice.codec.encode(CALLS[: CALLS.index("Paris")]))
-    (choice,) = post(served, "chat/completions", max_tokens=limit)["choices"]
+def test_a_call_that_is_cut_short_is_never_reported_as_whole(qwen):
+    qwen.r0.script = CALLS
+    limit = len(qwen.voice.codec.encode(CALLS[: CALLS.index("Paris")]))
+    (choice,) = post(qwen, "chat/completions", max_tokens=limit)["choices"]
     assert choice["finish_reason"] == "length"
     assert choice["message"]["tool_calls"][0]["function"]["arguments"].startswith('{"city": "')
-    response = post(served, "responses", max_output_tokens=limit, stream=True)[-1]
+    response = post(qwen, "responses", max_output_tokens=limit, stream=True)[-1]
     assert (response["type"], response["response"]["incomplete_details"]) == (
         "response.incomplete",
         {"reason": "max_output_tokens"},
@@ -117,7 +93,7 @@ def test_a_call_that_is_cut_short_is_never_reported_as_whole(served):
         "completed",
         "incomplete",
     ]
-    message = post(served, "messages", max_tokens=limit)
+    message = post(qwen, "messages", max_tokens=limit)
     assert (message["stop_reason"], [block["type"] for block in message["content"]]) == (
         "max_tokens",
         ["thinking", "text", "text"],
@@ -131,17 +107,17 @@ class Mill(pydantic.BaseModel):
 
 
 @pytest.mark.parametrize("effort", ["none", "high"])
-def test_the_sdks_parse_structured_output_with_thinking_on_and_off(served, effort):
+def test_the_sdks_parse_structured_output_with_thinking_on_and_off(qwen, effort):
     # Random weights would think for ever, so they are pushed to open a thought and to close it.
-    opener, closer = served.voice.codec.encode("<think></think>")
+    opener, closer = qwen.voice.codec.encode("<think></think>")
     lure = {"logit_bias": {opener: 50, closer: 100}, "frequency_penalty": 2}
     ask = {"model": "tiny", "extra_body": lure}
-    chat = served.client.chat.completions.parse(
+    chat = qwen.client.chat.completions.parse(
         **ask, messages=[QUESTION], response_format=Mill, reasoning_effort=effort
     )
     assert isinstance(chat.choices[0].message.parsed, Mill)
     assert bool(chat.usage.completion_tokens_details.reasoning_tokens) == (effort == "high")
-    with served.client.responses.stream(
+    with qwen.client.responses.stream(
         **ask, input="Go", text_format=Mill, reasoning={"effort": effort}
     ) as events:
         assert isinstance(events.get_final_response().output_parsed, Mill)
@@ -152,20 +128,19 @@ def test_the_sdks_parse_structured_output_with_thinking_on_and_off(served, effor
             "schema": Mill.model_json_schema() | {"additionalProperties": False},
         }
     }
-    message = served.anthropic.messages.create(
+    message = qwen.anthropic.messages.create(
         **ask, messages=[QUESTION], max_tokens=200, output_config=form, thinking=thinking
     )
     assert Mill.model_validate_json(message.content[-1].text)
 
 
-def test_responses_takes_what_codex_sends(served):
-    served.r0.script = '<tool_call>\n{"name": "files__read", "arguments": {}}\n</tool_call>'
+def test_responses_takes_what_codex_sends(qwen):
+    qwen.r0.script = '<tool_call>\n{"name": "files__read", "arguments": {}}\n</tool_call>'
     text = [{"type": "input_text", "text": "Word1"}]
     items = [
         {"type": "message", "role": "developer", "content": text},
         {"role": "user", "content": "Word2"},
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Word3"}], "content": None},
-        {"type": "web_search_call", "status": "completed", "output": 5},
         {"type": "custom_tool_call", "call_id": "a", "name": "apply_patch", "input": "Word4"},
         {
             "type": "custom_tool_call_output",
@@ -174,8 +149,8 @@ def test_responses_takes_what_codex_sends(served):
         },
     ]
     tools = [
-        {"type": "custom", "name": "apply_patch", "format": {"type": "grammar"}},
-        {"type": "local_shell"},
+        {"type": "custom", "name": "apply_patch", "format": {"type": "text"}},
+        {"type": "web_search"},
         {
             "type": "namespace",
             "name": "files",
@@ -189,7 +164,7 @@ def test_responses_takes_what_codex_sends(served):
         "reasoning": {"summary": "auto"},
     }
     reply = post(
-        served,
+        qwen,
         "responses",
         input=items,
         tools=tools,
@@ -198,35 +173,35 @@ def test_responses_takes_what_codex_sends(served):
         **extras,
     )
     assert [(item["namespace"], item["name"]) for item in reply["output"]] == [("files", "read")]
-    places = [last_prompt(served).index(f"Word{n}") for n in range(6)]
+    places = [last_prompt(qwen).index(f"Word{n}") for n in range(6)]
     assert places == sorted(places)
-    counted = served.client.responses.input_tokens.count(
+    counted = qwen.client.responses.input_tokens.count(
         model="tiny", input=items, tools=tools, instructions="Word0"
     )
     assert counted.input_tokens == reply["usage"]["input_tokens"]
 
 
-def test_claude_codes_billing_line_does_not_spoil_the_prefix(served):
+def test_claude_codes_billing_line_does_not_spoil_the_prefix(qwen):
     def ask(nonce):
         system = [
             {"type": "text", "text": f"x-anthropic-billing-header: cc_version=2.1; cch={nonce};"},
             {"type": "text", "text": "Be brief. " * 40, "cache_control": {"type": "ephemeral"}},
         ]
-        tools = [{"type": "web_search_20250305", "name": "web_search"}]
+        tools = [{"type": "web_search_20250305", "name": "web_search"}, {"name": "get_time"}]
         return {"model": "claude-haiku-4-5", "system": system, "messages": [QUESTION], "tools": tools}
 
-    first = served.anthropic.messages.create(**ask("a1"), max_tokens=1)
-    with served.anthropic.messages.stream(**ask("b2"), max_tokens=1) as events:
+    first = qwen.anthropic.messages.create(**ask("a1"), max_tokens=1)
+    with qwen.anthropic.messages.stream(**ask("b2"), max_tokens=1) as events:
         usage = events.get_final_message().usage
     assert first.model == "tiny" and usage.input_tokens <= 16
-    counted = served.anthropic.messages.count_tokens(**ask("c3")).input_tokens
+    counted = qwen.anthropic.messages.count_tokens(**ask("c3")).input_tokens
     assert usage.input_tokens + usage.cache_read_input_tokens == first.usage.input_tokens == counted
 
 
-def test_messages_continues_the_assistants_text_and_names_its_stop_sequence(served):
-    served.r0.script = " two three four"
+def test_messages_continues_the_assistants_text_and_names_its_stop_sequence(qwen):
+    qwen.r0.script = " two three four"
     turns = [QUESTION, {"role": "assistant", "content": "One"}]
-    reply = served.anthropic.messages.create(
+    reply = qwen.anthropic.messages.create(
         model="tiny", messages=turns, max_tokens=50, stop_sequences=["x", " fo"]
     )
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
@@ -234,13 +209,13 @@ def test_messages_continues_the_assistants_text_and_names_its_stop_sequence(serv
         "stop_sequence",
         " fo",
     )
-    assert last_prompt(served).endswith("</think>\n\nOne")
+    assert last_prompt(qwen).endswith("</think>\n\nOne")
 
 
-def test_messages_has_anthropics_errors_and_models(served):
+def test_messages_has_anthropics_errors_and_models(qwen):
     def refusal(content):
         with pytest.raises(anthropic.BadRequestError) as raised:
-            served.anthropic.messages.create(
+            qwen.anthropic.messages.create(
                 model="tiny", max_tokens=9, messages=[{"role": "user", "content": content}]
             )
         assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (
@@ -251,6 +226,11 @@ def test_messages_has_anthropics_errors_and_models(served):
 
     assert refusal("a " * 3000).startswith("prompt is too long")
     assert "image" in refusal([{"type": "image", "source": {}}])
-    assert [(model.id, model.max_input_tokens) for model in served.anthropic.models.list()] == [
-        ("tiny", 2048)
-    ]
+    assert [(model.id, model.max_input_tokens) for model in qwen.anthropic.models.list()] == [("tiny", 2048)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_failure_to_submit_a_request_ends_it_with_an_error(qwen, monkeypatch, stream):
+    monkeypatch.setattr(qwen.gateway, "take_off", lambda *arguments: 1 / 0)
+    message = refusal(qwen, "chat/completions", status=500, messages=[QUESTION], stream=stream)
+    assert message == "the server failed; its log says why"

@@ -38,8 +38,10 @@ LURES = [
     "</think>",
     "[/THINK]",
     "<tool_call>",
+    "<tool_call>\n",
     "[TOOL_CALLS]",
     "</parameter>",
+    "\n</parameter>\n",
     '"',
     "}",
     "]",
@@ -136,7 +138,7 @@ def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(family):
             jsonschema.validate(json.loads(whole.text), TREE)
 
 
-@pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"parallel_tool_calls": False}])
+@pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"tools": [EDIT, PLANT]}])
 @pytest.mark.parametrize("family", WITH_TOOLS)
 def test_the_grammar_lets_a_model_write_a_call_in_its_own_way_and_tokens(family, fields):
     arguments = {key: value for key, value in ARGUMENTS.items() if key != "dry"}  # one template writes True
@@ -145,7 +147,8 @@ def test_the_grammar_lets_a_model_write_a_call_in_its_own_way_and_tokens(family,
         "tool_calls": [{"id": "call00000", "function": {"name": "edit", "arguments": arguments}}],
     }
     text = written_by_template(family, message | ({"reasoning_content": "Hm."} if family in THINKING else {}))
-    matcher, codec = matcher_of(family, begin(family, tools=[EDIT, CLOCK], **fields)), voice_of(family).codec
+    matcher = matcher_of(family, begin(family, **{"tools": [EDIT, CLOCK]} | fields))
+    codec = voice_of(family).codec
     for count, token in enumerate(ids := [*codec.encode_continuation(text), min(codec.eos_ids)]):
         assert matcher.compute_bitmask()[token // 8] >> token % 8 & 1, codec.decode(ids[: count + 1])
         matcher.consume_token(token)

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from cluster.chat.conversation import Conversation, Function
 from cluster.chat.json_calls import BARE, LISTED, NAMED, TAGGED
-from cluster.chat.parser import Layout, Parser
-from cluster.chat.template import Thinking
-from cluster.chat.xml_calls import XML
+from cluster.chat.parser import Layout
+from cluster.chat.xml_calls.syntax import XML
 from cluster.generation.prompts import Prompter
-from cluster.text.parts import Parts, merged
+from cluster.text.parts import merged
 from engine.core.events import Token, Update
 from engine.core.request import Limits, SamplingParams
 from tests.support.families import CLOCK, LLAMA, QWEN, THINKING, WITH_TOOLS, voice_of
+from tests.support.parsing import THINK, blocks, parsed
 
 PROPERTIES = {
     "path": {"type": "string", "minLength": 1},
@@ -37,21 +37,6 @@ ARGUMENTS = {
 }
 QUESTION = [{"role": "user", "content": "Go"}]
 FUNCTIONS = {"edit": Function.check(EDIT["function"]), "get_time": Function(name="get_time")}
-
-
-def parsed(layout, pieces, stops=()):
-    parts, sent = Parts(stops), []
-    parser = Parser(layout, parts)
-    for piece in pieces:
-        parser.push(piece)
-        sent += parts.take()
-    parser.push("", is_last=True)
-    parts.flush()
-    return blocks(merged(sent + parts.take()))
-
-
-def blocks(parts):
-    return [(part.call.name if part.call else part.kind, part.text) for part in parts]
 
 
 def begin(family, **fields):
@@ -90,7 +75,7 @@ def test_a_turn_that_the_template_wrote_is_read_back_however_it_is_split(family)
     ]
     expected += [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
     text, reply = written_by_template(family, message), begin(family)
-    layout = reply._parser._layout
+    layout = reply.spec.layout
 
     for cut in range(len(text) + 1):
         assert parsed(layout, [text[:cut], text[cut:]]) == expected, cut
@@ -115,12 +100,11 @@ def test_a_plain_answer_is_all_text(family):
     message = {"content": 'It is {"name": "Bob"} < 3 [TOOL'} | (
         {"reasoning_content": "Hm."} if family in THINKING else {}
     )
-    found = parsed(begin(family)._parser._layout, written_by_template(family, message))
+    found = parsed(begin(family).spec.layout, written_by_template(family, message))
     assert [(kind, text.strip()) for kind, text in found][-1] == ("text", message["content"])
     assert len(found) == len(message)
 
 
-THINK = Thinking("<think>", "</think>")
 ODD = [
     (TAGGED, '<tool_call>{"arguments": {"a": 1}, "name": "edit"}</tool_call>', [("edit", '{"a": 1}')]),
     (TAGGED, '<tool_call>{"name": "edit", "arguments": "{\\"a\\": 1}"}', [("edit", '{"a": 1}')]),
@@ -168,7 +152,7 @@ ODD = [
 @pytest.mark.parametrize(("syntax", "text", "expected"), ODD)
 def test_what_is_malformed_or_cut_short_raises_nothing_and_loses_nothing(syntax, text, expected):
     for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
-        assert parsed(Layout(THINK, syntax, FUNCTIONS), pieces) == expected
+        assert parsed(Layout(THINK, syntax, FUNCTIONS), pieces, is_cut=True) == expected
 
 
 FRAGMENTS = [
@@ -190,17 +174,19 @@ FRAGMENTS = [
         ', "arguments": ',
         "<|python_tag|>",
     ),
-    *'{}[]",:;\\<\n a1',
+    *'{}[]",:;\\<\n a1`>',
+    "\n```\n",
     " " * 200,
 ]
 
 
 @pytest.mark.parametrize("syntax", [TAGGED, XML, LISTED, NAMED, BARE])
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=30), st.integers(1, 9))
-def test_any_text_reads_the_same_whole_and_in_pieces(syntax, fragments, size):
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=30), st.integers(1, 9), st.booleans())
+def test_any_text_reads_the_same_whole_and_in_pieces(syntax, fragments, size, is_cut):
     text, layout = "".join(fragments), Layout(THINK, syntax, FUNCTIONS)
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    assert parsed(layout, pieces) == parsed(layout, fragments) == parsed(layout, [text])
+    whole = parsed(layout, [text], is_cut=is_cut)
+    assert parsed(layout, pieces, is_cut=is_cut) == parsed(layout, fragments, is_cut=is_cut) == whole
 
 
 def test_stop_strings_are_sought_in_the_text_alone():

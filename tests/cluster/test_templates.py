@@ -1,11 +1,23 @@
 """From what clients send to the prompt of each family's real template."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from cluster.chat.conversation import Conversation
 from cluster.generation.prompts import Prompter
+from cluster.generation.voice import Voice
+from engine.core.errors import InvalidRequest
 from engine.core.request import Limits
-from tests.support.families import CLOCK, THINKING, WEATHER, WITH_TOOLS, WITHOUT_TOOLS, voice_of
+from tests.support.families import (
+    CLOCK,
+    THINKING,
+    WEATHER,
+    WITH_TOOLS,
+    WITHOUT_TOOLS,
+    save_tokenizer,
+    voice_of,
+)
 
 FAMILIES = WITH_TOOLS + WITHOUT_TOOLS
 
@@ -120,3 +132,62 @@ def test_the_name_of_a_special_token_in_a_message_or_a_tool_stays_text(family):
         each for each in ids("a") if each in codec.special
     ]
     assert codec.decode(ids(names)).count(names) == 3
+
+
+# As Mistral-Nemo's does, this writes the system prompt only into a user's message that ends the chat. It
+# also drops the text beside calls.
+FORGETFUL = """
+{%- set system = messages[0].content if messages[0].role == "system" else none %}
+{{- "[AVAILABLE_TOOLS]" ~ tools | tojson ~ "[/AVAILABLE_TOOLS]" if tools else "" }}
+{%- for message in messages[1 if system is not none else 0:] %}
+    {%- if message.role == "user" %}
+        {{- "[INST]" ~ (system ~ "\\n\\n" if loop.last and system else "") ~ message.content ~ "[/INST]" }}
+    {%- elif message.tool_calls %}
+        {{- "[TOOL_CALLS]" ~ message.tool_calls | map(attribute="function") | list | tojson ~ "</s>" }}
+    {%- elif message.role == "assistant" %}
+        {{- message.content ~ "</s>" }}
+    {%- elif message.role == "tool" %}
+        {{- "[TOOL_RESULTS]" ~ message.content ~ "[/TOOL_RESULTS]" }}
+    {%- endif %}
+{%- endfor %}"""
+
+
+def voice_with(template, folder):
+    save_tokenizer("mistral-v3", folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return Voice(str(folder))
+
+
+def rendered(voice, messages, **fields):
+    return voice.template.render(Conversation.check({"messages": messages, **fields}))[0]
+
+
+def test_a_system_prompt_is_kept_when_the_last_turn_is_a_tools_result(tmp_path):
+    turn = {"role": "assistant", "content": "Word2", "tool_calls": [call("get_time", "{}", "a")]}
+    messages = [*said("system", "user"), turn, {"role": "tool", "tool_call_id": "a", "content": "Word3"}]
+    text = rendered(voice_with(FORGETFUL, tmp_path), messages, tools=[CLOCK])
+    assert "[INST]Word0\n\nWord1[/INST]Word2</s>[TOOL_CALLS]" in text
+    assert "[TOOL_RESULTS]Word3" in text
+
+
+def test_a_chat_that_its_template_would_shorten_is_refused(tmp_path):
+    voice = voice_with("{% for message in messages[-6:] %}{{ message.content }}{% endfor %}", tmp_path)
+    assert rendered(voice, said("user", "assistant", "user")) == "Word0Word1Word2"
+    with pytest.raises(InvalidRequest, match="would leave out a user message"):
+        rendered(voice, said(*["user", "assistant"] * 3, "user"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from(["system", "user", "assistant", "call"]), min_size=1, max_size=7))
+def test_no_message_is_lost_on_any_template(family, kinds):
+    messages = []
+    for number, kind in enumerate(kinds):
+        if kind == "call":
+            calls = [call("get_time", "{}", str(number))]
+            messages.append({"role": "assistant", "content": f"Word{number}a", "tool_calls": calls})
+            messages.append({"role": "tool", "tool_call_id": str(number), "content": f"Word{number}b"})
+        else:
+            messages.append({"role": kind, "content": f"Word{number}c"})
+    text = rendered(voice_of(family), messages, tools=[CLOCK])
+    assert [text.count(message["content"]) for message in messages] == [1] * len(messages)

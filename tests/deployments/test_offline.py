@@ -7,7 +7,7 @@ import numpy
 import pytest
 from pydantic import ValidationError
 
-from headrace import LLM, HeadraceError, SamplingParams
+from headrace import LLM, BatchError, HeadraceError, SamplingParams
 from tests.support.families import CLOCK
 from tests.support.models import SMOL
 
@@ -87,3 +87,14 @@ def test_the_library_has_tools_schemas_and_prompt_logprobs(tiny_chat):
     assert [token.id for token in held.prompt_logprobs] == held.prompt_token_ids[1:]
     with pytest.raises(TypeError, match="the nearest is tools"):
         llm.chat(question, tool=[CLOCK])
+
+
+def test_a_response_that_breaks_its_schema_raises_and_the_rest_of_the_batch_is_kept(tiny_chat):
+    form = {"type": "json_schema", "json_schema": {"schema": {"enum": [1, 2], "not": {"const": 2}}}}
+    with LLM(tiny_chat) as llm:
+        tokens = [llm.generate(digit, SamplingParams(max_tokens=0))[0].prompt_token_ids[-1] for digit in "12"]
+        samplings = [SamplingParams(logit_bias={token: 100}) for token in tokens]
+        with pytest.raises(BatchError, match="For prompt 1, .* keyword not") as raised:
+            llm.generate(["Pick", "Pick"], samplings, response_format=form)
+    assert list(raised.value.problems) == [1]
+    assert [completion.text for completion in raised.value.completions] == ["1", "2"]

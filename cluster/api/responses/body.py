@@ -1,76 +1,26 @@
 """A request to Responses, as a conversation."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from cluster import limits
-from cluster.api.body import GenerationBody
+from cluster.api.responses.items import Item, declare, messages_of
+from cluster.api.responses.tools import Offer, Tool, qualified
 from cluster.api.responses.writer import ResponsesWriter
+from cluster.api.toolbox import Toolbox
+from cluster.api.translated import TranslatedBody, agreed
 from cluster.api.writer import Writer
-from cluster.chat.conversation import Conversation, Effort, Name, ResponseFormat, Schema, Text
+from cluster.chat.conversation import Conversation, Effort, ResponseFormat, Schema
 from cluster.generation.prompts import Prompter
-from cluster.validation import Checked, Json, Label, Typed
+from cluster.validation import Checked, Json, Label, unsupported
 
-_CALLS = ("function_call", "custom_tool_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output")
-
-
-class Thought(Checked):
-    text: str = ""
-
-
-class Item(Typed):
-    read = ("message", "reasoning", *_CALLS, *_RESULTS)
-    refused = ("item_reference",)
-
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Text = ""
-    summary: list[Thought] = Field(default_factory=list, max_length=limits.MESSAGES, fail_fast=True)
-    call_id: Label = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str = ""
-    input: str = ""
-    output: Text = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _thoughts_as_summary(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("type") == "reasoning":
-            return {"type": "reasoning", "summary": data.get("content") or data.get("summary") or []}
-        return data
-
-    @model_validator(mode="after")
-    def _needs_a_role(self) -> Self:
-        if self.type == "message" and self.role is None:
-            raise ValueError("a message needs a role")
-        return self
-
-
-class Tool(Typed):
-    """Tools of other types are accepted, but the model is not told of them."""
-
-    read = ("function", "namespace")
-
-    type: str = "function"
-    name: Name | None = None
-    description: str = ""
-    parameters: Schema = Field(default_factory=dict)
-    strict: bool = False
-    tools: list["Tool"] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
-
-    @model_validator(mode="after")
-    def _needs_a_name(self) -> Self:
-        if self.type in self.read and self.name is None:
-            raise ValueError(f"a {self.type} needs a name")
-        return self
+# The Open Responses specification lacks these two.
+_ECHOED_EFFORTS = {"minimal": "low", "max": "xhigh"}
 
 
 class TextOptions(Checked):
-    format: ResponseFormat = ResponseFormat()
+    format: ResponseFormat | None = None
 
 
 class Reasoning(Checked):
@@ -81,14 +31,8 @@ def _items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponsesBody(GenerationBody):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "previous_response_id": (),
-        "conversation": (),
-        "prompt": (),
-        "background": (False,),
-        "top_logprobs": (0,),
-    }
+class ResponsesBody(TranslatedBody):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"conversation": (), "background": (False,)}
 
     input: Annotated[
         list[Item],
@@ -98,27 +42,27 @@ class ResponsesBody(GenerationBody):
     instructions: str | None = None
     tools: list[Tool] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Label | Schema = "auto"
-    parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
+    include: list[Label] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
+    truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Schema = Field(default_factory=dict)
-    chat_template_kwargs: Json = Field(default_factory=dict)
+    prompt_cache_key: Label | None = None
+    safety_identifier: Label | None = None
+
+    @field_validator("include")
+    @classmethod
+    def _has_no_logprobs(cls, include: list[str]) -> list[str]:
+        if "message.output_text.logprobs" in include:
+            raise unsupported("", "logprobs are not supported on this route")
+        return include
 
     def begin(self, prompter: Prompter, model: str) -> Writer:
-        reply = prompter.chat(self.conversation(), self._sampling(), self.cache_salt, "input")
-        echoed = self.model_dump(
-            include={
-                "instructions",
-                "max_output_tokens",
-                "tool_choice",
-                "parallel_tool_calls",
-                "reasoning",
-                "metadata",
-            }
-        )
-        echoed["tools"] = [each.model_dump(exclude={"tools"}) for _, each in self._functions()]
-        addresses = {_qualified(space, f.name): (space, f.name) for space, f in self._functions() if space}
-        return ResponsesWriter(model, reply, echoed, addresses)
+        conversation = self.conversation()
+        reply = prompter.chat(conversation, self._sampling(), self.cache_salt, "input")
+        offers = [*self._own_offers(), *(offer for item in self.input for offer in item.offers)]
+        by_name = {qualified(offer.namespace, offer.own_name): offer for offer in offers}
+        return ResponsesWriter(model, reply, self._echo(conversation), by_name)
 
     def count(self, prompter: Prompter) -> Json:
         return {
@@ -127,57 +71,82 @@ class ResponsesBody(GenerationBody):
         }
 
     def conversation(self) -> Conversation:
-        functions = [
-            each.model_dump() | {"name": _qualified(space, each.name)} for space, each in self._functions()
-        ]
+        toolbox = Toolbox()
+        declare(self.tools, toolbox)
+        messages = messages_of(self.input, toolbox)
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+        choice = self._tool_choice()
+        chosen = [entry.get("name") for entry in _entries_of(choice)]
+        form = agreed("response_format", self.response_format, "text.format", self.text.format)
+        effort = agreed("reasoning_effort", self.reasoning_effort, "reasoning.effort", self.reasoning.effort)
         return Conversation.check(
             {
-                "messages": self._messages(),
-                "tools": [{"function": function} for function in functions],
-                "tool_choice": self.tool_choice,
+                "messages": messages,
+                "tools": toolbox.tools(chosen, may_call=choice != "none"),
+                "tool_choice": choice,
                 "parallel_tool_calls": self.parallel_tool_calls,
-                "response_format": self.text.format,
-                "reasoning_effort": self.reasoning.effort,
+                "max_tool_calls": self.max_tool_calls,
+                "response_format": form,
+                "reasoning_effort": effort,
+                "thinking_token_budget": self.thinking_token_budget,
                 "chat_template_kwargs": self.chat_template_kwargs,
             }
         )
 
-    def _functions(self) -> Iterator[tuple[str, Tool]]:
-        """Each with its namespace, if it has one."""
-        for tool in self.tools:
-            space, members = (tool.name or "", tool.tools) if tool.type == "namespace" else ("", [tool])
-            yield from ((space, each) for each in members if each.type == "function")
+    def _own_offers(self) -> list[Offer]:
+        return [offer for tool in self.tools if not tool.is_hosted for offer in tool.offers()]
 
-    def _messages(self) -> list[Json]:
-        """The reasoning, text and calls of one turn are separate items, and become one message."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+    def _tool_choice(self) -> str | Json:
+        """With the names that the model knows."""
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return choice
+        if isinstance(tools := choice.get("tools"), list):
+            return {"mode": "auto", **choice, "tools": list(map(_with_qualified_name, tools))}
+        named: Json = _with_qualified_name(choice)
+        return named
 
-        def turn(unless_it_has: tuple[str, ...]) -> Json:
-            if (
-                not messages
-                or messages[-1]["role"] != "assistant"
-                or any(map(messages[-1].get, unless_it_has))
-            ):
-                messages.append({"role": "assistant", "tool_calls": []})
-            return messages[-1]
-
-        for item in self.input:
-            if item.type == "reasoning":
-                turn(("reasoning", "content", "tool_calls"))["reasoning"] = "\n".join(
-                    e.text for e in item.summary
-                )
-            elif item.type in _CALLS:
-                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                function = {"name": _qualified(item.namespace, item.name), "arguments": arguments}
-                turn(())["tool_calls"].append({"id": item.call_id, "function": function})
-            elif item.type in _RESULTS:
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            elif item.role == "assistant":
-                turn(("content",))["content"] = item.content
-            elif item.role:
-                messages.append({"role": item.role, "content": item.content})
-        return messages
+    def _echo(self, conversation: Conversation) -> Json:
+        """The fields of a response that repeat its request."""
+        effort = conversation.reasoning_effort
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.token_limit,
+            "max_tool_calls": self.max_tool_calls,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "prompt_cache_key": self.prompt_cache_key,
+            "reasoning": {"effort": _ECHOED_EFFORTS.get(effort or "", effort), "summary": None},
+            "safety_identifier": self.safety_identifier,
+            "text": {"format": _echoed_format(conversation.response_format)},
+            "tool_choice": self._tool_choice(),
+            "tools": [offer.echo for offer in self._own_offers()],
+            "user": self.user,
+        }
 
 
-def _qualified(namespace: str, name: str | None) -> str:
-    return f"{namespace}__{name}" if namespace else name or ""
+def _entries_of(choice: str | Json) -> list[Json]:
+    if isinstance(choice, str):
+        return []
+    entries = choice["tools"] if isinstance(choice.get("tools"), list) else [choice]
+    return [entry for entry in entries if isinstance(entry, dict)]
+
+
+def _with_qualified_name(entry: Any) -> Any:
+    if isinstance(entry, dict) and isinstance(entry.get("namespace"), str) and "name" in entry:
+        return {"type": entry.get("type"), "name": qualified(entry["namespace"], entry["name"])}
+    return entry
+
+
+def _echoed_format(form: ResponseFormat) -> Json:
+    wanted = form.wanted
+    if form.type != "json_schema" or wanted is None:
+        return {"type": form.type}
+    return {
+        "type": form.type,
+        "name": wanted.name,
+        "description": wanted.description,
+        "schema": wanted.definition,
+        "strict": wanted.strict,
+    }

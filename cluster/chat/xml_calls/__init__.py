@@ -1,0 +1,1 @@
+"""The tool calls of Qwen3-Coder and Qwen3.5, which write each argument between tags."""
