@@ -45,9 +45,10 @@ class Paced:
     def _scripted(self, request):
         """With a `script`, random weights say just that, as a model that knows its family's syntax would."""
         self.requests.append(request)
-        return (
-            request if self.script is None else replace(request, grammar=f"start: {json.dumps(self.script)}")
-        )
+        if self.script is None:
+            return request
+        text = self.script(request) if callable(self.script) else self.script
+        return replace(request, grammar=f"start: {json.dumps(text)}")
 
     @contextmanager
     def gated(self):

@@ -17,7 +17,7 @@ def skip(reason):
 
 def require(*programs):
     if missing := [name for name in programs if shutil.which(name) is None]:
-        skip(f"needs {', '.join(missing)} on the PATH; .ci/run installs them from conda-forge")
+        skip(f"needs {', '.join(missing)} on the PATH; .ci/run installs them")
 
 
 def require_only_loopback():
