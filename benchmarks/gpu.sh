@@ -44,3 +44,4 @@ for kind in int8 fp8 int4; do
 done
 
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"
+python -m benchmarks.fidelity | tee "$out/fidelity.json"

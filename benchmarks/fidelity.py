@@ -1,0 +1,135 @@
+"""Serves a real model over HTTP, packed and streaming, and scores its responses with float32 transformers.
+
+Usage: python -m benchmarks.fidelity [MODEL] [FLAGS OF `headrace serve`...]
+
+Each greedy token is compared with the reference's first choice after the same text. transformers' own
+bfloat16 is scored in the same way, and the command fails if Headrace is further from the reference than that.
+"""
+
+import json
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+from urllib.request import Request, urlopen
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from benchmarks.served import serving
+from benchmarks.speculation.prompts import PROMPTS
+from engine.device.discovery import find_device
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Drafts come from the planes of packed weights, so the server refuses to start unless it packs them.
+_FLAGS = ["--resident-layers", "10", "--speculation", "planes"]
+_MAX_TOKENS = 200
+_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    first_choice: float
+    """The share of tokens that are the reference's likeliest."""
+    max_behind: float
+    """How far a token's logprob is below that of the likeliest, both by the reference."""
+    mean_logprob_error: float
+
+
+def _respond(url: str, tokenizer: Any, prompt: str) -> Response:
+    messages = [{"role": "user", "content": prompt}]
+    body = {
+        "messages": messages,
+        "temperature": 0,
+        "max_tokens": _MAX_TOKENS,
+        "logprobs": True,
+        "stream": True,
+    }
+    request = Request(
+        f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    entries = []
+    with urlopen(request, timeout=_TIMEOUT_S) as events:
+        for line in events:
+            if line.startswith(b"data: {"):
+                (choice,) = json.loads(line.removeprefix(b"data: "))["choices"]
+                if choice["logprobs"]:
+                    entries += choice["logprobs"]["content"]
+
+    # The API gives a token's bytes, and a byte-level vocabulary has a character for each byte.
+    characters = bytes_to_unicode()
+    tokens = ["".join(characters[byte] for byte in entry["bytes"]) for entry in entries]
+    return Response(
+        prompt_ids=tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False),
+        token_ids=tokenizer.convert_tokens_to_ids(tokens),
+        logprobs=[entry["logprob"] for entry in entries],
+    )
+
+
+def _totals(url: str, *names: str) -> dict[str, float]:
+    with urlopen(f"{url.removesuffix('/v1')}/metrics", timeout=_TIMEOUT_S) as page:
+        text = page.read().decode()
+    series = {name: re.findall(rf"^headrace_{name}_total{{.*}} (\S+)$", text, re.MULTILINE) for name in names}
+    return {name: sum(map(float, values)) for name, values in series.items()}
+
+
+@torch.inference_mode()
+def _transformers_logprobs(model: str, dtype: torch.dtype, responses: list[Response]) -> Tensor:
+    """A row for each token of the responses, given the text before it."""
+    device = find_device("auto")
+    network: torch.nn.Module = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    network.to(device)
+    rows = []
+    for response in responses:
+        ids = torch.tensor([response.prompt_ids + response.token_ids[:-1]], device=device)
+        logits = network(ids, logits_to_keep=len(response.token_ids)).logits[0]
+        rows.append(logits.float().log_softmax(-1).cpu())
+    return torch.cat(rows)
+
+
+def _score(token_ids: Tensor, logprobs: Tensor, reference: Tensor) -> Score:
+    expected = reference.gather(1, token_ids[:, None])[:, 0]
+    behind = reference.amax(1) - expected
+    return Score(
+        first_choice=float((behind == 0).float().mean()),
+        max_behind=float(behind.max()),
+        mean_logprob_error=float((logprobs - expected).abs().mean()),
+    )
+
+
+def main(model: str = _MODEL, *flags: str) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    with serving([model, *_FLAGS, *flags]) as url, ThreadPoolExecutor(len(PROMPTS)) as pool:
+        respond = partial(_respond, url, tokenizer)
+        # Alone and then together, which takes other kernels and finds the prompts in the cache.
+        responses = [*map(respond, PROMPTS), *pool.map(respond, PROMPTS)]
+        totals = _totals(url, "streamed_bytes", "spec_decode_num_accepted_tokens")
+
+    reference = _transformers_logprobs(model, torch.float32, responses)
+    token_ids = torch.tensor([token for response in responses for token in response.token_ids])
+    logprobs = torch.tensor([logprob for response in responses for logprob in response.logprobs])
+    ours = _score(token_ids, logprobs, reference)
+    likeliest = _transformers_logprobs(model, torch.bfloat16, responses).max(1)
+    theirs = _score(likeliest.indices, likeliest.values, reference)
+    result = {"tokens": len(token_ids), **totals, "headrace": asdict(ours), "transformers": asdict(theirs)}
+    print(json.dumps(result))
+
+    if not all(totals.values()):
+        sys.exit("The server streamed no weights, or accepted no draft.")
+    if ours.max_behind > theirs.max_behind or ours.mean_logprob_error > theirs.mean_logprob_error:
+        sys.exit("Headrace is further from the reference than transformers in bfloat16 is.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
