@@ -21,6 +21,7 @@ from engine.scheduling.scheduler import Scheduler
 class StepRunner(Protocol):
     """`engine.runner.runner.Runner`, or a simulation of it."""
 
+    model_digest: str
     kv_name: str
     host_memory: np.ndarray
     """The bytes of each block of the host tier."""

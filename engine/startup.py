@@ -1,6 +1,7 @@
 """From settings to a plan, and from a plan to a loaded engine."""
 
 import logging
+from contextlib import closing
 from dataclasses import replace
 
 from llguidance import LLTokenizer
@@ -21,7 +22,7 @@ from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.packing import survey
-from engine.weights.source import Progress, WeightSource
+from engine.weights.source import Progress
 from engine.weights.synthetic import SyntheticWeights
 
 logger = logging.getLogger(__name__)
@@ -55,24 +56,42 @@ def load_engine(
     """The engine's plan differs from the one given if the weights are not as the config suggests."""
     check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
     where = find_device(settings.device)
-
-    def open_weights(spec: ModelSpec) -> WeightSource:
-        return SyntheticWeights(where) if settings.synthetic else Checkpoint(spec.name, spec)
-
-    source = open_weights(plan.spec)
     draft = plan.draft.spec if plan.draft and settings.draft_model else None
-    draft_source = open_weights(draft) if draft else None
-    draft_as_stored = (
-        draft_source.as_stored(draft) if draft and isinstance(draft_source, Checkpoint) else draft
-    )
-    device = open_device(where, plan.hardware)
-    if isinstance(source, Checkpoint):
-        if (spec := source.as_stored(plan.spec)) != plan.spec or draft_as_stored != draft:
-            plan = _plan_again(plan, spec, settings, draft := draft_as_stored)
+    if settings.synthetic:
+        device = open_device(where, plan.hardware)
+        draft_source = SyntheticWeights(where) if draft else None
+        return Engine(plan, Runner(plan, device, SyntheticWeights(where), progress, draft_source), lexicon)
+
+    checkpoint = Checkpoint(plan.spec.name, plan.spec)
+    draft_checkpoint = Checkpoint(draft.name, draft) if draft else None
+    with closing(checkpoint.digest):  # it is computed beside all that follows
+        stored_spec = checkpoint.as_stored(plan.spec, plan.dtype)
+        stored_draft = draft_checkpoint.as_stored(draft, plan.dtype) if draft and draft_checkpoint else None
+        if stored_spec != plan.spec or stored_draft != draft:
+            plan = _plan_as_stored(plan, stored_spec, settings, stored_draft)
+        device = open_device(where, plan.hardware)
         if any(tile.packed for tile in (*plan.tiles, *(plan.experts.tiles if plan.experts else ()))):
-            plan = _revise(plan, settings, draft, survey(plan, source, where, progress))
+            plan = _revise(plan, settings, stored_draft, survey(plan, checkpoint, where, progress))
             device.release()
-    return Engine(plan, Runner(plan, device, source, progress, draft_source), lexicon)
+        return Engine(plan, Runner(plan, device, checkpoint, progress, draft_checkpoint), lexicon)
+
+
+def _plan_as_stored(old: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:
+    """The old plan has been shown already, so this says what changes."""
+    if old.spec.tied and not spec.tied:
+        logger.warning("The stored head of %s differs from its embedding, so it is not tied.", spec.name)
+    if spec.dtype != old.spec.dtype and settings.dtype == "auto":
+        logger.warning(
+            "The config of %s says %s, but its tensors need %s. Planning again for that; --dtype changes it.",
+            spec.name,
+            old.spec.dtype,
+            spec.dtype,
+        )
+    plan = _plan_again(old, spec, settings, draft)
+    for note in plan.notes:
+        if note not in old.notes:
+            logger.warning(note)
+    return plan
 
 
 def _plan_again(plan: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:

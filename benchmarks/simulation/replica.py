@@ -57,6 +57,7 @@ class CostModel:
 class SimulatedRunner:
     """Its blocks have no bytes, but take their time on the link."""
 
+    model_digest = "simulated"
     kv_name = "simulated"
 
     def __init__(self, model: CostModel) -> None:

@@ -3,9 +3,11 @@
 import json
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 
 from engine.core.plan import BLOCK_TOKENS, Plan
+from engine.core.spec import ModelSpec
 
 _DIGEST_BYTES = 16
 
@@ -15,12 +17,19 @@ def root_hash(model: str, salt: str | None) -> bytes:
     return blake2b(json.dumps([model, salt]).encode(), digest_size=_DIGEST_BYTES, person=b"root").digest()
 
 
-def kv_name(plan: Plan, revisions: Sequence[str]) -> str:
-    """Engines with the same name can use each other's blocks. `revisions` covers a draft model too."""
-    spec = plan.spec
-    long_rope = plan.max_model_len > spec.exact_context
-    facts = [revisions, spec.ropes, long_rope, spec.norm_epsilon, spec.layers, plan.dtype, plan.block_bytes]
-    facts += [spec.quantisation, spec.mixture, spec.attention_scale]
+def model_digest(spec: ModelSpec, revision: str) -> str:
+    """Identifies a model by its weights and its config's arithmetic, however and wherever it is run."""
+    # The name, the type and the weights' forms vary with the settings, so they are left out.
+    arithmetic = replace(spec, name="", dtype=None, matrices=(), vectors=(), experts=(), surveyed_bits={})
+    norm_offsets = [vector.parts[0].offset for vector in spec.vectors]
+    facts = [revision, arithmetic, norm_offsets, spec.tied]
+    return blake2b(repr(facts).encode(), digest_size=_DIGEST_BYTES).hexdigest()
+
+
+def kv_name(plan: Plan, model_digests: Sequence[str]) -> str:
+    """Engines with the same name can use each other's blocks. `model_digests` covers a draft model too."""
+    long_rope = plan.max_model_len > plan.spec.exact_context
+    facts = [model_digests, long_rope, plan.dtype, plan.block_bytes, plan.spec.quantisation]
     return f"{blake2b(repr(facts).encode(), digest_size=8).hexdigest()}-{plan.kv_dtype}"
 
 

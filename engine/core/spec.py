@@ -9,9 +9,20 @@ from engine.core.sizes import DType
 
 EMBEDDING = "embedding"
 HEAD = "head"
+HEAD_TENSOR = "lm_head.weight"
 
 Activation = Literal["silu", "gelu"]
 """GELU is the tanh approximation."""
+
+ZeroPoints = Literal["stored", "symmetric", "field_minus_one", "word_minus_ones"]
+"""How a checkpoint's `qzeros` give its zero points.
+
+- `stored`: each field is a zero point.
+- `symmetric`: every zero point is the middle code, whichever convention wrote the fields.
+- `field_minus_one`: each field is one less than its zero point, as AutoGPTQ writes it.
+- `word_minus_ones`: GPTQModel up to 7.7 subtracts those ones from the packed word, so a zero
+  point of 0 borrows from the next field.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,8 +119,9 @@ class Published:
     """The columns that share a scale, or 0 for a whole row."""
     block_rows: int = 1
     """The rows that share one."""
-    zero_offset: int = 0
-    """What is to be added to its stored zero points."""
+    zeros: ZeroPoints = "stored"
+    exponent_scales: bool = False
+    """Whether each scale is a byte that holds a power of two, as in MXFP8."""
 
 
 @dataclass(frozen=True, slots=True)

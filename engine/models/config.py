@@ -1,5 +1,6 @@
 """Finds and reads a model's config: a folder's, the hub's, or one of the built-in reference shapes."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,10 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from engine.core.errors import ModelError
 from engine.core.spec import ModelSpec
+from engine.models.config_keys import unsupported_architecture, unsupported_key
 from engine.models.families import FAMILIES
 from engine.models.published import as_published
+from engine.models.rope_config import read_ropes, rope_conflict
 from engine.models.specs import build_spec
 from engine.weights.files import read_json, require
 
@@ -64,10 +67,22 @@ def read_config(model: str) -> PreTrainedConfig:
     if family == "mistral" and "layer_types" in fields:
         fields["model_type"] = "ministral"
     try:
-        config: PreTrainedConfig = AutoConfig.for_model(**fields)
+        config: PreTrainedConfig = AutoConfig.for_model(**deepcopy(fields))  # it edits nested fields
     except Exception as error:  # transformers raises many kinds for a field that it rejects
         raise ModelError(f"The config.json of {model} is not valid: {error}") from error
+    if problem := _dropped_setting(fields, config):
+        raise ModelError(f"Cannot run {model}: {problem}.")
     return config
+
+
+def _dropped_setting(fields: dict[str, Any], config: PreTrainedConfig) -> str | None:
+    """Names what config.json's `fields` ask for that a spec made from `config` would leave out."""
+    family = FAMILIES[config.model_type]
+    rope = read_ropes(config.get_text_config())[0]
+    for section in (fields, fields.get("text_config") or {}):
+        if problem := unsupported_key(section, family) or rope_conflict(section, rope):
+            return problem
+    return unsupported_architecture(fields)
 
 
 def read_spec(model: str) -> ModelSpec:

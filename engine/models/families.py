@@ -85,9 +85,24 @@ def _llama_biases(config: Any) -> set[str]:
     return _attention_biases(config) | ({"gate_up", "down"} if config.mlp_bias else set())
 
 
-def _qwen_mixture(config: Any, normalised: bool, shared: bool) -> Mixture:
-    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-    return Mixture(*sizes, normalised, shared)
+def _qwen_mixture(config: Any, shared: bool) -> Mixture:
+    return Mixture(
+        experts=config.num_experts,
+        active=config.num_experts_per_tok,
+        mlp=config.moe_intermediate_size,
+        normalised=getattr(config, "norm_topk_prob", True),
+        shared=shared,
+    )
+
+
+def _mixtral_mixture(config: Any) -> Mixture:
+    return Mixture(
+        experts=config.num_local_experts,
+        active=config.num_experts_per_tok,
+        mlp=config.intermediate_size,
+        normalised=getattr(config, "norm_topk_prob", True),
+        shared=False,
+    )
 
 
 _GEMMA3 = Family(
@@ -109,7 +124,7 @@ _QWEN3_5_MOE = replace(
     _QWEN3_5,
     modules={**_QWEN3_5.modules, **_QWEN_EXPERTS, **_SHARED_EXPERT},
     mlp=lambda config: config.shared_expert_intermediate_size,
-    mixture=lambda config: _qwen_mixture(config, normalised=True, shared=True),
+    mixture=lambda config: _qwen_mixture(config, shared=True),
 )
 
 FAMILIES = {
@@ -118,19 +133,14 @@ FAMILIES = {
     "llama": Family(biased=_llama_biases, windowed=False),
     "mistral": Family(),
     "ministral": Family(),  # what transformers calls a Mistral with `layer_types`
-    "mixtral": Family(
-        _MIXTRAL_EXPERTS,
-        mixture=lambda config: Mixture(
-            config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, True, False
-        ),
-    ),
+    "mixtral": Family(_MIXTRAL_EXPERTS, mixture=_mixtral_mixture),
     "phi3": Family(_FUSED, partial_rope=True),
     "qwen2": Family(biased=lambda config: {"qkv"}),
     "qwen3": Family(_HEAD_NORMS, _attention_biases),
     "qwen3_moe": Family(
         {**_HEAD_NORMS, **_QWEN_EXPERTS},
         _attention_biases,
-        mixture=lambda config: _qwen_mixture(config, config.norm_topk_prob, shared=False),
+        mixture=lambda config: _qwen_mixture(config, shared=False),
         has_experts=lambda config, layer: (
             layer not in (config.mlp_only_layers or ()) and (layer + 1) % config.decoder_sparse_step == 0
         ),

@@ -10,6 +10,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine.core.spec import ModelSpec
 
+# transformers does not read these, and would warn of them.
+_OTHER_KEYS = ("attn_factor", "short_mscale", "long_mscale", "mrope_section", "mrope_interleaved")
+
 
 def rope_frequencies(spec: ModelSpec, rope: Mapping[str, Any], max_model_len: int) -> tuple[Tensor, float]:
     """Radians per position for each pair that turns, and the factor on cosines and sines."""
@@ -17,10 +20,14 @@ def rope_frequencies(spec: ModelSpec, rope: Mapping[str, Any], max_model_len: in
     if kind == "default":
         exponents = torch.arange(0, spec.rotary_size, 2, dtype=torch.float32) / spec.rotary_size
         return 1.0 / rope["rope_theta"] ** exponents, 1.0
-    # Text has one position, so the sections that images would use make no difference.
-    parameters = {key: value for key, value in rope.items() if not key.startswith("mrope")}
+    parameters = {key: value for key, value in rope.items() if key not in _OTHER_KEYS}
     config = LlamaConfig(
         head_dim=spec.head_size, max_position_embeddings=spec.max_positions, rope_parameters=parameters
     )
     frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config, seq_len=max_model_len)
+    if kind == "yarn" and rope.get("attn_factor") is not None:
+        factor *= rope["attn_factor"]
+    if kind == "longrope":
+        is_long = max_model_len > rope["original_max_position_embeddings"]
+        factor = rope.get("long_mscale" if is_long else "short_mscale") or factor
     return frequencies, float(factor)

@@ -6,14 +6,22 @@ from typing import Any, get_args
 
 from engine.core.errors import ModelError
 from engine.core.sizes import DType
-from engine.core.spec import EMBEDDING, HEAD, Activation, LayerSpec, ModelSpec, Part, Recurrence, Weight
+from engine.core.spec import (
+    EMBEDDING,
+    HEAD,
+    HEAD_TENSOR,
+    Activation,
+    LayerSpec,
+    ModelSpec,
+    Part,
+    Recurrence,
+    Weight,
+)
 from engine.models.families import FAMILIES, Family
-
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+from engine.models.rope_config import read_ropes, rope_problem
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
-_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 _SENSITIVE = ("router", "delta_rates", "delta_taps", "delta_decay", "delta_norm")
 _DELTA_HEAD_SIZES = (16, 32, 64, 128)
 
@@ -37,7 +45,7 @@ def build_spec(name: str, whole: Any) -> ModelSpec:
 
     head = table = spec.embedding.parts[0]
     if not getattr(whole, "tie_word_embeddings", config.tie_word_embeddings):
-        head = Part("lm_head.weight", table.shape)
+        head = Part(HEAD_TENSOR, table.shape)
     norm = Part("model.norm.weight", (spec.hidden,), offset=family.norm_offset)
     dense = any(each.name.endswith(".down") for each in matrices)
     return replace(
@@ -53,7 +61,8 @@ def build_spec(name: str, whole: Any) -> ModelSpec:
 def _outline(name: str, config: Any, family: Family, dtype: Any) -> ModelSpec:
     """All but the weights."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    ropes, kinds = _ropes(config), _layer_types(config)
+    ropes = read_ropes(config)
+    kinds = _layer_types(config)
     window = config.sliding_window if family.windowed else None
     layers = {
         "full_attention": LayerSpec(),
@@ -88,11 +97,6 @@ def _outline(name: str, config: Any, family: Family, dtype: Any) -> ModelSpec:
         mixture=family.mixture(config),
         recurrence=_recurrence(config),
     )
-
-
-def _ropes(config: Any) -> tuple[dict[str, Any], ...]:
-    rope = config.rope_parameters
-    return tuple(dict(rope[kind]) for kind in _LAYER_TYPES if kind in rope) or (dict(rope),)
 
 
 def _layer_types(config: Any) -> list[str]:
@@ -175,9 +179,9 @@ def _gates_last(parts: tuple[Part, ...], head_size: int) -> tuple[Part, ...]:
 
 def _problem_with(config: Any, family: Family) -> str | None:
     kinds, mixture = _layer_types(config), family.mixture(config)
-    for rope in _ropes(config):
-        if rope.get("rope_type") not in ROPE_TYPES:
-            return f"its RoPE type {rope.get('rope_type')!r} is not one of {', '.join(ROPE_TYPES)}"
+    for rope in read_ropes(config):
+        if problem := rope_problem(rope):
+            return problem
         is_partial = (
             rope.get("partial_rotary_factor") not in (1, None) and rope["rope_type"] != "proportional"
         )
@@ -185,14 +189,16 @@ def _problem_with(config: Any, family: Family) -> str | None:
             return "it rotates only part of each head (partial_rotary_factor), which its family does not"
     if _activation(config) not in _ACTIVATIONS:
         return f"its activation {_activation(config)!r} is not one of {', '.join(_ACTIVATIONS)}"
-    if found := [key for key in _UNSUPPORTED if getattr(config, key, None)]:
-        return f"it sets {found[0]}"
+    if "linear_attention" in kinds and _ACTIVATIONS[_activation(config)] != "silu":
+        return f"its gated-delta layers have the activation {_activation(config)!r}, and only silu works"
     if min(config.num_hidden_layers, config.num_key_value_heads, family.mlp(config)) < 1:
         return "its counts of layers, KV heads and MLP units must be positive"
     if config.num_attention_heads % config.num_key_value_heads:
         return "num_attention_heads is not a multiple of num_key_value_heads"
     if unknown := set(kinds) - set(_LAYER_TYPES if family.modules_of("delta_in") else _LAYER_TYPES[:2]):
         return f"its family has no layers of type {min(unknown)!r}"
+    if not family.windowed and "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return "its layer_types name sliding_attention, which its family does not have"
     if set(kinds) == {"linear_attention"}:
         return "it has no attention layer"
     if getattr(config, "decoder_sparse_step", 1) < 1:

@@ -8,8 +8,9 @@ from typing import cast
 
 from torch import Tensor
 
+from engine.core.errors import GenerationError
 from engine.core.events import ExpertUse, Move, MoveKind, PassTimes
-from engine.core.hashing import kv_name
+from engine.core.hashing import kv_name, model_digest
 from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk, Copy, Resize, Step, StepResult
@@ -44,7 +45,12 @@ class Runner:
             device.download()  # the draft's queue does not wait for this one
         self._copier = Copier(device, loaded.blocks, plan.host_blocks)
         self.host_memory = self._copier.host_memory
-        self.kv_name = kv_name(plan, [each.revision for each in (source, draft_source) if each])
+        self._failure: str | None = None
+        self.model_digest = model_digest(plan.spec, source.revision)
+        digests = [self.model_digest]
+        if plan.draft and draft_source:
+            digests.append(model_digest(plan.draft.spec, draft_source.revision))
+        self.kv_name = kv_name(plan, digests)
         device.release()
         if plan.hardware.fused:
             self._warm_up()
@@ -65,6 +71,8 @@ class Runner:
 
     def run(self, step: Step, meanwhile: Work = lambda: None) -> StepResult:
         """Calls `meanwhile` once: while the device works if launching is quick, and otherwise first."""
+        if self._failure is not None:
+            raise GenerationError(self._failure)
         speculator = self.level.speculator
         try:
             if speculator is None:
@@ -73,6 +81,9 @@ class Runner:
             chunks = speculator.propose(step, meanwhile)
             result = self._pass(chunks, meanwhile)
             return replace(speculator.settle(step, result.tokens, result.times), scores=result.scores)
+        except GenerationError as error:  # the ring stopped in mid-pass, so no later pass would be right
+            self._failure = str(error)
+            raise
         except KeyboardInterrupt:  # in a notebook, the engine outlives Ctrl-C
             with self._device.active():
                 self.level.enter()

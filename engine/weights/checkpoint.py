@@ -1,9 +1,8 @@
-"""Reads a model's weights from its checkpoint."""
+"""Reads a model's weights from its checkpoint, which must hold exactly what its config describes."""
 
-import logging
+import re
 from dataclasses import replace
 from functools import cached_property
-from hashlib import blake2b
 from math import gcd
 
 import torch
@@ -11,73 +10,73 @@ from torch import Tensor
 
 from engine.core.errors import ModelError
 from engine.core.quantisation import Scheme
-from engine.core.spec import ModelSpec, Part, Weight
+from engine.core.sizes import DType
+from engine.core.spec import HEAD_TENSOR, ModelSpec, Part, Weight
 from engine.device.quantised import Codes
-from engine.weights.published import PublishedCodes
+from engine.weights.digest import TensorDigest
+from engine.weights.published import open_codes
+from engine.weights.shards import Shards
 from engine.weights.tensors import Tensors
 
-logger = logging.getLogger(__name__)
-
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _DECODED_ROWS = 128
+_COMPARED_ROWS = 1024
+# Headrace quantises neither activations nor KV by a checkpoint's scales.
+_ACTIVATION_SCALES = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
+# AutoGPTQ gives every matrix a bias, and compressed-tensors has saved symmetric zero points.
+_HARMLESS_IF_ZERO = (".bias", ".weight_zero_point")
 
 
 class Checkpoint:
-    """Opening downloads what is missing and checks every header, so a bad file is refused before loading."""
+    """Opening downloads what is missing and checks every header, so a bad file is refused before loading.
+
+    Load it by a plan for the spec that `as_stored` returns.
+    """
 
     def __init__(self, model: str, spec: ModelSpec) -> None:
-        tensors = self._tensors = Tensors(model)
-        self._codes = PublishedCodes(tensors, spec.published) if spec.published else None
-        self._used: set[str] = set()
-        for part in dict.fromkeys(replace(part, span=None) for each in spec.weights for part in each.parts):
-            if self._codes and (names := self._codes.names(part)):
-                self._codes.check(part)
-                self._used.update(names)
-            else:
-                self._check_header(model, part)
-                self._used.add(part.name)
-
-        plain = next(
-            (part for each in spec.matrices for part in each.parts if not self._is_coded(part)), None
-        )
-        stored = _DTYPES[tensors.stored[(plain or spec.embedding.parts[0]).name].dtype]
-        if spec.dtype not in (None, stored, "float32"):
-            logger.warning(
-                "The config of %s says %s, but its tensors are %s. Only --dtype %s keeps them exact.",
-                *(model, spec.dtype, stored, stored),
+        self._shards = Shards(model)
+        self._tensors = Tensors(self._shards)
+        self._codes = open_codes(self._tensors, spec.published) if spec.published else None
+        self._group = spec.published.group if spec.published else 0
+        parts = [replace(part, span=None) for weight in spec.weights for part in weight.parts]
+        if spec.tied:
+            parts = [part for part in parts if part != spec.embedding.parts[0]]
+            parts += self._stored_tables(spec)
+        used = {name for part in dict.fromkeys(parts) for name in self._check_part(part)}
+        unused = [name for name in self._tensors.stored if name not in used and not self._is_harmless(name)]
+        if unused:
+            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise ModelError(
+                f"The checkpoint of {model} has the tensor {unused[0]}{others}, which its config.json "
+                "does not describe."
             )
-        if spec.tied and "lm_head.weight" in tensors.stored:
-            self._check_tied(model, spec.embedding.parts[0])
 
     @cached_property
-    def revision(self) -> str:
-        """A digest of the hub's commit, if the files are from there, and of every tensor's first values.
-
-        A folder has no revision of its own, and to hash all of it would double the time to load.
-        """
-        tensors = self._tensors
-        commits = {path.parent.name for path in tensors.paths if path.parent.parent.name == "snapshots"}
-        digest = blake2b(repr(sorted(commits)).encode(), digest_size=8)
-        for name in sorted(self._used):
-            values = (
-                tensors.rows(name, range(1)) if len(tensors.stored[name].shape) > 1 else tensors.whole(name)
-            )
-            digest.update(values.flatten().contiguous().view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()
+    def digest(self) -> TensorDigest:
+        """The first use starts to compute it."""
+        return TensorDigest(self._shards.tensors)
 
     @property
-    def fingerprint(self) -> str:
-        return repr(
-            [self.revision, *((s.st_size, s.st_mtime_ns) for s in (p.stat() for p in self._tensors.paths))]
-        )
+    def revision(self) -> str:
+        return self.digest.result()
 
-    def as_stored(self, spec: ModelSpec) -> ModelSpec:
-        """A config does not always list every matrix that its makers left unquantised."""
+    def check_unchanged(self) -> None:
+        self.digest.result()  # it must have read the same bytes as the loader
+        self._shards.check_unchanged()
+
+    def as_stored(self, spec: ModelSpec, planned_dtype: DType) -> ModelSpec:
+        """Corrects what a config only suggests: a tied head, the weights' type, and which are quantised."""
 
         def scheme_of(weight: Weight) -> Scheme | None:
             return weight.scheme if all(map(self._is_coded, weight.parts)) else None
 
-        return spec.with_schemes(scheme_of) if spec.published else spec
+        if spec.tied:
+            spec = self._with_stored_head(spec)
+        if spec.published:
+            spec = spec.with_schemes(scheme_of)
+        if planned_dtype == "float32":  # which holds a weight of any type
+            return spec
+        return self._with_stored_dtype(spec)
 
     def published(self, part: Part, rows: range, scheme: Scheme, where: torch.device) -> Codes | None:
         return self._codes.read(part, rows, scheme.group, where) if self._codes else None
@@ -87,7 +86,7 @@ class Checkpoint:
         if self._codes and self._is_coded(part):
             for first in wanted[::_DECODED_ROWS]:
                 some = range(first, min(first + _DECODED_ROWS, wanted.stop))
-                codes = self._codes.read(part, some, gcd(self._codes.group, part.shape[1]), out.device)
+                codes = self._codes.read(part, some, gcd(self._group, part.shape[1]), out.device)
                 out[first - first_row :][: len(some)] = codes.values()
             return
         rows = self._tensors.rows(part.name, wanted)
@@ -100,25 +99,66 @@ class Checkpoint:
     def _is_coded(self, part: Part) -> bool:
         return bool(self._codes and self._codes.names(part))
 
-    def _check_header(self, model: str, part: Part) -> None:
-        if (stored := self._tensors.stored.get(part.name)) is None:
-            raise ModelError(f"The checkpoint of {model} lacks the tensor {part.name}.")
-        if stored.dtype not in _DTYPES:
-            raise ModelError(
-                f"{stored} is {stored.dtype}, which config.json does not explain; only bf16, fp16 and fp32 "
-                "weights load without a quantization_config that names their format."
-            )
-        if stored.shape != part.shape:
-            raise ModelError(
-                f"{stored} has shape {list(stored.shape)}, but config.json implies {list(part.shape)}."
-            )
+    def _check_part(self, part: Part) -> list[str]:
+        """Returns the names of the tensors that hold it."""
+        if self._codes and (names := self._codes.names(part)):
+            self._codes.check(part)
+            return names
+        self._tensors.check(part.name, _DTYPES, part.shape)
+        return [part.name]
 
-    def _check_tied(self, model: str, embedding: Part) -> None:
-        rows = range(min(embedding.shape[0], 256))
-        if not torch.equal(
-            self._tensors.rows(embedding.name, rows), self._tensors.rows("lm_head.weight", rows)
-        ):
-            raise ModelError(
-                f"The config of {model} ties the embeddings, but its checkpoint has a different "
-                "lm_head.weight. Set tie_word_embeddings to false in config.json."
-            )
+    def _is_harmless(self, name: str) -> bool:
+        """Whether the model is the same without this tensor, which the config does not describe."""
+        if self._codes and _ACTIVATION_SCALES.search(name):
+            return True
+        return name.endswith(_HARMLESS_IF_ZERO) and not self._tensors.whole(name).float().any()
+
+    def _stored_tables(self, spec: ModelSpec) -> list[Part]:
+        """A checkpoint whose config ties the head may hold the embedding, the head, or both."""
+        embedding = spec.embedding.parts[0]
+        tables = [embedding, replace(embedding, name=HEAD_TENSOR)]
+        stored = [part for part in tables if part.name in self._tensors.stored or self._is_coded(part)]
+        return stored or [embedding]
+
+    def _with_stored_head(self, spec: ModelSpec) -> ModelSpec:
+        """As in transformers, a stored head that differs from the embedding is not tied to it."""
+        tables = self._stored_tables(spec)
+        embedding = tables[0]
+        head = tables[-1]
+        if head != embedding and self._have_equal_values(head, embedding):
+            head = embedding
+        return replace(
+            spec,
+            embedding=replace(spec.embedding, parts=(embedding,)),
+            matrices=(*spec.matrices[:-1], replace(spec.matrices[-1], parts=(head,))),
+        )
+
+    def _have_equal_values(self, first: Part, second: Part) -> bool:
+        rows, columns = first.shape
+        for start in range(0, rows, _COMPARED_ROWS):
+            values = torch.empty(2, min(_COMPARED_ROWS, rows - start), columns)
+            self.read(first, start, values[0])
+            self.read(second, start, values[1])
+            if not torch.equal(values[0], values[1]):
+                return False
+        return True
+
+    def _with_stored_dtype(self, spec: ModelSpec) -> ModelSpec:
+        """Gives the spec a type that holds every weight exactly. Norms of another type stay in float32."""
+        norms = [vector for vector in spec.vectors if not vector.name.endswith(".bias")]
+        biases = [vector for vector in spec.vectors if vector.name.endswith(".bias")]
+        if spec.published:
+            # Decoded weights are rounded in any type, so a bias or router of another type earns no float32.
+            dtypes = self._dtypes_of(spec.embedding) or {spec.dtype or "float32"}
+        else:
+            dtypes = self._dtypes_of(spec.embedding, *spec.matrices, *spec.experts, *biases)
+        dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+        in_float32 = {norm.name for norm in norms if self._dtypes_of(norm) != {dtype}}
+        vectors = [
+            replace(each, sensitive=each.sensitive or each.name in in_float32) for each in spec.vectors
+        ]
+        return replace(spec, dtype=dtype, vectors=tuple(vectors))
+
+    def _dtypes_of(self, *weights: Weight) -> set[DType]:
+        parts = [part for weight in weights for part in weight.parts if not self._is_coded(part)]
+        return {_DTYPES[self._tensors.stored[part.name].dtype] for part in parts}

@@ -8,12 +8,11 @@ from time import perf_counter
 
 from torch import Tensor
 
-from engine.core.sizes import PAGE_BYTES, MiB, round_up
 from engine.device.base import Mark
 from engine.weights.tile_file import TileFile
 
 # All threads work on the tile that is needed soonest.
-_THREADS, _PIECE_BYTES = 8, 4 * MiB
+_THREADS = 8
 
 
 class DiskReader:
@@ -60,10 +59,7 @@ class DiskReader:
         self._file.close()
 
     def _read_into(self, buffer: Tensor) -> None:
-        place = self._file.places[name := next(self._upcoming)]
-        view = buffer.numpy().data[: round_up(len(place), PAGE_BYTES)]
-        pieces = [
-            self._threads.submit(self._file.read, place.start + start, view[start : start + _PIECE_BYTES])
-            for start in range(0, len(view), _PIECE_BYTES)
-        ]
+        name = next(self._upcoming)
+        memory = buffer.numpy().data
+        pieces = [self._threads.submit(self._file.read, piece, memory) for piece in self._file.pieces[name]]
         self._reading.append((name, buffer, pieces))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.core.buffers import Buffer, vector_buffer
+from engine.core.hashing import model_digest
 from engine.core.manifest import DISK_STAGING
 from engine.core.plan import Plan
 from engine.core.planes import stored_dtype
@@ -33,7 +34,7 @@ def load_weights(
     embedding = view_as(host.bytes_of(EMBEDDING), Buffer(spec.embedding.shape, plan.dtype))
     tiles_of, at_top = tiles_by_matrix(plan), tiles_by_matrix(plan.levels[-1])
     staging = [host.bytes_of(name) for name in DISK_STAGING] if plan.disk_bytes else []
-    file = TileFile(plan, source.fingerprint) if staging else None
+    file = TileFile(plan, model_digest(spec, source.revision)) if staging else None
     steps = len(plan.tiles) + len(tiles_of[HEAD]) + len(spec.experts) // 2
     bar = progress(desc="Loading weights", total=steps, unit="tile")
 
@@ -85,6 +86,7 @@ def load_weights(
             read_rows(source, spec.embedding, tile.first_row, embedding.narrow(0, tile.first_row, tile.rows))
             bar.update(1)
         matrices = {weight.name: load_matrix(weight, tiles_of[weight.name]) for weight in spec.matrices}
+        source.check_unchanged()
     store = WeightStore(
         device, host, Ring(device, host, [], []), embedding, matrices, vectors, unpacked, stored, experts
     )

@@ -1,9 +1,6 @@
-"""Reads the codes and scales of FP8, AWQ and GPTQ checkpoints, and changes none of them.
+"""Checks and reads the codes and scales of FP8, AWQ and GPTQ checkpoints, and changes none of them."""
 
-FP8 keeps a matrix's shape, with a scale for the whole, for each row or for each block. AWQ and GPTQ store it
-transposed, as `qweight`, with a row of `qzeros` and of `scales` for each group of inputs. AWQ packs its
-outputs into 32-bit words, in an order of its own. GPTQ packs its inputs, and the zeros of its outputs.
-"""
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,80 +10,170 @@ from engine.core.spec import Part, Published
 from engine.device.quantised import Codes
 from engine.weights.tensors import Tensors
 
+_FLOAT_TYPES = ("F16", "BF16", "F32")
+_WORD_BITS = 32
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where in a word each of its eight outputs lies."""
 
 
-class PublishedCodes:
-    def __init__(self, tensors: Tensors, published: Published) -> None:
-        self._tensors, self._published = tensors, published
-        self.group = published.group
-        self._bits = 4 if published.kind == "int4" else 8
-
+class PublishedCodes(Protocol):
     def names(self, part: Part) -> list[str]:
-        """The tensors that hold the part, its codes first. None do if it is not quantised."""
-        stem, stored = part.name.removesuffix("weight"), self._tensors.stored
-        if len(part.shape) != 2:
-            return []
-        if self._published.method != "fp8":
-            return [f"{stem}{last}" for last in ("qweight", "qzeros", "scales")] * (
-                f"{stem}qweight" in stored
-            )
-        if part.name not in stored or stored[part.name].dtype != "F8_E4M3":
-            return []
-        return [part.name, f"{part.name}_scale{'_inv' * (f'{part.name}_scale_inv' in stored)}"]
+        """The tensors that hold the part. None do if it is not quantised."""
 
     def check(self, part: Part) -> None:
-        (rows, columns), method, fields = part.shape, self._published.method, 32 // self._bits
-        groups, names = -(-columns // (self._published.group or columns)), self.names(part)
-        blocks = -(-rows // self._published.block_rows)
-        allowed: list[list[tuple[int, ...]]] = [[part.shape], [(blocks, groups), (), (1,), (1, 1)]]
-        if method != "fp8":
-            codes = (columns, rows // fields) if method == "awq" else (columns // fields, rows)
-            allowed = [[codes], [(groups, rows // fields)], [(groups, rows)]]
-        for name, shapes in zip(names, allowed, strict=True):
-            if (stored := self._tensors.stored.get(name)) is None:
-                raise ModelError(f"The checkpoint lacks {name}, which goes with {names[0]}.")
-            if stored.shape not in shapes:
-                raise ModelError(
-                    f"{stored} has shape {list(stored.shape)}, but config.json implies {list(shapes[0])}."
-                )
-            if name.endswith(("qweight", "qzeros")) and stored.dtype != "I32":
-                raise ModelError(f"{stored} is {stored.dtype}, but {method} packs its codes into I32.")
-        order = part.name.removesuffix("weight") + "g_idx"
-        if order in self._tensors.stored and (self._tensors.whole(order).diff() < 0).any():
-            raise ModelError(
-                f"{order} scatters each group's columns (desc_act). Use an AWQ checkpoint instead."
-            )
+        """Refuses a quantised part whose tensors are not as its format says."""
 
     def read(self, part: Part, rows: range, group: int, where: torch.device) -> Codes:
         """`group` divides the published one."""
-        published, tensors, columns = self._published, self._tensors, part.shape[1]
-        of_group = torch.arange(0, columns, group, device=where) // (published.group or columns)
-        if published.method == "fp8":
-            weight, scale = self.names(part)
-            scales = torch.atleast_2d(tensors.whole(scale)).to(where, torch.float32)
-            of_row = torch.arange(rows.start, rows.stop, device=where) // published.block_rows
-            scales = scales[of_row % scales.shape[0]][:, of_group % scales.shape[1], None]
-            codes = tensors.rows(weight, rows).view(torch.uint8).to(where)
-            return Codes(codes.view(len(rows), -1, group), scales, None)
 
-        weight, zero, scale = self.names(part)
-        if published.method == "awq":
-            codes = self._of_outputs(weight, rows, where)
+
+def open_codes(tensors: Tensors, published: Published) -> PublishedCodes:
+    if published.method == "fp8":
+        return Fp8Codes(tensors, published)
+    return IntegerCodes(tensors, published)
+
+
+class Fp8Codes:
+    """A matrix keeps its shape, with a scale for the whole, for each row or for each block."""
+
+    def __init__(self, tensors: Tensors, published: Published) -> None:
+        self._tensors = tensors
+        self._published = published
+
+    def names(self, part: Part) -> list[str]:
+        stored = self._tensors.stored
+        if len(part.shape) != 2 or part.name not in stored or stored[part.name].dtype != "F8_E4M3":
+            return []
+        # Despite its name, `weight_scale_inv` is a multiplier too.
+        if f"{part.name}_scale_inv" in stored:
+            return [part.name, f"{part.name}_scale_inv"]
+        return [part.name, f"{part.name}_scale"]
+
+    def check(self, part: Part) -> None:
+        published = self._published
+        weight, scale = self.names(part)
+        blocks = -(-part.shape[0] // published.block_rows)
+        shapes: list[tuple[int, ...]] = [(blocks, _count_groups(part, published))]
+        if not published.group:
+            shapes += [(), (1,), (1, 1)]
+        dtypes = ("U8",) if published.exponent_scales else _FLOAT_TYPES
+        self._tensors.check(weight, ["F8_E4M3"], part.shape)
+        self._tensors.check(scale, (*dtypes, "F8_E8M0"), *shapes)
+
+    def read(self, part: Part, rows: range, group: int, where: torch.device) -> Codes:
+        published = self._published
+        weight, scale = self.names(part)
+        scales = torch.atleast_2d(self._tensors.whole(scale))
+        if len(scales) == 1:
+            block_of_row = torch.zeros(len(rows), dtype=torch.int64)
         else:
-            codes = self._fields(tensors.columns(weight, rows).to(where).T)
-        zeros = (self._of_outputs(zero, rows, where) + published.zero_offset) & (1 << self._bits) - 1
-        scales = tensors.columns(scale, rows).to(where, torch.float32).T
+            first_block = rows.start // published.block_rows
+            scales = scales[first_block : (rows.stop - 1) // published.block_rows + 1]
+            block_of_row = torch.arange(rows.start, rows.stop) // published.block_rows - first_block
+        if published.exponent_scales:
+            scales = scales.view(torch.float8_e8m0fnu)
+        scales = scales.float().to(where)[block_of_row.to(where)]
+        scales = scales[:, _published_groups(part, published, group, where), None]
+        codes = self._tensors.rows(weight, rows).view(torch.uint8).to(where)
+        return Codes(codes.view(len(rows), -1, group), scales, None)
+
+
+class IntegerCodes:
+    """A matrix is transposed, as `qweight`, with a row of `qzeros` and of `scales` for each group of inputs.
+
+    AWQ packs its outputs into 32-bit words, in an order of its own. GPTQ packs its inputs, and the zeros of
+    its outputs.
+    """
+
+    def __init__(self, tensors: Tensors, published: Published) -> None:
+        self._tensors = tensors
+        self._published = published
+        self._bits = 4 if published.kind == "int4" else 8
+        self._fields_per_word = _WORD_BITS // self._bits
+        self._middle_code = 1 << (self._bits - 1)
+        self._ones = sum(1 << shift for shift in range(0, _WORD_BITS, self._bits))
+
+    def names(self, part: Part) -> list[str]:
+        stem = part.name.removesuffix("weight")
+        if len(part.shape) != 2 or f"{stem}qweight" not in self._tensors.stored:
+            return []
+        names = [f"{stem}qweight", f"{stem}qzeros", f"{stem}scales"]
+        if f"{stem}g_idx" in self._tensors.stored:
+            names.append(f"{stem}g_idx")
+        return names
+
+    def check(self, part: Part) -> None:
+        rows, columns = part.shape
+        groups = _count_groups(part, self._published)
+        weight, zero, scale, *g_idx = self.names(part)
+        if self._published.method == "awq":
+            self._tensors.check(weight, ["I32"], (columns, rows // self._fields_per_word))
+        else:
+            self._tensors.check(weight, ["I32"], (columns // self._fields_per_word, rows))
+        self._tensors.check(zero, ["I32"], (groups, rows // self._fields_per_word))
+        self._tensors.check(scale, _FLOAT_TYPES, (groups, rows))
+        if g_idx:
+            self._check_group_order(part, g_idx[0])
+
+    def read(self, part: Part, rows: range, group: int, where: torch.device) -> Codes:
+        weight, zero, scale, *_ = self.names(part)
+        if self._published.method == "awq":
+            codes = self._by_output(self._words_of(weight, rows).to(where), rows)
+        else:
+            codes = self._unpack(self._tensors.columns(weight, rows).to(where).T)
         codes = codes.to(torch.uint8).reshape(len(rows), -1, group)
-        return Codes(codes, scales[:, of_group, None], zeros[:, of_group, None])
+        zeros = self._read_zeros(zero, rows, where)
+        scales = self._tensors.columns(scale, rows).to(where, torch.float32).T
+        groups = _published_groups(part, self._published, group, where)
+        return Codes(codes, scales[:, groups, None], zeros[:, groups, None])
 
-    def _of_outputs(self, name: str, rows: range, where: torch.device) -> Tensor:
-        """A row for each output, from a tensor that packs those."""
-        fields = 32 // self._bits
-        words = self._tensors.columns(name, range(rows.start // fields, -(-rows.stop // fields)))
-        return self._fields(words.to(where)).T[rows.start % fields :][: len(rows)]
+    def _check_group_order(self, part: Part, name: str) -> None:
+        columns = part.shape[1]
+        self._tensors.check(name, ["I32", "I64"], (columns,))
+        in_order = torch.arange(columns) // (self._published.group or columns)
+        if not torch.equal(self._tensors.whole(name).long(), in_order):
+            raise ModelError(
+                f"{name} does not put consecutive columns into groups of group_size, as happens with "
+                "desc_act. Use an AWQ checkpoint instead."
+            )
 
-    def _fields(self, words: Tensor) -> Tensor:
-        order = _AWQ_FIELDS if self._published.method == "awq" else range(32 // self._bits)
-        return (words[:, :, None] >> words.new_tensor(order) * self._bits & (1 << self._bits) - 1).flatten(1)
+    def _read_zeros(self, name: str, rows: range, where: torch.device) -> Tensor:
+        convention = self._published.zeros
+        words = self._words_of(name, rows).to(where)
+        if convention == "word_minus_ones":
+            words = words + self._ones
+        zeros = self._by_output(words, rows)
+        if convention == "field_minus_one":
+            return (zeros + 1) % (1 << self._bits)
+        if convention == "symmetric":
+            if ((zeros != self._middle_code) & (zeros != self._middle_code - 1)).any():
+                raise ModelError(f"config.json says sym, but {name} holds asymmetric zero points.")
+            return torch.full_like(zeros, self._middle_code)
+        return zeros
+
+    def _words_of(self, name: str, rows: range) -> Tensor:
+        """The words that hold these outputs, from a tensor that packs outputs."""
+        count = self._fields_per_word
+        return self._tensors.columns(name, range(rows.start // count, -(-rows.stop // count)))
+
+    def _by_output(self, words: Tensor, rows: range) -> Tensor:
+        """A row for each output, from the result of `_words_of`."""
+        first = rows.start % self._fields_per_word
+        return self._unpack(words).T[first : first + len(rows)]
+
+    def _unpack(self, words: Tensor) -> Tensor:
+        order = _AWQ_FIELDS if self._published.method == "awq" else range(self._fields_per_word)
+        shifts = words.new_tensor(order) * self._bits
+        mask = (1 << self._bits) - 1
+        return ((words[:, :, None] >> shifts) & mask).flatten(1)
+
+
+def _count_groups(part: Part, published: Published) -> int:
+    columns = part.shape[1]
+    return -(-columns // (published.group or columns))
+
+
+def _published_groups(part: Part, published: Published, group: int, where: torch.device) -> Tensor:
+    """For each run of `group` columns, the published group that it lies in."""
+    columns = part.shape[1]
+    return torch.arange(0, columns, group, device=where) // (published.group or columns)

@@ -17,11 +17,10 @@ Progress = Callable[..., Any]
 class WeightSource(Protocol):
     @property
     def revision(self) -> str:
-        """Differs between versions of a model."""
+        """Differs if any byte of the weights does."""
 
-    @property
-    def fingerprint(self) -> str:
-        """Differs whenever a file has been touched too, and so between machines."""
+    def check_unchanged(self) -> None:
+        """Raises ModelError unless all that has been read so far is of that revision."""
 
     def published(self, part: Part, rows: range, scheme: Scheme, where: torch.device) -> Codes | None:
         """The rows as their makers quantised them, if they did."""

@@ -18,7 +18,10 @@ class SyntheticWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
-        self.revision = self.fingerprint = f"synthetic on {device.type}"
+        self.revision = f"synthetic on {device.type}"
+
+    def check_unchanged(self) -> None:
+        """They have no files that could change."""
 
     def published(self, part: Part, rows: range, scheme: Scheme, where: torch.device) -> None:
         return None

@@ -1,108 +1,140 @@
 """The file that holds the tiles which stream from disk. It is a cache, rebuilt unless it is just right.
 
-Layout: the magic bytes, the format's version, a digest of all that the contents depend on, and each tile's
-CRC-32, padded to whole pages. Then each tile's streamed planes, at the page that the manifest gives it.
+Layout: the magic bytes, the format's version, a digest of all that the contents depend on, and each piece's
+XXH3 checksum, padded to whole pages. Then each tile's streamed planes, at the page that the manifest gives.
 """
 
 import errno
 import fcntl
 import logging
+import mmap
 import os
 import re
 import shutil
 import struct
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import count
 from pathlib import Path
-from zlib import crc32
 
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from engine.core.errors import GenerationError, PlanError
 from engine.core.plan import Plan
-from engine.core.sizes import PAGE_BYTES, format_size, round_up
+from engine.core.sizes import PAGE_BYTES, MiB, format_size, round_up
+from engine.weights.private_files import FOLDER_MODE, is_private, open_lock, open_private
 
 logger = logging.getLogger(__name__)
 
-MAGIC, VERSION = b"HEADRACE TILES\r\n", 1
+MAGIC = b"HEADRACE TILES\r\n"
+VERSION = 2
+_PIECE_BYTES = 4 * MiB
 
 
 def path_of(plan: Plan) -> Path:
     """A model has one file, so that stale ones do not pile up."""
-    name, default = plan.spec.name, Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
+    name = plan.spec.name
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
     whole = str(Path(name).resolve()) if Path(name).is_dir() else name
     label = re.sub(r"[^\w.-]", "_", Path(whole).name)[:64]
     digest = blake2b(os.fsencode(whole), digest_size=4).hexdigest()
     return Path(plan.disk_folder or default).expanduser() / f"{label}-{digest}.tiles"
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The part of a tile that one thread reads and checks."""
+
+    number: int
+    tile_offset: int
+    data_offset: int
+    """Where it lies in the file, after the header."""
+    nbytes: int
+
+    def pages_in(self, tile_memory: memoryview) -> memoryview:
+        return tile_memory[self.tile_offset : self.tile_offset + round_up(self.nbytes, PAGE_BYTES)]
+
+
 class TileFile:
     """Tiles bypass the page cache, so their memory must be page-aligned and have room for whole pages."""
 
-    def __init__(self, plan: Plan, fingerprint: str) -> None:
-        self.path, self.places = path_of(plan), plan.manifest.filed
+    def __init__(self, plan: Plan, model_digest: str) -> None:
+        self.path = path_of(plan)
+        self.places = plan.manifest.filed
         self.is_whole = False
+        numbers = count()
+        self.pieces = {name: list(_cut(place, numbers)) for name, place in self.places.items()}
+        self._checksums = [0] * next(numbers)
+        self._table = struct.Struct(f"<{len(self._checksums)}Q")
         tiles = [tile for tile in plan.tiles if tile.name in self.places]
-        facts = (
-            fingerprint,
-            plan.dtype,
-            plan.hardware.is_cpu,
-            tiles,
-            [each.parts for each in plan.spec.matrices],
-        )
+        parts = [matrix.parts for matrix in plan.spec.matrices]
+        facts = (model_digest, plan.dtype, plan.spec.dtype, plan.hardware.is_cpu, tiles, parts)
         self._identity = MAGIC + struct.pack("<I", VERSION) + blake2b(repr(facts).encode()).digest()
-        self._start = round_up(len(self._identity) + 4 * len(tiles), PAGE_BYTES)
-        self._nbytes = self._start + round_up(self.places[tiles[-1].name].stop, PAGE_BYTES)
-        self._checksums: list[int] = []
+        self._header_bytes = round_up(len(self._identity) + self._table.size, PAGE_BYTES)
+        self._nbytes = self._header_bytes + round_up(self.places[tiles[-1].name].stop, PAGE_BYTES)
+        self._is_in_default_folder = not plan.disk_folder
         self._descriptors: list[int] = []
         self.close = weakref.finalize(self, _close, self._descriptors)
 
     @contextmanager
     def checked_or_rebuilt(self, memory: Tensor) -> Iterator[None]:
-        """Inside, `write` every tile in order, unless the file `is_whole`. Other processes wait."""
+        """Inside, `write` every tile, unless the file `is_whole`. Other processes wait."""
         partial = self.path.with_suffix(".partial")
-        with self._explained():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            lock = self.path.with_suffix(".lock").open("w")
-        with lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                with self._explained():
-                    self._begin(partial, memory)
-                yield
-                with self._explained():
-                    self._finish(partial)
-            finally:
-                partial.unlink(missing_ok=True)
+        with ExitStack() as cleanup:
+            with self._explained():
+                self.path.parent.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
+                if self._is_in_default_folder:  # a folder that the user names may have other uses
+                    self.path.parent.chmod(FOLDER_MODE)
+                lock = open_lock(self.path.with_suffix(".lock"))
+                cleanup.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                cleanup.callback(partial.unlink, missing_ok=True)
+                self._begin(partial, memory)
+            yield
+            with self._explained():
+                self._finish(partial)
 
     def write(self, name: str, memory: Tensor) -> None:
         if self.is_whole:
             return
-        place, view = self.places[name], memory.numpy().data
-        self._checksums.append(crc32(view[: len(place)]))
-        rest, offset = view[: round_up(len(place), PAGE_BYTES)], self._start + place.start
-        with self._explained():
-            while rest:
-                written = os.pwrite(self._descriptors[0], rest, offset)
-                rest, offset = rest[written:], offset + written
+        for piece in self.pieces[name]:
+            pages = piece.pages_in(memory.numpy().data)
+            self._checksums[piece.number] = xxh3_64_intdigest(pages[: piece.nbytes])
+            with self._explained():
+                self._write_at(self._header_bytes + piece.data_offset, pages)
 
-    def read(self, offset: int, view: memoryview) -> None:
-        """`offset` is by the manifest. Any thread may call this."""
+    def read(self, piece: Piece, tile_memory: memoryview) -> None:
+        """Raises GenerationError unless the piece is as it was written. Any thread may call this."""
+        pages = piece.pages_in(tile_memory)
+        self._read_at(self._header_bytes + piece.data_offset, pages)
+        if xxh3_64_intdigest(pages[: piece.nbytes]) != self._checksums[piece.number]:
+            raise GenerationError(f"{self.path} is damaged. The next start rebuilds it.")
+
+    def _read_at(self, offset: int, view: memoryview) -> None:
         while view:
             try:
-                count = os.preadv(self._descriptors[0], [view], self._start + offset)
+                nbytes = os.preadv(self._descriptors[0], [view], offset)
             except OSError as error:
                 raise GenerationError(f"Cannot read {self.path}: {error.strerror}.") from error
-            if not count:
+            if not nbytes:
                 raise GenerationError(f"{self.path} has been cut short. The next start rebuilds it.")
-            view, offset = view[count:], offset + count
+            view = view[nbytes:]
+            offset += nbytes
+
+    def _write_at(self, offset: int, view: memoryview) -> None:
+        while view:
+            nbytes = os.pwrite(self._descriptors[0], view, offset)
+            view = view[nbytes:]
+            offset += nbytes
 
     def _begin(self, partial: Path, memory: Tensor) -> None:
-        if self.path.exists():
-            self._open(self.path, os.O_RDONLY)
-            if (problem := self._problem(memory.numpy().data)) is None:
+        if os.path.lexists(self.path):
+            problem = self._open_and_check(memory.numpy().data)
+            if problem is None:
                 self.is_whole = True
                 return
             logger.warning("%s %s, and is being rebuilt.", self.path, problem)
@@ -116,30 +148,36 @@ class TileFile:
     def _finish(self, partial: Path) -> None:
         if self.is_whole:
             return
-        with partial.open("r+b") as file:
-            file.write(self._identity + struct.pack(f"<{len(self.places)}I", *self._checksums))
-            file.flush()
-            os.fsync(file.fileno())
+        header = mmap.mmap(-1, self._header_bytes)
+        header.write(self._identity + self._table.pack(*self._checksums))
+        self._write_at(0, memoryview(header))
+        os.fsync(self._descriptors[0])
         partial.rename(self.path)
 
-    def _problem(self, view: memoryview) -> str | None:
-        with self.path.open("rb") as file:
-            identity, table = file.read(len(self._identity)), file.read(4 * len(self.places))
-        if identity.startswith(MAGIC) and identity != self._identity:
-            return "is for other weights, another plan or another version"
-        if identity != self._identity or self.path.stat().st_size != self._nbytes:
-            return "is damaged"
-        for place, (checksum,) in zip(self.places.values(), struct.iter_unpack("<I", table), strict=True):
-            try:
-                self.read(place.start, view[: round_up(len(place), PAGE_BYTES)])
-            except GenerationError:
-                return "cannot be read"
-            if crc32(view[: len(place)]) != checksum:
+    def _open_and_check(self, tile_memory: memoryview) -> str | None:
+        """Returns what is wrong with the file that is there, or None."""
+        if not is_private(self.path.lstat()):
+            return "is open to other users"
+        self._open(self.path, os.O_RDONLY)
+        header = mmap.mmap(-1, self._header_bytes)
+        try:
+            self._read_at(0, memoryview(header))
+            identity = header[: len(self._identity)]
+            if identity.startswith(MAGIC) and identity != self._identity:
+                return "is for other weights, another plan or another version"
+            if identity != self._identity or os.fstat(self._descriptors[0]).st_size != self._nbytes:
                 return "is damaged"
+            self._checksums = list(self._table.unpack_from(header, len(identity)))
+            for pieces in self.pieces.values():
+                for piece in pieces:
+                    self.read(piece, tile_memory)
+        except GenerationError:
+            return "is damaged"
         return None
 
     def _open(self, path: Path, flags: int) -> None:
-        self._descriptors.append(descriptor := os.open(path, flags, 0o644))
+        descriptor = open_private(path, flags)
+        self._descriptors.append(descriptor)
         try:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
         except (OSError, AttributeError):
@@ -154,6 +192,16 @@ class TileFile:
                 f"Cannot keep {format_size(self._nbytes)} of weights in {self.path.parent}: "
                 f"{error.strerror}. Name another folder with --disk-cache."
             ) from error
+
+
+def _cut(place: range, numbers: Iterator[int]) -> Iterator[Piece]:
+    for offset in range(0, len(place), _PIECE_BYTES):
+        yield Piece(
+            number=next(numbers),
+            tile_offset=offset,
+            data_offset=place.start + offset,
+            nbytes=min(_PIECE_BYTES, len(place) - offset),
+        )
 
 
 def _close(descriptors: list[int]) -> None:

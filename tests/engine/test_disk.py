@@ -3,15 +3,17 @@
 import fcntl
 import os
 import shutil
+import stat
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 
-from engine.core.errors import GenerationError, PlanError
+from engine.core.errors import GenerationError, ModelError, PlanError
 from engine.core.settings import EngineSettings
-from engine.core.sizes import PAGE_BYTES, GiB
+from engine.core.sizes import PAGE_BYTES, GiB, KiB
 from engine.models.config import read_spec
 from engine.planning.host_memory import check_host_memory
 from engine.planning.manifests import spill_to_disk
@@ -19,8 +21,18 @@ from engine.planning.planner import make_plan
 from engine.planning.presets import preset
 from engine.weights import tile_file
 from engine.weights.checkpoint import Checkpoint
+from tests.engine.test_families import edit_config
+from tests.engine.test_quantisation import publish
 from tests.support.hostile_device import HostileDevice
-from tests.support.models import load, logits_of_every_step, plan_of, prompt, request, save_tiny_model
+from tests.support.models import (
+    edit_tensors,
+    load,
+    logits_of_every_step,
+    plan_of,
+    prompt,
+    request,
+    save_tiny_model,
+)
 
 ONE = request("a", prompt(40), max_tokens=5)
 
@@ -79,9 +91,15 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
+def mark_as_version_1(path):
+    with path.open("r+b") as file:
+        file.write(tile_file.MAGIC + struct.pack("<I", 1))
+
+
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [
+        (mark_as_version_1, "another version"),
         (lambda path: flip(path, 0), "damaged"),
         (lambda path: flip(path, len(tile_file.MAGIC)), "another version"),
         (lambda path: flip(path, 90), "damaged"),
@@ -110,6 +128,111 @@ def test_new_weights_or_a_new_plan_replace_the_file_while_its_old_reader_goes_on
     assert torch.equal(logits_of_every_step(capped(model, cache, host_kv="64KiB"), ONE), changed)
     assert torch.equal(logits_of_every_step(old, ONE), expected)
     assert len(list(cache.glob("*.tiles"))) == 1
+
+
+def negate_last_rows_keeping_size_and_time(model):
+    path = model / "model.safetensors"
+    before = path.stat()
+
+    def negate(tensors):
+        for name, tensor in tensors.items():
+            if "mlp" in name:
+                tensor[-1].neg_()
+
+    edit_tensors(model, negate)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+
+
+def test_weights_that_change_but_keep_their_size_and_time_replace_the_file(folder, tmp_path, expected):
+    model = shutil.copytree(folder, tmp_path / "model")
+    capped(model, tmp_path).close()
+    negate_last_rows_keeping_size_and_time(model)
+    changed = logits_of_every_step(load(model), ONE)
+    assert not torch.equal(changed, expected)
+    assert torch.equal(logits_of_every_step(capped(model, tmp_path), ONE), changed)
+
+
+def test_a_config_that_reads_the_same_bytes_otherwise_replaces_the_file(tiny, tmp_path):
+    def spill(plan):
+        manifest = spill_to_disk(plan, plan.streamed_bytes // 2)
+        return replace(plan, manifest=manifest, disk_folder=str(tmp_path))
+
+    model, _ = publish(tiny, tmp_path, "gptq")
+    load(model, resident_layers=0, adjust=spill).close()
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": "gptq_v2"}
+    edit_config(model, quantization_config=config)
+    from_disk = logits_of_every_step(load(model, resident_layers=0, adjust=spill), ONE)
+    assert torch.equal(from_disk, logits_of_every_step(load(model), ONE))
+
+
+def test_weights_that_change_during_the_load_are_refused_and_leave_no_file(folder, tmp_path, monkeypatch):
+    model = shutil.copytree(folder, tmp_path / "model")
+    read = Checkpoint.read
+
+    def read_and_change(self, part, *rest):
+        if part.name == "model.norm.weight":
+            negate_last_rows_keeping_size_and_time(model)
+        read(self, part, *rest)
+
+    monkeypatch.setattr(Checkpoint, "read", read_and_change)
+    with pytest.raises(ModelError, match="changed while the model was loading"):
+        capped(model, tmp_path)
+    assert not list(tmp_path.glob("*.tiles"))
+
+
+@pytest.mark.parametrize("piece_bytes", [PAGE_BYTES, GiB])
+def test_damage_while_serving_is_an_error_and_the_next_start_repairs_it(
+    folder, tmp_path, expected, monkeypatch, piece_bytes
+):
+    monkeypatch.setattr(tile_file, "_PIECE_BYTES", piece_bytes)
+    engine = capped(folder, tmp_path)
+    path = tile_file.path_of(engine.plan)
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(64 * KiB))
+    for _ in range(2):  # a caller that tries again gets no tokens either
+        with pytest.raises(GenerationError, match="is damaged"):
+            logits_of_every_step(engine, ONE)
+        engine.abort(ONE.id)
+    assert torch.equal(logits_of_every_step(capped(folder, tmp_path), ONE), expected)
+
+
+def modes_in(cache):
+    return {path.suffix: stat.S_IMODE(path.stat().st_mode) for path in cache.iterdir()}
+
+
+def test_the_cache_is_private_under_any_umask(folder, tmp_path):
+    umask = os.umask(0)
+    try:
+        capped(folder, tmp_path / "cache")
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE((tmp_path / "cache").stat().st_mode) == 0o700
+    assert modes_in(tmp_path / "cache") == {".tiles": 0o600, ".lock": 0o600}
+
+
+def test_a_default_folder_that_others_can_read_is_made_private(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache = tmp_path / "headrace"
+    half_bytes = (folder / "model.safetensors").stat().st_size // 2
+    load(folder, resident_layers=0, host_ram=half_bytes).close()
+    for path in (cache, *cache.iterdir()):
+        path.chmod(0o755)
+    load(folder, resident_layers=0, host_ram=half_bytes).close()
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+    assert modes_in(cache) == {".tiles": 0o600, ".lock": 0o600}
+
+
+def test_a_link_in_place_of_the_lock_is_not_followed(folder, tmp_path):
+    lock = tile_file.path_of(capped(folder, tmp_path).plan).with_suffix(".lock")
+    notes = tmp_path / "notes"
+    notes.write_text("kept")
+    lock.unlink()
+    lock.symlink_to(notes)
+    with pytest.raises(PlanError, match="--disk-cache"):
+        capped(folder, tmp_path)
+    assert notes.read_text() == "kept"
 
 
 def test_a_load_that_is_cut_short_leaves_no_file(folder, tmp_path, monkeypatch):

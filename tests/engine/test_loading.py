@@ -63,20 +63,6 @@ def test_a_tensor_that_does_not_match_is_refused_by_name(tiny, tmp_path, change,
         load(tmp_path, **settings)
 
 
-def test_a_config_that_ties_a_distinct_head_is_refused(tiny, tmp_path):
-    save_tiny_model(tmp_path, "qwen2", tie_word_embeddings=True)
-    shutil.copy(tiny / "model.safetensors", tmp_path)
-    with pytest.raises(ModelError, match="tie_word_embeddings"):
-        load(tmp_path)
-
-
-def test_a_config_that_understates_its_dtype_warns_of_the_rounding(tiny, tmp_path, caplog):
-    save_tiny_model(tmp_path, "qwen2", torch.bfloat16)
-    shutil.copy(tiny / "model.safetensors", tmp_path)
-    load(tmp_path)
-    assert "--dtype float32" in caplog.text
-
-
 def test_a_folder_without_safetensors_is_refused(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     (tmp_path / "pytorch_model.bin").touch()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -21,6 +22,7 @@ from engine.planning.ladder import climb, join_levels
 from engine.planning.placement import cut_tiles, pack_tiles, stream_planes
 from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
+from engine.startup import load_engine, plan_here
 from engine.weights.checkpoint import Checkpoint
 
 VOCABULARY = 600
@@ -110,6 +112,19 @@ def load(folder, *, on=None, adjust=lambda plan: plan, lexicon=None, **settings)
     draft = Checkpoint(plan.draft.spec.name, plan.draft.spec) if "draft_model" in settings else None
     runner = Runner(plan, device, Checkpoint(str(folder), plan.spec), partial(tqdm, disable=True), draft)
     return Engine(plan, runner, lexicon)
+
+
+def start(folder, **settings):
+    """An engine as users get it, whose plan is corrected by what the checkpoint holds."""
+    settings = EngineSettings(model=str(folder), **({"kv_tokens": 512, "speculation": "off"} | settings))
+    return load_engine(settings, plan_here(settings), partial(tqdm, disable=True))
+
+
+def edit_tensors(folder, change, file="model.safetensors"):
+    """`change` edits the file's tensors in place, as a dict by name."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / file).items()}
+    change(tensors)
+    save_file(tensors, folder / file, {"format": "pt"})
 
 
 def prompt(length, seed=0):

@@ -1,0 +1,51 @@
+"""Hashes every byte of a checkpoint's tensors, on threads of its own while the model loads."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from xxhash import xxh3_128
+
+from engine.core.errors import ModelError
+from engine.core.sizes import MiB
+from engine.weights.shards import Stored
+
+_THREADS = 4
+_PIECE_BYTES = 4 * MiB
+
+
+class TensorDigest:
+    """Starts at once. The result does not depend on how the tensors are divided among files."""
+
+    def __init__(self, tensors: Iterable[Stored]) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, "digest")
+        self._digests = {stored.key: self._threads.submit(_hash_tensor, stored) for stored in tensors}
+        self._threads.shutdown(wait=False)
+
+    def result(self) -> str:
+        digest = xxh3_128()
+        for key in sorted(self._digests):
+            digest.update(self._digests[key].result())
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        """Drops the work that is left, so that a failed start does not wait for it."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _hash_tensor(stored: Stored) -> bytes:
+    """Reads into a small buffer, since a mapping of the file would count towards the process's memory."""
+    digest = xxh3_128(repr((stored.key, stored.dtype, stored.shape)).encode())
+    left_bytes = len(stored.file_bytes)
+    buffer = memoryview(bytearray(min(left_bytes, _PIECE_BYTES)))
+    try:
+        with stored.path.open("rb", buffering=0) as file:
+            file.seek(stored.file_bytes.start)
+            while left_bytes:
+                count = file.readinto(buffer[:left_bytes])
+                if not count:
+                    raise ModelError(f"{stored} is cut off.")
+                digest.update(buffer[:count])
+                left_bytes -= count
+    except OSError as error:
+        raise ModelError(f"Cannot read {stored}: {error.strerror}.") from error
+    return digest.digest()

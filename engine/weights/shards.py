@@ -1,0 +1,139 @@
+"""Finds a model's safetensors files, and refuses a folder whose files disagree about them."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from engine.core.errors import ModelError
+from engine.weights.files import fetch, read_json, require
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_HEADER_LENGTH_BYTES = 8
+# Vision towers, the layers for multi-token prediction, and RoPE tables that the config determines.
+_NOT_OF_THE_TEXT_MODEL = re.compile(
+    r"^(model\.)?(language_model\.)*(visual|vision_tower|vision_model|multi_modal_projector|mtp)\."
+    r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    path: Path
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    file_bytes: range
+    """Where the whole tensor of that key lies in the file."""
+    within: tuple[int, int] | None = None
+    """If it is part of a stack of experts: which one, and its first row there."""
+
+    def __str__(self) -> str:
+        return f"{self.key} in {self.path}"
+
+
+class Shards:
+    """Opening downloads what is missing and reads every header."""
+
+    def __init__(self, model: str) -> None:
+        index = fetch(model, _INDEX)
+        weight_map = _read_weight_map(index) if index else {}
+        paths = _find_shards(model, weight_map)
+        _check_one_model(model, paths)
+        self._versions = {path: _version(path) for path in paths.values()}
+        self.tensors = [stored for path in paths.values() for stored in _read_header(path)]
+        """Those of the text model."""
+        if index and set(paths) == set(weight_map.values()):
+            _check_index(index, {key: paths[name] for key, name in weight_map.items()}, self.tensors)
+
+    def check_unchanged(self) -> None:
+        for path, version in self._versions.items():
+            if _version(path) != version:
+                raise ModelError(f"{path} changed while the model was loading. Start again.")
+
+
+def open_shard(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"The checkpoint's file {path} is cut off or damaged: {error}") from error
+
+
+def _read_weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(f"{index} has no weight_map.")
+    return {key: str(name) for key, name in weight_map.items()}
+
+
+def _find_shards(model: str, weight_map: dict[str, str]) -> dict[str, Path]:
+    """By file name. Some repositories hold their weights twice, so no other file is fetched."""
+    names = sorted(set(weight_map.values()))
+    single = fetch(model, _SINGLE)
+    if single and _SINGLE not in names:
+        # An index that was left behind without any of its shards describes no other model.
+        if any(fetch(model, name) for name in names):
+            raise ModelError(
+                f"{model} holds both {_SINGLE} and the shards of {_INDEX}. Remove the stale ones."
+            )
+        return {_SINGLE: single}
+    if not names:
+        raise ModelError(
+            f"Found neither {_SINGLE} nor {_INDEX} for {model}; only safetensors checkpoints load. "
+            "In place of a GGUF file, use the original checkpoint with --quantization."
+        )
+    return {name: require(model, name) for name in names}
+
+
+def _check_one_model(model: str, paths: dict[str, Path]) -> None:
+    if adapter := fetch(model, "adapter_config.json"):
+        raise ModelError(
+            f"{adapter} describes an adapter, which Headrace does not apply. "
+            "Merge it into the weights, and remove that file."
+        )
+    # The hub looks up the latest commit for each file, and keeps each commit in a folder of its own.
+    folder = require(model, "config.json").parent
+    for name, path in paths.items():
+        if path != folder / name:
+            raise ModelError(f"{name} and config.json are from different commits of {model}. Start again.")
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    """Changes with every write. Unlike the time of modification, a program cannot set ctime back."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _read_header(path: Path) -> list[Stored]:
+    """safetensors validates the header, but does not tell where each tensor lies."""
+    keys = open_shard(path).offset_keys()
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")))
+        data_start = file.tell()
+    tensors = []
+    for key in keys:
+        if not _NOT_OF_THE_TEXT_MODEL.search(key):
+            entry = header[key]
+            start, stop = entry["data_offsets"]
+            file_bytes = range(data_start + start, data_start + stop)
+            tensors.append(Stored(path, key, entry["dtype"], tuple(entry["shape"]), file_bytes))
+    return tensors
+
+
+def _check_index(index: Path, listed: dict[str, Path], tensors: list[Stored]) -> None:
+    for stored in tensors:
+        if stored.key not in listed:
+            raise ModelError(f"{index} does not list {stored}.")
+        if listed[stored.key] != stored.path:
+            raise ModelError(f"Found {stored}, but {index} puts it in {listed[stored.key].name}.")
+    found = {stored.key for stored in tensors}
+    for key, path in listed.items():
+        if key not in found and not _NOT_OF_THE_TEXT_MODEL.search(key):
+            raise ModelError(f"{index} lists {key}, but {path.name} lacks it.")

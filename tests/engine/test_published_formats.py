@@ -1,0 +1,239 @@
+"""Quantised checkpoints as their makers' tools write them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from transformers import AutoModelForCausalLM
+
+from engine.core.errors import ModelError
+from engine.models.config import read_spec
+from tests.engine.test_families import decode_beside_oracle, edit_config
+from tests.engine.test_quantisation import GROUP, is_projection, publish, words
+from tests.support.models import (
+    edit_tensors,
+    load,
+    logits_of_every_step,
+    prompt,
+    request,
+    save_tiny_model,
+    start,
+)
+
+UP = "model.layers.1.mlp.up_proj"
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
+FLOAT8 = {"type": "float", "num_bits": 8}
+
+
+def assert_same_model(coded, plain):
+    engine = load(coded, resident_layers=1)
+    assert engine.plan.spec.quantisation
+    torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(20)), atol=2e-4, rtol=2e-4)
+
+
+def calibrate(module):
+    """Gives each of the library's scales the range of the weights that share it."""
+    block_rows, block_columns = torch.tensor(module.weight.shape) // torch.tensor(
+        torch.atleast_2d(module.weight_scale).shape
+    )
+    blocks = module.weight.unflatten(1, (-1, block_columns)).unflatten(0, (-1, block_rows))
+    scales, _ = calculate_qparams(
+        blocks.amin((1, 3)), blocks.amax((1, 3)), module.quantization_scheme.weights
+    )
+    module.weight_scale.copy_(scales.view_as(module.weight_scale))
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8"])
+@torch.no_grad()
+def test_what_compressed_tensors_writes_has_the_values_that_it_reads_back(tmp_path, preset):
+    plain = save_tiny_model(
+        tmp_path / "plain", "qwen2", hidden_size=256, intermediate_size=256, num_hidden_layers=1, spread=0.06
+    )
+    model = AutoModelForCausalLM.from_pretrained(plain)
+    apply_quantization_config(
+        model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    )
+    modules = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
+    for module in modules.values():
+        calibrate(module)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path / "coded")
+    compressor.update_config(tmp_path / "coded")
+    compressor.decompress_model(model)
+    values = {f"{name}.weight": module.weight.float() for name, module in modules.items()}
+    edit_tensors(plain, lambda tensors: tensors.update(values))
+    assert_same_model(tmp_path / "coded", plain)
+
+
+def write_gptq(tiny, tmp_path, config, make_zeros, pack_zeros):
+    """A GPTQ checkpoint with these zero points, and a plain one with the same values."""
+    bits = config["bits"]
+    coded = shutil.copytree(tiny, tmp_path / "coded")
+    plain = shutil.copytree(tiny, tmp_path / "plain")
+    values = {}
+
+    def quantise(tensors):
+        for name in list(filter(is_projection, tensors)):
+            rows, columns = tensors.pop(name).shape
+            codes = torch.randint(2**bits, (rows, columns))
+            zeros = make_zeros((columns // GROUP, rows))
+            scales = ((torch.rand(zeros.shape) + 0.5) * 0.3 / 2**bits).half()
+            group = torch.arange(columns) // GROUP
+            values[name] = (codes - zeros[group].T) * scales[group].T.float()
+            stem = name.removesuffix("weight")
+            tensors[f"{stem}qweight"] = words(codes, bits).T.contiguous()
+            tensors[f"{stem}qzeros"] = pack_zeros(zeros)
+            tensors[f"{stem}scales"] = scales
+
+    torch.manual_seed(0)
+    edit_tensors(coded, quantise)
+    edit_config(coded, quantization_config=config)
+    edit_tensors(
+        plain, lambda tensors: tensors.update({name: each.contiguous() for name, each in values.items()})
+    )
+    return coded, plain
+
+
+@pytest.mark.parametrize(
+    ("bits", "layout", "stored"), [(4, "gptq", 7), (4, "gptq", 8), (4, "gptq_v2", 7), (8, "gptq", 128)]
+)
+def test_a_symmetric_zero_is_the_middle_code_whichever_convention_stored_it(
+    tiny, tmp_path, bits, layout, stored
+):
+    folders = write_gptq(
+        tiny,
+        tmp_path,
+        GPTQ | {"bits": bits, "sym": True, "checkpoint_format": layout},
+        make_zeros=lambda shape: torch.full(shape, 2 ** (bits - 1)),
+        pack_zeros=lambda zeros: words(torch.full_like(zeros, stored), bits),
+    )
+    assert_same_model(*folders)
+
+
+@pytest.mark.parametrize(
+    ("meta", "pack_zeros"),
+    [
+        # GPTQModel 7.7 converts to the older format by one subtraction from each packed word.
+        ({"quantizer": ["gptqmodel:7.7.0"]}, lambda zeros: words(zeros, 4) - 0x11111111),
+        ({"quantizer": ["gptqmodel:7.10.0"]}, lambda zeros: words((zeros - 1) % 16, 4)),
+        (None, lambda zeros: words((zeros - 1) % 16, 4)),
+    ],
+    ids=["by word", "by field in a later GPTQModel", "by field"],
+)
+def test_a_zero_point_of_0_leaves_its_neighbours_as_they_were(tiny, tmp_path, meta, pack_zeros):
+    config = GPTQ | {"sym": False, "meta": meta}
+    assert_same_model(*write_gptq(tiny, tmp_path, config, lambda shape: torch.randint(16, shape), pack_zeros))
+
+
+def test_a_config_that_calls_asymmetric_zeros_symmetric_is_refused(tiny, tmp_path):
+    coded, _ = publish(tiny, tmp_path, "gptq")
+    edit_config(coded, quantization_config=GPTQ | {"sym": True})
+    with pytest.raises(ModelError, match=r"says sym, but .*qzeros"):
+        load(coded)
+
+
+def test_quantize_config_json_completes_config_json_and_may_not_contradict_it(tiny, tmp_path):
+    coded, plain = publish(tiny, tmp_path, "gptq v2, 8 bits")
+    config = {"quant_method": "gptq", "bits": 8, "group_size": -1}
+    edit_config(coded, quantization_config=config)
+    (coded / "quantize_config.json").write_text(json.dumps(config | {"checkpoint_format": "gptq_v2"}))
+    assert_same_model(coded, plain)
+    edit_config(coded, quantization_config=config | {"checkpoint_format": "gptq"})
+    with pytest.raises(ModelError, match=r"quantize_config\.json sets checkpoint_format"):
+        load(coded)
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "change", "cause"),
+    [
+        ("fp8 rows", "weight_scale", lambda scales: scales.to(torch.uint8), "is U8"),
+        ("fp8 blocks", "weight_scale_inv", lambda scales: scales.to(torch.int32), "is I32"),
+        ("fp8 blocks", "weight_scale_inv", lambda scales: scales[0, 0].clone(), "has shape"),
+        ("fp8 rows", "weight", lambda codes: codes.float(), "_scale.* does not describe"),
+        ("awq", "scales", lambda scales: scales.view(torch.int16), "is I16"),
+        ("gptq", "g_idx", torch.zeros_like, "groups of group_size"),
+        ("gptq", "g_idx", lambda groups: groups.float(), "is F32"),
+    ],
+)
+def test_a_tensor_that_is_not_as_its_format_says_is_refused_by_name(
+    tiny, tmp_path, name, last, change, cause
+):
+    coded, _ = publish(tiny, tmp_path, name)
+    key = f"{UP}.{last}"
+    edit_tensors(coded, lambda tensors: tensors.update({key: change(tensors[key])}))
+    with pytest.raises(ModelError, match=f"{key}.*{cause}"):
+        load(coded)
+
+
+@pytest.mark.parametrize(
+    ("name", "last"), [("fp8 rows", "weight_zero_point"), ("fp8 blocks", "weight_scale"), ("awq", "weight")]
+)
+def test_a_tensor_that_its_format_does_not_have_is_refused_by_name(tiny, tmp_path, name, last):
+    coded, _ = publish(tiny, tmp_path, name)
+    edit_tensors(coded, lambda tensors: tensors.update({f"{UP}.{last}": torch.ones(160, 1)}))
+    with pytest.raises(ModelError, match=f"{UP}.{last}"):
+        load(coded)
+
+
+def compressed(weights=FLOAT8, **fields):
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}} | fields
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        (GPTQ | {"adapter": {"name": "lora", "rank": 32}}, "adapter"),
+        (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
+        (GPTQ | {"format": "gptq_v2", "checkpoint_format": "gptq"}, "disagree"),
+        ({"quant_method": "awq", "w_bit": 8}, "8 bits"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "llm-awq"),
+        ({"quant_method": "awq", "dynamic": {"+:.*down_proj": {"bits": 8}}}, "dynamic rules"),
+        # GPTQModel's FP8 divides by the scales that others multiply by.
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
+        (compressed(FLOAT8 | {"symmetric": False}), "symmetric"),
+        (compressed(FLOAT8 | {"actorder": "group"}), "actorder"),
+        (compressed(FLOAT8 | {"strategy": "tensor_group"}), "tensor_group"),
+        (compressed(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "transform_config"),
+        (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (compressed(format="dense"), "dense"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_quantization_key_that_would_be_dropped_is_refused_by_name(tiny, tmp_path, config, cause):
+    shutil.copy(tiny / "config.json", tmp_path)
+    edit_config(tmp_path, quantization_config=config)
+    with pytest.raises(ModelError, match=cause):
+        read_spec(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["GPTQConfig", "AwqConfig", "FineGrainedFP8Config"])
+def test_every_key_that_transformers_writes_is_understood(tiny, tmp_path, name):
+    arguments = {"bits": 4} if name == "GPTQConfig" else {}
+    shutil.copy(tiny / "config.json", tmp_path)
+    edit_config(tmp_path, quantization_config=getattr(transformers, name)(**arguments).to_dict())
+    assert read_spec(str(tmp_path)).quantisation
+
+
+def test_the_keys_of_qwens_own_fp8_checkpoints_are_understood(tiny, tmp_path):
+    coded, plain = publish(tiny, tmp_path, "fp8 blocks")
+    config = json.loads((coded / "config.json").read_text())["quantization_config"]
+    keys = {"activation_scheme": "dynamic", "weight_per_tensor": False, "act_per_tensor": False}
+    edit_config(coded, quantization_config=config | keys)
+    assert_same_model(coded, plain)
+
+
+def test_unquantised_tensors_keep_their_type_when_the_config_names_another(tiny, tmp_path):
+    right, _ = publish(tiny, tmp_path, "awq")
+    wrong = shutil.copytree(right, tmp_path / "wrong")
+    edit_config(wrong, dtype="float16")
+    one = request("a", prompt(12), max_tokens=2)
+    assert torch.equal(logits_of_every_step(start(wrong), one), logits_of_every_step(start(right), one))
