@@ -67,6 +67,8 @@ class Card:
     """What never changes about a replica."""
 
     model: str
+    model_digest: str
+    """Differs if any byte of the weights does, or the config's arithmetic."""
     limits: Limits
     hardware: Hardware
     prefill_only: bool

@@ -1,6 +1,7 @@
 """The replicas that an ingress talks to, from joining until they have drained."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import inf
@@ -11,12 +12,14 @@ from opentelemetry.trace import Tracer
 from cluster.gateway.courier import Courier
 from cluster.gateway.errands import Errands
 from cluster.gateway.link import Link
-from cluster.protocol import Peer, Queued, Report
+from cluster.protocol import Card, Peer, Queued, Report
 from cluster.routing.router import Router
 from cluster.settings import ClusterSettings
 from cluster.telemetry.request_metrics import RequestMetrics
 from engine.core.errors import GenerationError
 from engine.core.request import Limits
+
+logger = logging.getLogger(__name__)
 
 _SILENCE_S = 10.0
 
@@ -47,6 +50,7 @@ class Fleet:
         self._on_report, self._on_loss = on_report, on_loss
         self._limits: Limits
         self._told_queued: dict[str, float] = {}
+        self._refused: set[str] = set()
 
     @property
     def limits(self) -> Limits:
@@ -72,6 +76,7 @@ class Fleet:
                 self._lose(name, "it was drained")
                 self.links.pop(name).close()
                 self._metrics.retire(name)
+                self._refused.discard(name)
 
     def tell_queued(self, requests: int) -> None:
         names = [name for name, view in self._views.items() if not view.card.prefill_only]
@@ -86,11 +91,22 @@ class Fleet:
             # While an application is updated, replicas of its old and its new model run side by side.
             if card.model != self._model or name not in self.members:
                 raise GenerationError("the replica is not one of this application's")
+            self._refuse_other_weights(name, card)
             if not card.prefill_only:
                 self._limits = card.limits
                 self.joined.set()
         self.courier.hear(report.grants)
         self._on_report(name, report)
+
+    def _refuse_other_weights(self, name: str, card: Card) -> None:
+        """Two models never answer side by side. A refused replica's link tries again until it is alone."""
+        if all(view.card.model_digest == card.model_digest for view in self._views.values()):
+            return
+        reason = f"its weights or config for {card.model} differ from those of the replicas that serve"
+        if name not in self._refused:
+            self._refused.add(name)
+            logger.error("Replica %s gets no requests, because %s.", name, reason)
+        raise GenerationError(reason)
 
     def _lose(self, name: str, cause: str) -> None:
         if name in self._views:

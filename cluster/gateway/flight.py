@@ -34,6 +34,8 @@ class Flight:
         """On its prompt's blocks, from its offer to a prefill replica until its offer to the next."""
         self.replica = ""
         """The last that admitted it."""
+        self.model_digest = ""
+        """That replica's."""
         self.last_token_s: float | None = None
         self._resumes = self._cached_tokens = 0
         self._unread: Update | None = None

@@ -163,6 +163,8 @@ class Gateway:
 
     def _observe(self, name: str, report: Report) -> None:
         now_s = monotonic()
+        if report.card is not None:
+            self._fail_replies_of_other_models(report.card.model_digest)
         self.dispatcher.observe(name, report, now_s)
         for request_id, refusal in report.verdicts.items():
             if flight := self.flights.get(request_id):
@@ -176,6 +178,13 @@ class Gateway:
                 self._hear_update(flight, update, now_s)
         self._pump()
 
+    def _fail_replies_of_other_models(self, model_digest: str) -> None:
+        """After an update, a reply that waits for a new replica must not go on with other weights."""
+        for flight in list(self.flights.values()):
+            if flight.output and flight.model_digest != model_digest:
+                self._withdraw(flight)
+                flight.fail(GenerationError("the reply lost its replica, and the new one has other weights"))
+
     def _hear_verdict(self, flight: Flight, replica: str, refusal: Refusal | None, now_s: float) -> None:
         if flight.caller.trace:
             flight.caller.trace.answered(refusal, flight.ticket.blocked_by)
@@ -183,6 +192,7 @@ class Gateway:
             if not flight.admitted:
                 self.metrics.admitted(replica, now_s - flight.caller.arrived_s)
             flight.admitted, flight.replica = True, replica
+            flight.model_digest = self.views[replica].card.model_digest
             flight.deliver(Update(flight.request.id, []))
 
     def _hear_update(self, flight: Flight, update: Update, now_s: float) -> None:

@@ -28,6 +28,7 @@ class Worker:
         plan = engine.plan
         self.card = Card(
             model=plan.spec.name,
+            model_digest=engine.runner.model_digest,
             limits=engine.limits,
             hardware=plan.hardware,
             prefill_only=plan.prefill_only,

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import ray
 from ray import serve
@@ -66,11 +67,11 @@ def bind_application(
     ingress = serve.deployment(
         Ingress, name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **common
     )
-    pools = [pool(name="engine", **_scaling(config)).bind(config, False, host_bytes)]
+    application_id = uuid4().hex
+    pools = [pool(name="engine", **_scaling(config)).bind(config, False, host_bytes, application_id)]
     if config.prefill_replicas:
-        pools.append(
-            pool(name="prefill", num_replicas=config.prefill_replicas).bind(config, True, host_bytes)
-        )
+        prefill = pool(name="prefill", num_replicas=config.prefill_replicas)
+        pools.append(prefill.bind(config, True, host_bytes, application_id))
     return ingress.bind(config, *pools)
 
 

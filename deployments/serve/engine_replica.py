@@ -13,6 +13,7 @@ from cluster.protocol import Command, Report
 from cluster.replica.peer import Replica
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve.config import ServeConfig
+from deployments.serve.model_record import check_same_model
 from deployments.serve.sizing import for_pools, most_replicas, replicas_that_fit
 from deployments.voice import voice_for
 from engine.core.plan import BLOCK_TOKENS
@@ -27,11 +28,14 @@ from engine.startup import hardware_here, load_engine, plan_here
 class EngineReplica:
     """`replica` in a call is for `NamedRouter`."""
 
-    async def __init__(self, config: ServeConfig, prefill_only: bool, host_bytes: int | None) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, prefill_only: bool, host_bytes: int | None, application_id: str
+    ) -> None:
         keep_replica_on_loopback()
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = Replica(partial(_load, config, name, prefill_only, host_bytes), config)
         await self._replica.thread.start()
+        check_same_model(application_id, config.model, self._replica.thread.card.model_digest)
 
     async def reports(self, feed_id: str, *, replica: str) -> AsyncGenerator[Report, None]:
         async with aclosing(self._replica.reports(feed_id)) as reports:
