@@ -17,7 +17,8 @@ class Toolbox:
         self._declared: dict[str, Function] = {}
         self._removed: set[str] = set()
         self._hosted_type: str | None = None
-        self._has_hosted_search = False
+        self.client_can_load = True
+        """Whether the client has some way to load a deferred tool. If not, they are all listed."""
 
     def declare(self, function: Function, is_deferred: bool) -> None:
         if function.name in self._declared:
@@ -29,7 +30,7 @@ class Toolbox:
     def pass_over(self, hosted_type: str) -> None:
         """Note a tool that the API's maker would run on its own servers."""
         if hosted_type.startswith("tool_search"):
-            self._has_hosted_search = True
+            self.client_can_load = False
         else:
             self._hosted_type = hosted_type
 
@@ -59,8 +60,7 @@ class Toolbox:
         unloaded = [
             name for name in self._declared if name not in self._offered and name not in self._removed
         ]
-        # With no search that the client runs, nothing could ever load them.
-        if self._offered and not self._has_hosted_search:
+        if self._offered and self.client_can_load:
             chosen_names = set(map(str, chosen))
             unloaded = [name for name in unloaded if name in chosen_names]
         deferred = [Tool(function=self._declared[name], defer_loading=True) for name in unloaded]

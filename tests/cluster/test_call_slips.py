@@ -1,4 +1,4 @@
-"""Models slip, and they write about their own syntax. A lost call stalls an agent, and an invented one runs."""
+"""Models slip, and they quote their own syntax. A lost call stalls an agent, and an invented one is run."""
 
 import json
 from dataclasses import replace

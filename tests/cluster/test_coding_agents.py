@@ -1,4 +1,4 @@
-"""The real Codex and Claude Code, with the settings in docs/clients.md, against a model that follows a script."""
+"""The real Codex and Claude Code, with the settings in docs/clients.md, against a scripted model."""
 
 import re
 import shutil
@@ -55,7 +55,7 @@ def settings_in_manual(served, heading):
 
 
 def converse(served, calls, command, project, environment):
-    """The model makes each call in turn, and then answers. Returns its prompts, and what the agent printed."""
+    """The model makes each call in turn, and then answers. Returns its prompts and the agent's output."""
     prompts = []
 
     def script(request):

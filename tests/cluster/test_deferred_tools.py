@@ -29,6 +29,15 @@ def test_a_deferred_tool_that_only_a_hosted_search_could_load_is_listed_last(qwe
     assert last_prompt(qwen).index("It can read.") < last_prompt(qwen).index("It can mail.")
 
 
+def test_responses_lists_a_deferred_tool_last_unless_the_client_can_search_for_it(qwen):
+    tools = [{"type": "function", **each} for each in (DEFERRED, READ)]
+    answer(qwen, "responses", input="Look", tools=tools, max_tokens=1)
+    assert last_prompt(qwen).index("It can read.") < last_prompt(qwen).index("It can mail.")
+    search = {"type": "tool_search", "execution": "client"}
+    answer(qwen, "responses", input="Look", tools=[*tools, search], max_tokens=1)
+    assert "It can mail." not in last_prompt(qwen)
+
+
 def test_a_chats_deferred_tool_is_listed_last(qwen):
     tools = [{"function": SEARCH}, {"function": MAIL, "defer_loading": True}, {"function": READ}]
     answer(qwen, "chat/completions", messages=[QUESTION], tools=tools, max_tokens=1)

@@ -94,7 +94,7 @@ def test_a_response_that_breaks_its_schema_raises_and_the_rest_of_the_batch_is_k
     with LLM(tiny_chat) as llm:
         tokens = [llm.generate(digit, SamplingParams(max_tokens=0))[0].prompt_token_ids[-1] for digit in "12"]
         samplings = [SamplingParams(logit_bias={token: 100}) for token in tokens]
-        with pytest.raises(BatchError, match="For prompt 1, .* keyword not") as raised:
+        with pytest.raises(BatchError, match=r"For prompt 1, .* keyword not") as raised:
             llm.generate(["Pick", "Pick"], samplings, response_format=form)
     assert list(raised.value.problems) == [1]
     assert [completion.text for completion in raised.value.completions] == ["1", "2"]

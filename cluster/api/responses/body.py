@@ -72,6 +72,8 @@ class ResponsesBody(TranslatedBody):
 
     def conversation(self) -> Conversation:
         toolbox = Toolbox()
+        tools = [*self.tools, *(tool for item in self.input for tool in item.tools)]
+        toolbox.client_can_load = any(tool.type == "tool_search" for tool in tools)
         declare(self.tools, toolbox)
         messages = messages_of(self.input, toolbox)
         if self.instructions:
