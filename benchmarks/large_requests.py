@@ -36,8 +36,9 @@ _QUESTION = [{"role": "user", "content": "Tell a long story."}]
 
 def agent_request(schema: type[GenerationBody], scale: int) -> bytes:
     """At a scale of 1, about 100 KB: 40 tools, and 20 turns that each call one."""
+    schema_key = "input_schema" if schema is MessagesBody else "parameters"
     functions = [
-        {"name": f"f{n}", "description": _TEXT[:600], "parameters": _PARAMETERS} for n in range(40 * scale)
+        {"name": f"f{n}", "description": _TEXT[:600], schema_key: _PARAMETERS} for n in range(40 * scale)
     ]
     turns: list[Json] = [{"role": "user", "content": _TEXT}]
     for name in map(str, range(20 * scale)):

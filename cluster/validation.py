@@ -37,8 +37,14 @@ class Checked(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
+def _list_types(schema: Json, model: Any) -> None:
+    schema["properties"]["type"]["enum"] = list(model.read)
+
+
 class Typed(Checked):
     """A block, an item or a tool. A type that is neither read nor passed over is refused by name."""
+
+    model_config = ConfigDict(json_schema_extra=_list_types)
 
     read: ClassVar[tuple[str, ...]]
     passed_over: ClassVar[tuple[str, ...]] = ()

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from cluster import limits
 from cluster.chat.content import noting_unreadable
@@ -16,6 +16,10 @@ _BLOCKS_OF_ROLE = {
     "system": ("text", "tool_addition", "tool_removal"),
 }
 _NEEDED_FIELDS = {"text": "text", "tool_use": "name", "tool_addition": "tool", "tool_removal": "tool"}
+# For the OpenAPI document.
+_CONTENT_UNLESS_SYSTEM: Json = {
+    "anyOf": [{"required": ["content"]}, {"properties": {"role": {"const": "system"}}}]
+}
 
 
 class Tool(Typed):
@@ -139,6 +143,8 @@ class TurnConfig(Checked):
 
 
 class Turn(Checked):
+    model_config = ConfigDict(json_schema_extra=_CONTENT_UNLESS_SYSTEM)
+
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Block],
