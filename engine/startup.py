@@ -15,6 +15,7 @@ from engine.core.settings import EngineSettings
 from engine.core.sizes import format_size
 from engine.core.spec import ModelSpec
 from engine.device.discovery import describe, find_device, open_device
+from engine.device.requirements import check_triton_can_build
 from engine.engine import Engine
 from engine.models.config import is_shape, read_spec
 from engine.planning.host_memory import check_host_memory, host_share_bytes, usable_host_memory
@@ -46,6 +47,8 @@ def plan_here(settings: EngineSettings, hardware: Hardware | None = None, prefil
         if model and is_shape(model) and not settings.synthetic:
             raise ModelError(f"{model} is a built-in shape with no weights; add --synthetic.")
     plan = plan_for(settings, hardware or hardware_here(settings.device), prefill_only)
+    if plan.hardware.fused:
+        check_triton_can_build()
     check_host_memory(plan, *usable_host_memory())
     return plan
 

@@ -13,6 +13,7 @@ from engine.device import probe
 from engine.device.base import host_bytes
 from engine.device.discovery import count_gpus, describe, find_device, open_device, pci_address, pcie_link
 from engine.device.numa import stay_near
+from engine.device.requirements import check_triton_can_build, why_gpus_are_unusable
 from engine.planning.host_memory import usable_host_memory
 
 _SLOW_LINK = 0.7
@@ -23,8 +24,12 @@ _USEFUL_BYTES = 18 * GiB
 def check_host() -> Iterator[Finding]:
     gpus, cpus = count_gpus(), os.sched_getaffinity(0)
     if not gpus:
-        advice = "Headrace will run on the CPU. If there is a card, check its driver and torch's CUDA build."
-        yield Finding("GPU", "none", [f"torch {torch.__version__} sees no CUDA device"], advice)
+        evidence = [f"torch {torch.__version__} sees no CUDA device"]
+        if problem := why_gpus_are_unusable():
+            yield Finding("GPU", "unusable", evidence, problem)
+        else:
+            advice = "Headrace will run on the CPU. If there is a card, install its driver."
+            yield Finding("GPU", "none", evidence, advice)
     for index in range(gpus):
         try:
             yield from _check_gpu(index)
@@ -67,6 +72,11 @@ def _check_gpu(index: int) -> Iterator[Finding]:
     device = open_device(where, hardware)
     free = f"{format_size(hardware.vram_bytes or 0)} free"
     yield Finding(f"GPU {index}", "ok", [hardware.name, free, f"nearest CPUs: {near or 'all'}"])
+    if hardware.fused:
+        try:
+            check_triton_can_build()
+        except PlanError as error:
+            yield Finding(f"GPU {index} kernels", "failed", ["Triton cannot compile them"], str(error))
 
     memory = host_bytes(GiB)
     if device.pin(memory):

@@ -13,6 +13,7 @@ from engine.core.hardware import Hardware
 from engine.device.base import Device
 from engine.device.cpu import CpuDevice
 from engine.device.cuda import CudaDevice
+from engine.device.requirements import why_gpus_are_unusable
 from engine.planning.presets import CPU, pcie_bytes_per_s
 
 # Dense 16-bit operations a clock on one multiprocessor. GeForce halves them when accumulating in 32 bits.
@@ -27,8 +28,12 @@ def count_gpus() -> int:
 
 
 def find_device(name: str) -> torch.device:
-    count = 0 if name == "cpu" else count_gpus()
-    if name == "cpu" or (name == "auto" and count == 0):
+    if name == "cpu":
+        return torch.device("cpu")
+    count = count_gpus()
+    if count == 0 and (problem := why_gpus_are_unusable()):
+        raise PlanError(f"--device is {name}. {problem} To run on the CPU instead, give --device cpu.")
+    if count == 0 and name == "auto":
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= count:
