@@ -102,4 +102,4 @@ class Engine:
         if request.grammar is None:
             return None
         assert self._guides is not None, "a grammar needs a lexicon"
-        return self._guides.begin(request.grammar)
+        return self._guides.begin(request.grammar, request.cache_salt)

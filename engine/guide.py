@@ -7,14 +7,18 @@ from that pass, so a costly grammar delays only its own reply.
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
-from threading import get_native_id, stack_size
+from threading import Lock, get_native_id, stack_size
 from time import perf_counter
+from typing import ParamSpec, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Enough items to choose among 512 tools. They also bound the time for which taking a token holds the GIL.
 LIMITS = LLParserLimits(max_items_in_row=2560, verbose_errors=False)
@@ -26,18 +30,32 @@ _QUICK_S = 0.001
 _GUIDES_PER_THREAD = 16
 
 
+class _DeepStackExecutor(ThreadPoolExecutor):
+    """Python's stack size is the whole process's, so it is raised only while a thread may be starting."""
+
+    _lock = Lock()
+
+    def submit(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        with self._lock:
+            previous_bytes = stack_size(STACK_BYTES)
+            try:
+                return super().submit(job, *args, **kwargs)
+            finally:
+                stack_size(previous_bytes)
+
+
 class Guides:
     def __init__(self, lexicon: LLTokenizer, most_guides: int) -> None:
-        stack_size(STACK_BYTES)  # for all later threads, but only what they touch takes memory
         # Threads start only when needed. With one for each guide and grammar, no job waits behind another.
-        self._threads = ThreadPoolExecutor(2 * most_guides, "guide", _give_way)
+        self._threads = _DeepStackExecutor(2 * most_guides, "guide", _give_way)
         self._lexicon = lexicon
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def begin(self, grammar: str) -> "Guide":
-        return Guide(self._threads, self._compiled(grammar), self._lexicon.eos_tokens)
+    def begin(self, grammar: str, cache_salt: str | None = None) -> "Guide":
+        return Guide(self._threads, self._compiled(grammar, cache_salt), self._lexicon.eos_tokens)
 
-    def _compile(self, grammar: str) -> Future[LLMatcher]:
+    def _compile(self, grammar: str, cache_salt: str | None) -> Future[LLMatcher]:
+        """The salt is only part of the cache's key, since a quick start would show who else sent a schema."""
         return self._threads.submit(LLMatcher, self._lexicon, grammar, log_level=0, limits=LIMITS)
 
 

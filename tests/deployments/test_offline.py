@@ -1,10 +1,16 @@
 """`from headrace import LLM`"""
 
+import gc
+import os
+import random
+import signal
 import subprocess
 import sys
+import threading
 
 import numpy
 import pytest
+import torch
 from pydantic import ValidationError
 
 from headrace import LLM, BatchError, HeadraceError, SamplingParams
@@ -25,6 +31,7 @@ def python(folder, *arguments):
 def test_a_real_model_answers_in_a_pool_smaller_than_itself_without_ray(tmp_path, speculation):
     program = f"""
 import sys
+import threading
 from headrace import LLM, SamplingParams
 llm = LLM({SMOL!r}, device="cpu", dtype="float32", vram="210MiB", kv_tokens=512, speculation={speculation!r})
 question = [{{"role": "user", "content": "What is the capital of France?"}}]
@@ -98,3 +105,29 @@ def test_a_response_that_breaks_its_schema_raises_and_the_rest_of_the_batch_is_k
             llm.generate(["Pick", "Pick"], samplings, response_format=form)
     assert list(raised.value.problems) == [1]
     assert [completion.text for completion in raised.value.completions] == ["1", "2"]
+
+
+def process_state():
+    stack_bytes = threading.stack_size()  # which also resets it
+    threading.stack_size(stack_bytes)
+    return {
+        "stack": stack_bytes,
+        "environment": dict(os.environ),
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "cpus": os.sched_getaffinity(0),
+        "priority": os.getpriority(os.PRIO_PROCESS, 0),
+        "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
+        "interpreter": (sys.getswitchinterval(), sys.getrecursionlimit()),
+        "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()),
+        "random": (random.getstate(), torch.get_rng_state().tolist()),
+    }
+
+
+def test_the_library_leaves_its_callers_process_as_it_was(tiny_chat):
+    threading.stack_size(0)
+    before = process_state()
+    with LLM(tiny_chat) as llm:
+        form = {"type": "json_schema", "json_schema": {"schema": {"enum": ["race"]}}}
+        assert llm.generate("A mill has a", response_format=form)[0].text.strip() == '"race"'
+        assert process_state() == before
+    assert process_state() == before
