@@ -1,4 +1,4 @@
-"""The limits on one request. Each lies well above what agents send, and docs/api.md states them."""
+"""The limits on requests. Each lies well above what agents send, and docs/access.md states them."""
 
 from engine.core.sizes import KiB, MiB
 
@@ -23,3 +23,16 @@ LABEL_CHARACTERS = 1024
 """Of a salt, a user's name or an id."""
 COUNTED_TOKENS = 2**18
 """What may be tokenized just to be counted, if twice the context is less."""
+
+# The limits on connections, and on all requests together.
+HEADER_BYTES = 64 * KiB
+"""With the request line."""
+HEADER_FIELDS = 256
+HEADER_TIMEOUT_S = 10
+BODY_TIMEOUT_S = 60
+SEND_TIMEOUT_S = 60
+"""How long a client may read nothing of a response that waits for it."""
+TOTAL_BODY_BYTES = 128 * MiB
+"""Of the bodies that one process is receiving or parsing."""
+CONNECTIONS = 4096
+"""At each HTTP proxy."""

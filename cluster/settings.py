@@ -1,9 +1,10 @@
 """What an operator may choose about queueing, latency and access."""
 
 import re
+from ipaddress import IPv6Address, ip_address
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
 
 from engine.core.spelling import Settings
 
@@ -55,10 +56,46 @@ def _origin(origin: str) -> str:
     return origin
 
 
+def _host(host: str) -> str:
+    name = host.lower().removeprefix("[").removesuffix("]")
+    is_ipv6 = re.fullmatch(r"[0-9a-f]*(:[0-9a-f]*){2,}", name)
+    if not is_ipv6 and not re.fullmatch(r"[a-z0-9_.-]+", name):
+        raise ValueError(f"{host!r} is not a host; write it like llm.example.com, with no scheme or port")
+    return name
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped.is_loopback
+    return address.is_loopback
+
+
+Key = Annotated[SecretStr, AfterValidator(_key)]
+Origin = Annotated[str, AfterValidator(_origin)]
+Host = Annotated[str, AfterValidator(_host)]
+
+
 class ApiSettings(Settings):
-    api_key: Annotated[tuple[Annotated[SecretStr, AfterValidator(_key)], ...], BeforeValidator(_several)] = ()
-    cors_origin: Annotated[
-        tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_several)
-    ] = ()
+    api_key: Annotated[tuple[Key, ...], BeforeValidator(_several)] = ()
+    allow_anonymous: bool = False
+    """Serve other machines with no key."""
+    allowed_host: Annotated[tuple[Host, ...], BeforeValidator(_several)] = ()
+    """Names besides loopback's that a request's `Host` may hold."""
+    cors_origin: Annotated[tuple[Origin, ...], BeforeValidator(_several)] = ()
     heartbeat: Duration = 10
     """The longest silence in a stream."""
+
+    @property
+    def is_local_only(self) -> bool:
+        return not self.api_key and not self.allow_anonymous
+
+    @field_validator("allow_anonymous")
+    @classmethod
+    def _only_without_a_key(cls, is_allowed: bool, info: ValidationInfo) -> bool:
+        if is_allowed and info.data.get("api_key"):
+            raise ValueError("cannot go with an API key, which every request would need")
+        return is_allowed

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from ipaddress import ip_address
-from tempfile import gettempdir
 from typing import Any
 from unittest.mock import patch
 
 import psutil
 
+from deployments.ray_folder import make_ray_folder
 from deployments.signals import sigterm_blocked
 from engine.core.errors import HeadraceError
 from engine.core.sizes import GiB, MiB
@@ -28,6 +28,20 @@ TRANSPORT = {
     # Nothing of ours blocks an event loop, so messages need not hop between threads.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+_START_TIMEOUT_S = 300
+PROXY_CALLBACK = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
+# Settings of Serve for its controller, whose HTTP proxies inherit them.
+PROXY = {
+    PROXY_CALLBACK: "deployments.serve.proxy.configure",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": str(_START_TIMEOUT_S),  # at Serve's 5, a busy host kills it
+}
+# Ray's other deadlines for a process to start, which are as short as 30 s.
+_START_TIMEOUTS = {
+    "RAY_gcs_server_port_wait_time_s": str(_START_TIMEOUT_S),
+    "RAY_raylet_start_wait_time_s": str(_START_TIMEOUT_S),
+    "RAY_worker_register_timeout_seconds": str(_START_TIMEOUT_S),
+    "RAY_agent_register_timeout_ms": str(1000 * _START_TIMEOUT_S),
 }
 # Or Ray holds back a replica's line when another has printed a similar one.
 _EVERY_LINE = {"RAY_DEDUP_LOGS": "0"}
@@ -42,8 +56,6 @@ _ENVIRONMENT = _EVERY_LINE | {
 # Ray's default is 30% of RAM, which pinned weights need more.
 _OBJECT_STORE_BYTES = 128 * MiB
 _EXIT_TIMEOUT_S = 5
-# Ray's socket paths add some 70 characters to this folder's, and may have 107 in all.
-_LONGEST_TEMP_PATH = 32
 
 
 @contextmanager
@@ -53,8 +65,10 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
     os.environ.update(_ENVIRONMENT)
     # Serve warns about its own calls.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")
-    if len(gettempdir()) > _LONGEST_TEMP_PATH:
-        os.environ.setdefault("RAY_TMPDIR", "/tmp")
+    for name, value in _START_TIMEOUTS.items():
+        os.environ.setdefault(name, value)
+    folder = make_ray_folder()
+    os.environ["RAY_TMPDIR"] = folder
     import ray
     from ray._private.node import Node
 
@@ -62,6 +76,7 @@ def local_ray(gpus: int) -> Iterator[Callable[[], None]]:
         with (
             # The dashboard's head process is what queries the metadata services, even when it is turned off.
             patch.object(Node, "start_api_server"),
+            _explaining_failure(folder),
             _without_working_directory(),
             _inherited(TRANSPORT),
             # A shell, `timeout` or systemd signals Ray's processes too, and they must outlast the replies.
@@ -104,12 +119,44 @@ def joined_ray(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
+def start_serve(host: str, port: int, logging_config: dict[str, Any]) -> None:
+    """With one HTTP proxy, on the head."""
+    from ray import serve
+    from ray.exceptions import RayError
+
+    try:
+        with patch("ray.serve._private.api.HTTP_PROXY_TIMEOUT", _START_TIMEOUT_S):
+            serve.start(
+                "HeadOnly",
+                http_options={"host": host, "port": port},
+                logging_config=logging_config,
+                controller_options={"runtime_env": {"env_vars": PROXY}},
+            )
+    except (RayError, TimeoutError) as error:
+        raise HeadraceError(f"Ray Serve did not start: {_last_line(error)}") from error
+
+
 def serve_address() -> tuple[str, int] | None:
     """Where Serve listens, if it already runs on the cluster."""
     from ray.serve.context import _get_global_client
 
     client = _get_global_client(raise_if_no_controller_running=False)
     return None if client is None else (str(client.http_config.host), client.http_config.port)
+
+
+@contextmanager
+def _explaining_failure(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises the base class too
+        raise HeadraceError(
+            f"Ray did not start, and its logs are in {folder}: {_last_line(error)}"
+        ) from error
+
+
+def _last_line(error: Exception) -> str:
+    """Ray's errors hold the traceback of another process."""
+    return str(error).strip().rpartition("\n")[2]
 
 
 @contextmanager

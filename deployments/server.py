@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address
+from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address, start_serve
+from deployments.ray_folder import check_temp_folder
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import (
     for_pools,
@@ -97,6 +98,7 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
             "Ask for fewer, or let them share a card with --gpu-fraction."
         )
     check_host_memory(plan, *usable_host_memory(), replicas=most)
+    check_temp_folder()
     # Download and check everything here, where progress bars and errors reach the user directly.
     voice_for(config.model, config.tokenizer)
     if not config.synthetic:
@@ -150,6 +152,7 @@ def serving_on(address: str, config: ServeConfig, host: str | None, port: int | 
             )
         else:
             host, port = running
+            config.refuse_open_server(host)
         tracing = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
         server = Server(host, port, least_replicas(config), _check_deployed)
         try:
@@ -170,10 +173,8 @@ def _check_deployed() -> None:
 
 
 def _start_serve(host: str, port: int) -> None:
-    from ray import serve
-
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    serve.start("HeadOnly", http_options={"host": host, "port": port}, logging_config=_LOGGING)
+    start_serve(host, port, _LOGGING)
 
 
 def _run(application: "Application") -> None:

@@ -8,12 +8,9 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from cluster import limits
-from cluster.api.access import KEY_NUMBER, RequireKey
+from cluster.api.access import TENANT, add_access_control
 from cluster.api.anthropic.body import MessagesBody
 from cluster.api.body import Body, GenerationBody
 from cluster.api.chat import ChatBody
@@ -24,15 +21,17 @@ from cluster.api.exchange import Exchange
 from cluster.api.pages import OtherIngresses, add_pages
 from cluster.api.responses.body import ResponsesBody
 from cluster.api.tokens import DetokenizeBody, TokenizeBody
+from cluster.api.uploads import BodyBudget, whole_body
 from cluster.api.writer import encoded
 from cluster.gateway.gateway import Gateway
 from cluster.generation.prompts import Prompter
 from cluster.generation.voice import Voice
 from cluster.settings import ApiSettings
 from cluster.telemetry.tracing import Tracing
+from cluster.tenant import preparing_for, tenant_key
 from cluster.validation import Json, unsupported
-from engine.core.errors import HeadraceError, InvalidRequest
-from engine.core.sizes import KiB, format_size
+from engine.core.errors import HeadraceError
+from engine.core.sizes import KiB
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -76,29 +75,25 @@ def build_api(
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "auto_configure": False})
     for kind in (HeadraceError, HTTPException, Exception):
         app.add_exception_handler(kind, lambda request, error: error_response(request.scope, error))
-    if settings.api_key:
-        app.add_middleware(RequireKey, keys=[key.get_secret_value() for key in settings.api_key])
-    if settings.cors_origin:  # outermost, since a browser's preflight carries no key
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.cors_origin,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-ID"],
-        )
+    add_access_control(app, settings)
     threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+    body_budget = BodyBudget()
 
     async def prepare(request: Request, schema: type[B], work: Callable[[B, Prompter], T]) -> tuple[B, T]:
-        raw, prompter = await _read(request), Prompter(voice, gateway.fleet.limits)
+        def run(raw: bytes, prompter: Prompter) -> tuple[B, T]:
+            with preparing_for(request.scope.get(TENANT, "")):
+                body = schema.parse(raw)
+                if not body.asks_for(model):
+                    raise not_served(body.model, model)
+                if isinstance(body, GenerationBody):
+                    body.cache_salt = tenant_key(body.cache_salt or "") or None
+                return body, work(body, prompter)
 
-        def run() -> tuple[B, T]:
-            if not (body := schema.parse(raw)).asks_for(model):
-                raise not_served(body.model, model)
-            return body, work(body, prompter)
-
-        if len(raw) <= _QUICK_BODY_BYTES and not any(word in raw for word in _MAY_BE_COSTLY):
-            return run()
-        return await asyncio.get_running_loop().run_in_executor(threads, run)
+        async with whole_body(request, body_budget) as raw:
+            prompter = Prompter(voice, gateway.fleet.limits)
+            if len(raw) <= _QUICK_BODY_BYTES and not any(word in raw for word in _MAY_BE_COSTLY):
+                return run(raw, prompter)
+            return await asyncio.get_running_loop().run_in_executor(threads, run, raw, prompter)
 
     def add_generating(path: str, schema: type[GenerationBody]) -> None:
         @app.post(path)
@@ -107,7 +102,7 @@ def build_api(
             body, writer = await prepare(request, schema, lambda body, prompter: body.begin(prompter, model))
             client = body.caller or (request.client.host if request.client else "")
             if len(settings.api_key) > 1:  # then each is a tenant, who must not gain by naming more users
-                client = f"key {request.scope[KEY_NUMBER]}"
+                client = request.scope[TENANT]
             exchange = Exchange(gateway, tracing, writer, client, arrived_s, request.headers)
             return Delivery(exchange, body.stream, settings.heartbeat)
 
@@ -129,18 +124,5 @@ def build_api(
     for path, subject in _REFUSED.items():
         add_refusal(path, subject)
     bodies = {**_GENERATING, **{path: schema for path, (schema, _) in _COUNTING.items()}}
-    add_pages(app, model, voice, gateway, other_ingresses, bodies)
+    add_pages(app, model, voice, gateway, settings, other_ingresses, bodies)
     return app
-
-
-async def _read(request: Request) -> bytes:
-    too_large = HTTPException(413, f"body: is larger than {format_size(limits.BODY_BYTES)}")
-    raw = bytearray()
-    try:
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > limits.BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise InvalidRequest("body", "was cut short") from None
-    return bytes(raw)

@@ -10,7 +10,7 @@ from cluster.errors import Overloaded, Rejected, SchemaViolation
 from cluster.validation import Json
 from engine.core.errors import HeadraceError, InvalidRequest
 
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 

@@ -4,17 +4,19 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import UTC, datetime
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from cluster.api.access import TENANT
 from cluster.api.body import Body
 from cluster.api.errors import not_served
 from cluster.api.openapi import openapi_document
 from cluster.gateway.gateway import Gateway
 from cluster.generation.voice import Voice
+from cluster.settings import ApiSettings
 from cluster.telemetry.exposition import ingress_metrics, render, replica_metrics
 from cluster.validation import Json
 
@@ -27,6 +29,7 @@ def add_pages(
     model: str,
     voice: Voice,
     gateway: Gateway,
+    settings: ApiSettings,
     other_ingresses: OtherIngresses | None,
     bodies: Mapping[str, type[Body]],
 ) -> None:
@@ -59,8 +62,10 @@ def add_pages(
         return openapi_document(bodies, ["/v1/models", "/tokenizer_info", "/health", "/metrics"])
 
     @app.get("/health")
-    async def health() -> Json:
+    async def health(request: Request) -> Json:
         if not gateway.dispatcher.is_staffed:
+            if settings.api_key and TENANT not in request.scope:  # the cause may name paths and hosts
+                raise HTTPException(503, "no replica is running")
             raise HTTPException(503, f"no replica is running: {gateway.fleet.last_loss}")
         return {"status": "ok", "replicas": len(gateway.views)}
 

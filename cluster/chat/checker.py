@@ -16,6 +16,7 @@ from typing import Any
 
 from cluster import limits
 from cluster.errors import Overloaded
+from cluster.tenant import tenant_key
 from cluster.validation import Json
 from engine.core.errors import HeadraceError, unfit_grammar
 from engine.core.sizes import format_size
@@ -40,7 +41,7 @@ def fault_of(grammar: str, field: str) -> str:
 
 def faults_of(grammars: list[str], field: str) -> list[str]:
     """The same for several grammars, which share one bound on their cost."""
-    digest = blake2b(json.dumps(grammars).encode()).digest()
+    digest = blake2b(tenant_key(json.dumps(grammars)).encode()).digest()
     try:
         faults = _faults[digest]
     except KeyError:

@@ -6,6 +6,7 @@ from typer import Typer
 
 from deployments.cli.bench import bench
 from deployments.cli.chat import chat
+from deployments.cli.command_line import hide_api_keys
 from deployments.cli.doctor import doctor
 from deployments.cli.plan import plan
 from deployments.cli.serve import serve
@@ -22,6 +23,7 @@ for command in (serve, chat, plan, bench, doctor):
 
 
 def main() -> None:
+    hide_api_keys()
     try:
         app(prog_name="headrace")
     except HeadraceError as error:

@@ -46,6 +46,12 @@ def serve(
         list[str] | None,
         _access(f"Required on every route but /health. Repeat it for several. Or set {KEY_VARIABLE}."),
     ] = None,
+    allow_anonymous: Annotated[
+        bool, Option("--allow-anonymous", help="Serve other machines with no key.", rich_help_panel="Access")
+    ] = False,
+    allowed_host: Annotated[
+        list[str] | None, _access("A name besides loopback's that clients may use. Repeat it for several.")
+    ] = None,
     cors_origin: Annotated[
         list[str] | None, _access("Let pages from this origin call the API, or * for all.")
     ] = None,
@@ -102,6 +108,8 @@ def _serve(config: ServeConfig, address: str | None, host: str | None, port: int
     from engine.models.config import is_shape
 
     exporter_classes()  # refuses bad OTEL_* variables before the long load
+    if host:
+        config.refuse_open_server(host)
     if address is None:
         host, port = free_address(host, port)
         plan = plan_replica_here(config)
@@ -125,8 +133,6 @@ def _serve_until_stopped(server: "Server", config: ServeConfig) -> None:
     replicas = f" on {server.replicas} replicas" if server.replicas > 1 else ""
     url = f"http://{host}:{server.port}/v1"
     try:
-        if warning := config.exposure(server.host):
-            console.print(f"\nWarning: {warning}", style="yellow", soft_wrap=True)
         console.print(
             f"\nServing {config.model_name}{weights}{replicas} at {url}", style="bold", soft_wrap=True
         )

@@ -1,6 +1,5 @@
 """Binds the deployments to their settings and their share of the cluster."""
 
-import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
-from deployments.local_ray import TRANSPORT, serve_address
+from deployments.local_ray import TRANSPORT
 from deployments.serve.autoscaling import follow_pressure
 from deployments.serve.config import ServeConfig
 from deployments.serve.engine_replica import EngineReplica
@@ -18,8 +17,6 @@ from deployments.serve.ingress import Ingress
 from deployments.serve.named_router import NamedRouter
 from deployments.serve.sizing import refuse_numbered_device, settle
 from engine.device.discovery import count_gpus
-
-logger = logging.getLogger(__name__)
 
 # Next to nothing, yet enough to stay off a head node that offers no CPUs.
 _CPUS = 0.01
@@ -30,8 +27,6 @@ _PRESSURE_WINDOW_S = 10
 def build_app(config: ServeConfig) -> serve.Application:
     """The application for a Serve config file, whose `args` are the flags of `headrace serve`."""
     config = ServeConfig.model_validate(config).with_key_from_environment()  # from Python, a dict will do
-    if ray.is_initialized() and (address := serve_address()) and (warning := config.exposure(address[0])):
-        logger.warning(warning)
     refuse_numbered_device(config)
     gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else count_gpus()
     return bind_application(settle(config, gpus), TRANSPORT)

@@ -1,14 +1,15 @@
 """The arguments of the Serve application."""
 
 import os
-from ipaddress import ip_address
 from typing import Self
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
-from cluster.settings import KEY_VARIABLE, ApiSettings, ClusterSettings, Duration
+from cluster.settings import KEY_VARIABLE, ApiSettings, ClusterSettings, Duration, is_loopback
 from engine.core.errors import HeadraceError
 from engine.core.settings import EngineSettings
+
+_ANONYMOUS_REMEDY = "ask for an open server with --allow-anonymous (allow_anonymous in a config)"
 
 
 class ServeConfig(ApiSettings, ClusterSettings, EngineSettings):
@@ -35,8 +36,15 @@ class ServeConfig(ApiSettings, ClusterSettings, EngineSettings):
         return self.served_model_name or self.model
 
     def with_key_from_environment(self) -> Self:
-        if self.api_key or not (text := os.environ.get(KEY_VARIABLE)):
+        text = os.environ.get(KEY_VARIABLE)
+        if self.api_key or text is None:
             return self
+        if self.allow_anonymous:
+            if text:
+                raise HeadraceError(f"{KEY_VARIABLE} is set, but so is --allow-anonymous. Choose one.")
+            return self
+        if not text:  # most likely a secret that was never filled in
+            raise HeadraceError(f"{KEY_VARIABLE} is empty. Set it to a key, or {_ANONYMOUS_REMEDY}.")
         try:
             return self.model_copy(update={"api_key": ApiSettings.model_validate({"api_key": text}).api_key})
         except ValidationError as error:
@@ -44,18 +52,12 @@ class ServeConfig(ApiSettings, ClusterSettings, EngineSettings):
                 f"{KEY_VARIABLE}: {error.errors()[0]['msg'].removeprefix('Value error, ')}."
             ) from None
 
-    def exposure(self, host: str) -> str | None:
-        """A warning, if anyone who can reach the host could use the server."""
-        try:
-            is_private = ip_address(host).is_loopback
-        except ValueError:
-            is_private = host == "localhost"
-        if is_private or self.api_key:
-            return None
-        return (
-            f"Listening on {host} with no API key, so anyone who reaches it can use the model. "
-            f"Set --api-key or {KEY_VARIABLE}."
-        )
+    def refuse_open_server(self, host: str) -> None:
+        if self.is_local_only and not is_loopback(host):
+            raise HeadraceError(
+                f"With no API key, anyone who reaches {host} could use the model. "
+                f"Set {KEY_VARIABLE} or --api-key, or {_ANONYMOUS_REMEDY}."
+            )
 
     @field_validator("prefill_replicas")
     @classmethod

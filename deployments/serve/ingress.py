@@ -1,6 +1,7 @@
 """The deployment that speaks HTTP and text, and routes to the engine replicas."""
 
 import asyncio
+import gc
 from typing import Any
 
 from fastapi import FastAPI
@@ -16,6 +17,7 @@ from cluster.telemetry.tracing import Tracing, exporter_classes
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve import roster
 from deployments.serve.config import ServeConfig
+from deployments.serve.exposure import check_exposure
 from deployments.serve.handle_peer import HandlePeer
 from deployments.voice import voice_for
 
@@ -30,6 +32,7 @@ class Ingress:
         self._name = context.replica_id.unique_id
         self._tracing = Tracing([exporter() for exporter in exporter_classes()])
         config = config.with_key_from_environment()
+        check_exposure(config)
         voice = await asyncio.to_thread(voice_for, config.model, config.tokenizer)
         metrics = RequestMetrics(config.model_name, self._name)
         gateway = self._gateway = Gateway(config.model, config, metrics, self._tracing.tracer)
@@ -49,6 +52,10 @@ class Ingress:
 
         others = self._others_metrics if config.ingress_replicas > 1 else None
         self._app = build_api(config.model_name, voice, gateway, self._tracing, config, others)
+        # Serve leaves pieces of bodies in reference cycles. Python looks for old cycles only when the objects
+        # have grown by a quarter, so those that the libraries have made are taken out of that count.
+        gc.freeze()
+        gc.collect()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

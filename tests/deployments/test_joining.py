@@ -1,12 +1,15 @@
-"""`--address`, on a cluster of a head and two workers."""
+"""Clusters that someone else started: `--address` on a head and two workers, and a Serve config."""
 
+import json
 import signal
 from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.support.http import Stream, is_up, metric_by, wait_until
+from cluster import limits
+from deployments.local_ray import PROXY_CALLBACK
+from tests.support.http import Stream, fetch, is_up, metric_by, wait_until
 from tests.support.ray_nodes import ADDRESS, kill_node, ray_nodes
 from tests.support.server import Server, session_processes
 
@@ -33,6 +36,7 @@ def test_replicas_spread_over_the_nodes_survive_the_loss_of_one_and_leave_the_cl
             wait_until(lambda: len(metric_by(url, "passes_total")) == 2)
             nodes = {server.replica_process(name).ppid() for name in metric_by(url, "passes_total")}
             assert len(nodes) == 2
+            assert fetch(f"{url}/health", headers={"X-Padding": "a" * limits.HEADER_BYTES})[0] == 431
 
             def streams():
                 return [Stream(url, prompt=[9 + n] * 40, seed=n, max_tokens=300) for n in range(4)]
@@ -59,3 +63,18 @@ def test_replicas_spread_over_the_nodes_survive_the_loss_of_one_and_leave_the_cl
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(120) == 0
         assert not is_up(f"{url}/-/healthz") and cluster.nodes[0].poll() is None
+
+
+def test_a_proxy_that_faces_the_network_without_the_limits_is_refused(tiny_chat):
+    arguments = {"model": str(tiny_chat), "device": "cpu", "api_key": "a-key"}
+    application = {"name": "headrace", "import_path": "headrace:build_app", "args": arguments}
+    with ray_nodes() as cluster:
+        cluster.start("--num-cpus", "2")
+        cluster.serve_api({"http_options": {"host": "0.0.0.0"}, "applications": [application]})
+
+        def status():
+            return cluster.serve_api()["applications"]["headrace"]
+
+        wait_until(lambda: status()["status"] in ("RUNNING", "DEPLOY_FAILED"), timeout_s=300)
+        refused = status()
+    assert refused["status"] == "DEPLOY_FAILED" and PROXY_CALLBACK in json.dumps(refused)

@@ -87,12 +87,40 @@ def test_sizes_parse_as_people_write_them(text, nbytes):
     assert ServeConfig(model="m", vram=text).vram == nbytes
 
 
-def test_listening_beyond_loopback_without_a_key_is_warned_of(monkeypatch):
-    config, hosts = ServeConfig(model="m"), ["127.0.0.1", "::1", "localhost", "0.0.0.0", "::", "gpu-box"]
-    assert [bool(config.exposure(host)) for host in hosts] == [False] * 3 + [True] * 3
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "gpu-box"])
+def test_listening_beyond_loopback_takes_a_key_or_anonymous_access_by_name(monkeypatch, host):
+    with pytest.raises(HeadraceError, match=r"no API key.*--allow-anonymous"):
+        ServeConfig(model="m").refuse_open_server(host)
+    ServeConfig(model="m", allow_anonymous=True).refuse_open_server(host)
     monkeypatch.setenv("HEADRACE_API_KEY", "secret")
-    keyed = config.with_key_from_environment()
-    assert keyed.exposure("0.0.0.0") is None and "secret" not in repr(keyed)
+    keyed = ServeConfig(model="m").with_key_from_environment()
+    keyed.refuse_open_server(host)
+    assert "secret" not in repr(keyed)
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "words"),
+    [
+        (["--host", "0.0.0.0"], None, "no API key"),
+        (["--host", "0.0.0.0", "--address", "auto"], None, "no API key"),
+        ([], "", "HEADRACE_API_KEY is empty"),
+        ([], " , ", "not empty"),
+        (["--allow-anonymous"], "secret", "Choose one"),
+        (["--allow-anonymous", "--api-key", "secret"], None, "cannot go with an API key"),
+        (["--allowed-host", "example.com:8000"], None, "no scheme or port"),
+    ],
+)
+def test_serve_refuses_doubtful_access_before_it_opens_anything(monkeypatch, flags, key, words):
+    for name in ("free_address", "serving_on"):
+        monkeypatch.setattr(f"deployments.server.{name}", lambda *_: pytest.fail("it went on to listen"))
+    done = CliRunner().invoke(app, ["serve", "m", *flags], env={"HEADRACE_API_KEY": key, "COLUMNS": "400"})
+    assert done.exit_code != 0 and words in f"{done.output} {done.exception}"
+
+
+def test_anonymous_access_can_be_asked_for_in_a_file_and_beside_an_empty_key(configured, monkeypatch):
+    monkeypatch.setenv("HEADRACE_API_KEY", "")
+    config, _ = configured(b"model: m\nallow-anonymous: true\nallowed_host: [gpu-box, '[2001:db8::1]']")
+    assert not config.is_local_only and config.allowed_host == ("gpu-box", "2001:db8::1")
 
 
 def reply_of(folder):

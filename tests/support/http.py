@@ -102,9 +102,8 @@ def open_completion(url, **body):
     """Send a request and return its socket, which the caller closes to hang up."""
     address, data = urlsplit(url), json.dumps(body).encode()
     connection = socket.create_connection((address.hostname, address.port))
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
-    )
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data)
+    connection.sendall(head + data)
     return connection
 
 

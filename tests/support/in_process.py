@@ -13,6 +13,7 @@ import openai
 import uvicorn
 
 from cluster.api.app import build_api
+from cluster.api.connections import limited_protocol
 from cluster.gateway.gateway import Gateway
 from cluster.generation.voice import Voice
 from cluster.replica.peer import Replica
@@ -88,7 +89,7 @@ def serve(folder, replicas=1, exporters=(), engine=None, other_engines=None, api
         served.keep(*paced)
         await gateway.fleet.joined.wait()
         app = build_api("tiny", voice, gateway, tracing, ApiSettings(**(api or {})))
-        served.server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        served.server = uvicorn.Server(uvicorn.Config(app, http=limited_protocol(), log_level="warning"))
         await served.server.serve([listener])
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -22,7 +22,7 @@ HEADRACE = str(Path(sys.executable).with_name("headrace"))
 class Server:
     """Runs in `folder`, beside modules of the user's own that have the names of Headrace's packages."""
 
-    def __init__(self, folder, *arguments, **variables):
+    def __init__(self, folder, *arguments, wrapper=(), **variables):
         for name in ("engine", "cluster", "deployments"):
             (folder / f"{name}.py").write_text(f"raise SystemExit('imported the user\\'s {name}.py')")
         # Whatever keeps Ray private around this test is taken away, so that only the product does it.
@@ -30,7 +30,7 @@ class Server:
         self._log = folder / "serve.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [HEADRACE, "serve", "--port", "0", *map(str, arguments)],
+                [*wrapper, HEADRACE, "serve", "--port", "0", *map(str, arguments)],
                 cwd=folder,
                 env=environment | variables,
                 stdout=log,
@@ -60,6 +60,10 @@ class Server:
 
     def processes(self):
         return session_processes(self.process.pid)
+
+    def process_titled(self, title):
+        (process,) = [each for each in self.processes() if title in " ".join(each.cmdline())]
+        return process
 
     def replica_process(self, name):
         pattern = rf"pid=(\d+)[^)]*\)\S* (?:Prefill r|R)eplica {name} "

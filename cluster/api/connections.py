@@ -1,0 +1,221 @@
+"""uvicorn's HTTP protocol, with the limits that no middleware can enforce.
+
+Middleware sees a request only once its headers are whole, and never sees a connection that sends nothing.
+Ray Serve's proxy also reads a body as fast as it comes, whether or not an ingress takes it.
+"""
+
+import asyncio
+import resource
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from cluster import limits
+from cluster.api.errors import error_response
+from cluster.api.uploads import BodyBudget, body_too_large, body_too_slow, too_many_bodies
+from engine.core.sizes import format_size
+
+# To close with input unread resets the connection, and a client that is still sending would lose its error.
+_LINGER_S = 2
+
+
+def limited_protocol() -> Callable[..., asyncio.Protocol]:
+    """For the `http` option of one uvicorn server."""
+    max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    max_connections = min(limits.CONNECTIONS, max_files // 2)  # the process needs files for other uses too
+    return partial(LimitedProtocol, ConnectionPool(max_connections), BodyBudget())
+
+
+class ConnectionPool:
+    """When it is full, a new connection replaces the one that has kept the server waiting longest."""
+
+    def __init__(self, max_connections: int) -> None:
+        self.max_connections = max_connections
+        self._open: set[asyncio.Transport] = set()
+        self._waiting: dict[asyncio.Transport, None] = {}
+
+    def admit(self, transport: asyncio.Transport) -> bool:
+        """Returns False if every connection is being answered."""
+        if len(self._open) >= self.max_connections:
+            if not self._waiting:
+                return False
+            oldest = next(iter(self._waiting))
+            self.remove(oldest)
+            oldest.abort()
+        self._open.add(transport)
+        return True
+
+    def mark_waiting(self, transport: asyncio.Transport) -> None:
+        self._waiting.pop(transport, None)
+        if transport in self._open:
+            self._waiting[transport] = None
+
+    def mark_busy(self, transport: asyncio.Transport) -> None:
+        self._waiting.pop(transport, None)
+
+    def remove(self, transport: asyncio.Transport) -> None:
+        self._open.discard(transport)
+        self._waiting.pop(transport, None)
+
+
+class LimitedProtocol(HttpToolsProtocol):
+    """Whenever the server waits for a client, a deadline runs."""
+
+    def __init__(self, pool: ConnectionPool, bodies: BodyBudget, **options: Any) -> None:
+        super().__init__(**options)
+        self.ws_protocol_class = None  # an upgrade would take the connection out of these limits
+        self._pool = pool
+        self._bodies = bodies
+        self._deadline: asyncio.TimerHandle | None = None
+        self._reader_check: asyncio.TimerHandle | None = None
+        self._header_bytes = 0
+        """Since the last byte of a body, so that trailers and chunk extensions count too."""
+        self._body_bytes = 0
+        self._unsent_bytes = 0
+        """At the last check of the reader."""
+        self._is_reading_body = False
+        self._ignores_input = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if not self._pool.admit(transport):
+            message = f"the server is answering {self._pool.max_connections} connections, which is its limit"
+            self._write_error(HTTPException(503, message, {"Retry-After": "1"}))
+            transport.close()
+            return
+        self._wait_for_client(limits.HEADER_TIMEOUT_S, transport.close)
+        self._check_reader()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._pool.remove(self.transport)
+        self._bodies.release(self)
+        for timer in (self._deadline, self._reader_check):
+            if timer is not None:
+                timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        """The parser keeps an unfinished header to itself, so it is fed no more than the limit allows."""
+        while data and not self._ignores_input and not self.transport.is_closing():
+            piece = data[: limits.HEADER_BYTES - self._header_bytes]
+            data = data[len(piece) :]
+            self._header_bytes += len(piece)
+            super().data_received(piece)
+            if self._header_bytes >= limits.HEADER_BYTES:
+                self._refuse(HTTPException(431, f"headers: exceed {format_size(limits.HEADER_BYTES)}"))
+
+    def on_message_begin(self) -> None:
+        if self._ignores_input:
+            return
+        if self._is_answering:
+            # uvicorn would queue pipelined requests without bound. HTTP has the client send them again.
+            self._ignores_input = True
+            self._header_bytes = 0
+            self.cycle.keep_alive = False
+            return
+        super().on_message_begin()
+        late = HTTPException(408, f"headers: did not arrive within {limits.HEADER_TIMEOUT_S} s")
+        self._wait_for_client(limits.HEADER_TIMEOUT_S, partial(self._refuse, late))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._ignores_input:
+            return
+        if len(self.headers) >= limits.HEADER_FIELDS:
+            self._refuse(HTTPException(431, f"headers: are more than {limits.HEADER_FIELDS}"))
+            return
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if self._ignores_input:
+            return
+        super().on_headers_complete()
+        self._is_reading_body = True
+        self._header_bytes = 0
+        self._body_bytes = 0
+        self._bodies.begin(self, lambda: self._refuse(too_many_bodies()))
+        self._wait_for_client(limits.BODY_TIMEOUT_S, lambda: self._refuse(body_too_slow()))
+
+    def on_body(self, body: bytes) -> None:
+        if self._ignores_input:
+            return
+        self._header_bytes = 0
+        self._body_bytes += len(body)
+        if self._body_bytes > limits.BODY_BYTES:
+            self._refuse(body_too_large())
+            return
+        super().on_body(body)
+        self._bodies.add(self, len(body))
+
+    def on_message_complete(self) -> None:
+        if self._ignores_input:
+            return
+        super().on_message_complete()
+        self._is_reading_body = False
+        self._header_bytes = 0
+        self._bodies.release(self)
+        if self._is_answering:
+            self._cancel_deadline()
+            self._pool.mark_busy(self.transport)
+        else:
+            self._wait_for_client(self.timeout_keep_alive, self.transport.close)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._bodies.release(self)  # uvicorn discards the rest of a body whose request has been answered
+        if not self._is_reading_body:
+            # uvicorn's own timer stops for good at any byte, even a blank line.
+            self._wait_for_client(self.timeout_keep_alive, self.transport.close)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._unsent_bytes = 0
+
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _wait_for_client(self, timeout_s: float, on_timeout: Callable[[], None]) -> None:
+        self._cancel_deadline()
+        self._deadline = self.loop.call_later(timeout_s, on_timeout)
+        self._pool.mark_waiting(self.transport)
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+
+    def _check_reader(self) -> None:
+        """Ends a connection whose client has read nothing since the last check."""
+        unsent_bytes = self.transport.get_write_buffer_size()
+        if 0 < self._unsent_bytes <= unsent_bytes:
+            self.transport.abort()
+            return
+        self._unsent_bytes = unsent_bytes
+        self._reader_check = self.loop.call_later(limits.SEND_TIMEOUT_S, self._check_reader)
+
+    def _refuse(self, error: HTTPException) -> None:
+        """Answers in place of the application, which sees a client that has gone."""
+        if self._ignores_input or self.transport.is_closing():
+            return
+        self._ignores_input = True
+        self._bodies.release(self)
+        if not (self._is_reading_body and self.cycle.response_started):
+            self._write_error(error)
+        if self._is_answering:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self.flow.resume_reading()
+        self._wait_for_client(_LINGER_S, self.transport.abort)
+
+    def _write_error(self, error: HTTPException) -> None:
+        scope = self.scope if self._is_reading_body else {"path": ""}
+        response = error_response(dict(scope), error)
+        status = HTTPStatus(response.status_code)
+        lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]
+        lines += [name + b": " + value for name, value in response.raw_headers]
+        self.transport.write(b"\r\n".join([*lines, b"", bytes(response.body)]))
