@@ -14,4 +14,6 @@ nameReference:
   - kind: Secret
     fieldSpecs:
       - kind: RayService
+        path: spec/rayClusterConfig/headGroupSpec/template/spec/containers/envFrom/secretRef/name
+      - kind: RayService
         path: spec/rayClusterConfig/workerGroupSpecs/template/spec/containers/envFrom/secretRef/name

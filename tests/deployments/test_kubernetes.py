@@ -1,20 +1,28 @@
 """The manifests, as far as they can run without a kubelet."""
 
+import json
+import os
+import re
 import subprocess
 import time
+from base64 import b64decode
 from pathlib import Path
 
 import pytest
 import yaml
 
+from cluster import limits
+from deployments.local_ray import PROXY
 from deployments.serve.config import ServeConfig
+from engine.core.errors import HeadraceError
 from engine.core.sizes import GiB, parse_size
 from engine.models.config import read_spec
 from engine.planning.host_memory import host_need_bytes
 from engine.planning.planner import make_plan
 from engine.planning.presets import CPU, GPUS
-from tests.support.http import complete, is_up, metric_by, wait_until
+from tests.support.http import fetch, is_up, wait_until
 from tests.support.kube import api_server
+from tests.support.manifests import pods_in, unresolved_references
 from tests.support.models import SMOL
 from tests.support.programs import require
 from tests.support.ray_nodes import ray_nodes
@@ -23,6 +31,8 @@ pytestmark = pytest.mark.slow
 
 K8S = Path(__file__).parents[2] / "k8s"
 VARIANTS = ["base", "overlays/cpu", "overlays/autoscaling", "overlays/pools"]
+KEY = "a-key"
+HEADERS = {"Authorization": f"Bearer {KEY}", "Host": "headrace-serve-svc:8000"}
 
 
 def rendered(variant):
@@ -43,6 +53,73 @@ def parts(variant):
     assert ("Secret", secrets["secretRef"]["name"]) in objects
     variables = objects["ConfigMap", environment["configMapRef"]["name"]]["data"]
     return spec, yaml.safe_load(spec["serveConfigV2"]), worker, variables
+
+
+def as_the_manual_says(variant, folder):
+    """The variant under the overlay that docs/kubernetes.md has its reader write."""
+    manual = (K8S.parent / "docs/kubernetes.md").read_text()
+    overlay = re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1]
+    overlay = overlay.replace("../base", os.path.relpath(K8S / variant, folder))
+    (folder / "kustomization.yaml").write_text(overlay.replace("API_KEY=...", f"API_KEY={KEY}"))
+    return folder
+
+
+def variables_of(container, objects):
+    variables = {}
+    for source in container["envFrom"]:
+        ((field, reference),) = source.items()
+        (found,) = [each for each in objects if each["metadata"]["name"] == reference["name"]]
+        for name, value in found["data"].items():
+            variables[name] = b64decode(value).decode() if field == "secretRef" else value
+    return variables
+
+
+def ray_containers(objects):
+    (service,) = [each for each in objects if each["kind"] == "RayService"]
+    return [container for pod in pods_in(service) for container in pod["containers"]]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_reference_in_every_pod_resolves(variant, tmp_path):
+    for folder in (variant, as_the_manual_says(variant, tmp_path)):
+        objects = list(yaml.safe_load_all(rendered(folder)))
+        assert len(list(pods_in(objects))) == 3  # the head, the workers and Jaeger
+        assert unresolved_references(objects) == []
+
+
+def test_the_loss_of_any_object_that_a_pod_names_is_noticed():
+    objects = list(yaml.safe_load_all(rendered("base")))
+    needed = [
+        lost["kind"]
+        for lost in objects
+        if unresolved_references([each for each in objects if each is not lost])
+    ]
+    expected = ["ConfigMap", "ConfigMap", "Deployment", "Namespace", "PersistentVolumeClaim", "Secret"]
+    assert sorted(needed) == expected
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_ray_pod_gets_the_image_the_key_the_proxys_limits_and_a_collector(variant, tmp_path):
+    objects = list(yaml.safe_load_all(rendered(as_the_manual_says(variant, tmp_path))))
+    (jaeger,) = [each for each in objects if each["kind"] == "Service"]
+    endpoints = [f"http://{jaeger['metadata']['name']}:{each['port']}" for each in jaeger["spec"]["ports"]]
+    for container in ray_containers(objects):
+        variables = variables_of(container, objects)
+        assert container["image"] == "YOUR_REGISTRY/headrace:0.1.0"
+        assert variables["HEADRACE_API_KEY"] == KEY
+        assert variables.items() >= PROXY.items()
+        assert variables["OTEL_EXPORTER_OTLP_ENDPOINT"] in endpoints
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_no_variant_deploys_until_it_is_given_a_key(variant, monkeypatch):
+    objects = list(yaml.safe_load_all(rendered(variant)))
+    _, serve_config, _, _ = parts(variant)
+    config = ServeConfig(**serve_config["applications"][0]["args"])
+    for container in ray_containers(objects):
+        monkeypatch.setenv("HEADRACE_API_KEY", variables_of(container, objects)["HEADRACE_API_KEY"])
+        with pytest.raises(HeadraceError, match="HEADRACE_API_KEY is empty"):
+            config.with_key_from_environment()
 
 
 def test_a_real_api_server_accepts_every_variant_and_would_notice_a_typo(tmp_path):
@@ -72,13 +149,12 @@ def test_memory_limits_follow_from_the_plan(variant):
     assert 0 <= parse_size(worker["resources"]["limits"]["memory"]) - (need_bytes + 2 * GiB) / 0.95 < GiB
 
 
-def test_each_serve_config_deploys_and_answers_with_only_the_model_and_device_changed(tiny_chat):
+def test_each_serve_config_deploys_and_answers_with_a_key_and_another_model_and_device(tiny_chat):
     spec, _, worker, variables = parts("base")
     (head,) = spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
     url = "http://127.0.0.1:8000"
-    with ray_nodes(
-        **{name: value for name, value in variables.items() if name.startswith("RAY_")}
-    ) as cluster:
+    ray_variables = {name: value for name, value in variables.items() if name.startswith("RAY_")}
+    with ray_nodes(**ray_variables) as cluster:
         cluster.start("--num-cpus", "4")
 
         def deploy(serve_config):
@@ -90,15 +166,28 @@ def test_each_serve_config_deploys_and_answers_with_only_the_model_and_device_ch
             time.sleep(0.5)
             return cluster.serve_api()["applications"]["headrace"]
 
+        def replicas():
+            page = fetch(f"{url}/metrics", headers=HEADERS)[1]
+            return re.findall(r"^headrace_passes_total", page, re.MULTILINE)
+
         for variant in VARIANTS:
             _, serve_config, _, _ = parts(variant)
-            arguments = serve_config["applications"][0]["args"]
+            (application,) = serve_config["applications"]
+            arguments = application["args"]
             arguments |= {"model": SMOL if "cpu" in variant else str(tiny_chat), "device": "cpu"}
+            if variant == "base":
+                refused = deploy(serve_config)
+                assert refused["status"] == "DEPLOY_FAILED" and "no API key" in json.dumps(refused)
+            application["runtime_env"] = {"env_vars": {"HEADRACE_API_KEY": KEY}}  # in place of the Secret
             assert deploy(serve_config)["status"] == "RUNNING"
             count = arguments["replicas"] + arguments.get("prefill_replicas", 0)
-            wait_until(lambda n=count: len(metric_by(url, "passes_total")) >= n)
-            reply = complete(url, prompt="Once", max_tokens=5)
+            wait_until(lambda n=count: len(replicas()) >= n)
+            request = {"prompt": "Once", "max_tokens": 5, "ignore_eos": True}
+            assert fetch(f"{url}/v1/completions", request)[0] == 401
+            reply = json.loads(fetch(f"{url}/v1/completions", request, HEADERS)[1])
             assert (reply["model"], reply["usage"]["completion_tokens"]) == (arguments["model"], 5)
+
+        assert fetch(f"{url}/-/healthz", headers={"X-Padding": "a" * limits.HEADER_BYTES})[0] == 431
 
         for container in (head, worker):
             for probe in (container[kind]["httpGet"] for kind in ("readinessProbe", "livenessProbe")):
