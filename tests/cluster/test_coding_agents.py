@@ -28,7 +28,7 @@ def served(tmp_path_factory):
     require_only_loopback()
     require("codex", "claude")
     folder = save_family_model("qwen3", tmp_path_factory.mktemp("qwen3"), max_position_embeddings=CONTEXT)
-    with serve(folder, engine={"kv_tokens": CONTEXT}) as server:
+    with serve(folder, engine={"kv_tokens": CONTEXT}, api={"api_key": KEY}) as server:
         yield server
 
 
