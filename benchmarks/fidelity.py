@@ -1,6 +1,6 @@
 """Serves a real model over HTTP, packed and streaming, and scores its responses with float32 transformers.
 
-Usage: python -m benchmarks.fidelity [MODEL] [FLAGS OF `headrace serve`...]
+Usage: python -m benchmarks.fidelity [MODEL [--SETTING VALUE...]]
 
 Each greedy token is compared with the reference's first choice after the same text. transformers' own
 bfloat16 is scored in the same way, and the command fails if Headrace is further from the reference than that.
@@ -20,13 +20,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from benchmarks.served import serving
+from benchmarks.served import engine_settings, serving
 from benchmarks.speculation.prompts import PROMPTS
 from engine.device.discovery import find_device
+from engine.startup import plan_here
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Drafts come from the planes of packed weights, so the server refuses to start unless it packs them.
-_FLAGS = ["--resident-layers", "10", "--speculation", "planes"]
+_FLAGS = ("--resident-layers", "10")
 _MAX_TOKENS = 200
 _TIMEOUT_S = 600
 
@@ -109,8 +109,9 @@ def _score(token_ids: Tensor, logprobs: Tensor, reference: Tensor) -> Score:
 
 
 def main(model: str = _MODEL, *flags: str) -> None:
+    flags = flags or _FLAGS
     tokenizer = AutoTokenizer.from_pretrained(model)
-    with serving([model, *_FLAGS, *flags]) as url, ThreadPoolExecutor(len(PROMPTS)) as pool:
+    with serving([model, *flags]) as url, ThreadPoolExecutor(len(PROMPTS)) as pool:
         respond = partial(_respond, url, tokenizer)
         # Alone and then together, which takes other kernels and finds the prompts in the cache.
         responses = [*map(respond, PROMPTS), *pool.map(respond, PROMPTS)]
@@ -125,8 +126,9 @@ def main(model: str = _MODEL, *flags: str) -> None:
     result = {"tokens": len(token_ids), **totals, "headrace": asdict(ours), "transformers": asdict(theirs)}
     print(json.dumps(result))
 
-    if not all(totals.values()):
-        sys.exit("The server streamed no weights, or accepted no draft.")
+    plan = plan_here(engine_settings(model, flags))
+    if not (totals["streamed_bytes"] and any(tile.packed for tile in plan.tiles)):
+        sys.exit("With these settings on this device, the weights are not both packed and streamed.")
     if ours.max_behind > theirs.max_behind or ours.mean_logprob_error > theirs.mean_logprob_error:
         sys.exit("Headrace is further from the reference than transformers in bfloat16 is.")
 

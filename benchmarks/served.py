@@ -18,10 +18,14 @@ from transformers import AutoTokenizer
 from engine.core.settings import EngineSettings
 
 
-def synthetic_settings(shape: str, flags: Sequence[str]) -> EngineSettings:
+def engine_settings(model: str, flags: Sequence[str]) -> EngineSettings:
     """From flags of `headrace serve`, each followed by its value."""
     given = {flag[2:].replace("-", "_"): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
-    return EngineSettings.model_validate({"model": shape, "synthetic": True} | given)
+    return EngineSettings.model_validate({"model": model} | given)
+
+
+def synthetic_settings(shape: str, flags: Sequence[str]) -> EngineSettings:
+    return engine_settings(shape, [*flags, "--synthetic", "true"])
 
 
 def write_full_tokenizer(source: str, vocabulary: int, folder: Path) -> None:
