@@ -109,7 +109,12 @@ def test_keys_are_checked_in_the_text_config_of_a_multimodal_model(tmp_path):
             "original_max_position_embeddings": 4096,
             "max_position_embeddings": 131072,
             "rope_theta": 10000.0,
-            "rope_scaling": {"type": "su", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48},
+            "rope_scaling": {
+                "type": "su",
+                "short_factor": [1.0] * 48,
+                "long_factor": [2.0] * 48,
+                "original_max_position_embeddings": 4096,
+            },
         },
     ],
     ids=lambda fields: fields["model_type"],
