@@ -18,6 +18,9 @@ class Checked(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
+    misplaced: ClassVar[dict[str, str]] = {}
+    """Names that clients take from another API, each with ours. One is refused unless ours is there too."""
+
     @classmethod
     def check(cls, data: Json) -> Self:
         try:
@@ -35,6 +38,14 @@ class Checked(BaseModel):
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, data: Any) -> Any:
+        for name, own_name in cls.misplaced.items():
+            if isinstance(data, dict) and data.get(name) and not data.get(own_name):
+                raise unsupported(name, f"is not read here; use {own_name}")
+        return data
 
 
 def _list_types(schema: Json, model: Any) -> None:

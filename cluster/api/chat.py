@@ -1,12 +1,13 @@
 """OpenAI's Chat Completions."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from cluster.api.body import with_choices
 from cluster.api.choices import ChoicesBody, ChoicesWriter, choice, token_text
+from cluster.api.translated import Reasoning, Thinking, agreed
 from cluster.api.writer import Writer
 from cluster.chat.conversation import Conversation
 from cluster.generation.prompts import Prompter
@@ -29,6 +30,32 @@ class ChatBody(ChoicesBody, Conversation):
 
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    # Clients send other servers' ways of asking for thinking.
+    enable_thinking: bool | None = None
+    thinking: Thinking | None = None
+    reasoning: Reasoning = Reasoning()
+
+    @model_validator(mode="after")
+    def _as_reasoning_effort(self) -> Self:
+        effort = agreed("reasoning_effort", self.reasoning_effort, "reasoning.effort", self.reasoning.effort)
+        switches = {self.enable_thinking, self.reasoning.enabled}
+        budget = self.reasoning.max_tokens
+        if effort is not None:
+            switches.add(effort != "none")
+        if self.thinking is not None:
+            switches.add(self.thinking.type != "disabled")
+            budget = self.thinking.budget_tokens or budget
+        if {True, False} <= switches:
+            raise InvalidRequest("reasoning_effort", "one field turns thinking on, and another turns it off")
+        if False in switches:
+            effort = "none"
+        elif True in switches and effort is None:
+            effort = "high"
+        self.reasoning_effort = effort
+        self.thinking_token_budget = agreed(
+            "thinking_token_budget", self.thinking_token_budget, "thinking", budget
+        )
+        return self
 
     def begin(self, prompter: Prompter, model: str) -> Writer:
         if self.top_logprobs and not self.logprobs:

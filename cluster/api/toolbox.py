@@ -21,7 +21,7 @@ class Toolbox:
         """Whether the client has some way to load a deferred tool. If not, they are all listed."""
 
     def declare(self, function: Function, is_deferred: bool) -> None:
-        if function.name in self._declared:
+        if self._declared.get(function.name, function) != function:
             raise InvalidRequest("tools", "two functions have the same name")
         self._declared[function.name] = function
         if not is_deferred:
@@ -31,8 +31,7 @@ class Toolbox:
         """Note a tool that the API's maker would run on its own servers."""
         if hosted_type.startswith("tool_search"):
             self.client_can_load = False
-        else:
-            self._hosted_type = hosted_type
+        self._hosted_type = hosted_type
 
     def named(self, name: str) -> Function | None:
         return self._declared.get(name)

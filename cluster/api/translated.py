@@ -1,15 +1,27 @@
-"""What Responses and Messages share: each request is translated into a conversation."""
+"""What the chat APIs share. A request to Responses or Messages is translated into a conversation."""
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import Field
 
 from cluster.api.body import GenerationBody
 from cluster.chat.conversation import Effort, ResponseFormat
-from cluster.validation import Json
+from cluster.validation import Checked, Json
 from engine.core.errors import InvalidRequest
 
 T = TypeVar("T")
+
+
+class Thinking(Checked):
+    type: Literal["disabled", "enabled", "adaptive", "between_tools"]
+    budget_tokens: int = Field(default=0, ge=0)
+
+
+class Reasoning(Checked):
+    effort: Effort | None = None
+    # OpenRouter has these as well.
+    enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
 
 
 class TranslatedBody(GenerationBody):

@@ -18,6 +18,7 @@ from referencing import Registry
 _BYTES = LLTokenizer("byte")
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_RECURSION = 4000
+_EXCLUSIVE_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 
 Keyword = Callable[..., Iterator[ValidationError]]
 
@@ -62,6 +63,9 @@ def violation(schema: dict[str, Any], text: str) -> str:
 @cache
 def _adapted(dialect: Any) -> Any:
     keywords = dialect.VALIDATORS | {"pattern": _pattern, "multipleOf": _multiple_of}
+    keywords["type"] = _unless_nullable(keywords["type"])
+    for name in keywords.keys() & _EXCLUSIVE_BOUNDS.keys():
+        keywords[name] = _taking_flag(keywords[name], _EXCLUSIVE_BOUNDS[name])
     return validators.extend(dialect, {name: _unless_malformed(each) for name, each in keywords.items()})
 
 
@@ -75,6 +79,28 @@ def _multiple_of(validator: Any, step: float, instance: Any, schema: Any) -> Ite
     """In decimal, since 0.3 is no multiple of 0.1 in binary."""
     if validator.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(step)):
         yield ValidationError("is no multiple")
+
+
+def _unless_nullable(keyword: Keyword) -> Keyword:
+    """OpenAPI allows null in this way."""
+
+    def check(validator: Any, kinds: Any, instance: Any, schema: Any) -> Iterator[ValidationError]:
+        if not (instance is None and schema.get("nullable") is True):
+            yield from keyword(validator, kinds, instance, schema)
+
+    return check
+
+
+def _taking_flag(keyword: Keyword, inclusive_name: str) -> Keyword:
+    """In OpenAPI and draft 4, an exclusive bound is a flag beside the inclusive one."""
+
+    def check(validator: Any, bound: Any, instance: Any, schema: Any) -> Iterator[ValidationError]:
+        if bound is not False:
+            yield from keyword(
+                validator, schema[inclusive_name] if bound is True else bound, instance, schema
+            )
+
+    return check
 
 
 def _unless_malformed(keyword: Keyword) -> Keyword:

@@ -1,5 +1,6 @@
 """A message's content, which the APIs give as a string or as parts, as the text that the model reads."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
@@ -14,6 +15,8 @@ _UNREADABLE = {
     "A recording": ("input_audio",),
     "A video": ("input_video", "video_url"),
 }
+# Where an API has no images in results, agents send them next, as a user's message that begins so.
+_FROM_TOOL = re.compile(r"Attached [\w()]+ from tool result")
 
 
 class TextPart(Checked):
@@ -41,7 +44,11 @@ def _text_of(part: Any) -> str:
 
 
 def _joined(content: Any) -> Any:
-    return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+    if not isinstance(content, list):
+        return content
+    if content and _FROM_TOOL.match(_text_of(content[0])):
+        content = noting_unreadable(content)
+    return "\n".join(map(_text_of, content))
 
 
 def noting_unreadable(result: Any) -> Any:

@@ -1,6 +1,6 @@
 """A chat as every API states it. It has the shape of Chat Completions, to which the others are translated."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
@@ -15,7 +15,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 CUSTOM_INPUT = "input"
 """The one parameter of a custom tool."""
-_REFUSED_IN_MESSAGES = ("function_call", "audio", "images")
+_REFUSED_IN_MESSAGES = ("function_call", "audio", "images", "tools")
 
 
 def _bounded(schema: Json) -> Json:
@@ -35,6 +35,8 @@ Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_plain
 
 
 class Function(Checked):
+    misplaced: ClassVar[dict[str, str]] = {"input_schema": "parameters"}
+
     name: Name
     description: str = ""
     parameters: Schema = Field(default_factory=dict)
@@ -54,6 +56,13 @@ class Tool(Checked):
     defer_loading: bool = False
     """Such a tool is listed last, so that adding it leaves the prompt the same up to there."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_schema_in_function(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "function" in data and data.get("parameters"):
+            raise unsupported("parameters", "is not read here; put it in function")
+        return data
+
 
 class LoadedTool(Tool):
     """One that a message describes. The prompt's opening leaves it out, and so keeps its cached prefix."""
@@ -70,6 +79,8 @@ class ToolCall(Checked):
 
 
 class Message(Checked):
+    misplaced: ClassVar[dict[str, str]] = {"text": "content", "output": "content"}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     name: Label = ""

@@ -42,6 +42,8 @@ class Accepts:
     many_calls: bool
     user_after_tool: bool
     any_call_id: bool
+    names: bool
+    """Those of users."""
 
 
 def described(function: Function) -> Json:
@@ -90,6 +92,14 @@ def system_in_last_user(turns: list[Json]) -> list[Json]:
     return rest
 
 
+def keeping_quoted_closer(turn: Json, opener: str, closer: str) -> Json:
+    """Unless a turn has reasoning, templates take its text up to a closer for that, and may drop it."""
+    text = turn["content"]
+    if turn["role"] == "assistant" and closer in text and not text.lstrip().startswith(opener):
+        return {"reasoning_content": ""} | turn
+    return turn
+
+
 def announcement(functions: Sequence[Function]) -> str:
     """Tells the model of functions in the middle of a conversation."""
     return f"You can now also call these functions:\n{_listing(map(described, functions))}"
@@ -98,6 +108,8 @@ def announcement(functions: Sequence[Function]) -> str:
 def _plain(message: Message, accepts: Accepts) -> Json:
     role = "system" if message.role == "developer" else message.role
     turn: Json = {"role": role, "content": message.content} | ({"name": message.name} if message.name else {})
+    if role == "user" and message.name and not accepts.names:
+        turn["content"] = f"{message.name}: {message.content}"
     if role == "tool":
         turn["tool_call_id"] = _call_id(message.tool_call_id, accepts)
     if role == "assistant" and message.tool_calls:

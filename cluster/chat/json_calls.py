@@ -1,6 +1,6 @@
 """Tool calls whose arguments are JSON: those of Qwen2.5 and Qwen3, Llama 3, and Mistral."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from cluster.chat.conversation import Function
@@ -23,15 +23,16 @@ class Tagged(CallSyntax):
     first_tokens = ("{", "[")
 
     def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        found = yield from _read_objects(cursor, sink)
+        found = yield from _read_objects(cursor, sink, functions)
         if found is not Found.NOTHING:
+            yield from cursor.accept("}")  # one too many
             yield from cursor.accept("</tool_call>")
         return found
 
     def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
         """Only the closing tag tells such a call from JSON in an answer."""
         start = cursor.position
-        found = yield from _read_object(cursor, DryRun(), functions)
+        found = yield from _read_object(cursor, DryRun(), functions, only_offered=True)
         if found is Found.NOTHING or not (yield from cursor.peek("</tool_call>")):
             return Found.NOTHING
         cursor.rewind(start)
@@ -54,7 +55,7 @@ class Listed(CallSyntax):
     signature = r'\[TOOL_CALLS\] ?\[\{"name": "trial"'
 
     def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        return _read_objects(cursor, sink)
+        return _read_objects(cursor, sink, functions)
 
     def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
         more = ' (", " object)*' if many else ""
@@ -111,7 +112,7 @@ class Bare(CallSyntax):
     signature = r'\{"name": "trial", "parameters": \{"key"'
 
     def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        found = yield from _read_object(cursor, sink, functions)
+        found = yield from _read_object(cursor, sink, functions, only_offered=True)
         if found is not Found.NOTHING:
             yield from cursor.accept(";")
         return found
@@ -134,15 +135,15 @@ NAMED = Named()
 BARE = Bare()
 
 
-def _read_objects(cursor: Cursor, sink: PartSink) -> Reading[Found]:
+def _read_objects(cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
     """One call, or an array of them."""
     is_listed = yield from cursor.accept("[")
-    found = yield from _read_object(cursor, sink)
+    found = yield from _read_object(cursor, sink, functions)
     if found is Found.NOTHING or not is_listed:
         return found
     while (yield from cursor.accept(",")):
         start = cursor.position
-        later = yield from _read_object(cursor, sink)
+        later = yield from _read_object(cursor, sink, functions)
         if later is Found.NOTHING:
             cursor.rewind(start)
             return Found.UNCLOSED
@@ -151,16 +152,18 @@ def _read_objects(cursor: Cursor, sink: PartSink) -> Reading[Found]:
     return found
 
 
-def _read_object(cursor: Cursor, sink: PartSink, names: Container[str] | None = None) -> Reading[Found]:
-    """Its arguments stream if the name has come first. With `names`, anything unexpected is not a call."""
+def _read_object(
+    cursor: Cursor, sink: PartSink, functions: Functions, only_offered: bool = False
+) -> Reading[Found]:
+    """Its arguments stream if the name has come first. With `only_offered`, nothing unexpected is a call."""
     name = ""
     arguments = None
-    other_members: list[str] = []
+    other_members: dict[str, str] = {}
     streamed = Found.NOTHING
     has_more = yield from cursor.accept("{")
     while has_more and (yield from cursor.peek('"')):
         key = _string((yield from cursor.json_text()))
-        is_unexpected = names is not None and key not in (*_ENVELOPE_KEYS, *_ARGUMENT_KEYS)
+        is_unexpected = only_offered and key not in (*_ENVELOPE_KEYS, *_ARGUMENT_KEYS)
         if (is_unexpected and streamed is Found.NOTHING) or not (yield from cursor.accept(":")):
             break
         if streamed is not Found.NOTHING:
@@ -175,10 +178,10 @@ def _read_object(cursor: Cursor, sink: PartSink, names: Container[str] | None = 
                 arguments = value
             elif key == "name":
                 name = _string(value)
-                if names is not None and name not in names:
+                if only_offered and name not in functions:
                     return Found.NOTHING
-            elif key not in _ENVELOPE_KEYS:
-                other_members.append(f"{literal(key)}: {value}")
+            else:
+                other_members[key] = value
         has_more = yield from cursor.accept(",")
     is_closed = yield from cursor.accept("}")
     if streamed is not Found.NOTHING:
@@ -187,12 +190,19 @@ def _read_object(cursor: Cursor, sink: PartSink, names: Container[str] | None = 
         return Found.NOTHING
     sink.call(name)
     if arguments is None or arguments.strip() in ("null", '""', "[]"):
-        # Some models put the arguments beside the name.
-        sink.arguments("{" + ", ".join(other_members) + "}")
+        sink.arguments(_arguments_among(other_members, functions.get(name)))
     else:
         # Others put their JSON in a string.
         sink.arguments(_string(arguments) or arguments)
     return Found.WHOLE
+
+
+def _arguments_among(members: dict[str, str], function: Function | None) -> str:
+    """Some models put the arguments beside the name."""
+    properties = function.parameters.get("properties") if function else None
+    listed = properties if isinstance(properties, dict) else {}
+    keys = [key for key in members if key in listed or key not in _ENVELOPE_KEYS]
+    return "{" + ", ".join(f"{literal(key)}: {members[key]}" for key in keys) + "}"
 
 
 def _string(text: str) -> str:

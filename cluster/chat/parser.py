@@ -10,6 +10,9 @@ from cluster.chat.syntax import CallSyntax, DryRun, Found, Functions, PartSink
 from cluster.chat.template import Thinking
 from cluster.text.parts import Parts
 
+_QUOTED = (Place.FENCED, Place.BLOCK_QUOTE)
+_QUOTATION_MARKS = ("`", '"', "'")
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -88,17 +91,32 @@ class Parser:
             place = self._place()
             cursor.take(len(marker))
             if marker == thinking.closer:
-                is_quoted = place is Place.SPAN_START and (yield from cursor.peek("`", spaced=False))
-                if not is_quoted:
+                if not (yield from self._is_closer_quoted(thinking, place)):
                     self.is_thinking = False
                     yield from cursor.skip_space()
                     return
-            elif syntax and place is not Place.QUOTED and (yield from self._may_be_call(syntax, marker)):
+            elif syntax and place not in _QUOTED and (yield from self._may_be_call(syntax, marker)):
                 is_closed = yield from cursor.until((thinking.closer,), discard, spaced=True)
                 if not (is_closed or cursor.is_cut):
                     yield from self._end_unclosed_thought(syntax, start)
                     return
             self._parts.reasoning(cursor.since(start))
+
+    def _is_closer_quoted(self, thinking: Thinking, place: Place) -> Reading[bool]:
+        """The cursor is just after it. If it is quoted in a fence, the cursor moves on to the next one."""
+        cursor = self._cursor
+        mark = self._quoting.last_character
+        if mark in _QUOTATION_MARKS and (yield from cursor.peek(mark, spaced=False)):
+            return True
+        if place is not Place.FENCED:
+            return False
+        # The model may just have forgotten to close its fence. Only a later closer shows that it did not.
+        start = cursor.position
+        self.is_thinking = False
+        self.is_thinking = bool((yield from cursor.until((thinking.closer,), discard, spaced=True)))
+        if not self.is_thinking:
+            cursor.rewind(start)
+        return self.is_thinking
 
     def _may_be_call(self, syntax: CallSyntax, marker: str) -> Reading[bool]:
         if marker != syntax.opener or not syntax.first_tokens:
@@ -170,13 +188,12 @@ class Parser:
             found = yield from self._read_call(syntax, marker, sink)
             if found is not Found.NOTHING:
                 return found
-        elif place is not Place.QUOTED:
+        elif place not in _QUOTED:
             found = yield from self._read_call(syntax, marker, DryRun())
+            if (yield from self._was_meant(syntax, place, found)):
+                cursor.rewind(start)
+                return (yield from self._read_call(syntax, marker, sink))
             if found is Found.WHOLE:
-                if place is Place.SPAN and (yield from self._is_at_line_end(syntax)):
-                    # No backtick closes the span, so the one that opened it was a stray.
-                    cursor.rewind(start)
-                    return (yield from self._read_call(syntax, marker, sink))
                 # The example's own lines and backticks do not end the span that holds it.
                 self._quoting.feed("example")
                 self._quoting_position = cursor.position
@@ -192,10 +209,17 @@ class Parser:
         self._cursor.take(len(marker))
         return (yield from syntax.read(self._cursor, sink, self._layout.functions))
 
-    def _is_at_line_end(self, syntax: CallSyntax) -> Reading[bool]:
-        if (yield from self._cursor.peek("\n", *syntax.openers, spaced=False)):
+    def _was_meant(self, syntax: CallSyntax, place: Place, found: Found) -> Reading[bool]:
+        """Whether the call that was just read is no example, to judge by what follows it."""
+        cursor = self._cursor
+        if found is Found.NOTHING or place is Place.SPAN_START:
+            return False
+        if found is Found.UNCLOSED and place is Place.SPAN:
+            return False
+        if place is not Place.INDENTED and (yield from cursor.peek("\n", spaced=False)):
+            # No word goes on with the sentence, and no backtick closes the span.
             return True
-        return (yield from self._cursor.is_at_end())
+        return bool((yield from cursor.peek(*syntax.openers))) or (yield from cursor.is_at_end())
 
     def _place(self) -> Place:
         """What kind of place the cursor is at."""

@@ -10,17 +10,26 @@ _CLOSED_SPANS = r"[^`\n]*(?:`+[^`\n]+`+[^`\n]+)*"
 # Models also open a fence at the end of a sentence. Then only a language's name may follow it.
 _FENCE_OPENINGS = [
     re.compile(r"[ \t]*(`{3,})([^`]*)"),
-    re.compile(r"[ \t]*(~{3,})([^~]*)"),
+    # Longer rows of tildes underline titles, and tracebacks mix them with carets.
+    re.compile(r"[ \t]*(~~~|~{4,}(?= ?\w)) ?([\w+-]*)[ \t\r]*"),
     re.compile(_CLOSED_SPANS + r"(`{3,})([\w+-]*)[ \t\r]*"),
 ]
 _MARKDOWN_NAMES = ("markdown", "md")
+_PROSE_AFTER_MARKS = re.compile(r"[ \t]+[\w+-]*[^\w+\-\r]")
+_CODE_INDENTS = ("    ", "\t")
+_SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
+_WORD_STARTS = tuple(" \"'(\u201c")
 _EDGE_CHARACTERS = 32
 
 
 class Place(Enum):
     PROSE = auto()
-    QUOTED = auto()
-    """In a fenced block or a block quote."""
+    SENTENCE = auto()
+    """Where the next word of an unfinished sentence would stand."""
+    INDENTED = auto()
+    """On a line that is indented as code is."""
+    FENCED = auto()
+    BLOCK_QUOTE = auto()
     SPAN_START = auto()
     """Straight after a backtick that has no partner."""
     SPAN = auto()
@@ -32,6 +41,15 @@ class _Fence:
     marks: str
     holds_markdown: bool
     inner_fences: int = 0
+
+    def is_closed_by(self, line: str) -> bool:
+        """Models also put the marks straight after the code, or go on with a sentence after them."""
+        text = line.strip(" \t\r")
+        after = text.lstrip(self.marks[0])
+        if text.startswith(self.marks) and (not after or _PROSE_AFTER_MARKS.match(after)):
+            return True
+        before = text.rstrip(self.marks[0])
+        return text.endswith(self.marks) and not before.endswith((" ", "\t"))
 
 
 class Quoting:
@@ -46,13 +64,22 @@ class Quoting:
     def place(self) -> Place:
         if self._fence is not None:
             # Some models write a call straight after a fence's closing marks.
-            is_closing = self._fence.inner_fences == 0 and self._ends_with(self._fence.marks)
-            return Place.PROSE if is_closing else Place.QUOTED
-        if self._first_character == ">":
-            return Place.QUOTED
-        if self._tick_runs % 2 == 0:
-            return Place.PROSE
-        return Place.SPAN_START if self._ends_with("`") else Place.SPAN
+            is_closing = self._fence.inner_fences == 0 and self._fence.is_closed_by(self._ending)
+            return Place.PROSE if is_closing else Place.FENCED
+        # Mistral writes a call straight after its last word, even if that ends a block quote.
+        if self._first_character == ">" and self._ending.endswith((" ", ">", "`")):
+            return Place.BLOCK_QUOTE
+        if self._tick_runs % 2:
+            return Place.SPAN_START if self._ending.rstrip(" \t").endswith("`") else Place.SPAN
+        if not self._first_character:
+            return Place.INDENTED if self._ending.startswith(_CODE_INDENTS) else Place.PROSE
+        if self._ending.endswith(_WORD_STARTS) and not self._ending.rstrip().endswith(_SENTENCE_ENDS):
+            return Place.SENTENCE
+        return Place.PROSE
+
+    @property
+    def last_character(self) -> str:
+        return self._ending[-1:]
 
     def feed(self, text: str) -> None:
         *ended_lines, rest = text.split("\n")
@@ -78,9 +105,6 @@ class Quoting:
         self._first_character = self._first_character or piece.lstrip(" \t")[:1]
         self._ending = (self._ending + piece)[-_EDGE_CHARACTERS:]
 
-    def _ends_with(self, marks: str) -> bool:
-        return self._ending.rstrip(" \t\r").endswith(marks)
-
     def _end_line(self) -> None:
         line = "".join(self._pieces)
         self._start_line()
@@ -91,7 +115,7 @@ class Quoting:
                 self._fence = _Fence(marks, holds_markdown=language in _MARKDOWN_NAMES)
         elif fence.holds_markdown and language and marks == fence.marks:
             fence.inner_fences += 1
-        elif line.rstrip(" \t\r").endswith(fence.marks):
+        elif fence.is_closed_by(line):
             if fence.inner_fences:
                 fence.inner_fences -= 1
             else:

@@ -6,7 +6,7 @@ from inspect import signature
 from typing import Any, get_args
 
 from cluster.chat.conversation import Conversation, Effort, Function, Message
-from cluster.chat.history import Accepts, described, fit, system_in_last_user
+from cluster.chat.history import Accepts, described, fit, keeping_quoted_closer, system_in_last_user
 from cluster.chat.json_calls import BARE, LISTED, NAMED, TAGGED
 from cluster.chat.syntax import CallSyntax
 from cluster.chat.xml_calls.syntax import XML
@@ -20,6 +20,7 @@ _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _TRIAL_DESCRIPTION = "A trial."
 _TRIAL_TOOLS = [described(Function(name="trial", description=_TRIAL_DESCRIPTION))]
 _TRIAL_VALUE = "trialvalue"
+_TRIAL_NAME = "Trialname"
 _LABEL = re.compile(r"Label\d+x")
 
 
@@ -63,6 +64,7 @@ class ChatTemplate:
             many_calls=(self._trial("uCtt", _TRIAL_TOOLS) or "").count(_TRIAL_VALUE) == 2,
             user_after_tool=renders("uctu"),
             any_call_id=native not in (LISTED, NAMED),
+            names=_TRIAL_NAME in (self._trial("n") or ""),
         )
         self._efforts = [each for each in _EFFORTS if self._trial("u", reasoning_effort=each)]
 
@@ -86,6 +88,9 @@ class ChatTemplate:
         if tools and self._accepts.tools:
             arguments["tools"] = self._escaper.escape(tools)
         continues = conversation.continue_final_message
+        if self.thought_markers:
+            ended = messages[:-1] if continues else messages
+            messages[: len(ended)] = [keeping_quoted_closer(turn, *self.thought_markers) for turn in ended]
         try:
             left_out = self._left_out(messages, continues, arguments)
             if left_out and messages[0]["role"] == "system":
@@ -180,7 +185,7 @@ def _messages_of(conversation: Conversation) -> list[Message]:
 
 
 def _trial_message(letter: str, content: str) -> Json:
-    """System, user, assistant, empty, one call, two Calls, both text and a call, or tool."""
+    """System, user, named user, assistant, empty, one call, two Calls, both text and a call, or tool."""
     call = {
         "id": "trialcall",
         "type": "function",
@@ -189,5 +194,7 @@ def _trial_message(letter: str, content: str) -> Json:
     if letter in "ecCb":
         calls = {"tool_calls": [call] * (1 + (letter == "C"))} if letter != "e" else {}
         return {"role": "assistant", "content": content if letter == "b" else "", **calls}
+    if letter == "n":
+        return {"role": "user", "name": _TRIAL_NAME, "content": content}
     role = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}[letter]
     return {"role": role, "content": content} | ({"tool_call_id": call["id"]} if letter == "t" else {})

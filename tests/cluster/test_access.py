@@ -66,11 +66,12 @@ def test_a_keys_cache_does_not_depend_on_its_place_in_the_list(keyed, tiny_chat)
 
 def test_keys_never_share_a_compiled_schema(keyed, monkeypatch):
     compilers = []
-    try_grammar = checker._try
+    run_job = checker._run
 
-    def check(grammar):
-        compilers.append("checker")
-        return try_grammar(grammar)
+    def check(name, *arguments):
+        if name == "faults":
+            compilers.append("checker")
+        return run_job(name, *arguments)
 
     def compile_grammar(*arguments, **options):
         compilers.append("engine")
@@ -82,7 +83,7 @@ def test_keys_never_share_a_compiled_schema(keyed, monkeypatch):
         cached_tokens(keyed, "completions", key, "a", response_format=schema)
         return set(compilers)
 
-    monkeypatch.setattr(checker, "_try", check)
+    monkeypatch.setattr(checker, "_run", check)
     monkeypatch.setattr("engine.guide.LLMatcher", compile_grammar)
     assert compilers_for("first") == compilers_for("second") == {"checker", "engine"}
     assert compilers_for("first") == compilers_for("second") == set()

@@ -63,6 +63,10 @@ QUOTATIONS = [
     "Write `CALL` to list files.",
     "Write ``CALL``",
     "You wrote:\n> CALL",
+    "```python\n# It ends with ```\nCALL\n```",
+    "Example:\n\n    CALL\n\nI ran nothing.",
+    "I would write CALL but I ran nothing.",
+    'The form is "CALL".',
 ]
 
 
@@ -83,6 +87,10 @@ def test_a_quoted_call_is_text(syntax, quotation):
         "I use `ls` here, then ``a ` b``.",
         "A stray ` backtick.",
         "> You said so.",
+        "It failed:\n    load(x)\n    ~~~^^^\nFixing.",
+        "Title\n~~~~~",
+        "```sh\nls\n``` Running it.",
+        "```js\nf()```",
         "Calls begin with `<tool_call>` or `[TOOL_CALLS]`.",
         "```\nCALL\n```\nNow for real.",
     ],
@@ -97,6 +105,14 @@ def test_a_call_after_a_quotation_is_made(syntax, prose):
 def test_a_fence_that_the_prompt_opened_quotes_the_response(syntax):
     text = written(syntax, {"cmd": "ls"}) + "\n```"
     assert read(syntax, text, prefill="An example:\n```\n", thinking=None) == [("text", text)]
+
+
+@pytest.mark.parametrize(
+    "prose", ["Listing now.", "Listing now. ", "Now I run ", "Like so: ", "> Careful.", "So\n    "]
+)
+@pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=SYNTAXES)
+def test_a_call_that_ends_a_line_of_prose_is_made(syntax, prose):
+    assert read(syntax, prose + written(syntax, {"cmd": "ls"})) == [("text", prose.rstrip()), RUN]
 
 
 def test_llamas_call_is_the_whole_response_or_follows_its_tag():
@@ -118,6 +134,7 @@ def test_llamas_call_is_the_whole_response_or_follows_its_tag():
         ),
         (TAGGED, '{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'),
         (TAGGED, '<tool_call>\n{"name": "run", "cmd": "ls"}\n</tool_call>'),
+        (TAGGED, '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}}\n</tool_call>'),
         (NAMED, '[TOOL_CALLS]run{"cmd": "ls"}'),
     ],
 )
@@ -130,6 +147,7 @@ def test_a_call_with_a_slip_in_its_opening_is_made(syntax, call):
     [
         (XML, "<function=other>\n<parameter=cmd>\nls\n</parameter>\n</function>\n</tool_call>"),
         (XML, "The tag <function=run> opens it."),
+        (XML, "I would write <function=run><parameter=cmd>rm x</parameter></function> but I did not."),
         (TAGGED, '{"name": "run", "arguments": {"cmd": "ls"}}'),
         (TAGGED, '{"name": "other", "arguments": {}}\n</tool_call>'),
     ],
@@ -163,6 +181,19 @@ def test_a_missing_closing_tag_gives_the_intended_arguments(body, is_block):
         assert read(XML, f"{text}\n{written(XML, {'cmd': 'ls'})}") == [("run", json.dumps(BOTH)), RUN]
 
 
+def test_a_value_ends_at_an_invented_parameter_or_a_doubled_tag():
+    text = written(XML, {"cmd": "ls", "reason": "why"})
+    expected = [("run", '{"cmd": "ls", "reason": "why"}')]
+    assert read(XML, text.replace("</parameter>\n", "", 1)) == expected
+    assert read(XML, text.replace("</parameter>\n", "</parameter>\n" * 2)) == expected
+
+
+def test_arguments_beside_the_name_keep_every_key_that_the_function_has():
+    functions = {"file": Function(name="file", parameters=taking(type="string"))}
+    text = '<tool_call>{"id": "call_1", "name": "file", "type": "bug"}</tool_call>'
+    assert read(TAGGED, text, functions=functions) == [("file", '{"type": "bug"}')]
+
+
 def test_arguments_that_a_limit_cut_short_never_pass_for_whole():
     text = written(XML, {"cmd": "rm -r build/old", "timeout": 120})
     for end in range(text.index("cmd>"), text.index("</function>")):
@@ -189,9 +220,15 @@ def test_a_call_that_ends_an_unclosed_thought_is_made(syntax, begun):
     assert thinking(f"Maybe {call}", is_cut=True) == [("reasoning", f"Maybe {call}")]
 
 
-def test_a_quoted_closer_does_not_end_a_thought():
-    thought = "I end with `</think>`, as always."
+@pytest.mark.parametrize("quotation", ["`</think>`", '"</think>"', "\n```\n</think>\n```\n"])
+def test_a_quoted_closer_does_not_end_a_thought(quotation):
+    thought = f"I end with {quotation} as always. Maybe\n{written(TAGGED, {'cmd': 'ls'})}\nNo."
     assert read(TAGGED, f"<think>{thought}</think>Done.") == [("reasoning", thought), ("text", "Done.")]
+
+
+def test_a_fence_that_a_thought_left_open_does_not_hide_its_end():
+    text = f"<think>So:\n```\nls\n</think>\nListing.\n{written(TAGGED, {'cmd': 'ls'})}"
+    assert read(TAGGED, text) == [("reasoning", "So:\n```\nls"), ("text", "Listing."), RUN]
 
 
 @pytest.mark.parametrize(
@@ -205,6 +242,9 @@ def test_a_quoted_closer_does_not_end_a_thought():
         ({"$ref": "#/$defs/A", "$defs": {"A": taking(zip="string")}}, {"zip": "90210"}),
         ({"additionalProperties": {"type": "string"}}, {"zip": "90210"}),
         ({"properties": {"zip": {"enum": ["90210", "null"]}}}, {"zip": "null"}),
+        (taking(zip="str"), {"zip": "90210"}),
+        (taking(zips="array"), {"zips": ["90210", None]}),
+        ({"properties": {"zip": {"type": "string", "nullable": True}}}, {"zip": None}),
     ],
 )
 def test_an_unquoted_value_takes_its_type_from_wherever_the_schema_gives_it(schema, arguments):

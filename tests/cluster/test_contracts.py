@@ -98,6 +98,15 @@ def test_only_the_keyword_that_cannot_be_compiled_is_relaxed(family):
         jsonschema.validate(arguments, closed(code={"type": "string"}, size={"enum": [1, 2]}))
 
 
+def test_an_optional_choice_of_words_is_enforced_in_xml():
+    schema = closed(unit={"anyOf": [{"type": "string", "enum": ["C", "F"]}, {"type": "null"}]})
+    responses = [
+        wander("qwen3_coder", seed, **forced(schema), parallel_tool_calls=False) for seed in range(12)
+    ]
+    units = {json.loads(whole.parts[-1].text)["unit"] for whole in responses}
+    assert {None} < units <= {"C", "F", None}
+
+
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3_coder", "llama3_1", "mistral-v13"])
 def test_a_forced_call_fits_a_branch_of_its_root(family):
     schema = {"oneOf": [closed(zip={"enum": ["90210"]}), closed(n={"const": 7})]}
@@ -111,6 +120,8 @@ def test_a_forced_call_fits_a_branch_of_its_root(family):
     [
         ({"multipleOf": 0.1}, "0.3"),
         ({"pattern": r"^\p{L}+$"}, '"é"'),
+        ({"minimum": 0, "exclusiveMinimum": True}, "0.5"),
+        ({"type": "string", "nullable": True}, "null"),
         ({"type": "str", "required": True}, '"a"'),
         (
             {"$schema": "http://json-schema.org/draft-04/schema#", "minimum": 1, "exclusiveMinimum": False},

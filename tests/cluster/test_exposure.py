@@ -142,7 +142,7 @@ def test_a_client_that_reads_nothing_holds_up_nobody(served):
 
 @pytest.mark.parametrize("costly", ["schema", "prompt"])
 def test_a_request_that_is_slow_to_prepare_holds_up_nobody(served, monkeypatch, costly):
-    owner, name = (checker, "_try") if costly == "schema" else (served.voice.codec, "encode")
+    owner, name = (checker, "_run") if costly == "schema" else (served.voice.codec, "encode")
     began, release, real = threading.Event(), threading.Event(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: (began.set(), release.wait(60), real(*given))[-1])
     form = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}

@@ -191,3 +191,15 @@ def test_no_message_is_lost_on_any_template(family, kinds):
             messages.append({"role": kind, "content": f"Word{number}c"})
     text = rendered(voice_of(family), messages, tools=[CLOCK])
     assert [text.count(message["content"]) for message in messages] == [1] * len(messages)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "llama3_1", "mistral-v13"])
+def test_a_users_name_and_an_answer_that_mentions_the_closer_are_kept(family):
+    messages = [
+        {"role": "user", "name": "Word0", "content": "Word1"},
+        {"role": "assistant", "content": "Word2 ends with </think> always."},
+        {"role": "user", "content": "Word3"},
+    ]
+    text = text_of(family, messages)
+    assert "Word0: Word1" in text
+    assert messages[1]["content"] in text

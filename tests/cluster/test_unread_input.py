@@ -51,6 +51,19 @@ def test_the_model_is_told_of_an_image_in_a_tools_result_and_the_users_is_refuse
     assert "image" in refusal(qwen, route, **asking(route, {"role": "user", "content": parts}))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_so_it_is_of_a_tools_image_that_an_agent_sends_after_the_result(qwen, route):
+    body = with_result(route, "Read.")
+    (turns,) = body.values()
+    if route == "messages":
+        turns[-1]["content"].append(IMAGES[route])
+    else:
+        preface = {"type": "text", "text": "Attached image(s) from tool result:"}
+        turns.append({"role": "user", "content": [preface, IMAGES[route]]})
+    answer(qwen, route, **body, max_tokens=1)
+    assert "[An image was left out" in last_prompt(qwen)
+
+
 def test_a_document_in_a_tools_result_is_read_if_it_is_text(qwen):
     parts = [
         {"type": "document", "title": "Word0", "source": {"type": "text", "data": "Word1"}},
@@ -101,6 +114,15 @@ def turn_of(*blocks):
         ),
         ("responses", {"tools": [{"type": "function", "function": {"name": "read"}}]}, "needs a name"),
         ("chat/completions", {"tools": [{"type": "fuction", "function": {"name": "read"}}]}, "tools[0].type"),
+        (
+            "chat/completions",
+            {"tools": [{"function": {"name": "read", "input_schema": SCHEMA}}]},
+            "input_schema",
+        ),
+        ("chat/completions", {"tools": [{"function": {"name": "read"}, "parameters": SCHEMA}]}, "parameters"),
+        ("chat/completions", {"messages": [QUESTION, {"role": "tool", "output": "Hi"}]}, "output"),
+        ("responses", {"input": [{"role": "user", "text": "Hi"}]}, "text"),
+        ("messages", turn_of({"type": "tool_result", "text": "Hi"}), "in content"),
         ("chat/completions", {"messages": [QUESTION | {"images": ["iVBORw0KGgo="]}]}, "images"),
     ],
 )
@@ -112,7 +134,7 @@ def test_a_block_item_or_tool_that_is_not_read_is_refused_by_name(qwen, route, b
     ("route", "field", "value"),
     [
         ("chat/completions", "system", "Be brief."),
-        ("chat/completions", "thinking", {"type": "enabled", "budget_tokens": 9}),
+        ("responses", "thinking", {"type": "enabled", "budget_tokens": 9}),
         ("chat/completions", "stop_sequences", ["a"]),
         ("chat/completions", "repeat_penalty", 1.2),
         ("responses", "messages", [QUESTION]),
@@ -131,6 +153,7 @@ def test_a_field_of_another_api_or_server_is_refused_by_name(qwen, route, field,
     ("route", "hosted", "function"),
     [
         ("messages", {"type": "web_search_20250305", "name": "web_search"}, {"name": "read"}),
+        ("responses", {"type": "tool_search"}, {"type": "function", "name": "read"}),
         ("responses", {"type": "web_search"}, {"type": "function", "name": "read"}),
     ],
 )
@@ -155,6 +178,23 @@ def test_response_format_holds_on_every_api(qwen, route):
         qwen, route, **asking(route), response_format=form, reasoning_effort="none", max_tokens=90
     )
     assert "".join(text_of(response).split()) == '{"n":7}'
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"enable_thinking": False},
+        {"thinking": {"type": "disabled", "budget_tokens": 0}},
+        {"reasoning": {"effort": "none"}},
+        {"reasoning": {"enabled": False}},
+    ],
+)
+def test_a_chat_takes_other_servers_switches_for_thinking(qwen, switch):
+    answer(qwen, "chat/completions", messages=[QUESTION], **switch, max_tokens=1)
+    assert last_prompt(qwen).endswith("</think>\n\n")
+    assert "reasoning_effort" in refusal(
+        qwen, "chat/completions", messages=[QUESTION], **switch, reasoning_effort="low"
+    )
 
 
 def test_two_names_for_one_setting_must_agree(qwen):

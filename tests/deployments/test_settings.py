@@ -7,6 +7,7 @@ from codecs import BOM_UTF8
 import pytest
 import torch
 from pydantic import ValidationError
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from deployments.cli import serve
@@ -132,7 +133,7 @@ def reply_of(folder):
 def test_a_checkpoint_reads_the_same_with_a_bom_and_crlf(tiny_chat, tmp_path):
     shutil.copytree(tiny_chat, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{\n"max_new_tokens": 5,\n"top_k": 3\n}')
-    weights = {"weight_map": {"any": "model.safetensors"}}
+    weights = {"weight_map": dict.fromkeys(load_file(tmp_path / "model.safetensors"), "model.safetensors")}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(weights, indent=1))
     expected, texts = reply_of(tmp_path), [*tmp_path.glob("*.json"), *tmp_path.glob("*.jinja")]
     for path in texts:

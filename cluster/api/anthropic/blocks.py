@@ -1,7 +1,7 @@
 """The turns, blocks and tools of a request to Messages."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
@@ -25,6 +25,7 @@ _CONTENT_UNLESS_SYSTEM: Json = {
 class Tool(Typed):
     read = ("custom",)
     passed_over = ("web_search_*", "web_fetch_*", "code_execution_*", "advisor_*", "tool_search_tool_*")
+    misplaced: ClassVar[dict[str, str]] = {"parameters": "input_schema"}
 
     type: str = "custom"
     name: Name | None = None
@@ -33,13 +34,6 @@ class Tool(Typed):
     input_examples: list[Schema] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
     strict: bool = False
     defer_loading: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_not_openais(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("parameters") and "input_schema" not in data:
-            raise unsupported("parameters", "is not read on this route; use input_schema")
-        return data
 
     @model_validator(mode="after")
     def _needs_a_name(self) -> Self:
@@ -93,6 +87,10 @@ def _as_result_blocks(value: Any) -> Any:
     return noting_unreadable([part for block in value for part in _opened(block)])
 
 
+def _is_result(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "tool_result"
+
+
 def _opened(block: Any) -> list[Any]:
     """A search result or a document of plain text, as text blocks."""
     if not isinstance(block, dict):
@@ -113,6 +111,7 @@ def _opened(block: Any) -> list[Any]:
 class Block(Typed):
     read = ("text", "thinking", "tool_use", "tool_result", "tool_addition", "tool_removal")
     passed_over = ("redacted_thinking",)
+    misplaced: ClassVar[dict[str, str]] = {"arguments": "input"}
 
     type: str
     text: str = ""
@@ -135,6 +134,8 @@ class Block(Typed):
         needed = _NEEDED_FIELDS.get(self.type)
         if needed and needed not in self.model_fields_set:
             raise ValueError(f"a block of type {self.type} needs {needed}")
+        if self.type == "tool_result" and self.text:
+            raise ValueError("a tool_result has its text in content")
         return self
 
 
@@ -156,9 +157,15 @@ class Turn(Checked):
 
     @model_validator(mode="before")
     @classmethod
-    def _is_not_openais(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("tool_calls"):
+    def _as_blocks_of_text(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if data.get("tool_calls"):
             raise unsupported("tool_calls", "is not read on this route; use blocks of type tool_use")
+        blocks = data.get("content")
+        if isinstance(blocks, list) and any(map(_is_result, blocks)):
+            # Agents put a document that a tool has read beside its result.
+            return data | {"content": _as_result_blocks(blocks)}
         return data
 
     @model_validator(mode="after")

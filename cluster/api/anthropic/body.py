@@ -11,7 +11,7 @@ from cluster.api.anthropic.blocks import Block, ResultBlock, Tool, Turn
 from cluster.api.anthropic.writer import MessagesWriter
 from cluster.api.body import Stops
 from cluster.api.toolbox import Toolbox
-from cluster.api.translated import TranslatedBody, agreed
+from cluster.api.translated import Thinking, TranslatedBody, agreed
 from cluster.api.writer import Writer
 from cluster.chat.content import Text
 from cluster.chat.conversation import Conversation, Effort, JsonSchema, ResponseFormat
@@ -33,11 +33,6 @@ class ToolChoice(Checked):
         if self.type == "tool":
             return {"type": "function", "name": self.name}
         return "required" if self.type == "any" else self.type
-
-
-class Thinking(Checked):
-    type: Literal["disabled", "enabled", "adaptive", "between_tools"]
-    budget_tokens: int | None = Field(default=None, ge=1)
 
 
 class OutputConfig(Checked):
@@ -88,7 +83,7 @@ class MessagesBody(TranslatedBody):
         messages = list(self._messages(toolbox))
         last = messages[-1] if messages else {}
         choice = self.tool_choice
-        own_budget = self.thinking.budget_tokens if self.thinking else None
+        own_budget = (self.thinking.budget_tokens or None) if self.thinking else None
         budget = agreed("thinking_token_budget", self.thinking_token_budget, "budget_tokens", own_budget)
         continues = last.get("role") == "assistant" and bool(last["content"]) and not last["tool_calls"]
         return Conversation.check(

@@ -9,9 +9,9 @@ from cluster.api.responses.items import Item, declare, messages_of
 from cluster.api.responses.tools import Offer, Tool, qualified
 from cluster.api.responses.writer import ResponsesWriter
 from cluster.api.toolbox import Toolbox
-from cluster.api.translated import TranslatedBody, agreed
+from cluster.api.translated import Reasoning, TranslatedBody, agreed
 from cluster.api.writer import Writer
-from cluster.chat.conversation import Conversation, Effort, ResponseFormat, Schema
+from cluster.chat.conversation import Conversation, ResponseFormat, Schema
 from cluster.generation.prompts import Prompter
 from cluster.validation import Checked, Json, Label, unsupported
 
@@ -21,10 +21,6 @@ _ECHOED_EFFORTS = {"minimal": "low", "max": "xhigh"}
 
 class TextOptions(Checked):
     format: ResponseFormat | None = None
-
-
-class Reasoning(Checked):
-    effort: Effort | None = None
 
 
 def _items(value: Any) -> Any:
@@ -82,6 +78,12 @@ class ResponsesBody(TranslatedBody):
         chosen = [entry.get("name") for entry in _entries_of(choice)]
         form = agreed("response_format", self.response_format, "text.format", self.text.format)
         effort = agreed("reasoning_effort", self.reasoning_effort, "reasoning.effort", self.reasoning.effort)
+        if self.reasoning.enabled is False:
+            effort = agreed("reasoning.enabled", "none", "the effort", effort)
+        own_budget = self.reasoning.max_tokens
+        budget = agreed(
+            "thinking_token_budget", self.thinking_token_budget, "reasoning.max_tokens", own_budget
+        )
         return Conversation.check(
             {
                 "messages": messages,
@@ -91,7 +93,7 @@ class ResponsesBody(TranslatedBody):
                 "max_tool_calls": self.max_tool_calls,
                 "response_format": form,
                 "reasoning_effort": effort,
-                "thinking_token_budget": self.thinking_token_budget,
+                "thinking_token_budget": budget,
                 "chat_template_kwargs": self.chat_template_kwargs,
             }
         )

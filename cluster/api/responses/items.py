@@ -1,7 +1,7 @@
 """The input items of a request to Responses, as messages."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -22,6 +22,7 @@ class Thought(Checked):
 
 class Item(Typed):
     read = ("message", "reasoning", *_CALLS, *_RESULTS, "tool_search_output", "additional_tools")
+    misplaced: ClassVar[dict[str, str]] = {"text": "content"}
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -99,6 +100,7 @@ def messages_of(items: Sequence[Item], toolbox: Toolbox) -> list[Json]:
         elif item.type == "additional_tools" and not has_begun:
             declare(item.tools, toolbox)
         elif item.type == "additional_tools":
+            declare([tool for tool in item.tools if tool.is_hosted], toolbox)
             if content := toolbox.load(offer.function for offer in item.offers):
                 messages.append({"role": "system", "content": content})
         elif item.role == "assistant":

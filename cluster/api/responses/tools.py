@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from llguidance import regex_to_lark
 from pydantic import Field, model_validator
@@ -44,6 +44,7 @@ class InputFormat(Checked):
 class Tool(Typed):
     read = ("function", "custom", "namespace", "tool_search")
     passed_over = ("web_search", "web_search_*", "file_search", "code_interpreter", "image_generation")
+    misplaced: ClassVar[dict[str, str]] = {"input_schema": "parameters"}
 
     type: str = "function"
     name: Name | None = None
@@ -73,9 +74,10 @@ class Tool(Typed):
         if self.type != "namespace":
             yield Offer(self)
             return
-        for index, member in enumerate(self.tools):
-            # What the namespace says of them all is said once.
-            yield Offer(member, self.name or "", self.description if index == 0 else "")
+        # What the namespace says of them all is said once, by a member that is offered from the start.
+        speaker = min(self.tools, key=lambda member: member.defer_loading, default=None)
+        for member in self.tools:
+            yield Offer(member, self.name or "", self.description if member is speaker else "")
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ Strings have no quotes in these calls, so only the schema says whether 7 is a nu
 strict function's string that has constraints, which the grammar can enforce only as JSON.
 """
 
+import json
+from ast import literal_eval
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,12 +34,14 @@ class Value:
         listed = [_constants_of(option) for option in options]
         self._constants = [each for constants in listed for each in constants] if all(listed) else []
         self.words: list[str] = []
-        """The only strings that it may be, if the schema lists them."""
-        if all(isinstance(each, str) for each in self._constants):
-            self.words = self._constants
+        """The only texts that it may be, if the schema lists strings."""
+        strings = [each for each in self._constants if each is not None]
+        if strings and all(isinstance(each, str) for each in strings):
+            self.words = [*strings, "null", "None"] if None in self._constants else strings
 
         has_constraints = any(option.keys() - {"type", "enum", "const"} - ANNOTATIONS for option in options)
-        has_constraints |= any(listed) and not self.words
+        lists_values = any(constants not in ([], [None]) for constants in listed)
+        has_constraints |= lists_values and not self.words
         may_be_string = "string" in self._types or not self._types
         is_text = not has_constraints and self._types <= {"string", "null"}
         self.is_json = not may_be_string or (strict and not is_text)
@@ -51,7 +55,7 @@ class Value:
         try:
             value = parse_json(written)
         except ValueError:
-            return literal(text)
+            return _from_python(written) if self.is_json and written.startswith(("[", "{")) else literal(text)
         if isinstance(value, str):
             return written if self.is_json else literal(text)
         return written if self._has_type(value) or "string" not in self._types else literal(text)
@@ -143,6 +147,16 @@ class Parameters:
         return variants
 
 
+def _from_python(text: str) -> str:
+    """Models write lists and objects as Python does, too. Anything else stays a string."""
+    try:
+        converted = json.dumps(literal_eval(text), ensure_ascii=False)
+        parse_json(converted)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return literal(text)
+    return converted
+
+
 def _own_variant(schema: Json) -> Variant:
     properties = schema.get("properties")
     required = schema.get("required")
@@ -188,9 +202,14 @@ def _types_of(option: Json) -> list[str]:
         return [_TYPES.get(type(each), "null") for each in constants]
     given = option.get("type", "string" if option.keys() & _STRING_KEYWORDS else None)
     kinds = given if isinstance(given, list) else [given]
+    kinds = ["string" if kind == "str" else kind for kind in kinds]
+    if given and option.get("nullable") is True:  # as OpenAPI has it
+        kinds.append("null")
     return [kind for kind in kinds if kind in (*_TYPES.values(), "null")]
 
 
 def _constants_of(option: Json) -> list[Any]:
+    if option.get("type") == "null":
+        return [None]
     constants = [option["const"]] if "const" in option else option.get("enum")
     return constants if isinstance(constants, list) else []

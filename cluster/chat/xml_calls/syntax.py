@@ -9,7 +9,7 @@ from cluster.chat.schemas import escaped, literal
 from cluster.chat.syntax import CallSyntax, Found, Functions, PartSink
 from cluster.chat.xml_calls.grammar import call_rules
 from cluster.chat.xml_calls.parameters import ANNOTATIONS, Parameters
-from cluster.chat.xml_calls.value_ends import read_value
+from cluster.chat.xml_calls.value_ends import Keys, read_value
 from cluster.validation import Json
 
 _ENFORCED_ON_ARGUMENTS = {"type", "properties", "required", "additionalProperties"}
@@ -95,10 +95,7 @@ def _read_parameters(cursor: Cursor, sink: PartSink, parameters: Parameters) -> 
     seen: set[str] = set()
     # If the arguments have several forms, a value's type may depend on the others, so all of them wait.
     held: dict[str, str] = {}
-
-    def is_expected(key: str) -> bool:
-        return key not in seen and parameters.takes(key)
-
+    keys = Keys(parameters, seen)
     while (yield from cursor.accept("<parameter=")):
         word, marker = yield from cursor.word(">", "\n")
         if not marker:
@@ -109,11 +106,11 @@ def _read_parameters(cursor: Cursor, sink: PartSink, parameters: Parameters) -> 
         value = parameters.value(key)
         if value.is_plain_string and not parameters.has_variants:
             sink.arguments(f'{label}"')
-            if (yield from read_value(cursor, lambda text: sink.arguments(escaped(text)), is_expected)):
+            if (yield from read_value(cursor, lambda text: sink.arguments(escaped(text)), keys)):
                 sink.arguments('"')
             continue
         pieces: list[str] = []
-        yield from read_value(cursor, pieces.append, is_expected)
+        yield from read_value(cursor, pieces.append, keys)
         if parameters.has_variants:
             held[key] = "".join(pieces)
         else:

@@ -5,10 +5,11 @@ tag. A value streams until its first tag. Unless that is plainly its end, the wh
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Container
 from dataclasses import dataclass
 
 from cluster.chat.cursor import Cursor, Reading, Sink
+from cluster.chat.xml_calls.parameters import Parameters
 
 _CLOSER = "</parameter>"
 _TAG_STARTS = (_CLOSER, "<parameter=", "</function>", "<function=", "</tool_call>")
@@ -27,25 +28,33 @@ _CALL_HAS_ENDED = re.compile(r"\s{0,256}(?:<tool_call>|<function=|\Z)")
 
 
 @dataclass(frozen=True, slots=True)
+class Keys:
+    """What tells whether a key could be that of the next parameter."""
+
+    parameters: Parameters
+    seen: Container[str]
+
+
+@dataclass(frozen=True, slots=True)
 class _End:
     value_end: int
     resume: int
     """Where the rest of the call begins."""
 
 
-def read_value(cursor: Cursor, sink: Sink, is_expected: Callable[[str], bool]) -> Reading[bool]:
-    """Pass on a value, and read its closing tag. Returns False if a limit cut the value short.
-
-    `is_expected` says whether a key could be that of the next parameter.
-    """
+def read_value(cursor: Cursor, sink: Sink, keys: Keys) -> Reading[bool]:
+    """Pass on a value, and read its closing tag. Returns False if a limit cut the value short."""
     # Templates put a new line on each side of a value. Then a tag in the middle of a line is just a word.
     is_block = yield from cursor.accept("\n", spaced=False)
+    value_start = cursor.position
     marker = yield from cursor.until(_MARKERS, sink)
     if not marker:
         return not cursor.is_cut
     start = cursor.position
     if marker == f"\n{_CLOSER}":
         cursor.take(len(marker))
+        if "<parameter" not in cursor.since(value_start):  # Then a second closing tag is a slip.
+            yield from cursor.accept(marker, spaced=False)
         if (yield from cursor.peek(*_AFTER_CLOSER)):
             return True
         cursor.rewind(start)
@@ -56,7 +65,7 @@ def read_value(cursor: Cursor, sink: Sink, is_expected: Callable[[str], bool]) -
         end = _matching_closer(text, start, is_block)
         if end is None:
             cursor.count_reread(len(text) - start)
-    end = end or _end_after_slip(text, start, is_block, is_expected, cursor.is_cut)
+    end = end or _end_after_slip(text, start, is_block, keys, cursor.is_cut)
     if end is None:
         sink(cursor.take(len(text) - start))
         return not cursor.is_cut
@@ -81,9 +90,7 @@ def _matching_closer(text: str, start: int, is_block: bool) -> _End | None:
     return None
 
 
-def _end_after_slip(
-    text: str, start: int, is_block: bool, is_expected: Callable[[str], bool], is_cut: bool
-) -> _End | None:
+def _end_after_slip(text: str, start: int, is_block: bool, keys: Keys, is_cut: bool) -> _End | None:
     """The first tag that only makes sense if the value has ended, or else the first closing tag."""
     first_closing: _End | None = None
     in_example = False
@@ -95,7 +102,7 @@ def _end_after_slip(
                 break
             in_example = True
         elif tag["open"]:
-            if is_expected(tag["key"]) and (not is_block or _stands_apart(text, tag)):
+            if _opens_next_parameter(text, tag, is_block, keys):
                 return _End(first_closing.value_end if first_closing else tag.start(), tag.start())
         elif tag["close"]:
             end = _End(tag.start(), tag.end())
@@ -109,6 +116,16 @@ def _end_after_slip(
             first_closing = first_closing or end
     # After a cut, the real end may never have been written.
     return None if is_cut else first_closing
+
+
+def _opens_next_parameter(text: str, tag: re.Match[str], is_block: bool, keys: Keys) -> bool:
+    key = tag["key"]
+    if key in keys.seen:
+        return False
+    if keys.parameters.takes(key):
+        return not is_block or _stands_apart(text, tag)
+    # Models invent parameters too.
+    return key.isidentifier() and _begins_line(text, tag) and text.startswith("\n", tag.end())
 
 
 def _begins_line(text: str, tag: re.Match[str]) -> bool:
