@@ -18,7 +18,6 @@ class _Foreign:
 
 
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
-_ADAPTER = _Foreign((False,))
 _FORMAT = _Foreign((False,), instead="response_format")
 _EFFORT = _Foreign(instead="reasoning_effort")
 _SYSTEM = _Foreign(instead="a system message")
@@ -65,9 +64,9 @@ _FIELDS = {
     "include_stop_str_in_output": _OFF,
     "json_schema": _FORMAT,
     "length_penalty": _ONE,
-    "lora": _ADAPTER,
-    "lora_path": _ADAPTER,
-    "lora_request": _ADAPTER,
+    "lora": _OFF,
+    "lora_path": _OFF,
+    "lora_request": _OFF,
     "max_new_tokens": _Foreign(instead="max_tokens"),
     "mirostat": _OFF,
     "n_predict": _Foreign((-1,), instead="max_tokens"),

@@ -15,6 +15,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from cluster import limits
+from cluster.chat.schemas import json_rule
 from cluster.errors import Overloaded
 from cluster.tenant import tenant_key
 from cluster.validation import Json
@@ -39,8 +40,12 @@ def fault_of(grammar: str, field: str) -> str:
     return faults_of([grammar], field)[0]
 
 
+def fault_of_schema(schema: Json, field: str, strict: bool = False) -> str:
+    return fault_of(f"start: {json_rule(schema, strict)}", field)
+
+
 def faults_of(grammars: list[str], field: str) -> list[str]:
-    """The same for several grammars, which share one bound on their cost."""
+    """As `fault_of` for several grammars, which share one bound on their cost."""
     digest = blake2b(tenant_key(json.dumps(grammars)).encode()).digest()
     try:
         faults = _faults[digest]

@@ -3,7 +3,7 @@
 import json
 
 from cluster import limits
-from cluster.chat.checker import fault_of
+from cluster.chat.checker import fault_of, fault_of_schema
 from cluster.chat.conversation import Conversation, CustomFunction, Function, JsonSchema
 from cluster.chat.json_calls import BARE
 from cluster.chat.relaxing import ALL_KEYWORDS, VALID_KEYWORDS, relaxed
@@ -146,7 +146,7 @@ def _enforceable(wanted: JsonSchema) -> Json:
     schema = wanted.definition
     if not wanted.strict:
         schema = relaxed(schema, "response_format", VALID_KEYWORDS)
-    if fault := fault_of(f"start: {json_rule(schema, wanted.strict)}", "response_format"):
+    if fault := fault_of_schema(schema, "response_format", wanted.strict):
         raise unfit_grammar(fault, "response_format")
     return schema
 
@@ -160,12 +160,12 @@ def _arguments(function: Function, syntax: CallSyntax, is_required: bool) -> Jso
         # A function takes only the parameters that it lists.
         schema = {"additionalProperties": False} | schema
     if function.strict:
-        fault = fault_of(f"start: {json_rule(schema, strict=True)}", "tools") or syntax.check_strict(schema)
+        fault = fault_of_schema(schema, "tools", strict=True) or syntax.check_strict(schema)
         if fault:
             raise unfit_grammar(f"{function.name}: {fault}", "tools")
         return schema
     schema = relaxed(schema, "tools", ALL_KEYWORDS)
-    if fault_of(f"start: {json_rule(schema)}", "tools"):
+    if fault_of_schema(schema, "tools"):
         # No single keyword is to blame. The finished call is still checked against them all.
         return _ANY_OBJECT
     return schema

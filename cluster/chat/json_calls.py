@@ -103,7 +103,7 @@ class Named(CallSyntax):
 
 
 class Bare(CallSyntax):
-    """{"name": ..., "parameters": {...}} as the whole response. Only its name tells it from a JSON answer."""
+    """{"name": ..., "parameters": {...}} opening the response. Only its name tells it from a JSON answer."""
 
     opener = ""
     preamble = "<|python_tag|>"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from cluster.chat.checker import fault_of, faults_of
-from cluster.chat.schemas import json_rule, resolved
+from cluster.chat.checker import fault_of_schema, faults_of
+from cluster.chat.schemas import resolved
 from cluster.validation import Json
 
 # These may be valid JSON Schema and still beyond llguidance, as a pattern that looks ahead is.
@@ -35,7 +35,7 @@ _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions"
 
 def relaxed(schema: Json, field: str, keywords: frozenset[str]) -> Json:
     """Each use of one of the keywords is compiled alone, and stays only if that works."""
-    if not fault_of(_grammar(schema), field):
+    if not fault_of_schema(schema, field):
         return schema
     trials: list[str] = []
 
@@ -57,10 +57,6 @@ def relaxed(schema: Json, field: str, keywords: frozenset[str]) -> Json:
 
     result: Json = _filtered(schema, compiles)
     return result
-
-
-def _grammar(schema: Json) -> str:
-    return f"start: {json_rule(schema)}"
 
 
 def _trial(keyword: str, value: Any) -> str:

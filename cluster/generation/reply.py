@@ -120,10 +120,8 @@ class Reply:
             return
         if self.parts.stop is not None:
             raise InvalidRequest("stop", f"ended the response early, so {breach}")
-        if (
-            self.tokens
-            and self.tokens[-1].id in set(self.request.sampling.stop_token_ids) - self._codec.eos_ids
-        ):
+        requested_stop_ids = set(self.request.sampling.stop_token_ids) - self._codec.eos_ids
+        if self.tokens and self.tokens[-1].id in requested_stop_ids:
             raise InvalidRequest("stop_token_ids", f"ended the response early, so {breach}")
         raise SchemaViolation(breach)
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from cluster import limits
 from cluster.api.responses.items import Item, declare, messages_of
-from cluster.api.responses.tools import Offer, Tool, qualified
+from cluster.api.responses.tools import Tool, offers_of, qualified
 from cluster.api.responses.writer import ResponsesWriter
 from cluster.api.toolbox import Toolbox
 from cluster.api.translated import Reasoning, TranslatedBody, agreed
@@ -56,9 +56,8 @@ class ResponsesBody(TranslatedBody):
     def begin(self, prompter: Prompter, model: str) -> Writer:
         conversation = self.conversation()
         reply = prompter.chat(conversation, self._sampling(), self.cache_salt, "input")
-        offers = [*self._own_offers(), *(offer for item in self.input for offer in item.offers)]
-        by_name = {qualified(offer.namespace, offer.own_name): offer for offer in offers}
-        return ResponsesWriter(model, reply, self._echo(conversation), by_name)
+        offers = {offer.name: offer for offer in offers_of(self._all_tools())}
+        return ResponsesWriter(model, reply, self._echo(conversation), offers)
 
     def count(self, prompter: Prompter) -> Json:
         return {
@@ -68,8 +67,7 @@ class ResponsesBody(TranslatedBody):
 
     def conversation(self) -> Conversation:
         toolbox = Toolbox()
-        tools = [*self.tools, *(tool for item in self.input for tool in item.tools)]
-        toolbox.client_can_load = any(tool.type == "tool_search" for tool in tools)
+        toolbox.client_can_load = any(tool.type == "tool_search" for tool in self._all_tools())
         declare(self.tools, toolbox)
         messages = messages_of(self.input, toolbox)
         if self.instructions:
@@ -98,8 +96,12 @@ class ResponsesBody(TranslatedBody):
             }
         )
 
-    def _own_offers(self) -> list[Offer]:
-        return [offer for tool in self.tools if not tool.is_hosted for offer in tool.offers()]
+    def _all_tools(self) -> list[Tool]:
+        """With those that items of the input bring in."""
+        tools = list(self.tools)
+        for item in self.input:
+            tools += item.tools
+        return tools
 
     def _tool_choice(self) -> str | Json:
         """With the names that the model knows."""
@@ -125,7 +127,7 @@ class ResponsesBody(TranslatedBody):
             "safety_identifier": self.safety_identifier,
             "text": {"format": _echoed_format(conversation.response_format)},
             "tool_choice": self._tool_choice(),
-            "tools": [offer.echo for offer in self._own_offers()],
+            "tools": [offer.echo for offer in offers_of(self.tools)],
             "user": self.user,
         }
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from cluster import limits
-from cluster.api.responses.tools import SEARCH_NAME, Offer, Tool, qualified
+from cluster.api.responses.tools import SEARCH_NAME, Tool, offers_of, qualified
 from cluster.api.toolbox import Toolbox
 from cluster.chat.content import ResultText, Text
 from cluster.chat.conversation import CUSTOM_INPUT
@@ -56,10 +56,6 @@ class Item(Typed):
         return self
 
     @property
-    def offers(self) -> list[Offer]:
-        return [offer for tool in self.tools if not tool.is_hosted for offer in tool.offers()]
-
-    @property
     def as_call(self) -> Json:
         name = SEARCH_NAME if self.type == "tool_search_call" else qualified(self.namespace, self.name)
         arguments = {CUSTOM_INPUT: self.input} if self.type == "custom_tool_call" else self.arguments
@@ -73,6 +69,10 @@ def declare(tools: Sequence[Tool], toolbox: Toolbox) -> None:
             continue
         for offer in tool.offers():
             toolbox.declare(offer.function, is_deferred=tool.defer_loading or offer.tool.defer_loading)
+
+
+def _load(tools: Sequence[Tool], toolbox: Toolbox) -> str:
+    return toolbox.load(offer.function for offer in offers_of(tools))
 
 
 def messages_of(items: Sequence[Item], toolbox: Toolbox) -> list[Json]:
@@ -95,13 +95,13 @@ def messages_of(items: Sequence[Item], toolbox: Toolbox) -> list[Json]:
         elif item.type in _RESULTS:
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif item.type == "tool_search_output":
-            content = toolbox.load(offer.function for offer in item.offers) or "No new function was found."
+            content = _load(item.tools, toolbox) or "No new function was found."
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
         elif item.type == "additional_tools" and not has_begun:
             declare(item.tools, toolbox)
         elif item.type == "additional_tools":
             declare([tool for tool in item.tools if tool.is_hosted], toolbox)
-            if content := toolbox.load(offer.function for offer in item.offers):
+            if content := _load(item.tools, toolbox):
                 messages.append({"role": "system", "content": content})
         elif item.role == "assistant":
             assistant_turn(unless_it_has=("content",))["content"] = item.content

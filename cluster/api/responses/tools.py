@@ -1,6 +1,6 @@
 """The tools of a request to Responses. The model knows each as a function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -91,10 +91,15 @@ class Offer:
         return SEARCH_NAME if self.tool.type == "tool_search" else self.tool.name or ""
 
     @property
+    def name(self) -> str:
+        """As the model knows it."""
+        return qualified(self.namespace, self.own_name)
+
+    @property
     def function(self) -> Function:
         tool = self.tool
         fields = {
-            "name": qualified(self.namespace, self.own_name),
+            "name": self.name,
             "description": "\n".join(filter(None, [self.preface, tool.description])),
         }
         if tool.type != "custom":
@@ -115,6 +120,11 @@ class Offer:
             return self.tool.model_dump(include={"type", "name", "description", "parameters", "strict"})
         form = self.tool.format.model_dump() if self.tool.format.lark else {"type": "text"}
         return self.tool.model_dump(include={"type", "name", "description"}) | {"format": form}
+
+
+def offers_of(tools: Iterable[Tool]) -> list[Offer]:
+    """Of the tools that the client runs."""
+    return [offer for tool in tools if not tool.is_hosted for offer in tool.offers()]
 
 
 def qualified(namespace: str, name: str) -> str:
