@@ -23,7 +23,7 @@ from cluster.api.body import GenerationBody
 from cluster.api.chat import ChatBody
 from cluster.api.responses.body import ResponsesBody
 from cluster.generation.prompts import Prompter
-from cluster.generation.voice import Voice
+from cluster.generation.text_processor import TextProcessor
 from cluster.validation import Json
 from deployments.chat_client import ChatClient
 from engine.core.request import Limits
@@ -115,7 +115,7 @@ async def _gaps(url: str, nuisance: Callable[[int], Json] | None) -> Json:
 
 
 def main(shape: str, tokenizer: str, *flags: str) -> None:
-    prompter, result = Prompter(Voice(tokenizer), Limits(10**6, 10**6)), dict[str, Any]()
+    prompter, result = Prompter(TextProcessor(tokenizer), Limits(10**6, 10**6)), dict[str, Any]()
     for schema in (ChatBody, ResponsesBody, MessagesBody):
         result[schema.__name__] = [_preparation(prompter, schema, scale) for scale in (1, 10)]
     with TemporaryDirectory() as folder:

@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 
 from deployments.bench.load import percentiles
-from engine.core.events import Update
+from engine.core.events import RequestOutput
 from engine.core.plan import Plan
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
@@ -41,7 +41,7 @@ class Latencies:
     def sent(self, request: Request, now_s: float) -> None:
         self.unfinished[request.id] = "long" if len(request.prompt) == LONG_TOKENS else "short", now_s
 
-    def heard(self, update: Update, now_s: float) -> None:
+    def heard(self, update: RequestOutput, now_s: float) -> None:
         if update.tokens:
             kind, since_s = self.unfinished[update.request_id]
             self._times_s[kind].append(now_s - since_s)

@@ -18,7 +18,7 @@ import psutil
 from benchmarks.served import synthetic_settings, write_full_tokenizer
 from cluster.chat.conversation import JsonSchema
 from cluster.chat.grammar import json_grammar
-from cluster.generation.voice import Voice
+from cluster.generation.text_processor import TextProcessor
 from deployments.bench.peaks import MemoryPeaks
 from engine.core.request import Request, SamplingParams
 from engine.device.discovery import find_device
@@ -96,9 +96,9 @@ def main(shape: str, tokenizer: str, reply_tokens: str, *flags: str) -> None:
     plan = plan_here(settings)
     with TemporaryDirectory() as folder:
         write_full_tokenizer(tokenizer, plan.spec.vocabulary, Path(folder))
-        lexicon = Voice(folder).lexicon(plan.spec.vocabulary)
+        grammar_tokenizer = TextProcessor(folder).grammar_tokenizer(plan.spec.vocabulary)
     with MemoryPeaks(find_device(settings.device), lambda: [psutil.Process()]) as peaks:
-        rates = _measure(load_engine(settings, plan, lexicon=lexicon), int(reply_tokens))
+        rates = _measure(load_engine(settings, plan, grammar_tokenizer=grammar_tokenizer), int(reply_tokens))
     sizes = {"logit_rows": plan.logit_rows, "peak_vram_bytes": peaks.vram_bytes}
     print(json.dumps({"device": plan.hardware.name, **sizes, "tokens_per_s": rates}))
 

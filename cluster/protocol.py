@@ -12,11 +12,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from engine.core.capacity import PassCosts
-from engine.core.events import CacheChanges, Drafting, Move, MoveKind, PassTimes, Stats, Update
+from engine.core.events import (
+    CacheChanges,
+    DraftStats,
+    Move,
+    MoveKind,
+    PassTimes,
+    RequestOutput,
+    SchedulerStats,
+)
 from engine.core.hardware import Hardware
 from engine.core.request import Limits, Request
 from engine.scheduling.admission import Refusal
-from engine.scheduling.leases import Parcel
+from engine.scheduling.pinned_blocks import KVPayload
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +71,7 @@ Command = Order | Queued
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class ReplicaInfo:
     """What never changes about a replica."""
 
     model: str
@@ -72,7 +80,7 @@ class Card:
     limits: Limits
     hardware: Hardware
     prefill_only: bool
-    kv_name: str
+    kv_fingerprint: str
     block_bytes: int
     level_blocks: tuple[int, ...]
     """The size of the pool at each level."""
@@ -110,7 +118,7 @@ class Moved(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    stats: Stats
+    stats: SchedulerStats
     holding: bool
     held_host_blocks: int
     """Those of the host tier that cannot be evicted: swapped out, about to be restored, or leased."""
@@ -130,7 +138,7 @@ class Pass:
     prefills: dict[str, range]
     decodes: dict[str, int]
     """How many tokens each other request got."""
-    drafting: Drafting | None
+    drafting: DraftStats | None
     moves: list[Move]
 
     @property
@@ -144,23 +152,23 @@ class Report:
 
     load: Load
     verdicts: dict[str, Refusal | None] = field(default_factory=dict)
-    updates: list[Update] = field(default_factory=list)
+    updates: list[RequestOutput] = field(default_factory=list)
     cache_changes: CacheChanges = field(default_factory=CacheChanges)
     grants: dict[str, range] = field(default_factory=dict)
     """Which of each lease's hashes it covers."""
     passes: list[Pass] = field(default_factory=list)
-    card: Card | None = None
+    card: ReplicaInfo | None = None
     """On a feed's first report, whose cache changes are the whole cache."""
 
 
-class Peer(Protocol):
+class ReplicaHandle(Protocol):
     """A replica as an ingress reaches it. Every call raises GenerationError if it has failed."""
 
     def reports(self, feed_id: str) -> AsyncGenerator[Report, None]: ...
 
     async def send(self, feed_id: str, commands: list[Command]) -> None: ...
 
-    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[Parcel]: ...
+    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[KVPayload]: ...
 
-    async def write(self, lease_id: str, parcel: Awaitable[Parcel]) -> None:
+    async def write(self, lease_id: str, parcel: Awaitable[KVPayload]) -> None:
         """`parcel` is another peer's `read`, whose bytes need not pass through the caller."""

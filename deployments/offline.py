@@ -8,8 +8,8 @@ from typing import Any, Self, cast
 
 from cluster.chat.conversation import Conversation, ResponseFormat
 from cluster.generation.prompts import Prompter
-from cluster.generation.reply import Reply
-from deployments.voice import voice_for
+from cluster.generation.response import ResponseBuilder
+from deployments.text_processor import text_processor_for
 from engine.core.errors import HeadraceError, InvalidRequest
 from engine.core.events import FinishReason, Token
 from engine.core.request import SamplingParams
@@ -63,10 +63,12 @@ class LLM:
     def __init__(self, model: str, *, tokenizer: str | None = None, **settings: Any) -> None:
         checked = EngineSettings(model=str(model), **settings)
         plan = plan_here(checked)
-        voice = voice_for(checked.model, str(tokenizer) if tokenizer else None)
-        self._engine: Engine | None = load_engine(checked, plan, lexicon=voice.lexicon(plan.spec.vocabulary))
+        text_processor = text_processor_for(checked.model, str(tokenizer) if tokenizer else None)
+        self._engine: Engine | None = load_engine(
+            checked, plan, grammar_tokenizer=text_processor.grammar_tokenizer(plan.spec.vocabulary)
+        )
         self.plan = self._engine.plan
-        self._prompter = Prompter(voice, self._engine.limits)
+        self._prompter = Prompter(text_processor, self._engine.limits)
 
     def generate(
         self,
@@ -107,7 +109,7 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _run(self, batch: Iterable[Reply]) -> list[Completion]:
+    def _run(self, batch: Iterable[ResponseBuilder]) -> list[Completion]:
         engine = self._engine
         if engine is None:
             raise HeadraceError("This LLM is closed.")
@@ -129,7 +131,7 @@ class LLM:
         return _checked_completions(list(replies.values()))
 
 
-def _checked_completions(replies: list[Reply]) -> list[Completion]:
+def _checked_completions(replies: list[ResponseBuilder]) -> list[Completion]:
     completions = list(map(_completion, replies))
     problems = {}
     for index, reply in enumerate(replies):
@@ -143,7 +145,7 @@ def _checked_completions(replies: list[Reply]) -> list[Completion]:
     return completions
 
 
-def _completion(reply: Reply) -> Completion:
+def _completion(reply: ResponseBuilder) -> Completion:
     whole = reply.whole
     return Completion(
         text=whole.text,

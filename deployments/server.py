@@ -19,14 +19,14 @@ from deployments.ray_folder import check_temp_folder
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import (
     for_pools,
-    least_replicas,
-    most_replicas,
+    max_replicas,
+    min_replicas,
     refuse_numbered_device,
     replicas_that_fit,
     settle,
 )
 from deployments.signals import interrupt_on_stop_signals
-from deployments.voice import voice_for
+from deployments.text_processor import text_processor_for
 from engine.core.errors import HeadraceError, PlanError
 from engine.core.plan import Plan
 from engine.device.discovery import find_device, gpus_named
@@ -79,7 +79,7 @@ def free_address(host: str | None, port: int | None) -> tuple[str, int]:
 
 def plan_replica_here(config: ServeConfig) -> Plan:
     """For the first card, with its share of the RAM. Each replica makes its own."""
-    most = most_replicas(settle(config, gpus_named(config.device)))
+    most = max_replicas(settle(config, gpus_named(config.device)))
     return for_pools(config, plan_here(config, hardware_here(config.device, config.gpu_fraction, most)))
 
 
@@ -91,7 +91,7 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[where.index] if visible else str(where.index)
     config = settle(config, gpus)
-    most = most_replicas(config)
+    most = max_replicas(config)
     if gpus and most > replicas_that_fit(config, gpus):
         raise PlanError(
             f"{most} replicas do not fit on {gpus} GPU{'s' * (gpus > 1)}. "
@@ -100,7 +100,7 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
     check_host_memory(plan, *usable_host_memory(), replicas=most)
     check_temp_folder()
     # Download and check everything here, where progress bars and errors reach the user directly.
-    voice_for(config.model, config.tokenizer)
+    text_processor_for(config.model, config.tokenizer)
     if not config.synthetic:
         Checkpoint(config.model, plan.spec)
         if config.draft_model and plan.draft:
@@ -115,7 +115,7 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
 
         _start_serve(host, port)
         _run(bind_application(config, {}, plan.hardware.host_bytes))
-        yield Server(host, port, least_replicas(config), check_alive)
+        yield Server(host, port, min_replicas(config), check_alive)
 
 
 @contextmanager
@@ -136,7 +136,7 @@ def serving_on(address: str, config: ServeConfig, host: str | None, port: int | 
 
         gpus = int(ray.cluster_resources().get("GPU", 0))
         config = settle(config, gpus)
-        if config.device == "cuda" and least_replicas(config) > replicas_that_fit(config, gpus):
+        if config.device == "cuda" and min_replicas(config) > replicas_that_fit(config, gpus):
             logger.warning("The cluster has %d GPUs, which is too few. Waiting for more to join.", gpus)
         running = serve_address()
         if running is None:
@@ -154,7 +154,7 @@ def serving_on(address: str, config: ServeConfig, host: str | None, port: int | 
             host, port = running
             config.refuse_open_server(host)
         tracing = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-        server = Server(host, port, least_replicas(config), _check_deployed)
+        server = Server(host, port, min_replicas(config), _check_deployed)
         try:
             _run(bind_application(config, TRANSPORT | tracing))
             yield server

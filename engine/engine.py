@@ -6,15 +6,15 @@ from typing import Protocol
 import numpy as np
 from llguidance import LLTokenizer
 
-from engine.core.events import CacheChanges, Move, PassTimes, Stats, StepReport
+from engine.core.events import CacheChanges, Move, PassTimes, SchedulerStats, StepReport
 from engine.core.interrupts import uninterrupted
 from engine.core.plan import Plan
 from engine.core.request import Limits, Request
 from engine.core.step import Step, StepResult
-from engine.guide import Guide, Guides
-from engine.planning.ladder import capacity_of
+from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
+from engine.planning.levels import capacity_of
 from engine.scheduling.admission import Refusal
-from engine.scheduling.leases import Leases
+from engine.scheduling.pinned_blocks import PinnedBlocks
 from engine.scheduling.scheduler import Scheduler
 
 
@@ -22,7 +22,7 @@ class StepRunner(Protocol):
     """`engine.runner.runner.Runner`, or a simulation of it."""
 
     model_digest: str
-    kv_name: str
+    kv_fingerprint: str
     host_memory: np.ndarray
     """The bytes of each block of the host tier."""
 
@@ -36,15 +36,15 @@ class StepRunner(Protocol):
 class Engine:
     """Takes requests as token ids and advances all of them a pass at a time. Use it from one thread."""
 
-    def __init__(self, plan: Plan, runner: StepRunner, lexicon: LLTokenizer | None = None) -> None:
-        """Requests can have grammars only if there is a `lexicon`, which spells the model's tokens."""
-        self._guides = Guides(lexicon, plan.max_sequences) if lexicon else None
+    def __init__(self, plan: Plan, runner: StepRunner, grammar_tokenizer: LLTokenizer | None = None) -> None:
+        """Requests can have grammars only if there is a `grammar_tokenizer`."""
+        self._guides = GrammarCompiler(grammar_tokenizer, plan.max_sequences) if grammar_tokenizer else None
         self.plan = plan
         self.runner = runner
         self.limits = Limits(plan.max_model_len, plan.spec.vocabulary)
         self.capacity = capacity_of(plan)
         self.scheduler = Scheduler(plan.spec.name, self.capacity)
-        self.leases = Leases(self.scheduler.pool, runner.kv_name, runner.host_memory)
+        self.leases = PinnedBlocks(self.scheduler.pool, runner.kv_fingerprint, runner.host_memory)
 
     @property
     def has_work(self) -> bool:
@@ -65,17 +65,17 @@ class Engine:
 
     def step(
         self,
-        most_tokens: int | None = None,
+        max_tokens: int | None = None,
         meanwhile: Callable[[], None] = lambda: None,
-        most_s: float | None = None,
+        target_s: float | None = None,
     ) -> StepReport:
-        """Move memory and run one pass, which `most_tokens` may keep below the plan's size.
+        """Move memory and run one pass, which `max_tokens` may keep below the plan's size.
 
         `meanwhile` is called early in the step, at the moment when other Python work delays it least.
-        Restores and drafting do not stretch the step beyond `most_s`. With no request, there is no pass.
+        Restores and drafting do not stretch the step beyond `target_s`. With no request, there is no pass.
         """
         with uninterrupted():  # the scheduler's books are true only once the moves are made
-            step = self.scheduler.schedule(most_tokens, most_s)
+            step = self.scheduler.schedule(max_tokens, target_s)
             moves = self.runner.move(step)
         self.leases.grant()
         if not step.chunks:
@@ -87,7 +87,7 @@ class Engine:
         token_count = step.token_count + (result.drafting.verified_tokens if result.drafting else 0)
         return StepReport(updates, token_count, prefills, result.times, result.drafting, moves)
 
-    def stats(self) -> Stats:
+    def stats(self) -> SchedulerStats:
         return self.scheduler.stats()
 
     def take_cache_changes(self) -> CacheChanges:
@@ -98,7 +98,7 @@ class Engine:
         del self.leases
         self.runner.close()
 
-    def _guide(self, request: Request) -> Guide | None:
+    def _guide(self, request: Request) -> GrammarMatcher | None:
         if request.grammar is None:
             return None
         assert self._guides is not None, "a grammar needs a lexicon"

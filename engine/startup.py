@@ -54,7 +54,10 @@ def plan_here(settings: EngineSettings, hardware: Hardware | None = None, prefil
 
 
 def load_engine(
-    settings: EngineSettings, plan: Plan, progress: Progress = tqdm, lexicon: LLTokenizer | None = None
+    settings: EngineSettings,
+    plan: Plan,
+    progress: Progress = tqdm,
+    grammar_tokenizer: LLTokenizer | None = None,
 ) -> Engine:
     """The engine's plan differs from the one given if the weights are not as the config suggests."""
     check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
@@ -63,7 +66,9 @@ def load_engine(
     if settings.synthetic:
         device = open_device(where, plan.hardware)
         draft_source = SyntheticWeights(where) if draft else None
-        return Engine(plan, Runner(plan, device, SyntheticWeights(where), progress, draft_source), lexicon)
+        return Engine(
+            plan, Runner(plan, device, SyntheticWeights(where), progress, draft_source), grammar_tokenizer
+        )
 
     checkpoint = Checkpoint(plan.spec.name, plan.spec)
     draft_checkpoint = Checkpoint(draft.name, draft) if draft else None
@@ -76,7 +81,7 @@ def load_engine(
         if any(tile.packed for tile in (*plan.tiles, *(plan.experts.tiles if plan.experts else ()))):
             plan = _revise(plan, settings, stored_draft, survey(plan, checkpoint, where, progress))
             device.release()
-        return Engine(plan, Runner(plan, device, checkpoint, progress, draft_checkpoint), lexicon)
+        return Engine(plan, Runner(plan, device, checkpoint, progress, draft_checkpoint), grammar_tokenizer)
 
 
 def _plan_as_stored(old: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:

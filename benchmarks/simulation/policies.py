@@ -12,11 +12,11 @@ from cluster.routing.router import Placement
 from cluster.routing.ticket import Ticket
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
-from engine.core.events import Update
+from engine.core.events import RequestOutput
 from engine.core.hashing import prefix_hashes, root_hash
 from engine.core.request import Request
 
-Listener = Callable[[Update], None]
+Listener = Callable[[RequestOutput], None]
 
 
 class Policy:
@@ -118,7 +118,7 @@ class Headrace(Policy):
             self.replicas[int(ticket.replica)].send(Abort(ticket.id))
         self.dispatcher.withdraw(self._tickets.pop(ticket.id))
         self._clock.after(
-            0, partial(self._listener, Update(ticket.id, [], error=GenerationError("rejected")))
+            0, partial(self._listener, RequestOutput(ticket.id, [], error=GenerationError("rejected")))
         )
 
 

@@ -14,7 +14,7 @@ from benchmarks.simulation.replica import Clock, CostModel, SimulatedReplica
 from cluster.protocol import Lease, Offer, Report, Settle
 from cluster.routing.router import Placement
 from cluster.routing.ticket import Ticket
-from engine.core.events import Update
+from engine.core.events import RequestOutput
 from engine.core.request import Request
 from engine.core.settings import EngineSettings
 from engine.models.config import read_spec
@@ -70,7 +70,7 @@ class Pools(Headrace):
             nbytes = len(blocks) * self.replicas[index].engine.plan.block_bytes
             self._clock.after(nbytes / _NETWORK_BYTES_PER_S, partial(self._arrive, placement, blocks))
 
-    def _hand_over(self, index: int, update: Update) -> None:
+    def _hand_over(self, index: int, update: RequestOutput) -> None:
         old = self._prefilling.pop(update.request_id)
         self.dispatcher.withdraw(old)
         self._listener(replace(update, finish=None))

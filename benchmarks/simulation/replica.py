@@ -58,7 +58,7 @@ class SimulatedRunner:
     """Its blocks have no bytes, but take their time on the link."""
 
     model_digest = "simulated"
-    kv_name = "simulated"
+    kv_fingerprint = "simulated"
 
     def __init__(self, model: CostModel) -> None:
         self.host_memory = np.empty((model.plan.host_blocks, 0), np.uint8)

@@ -9,7 +9,7 @@ from random import Random
 from benchmarks.simulation.policies import Policy, RoundRobin
 from benchmarks.simulation.replica import Clock, CostModel
 from deployments.bench.traffic import Traffic, Turn
-from engine.core.events import Update
+from engine.core.events import RequestOutput
 from engine.core.plan import Plan
 from engine.core.request import Request, SamplingParams
 
@@ -70,7 +70,7 @@ class Trial:
         request = Request(name, chat.history, SamplingParams(max_tokens=turn.output_tokens), seed=0)
         self.policy.submit(request, client=chat.name)
 
-    def _hear(self, update: Update) -> None:
+    def _hear(self, update: RequestOutput) -> None:
         if update.request_id not in self._sent:
             return
         sent_s, chat = self._sent[update.request_id]

@@ -34,7 +34,7 @@ from engine.device.reference import Ops
 from engine.engine import Engine
 from engine.planning.placement import stream_planes, top_planes
 from engine.runner.drafter import Drafter
-from engine.runner.guess import Guess
+from engine.runner.guess import Draft
 from engine.runner.runner import Runner
 from engine.runner.speculator import Speculator
 from engine.startup import plan_here
@@ -82,7 +82,7 @@ class Recorder(Speculator):
 
         drafter.model.run = run_and_note  # type: ignore[method-assign, assignment]
 
-    def _advance(self, guess: Guess, ids: list[int]) -> None:
+    def _advance(self, guess: Draft, ids: list[int]) -> None:
         name = guess.chunk.request.id
         for position, (guessed, token) in enumerate(zip(guess.tokens, ids, strict=False), guess.chunk.end):
             self.marks[name] += (

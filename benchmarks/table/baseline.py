@@ -16,7 +16,7 @@ from engine.device.discovery import describe, find_device, open_device
 
 # KV and activations come on top, so its larger batches take more VRAM than Headrace is allowed.
 _WEIGHTS_VRAM_BYTES = int(14.5 * GiB)
-_PATIENCE_S, _LEAST_PASSES = 1, 2
+_PATIENCE_S, _MIN_PASSES = 1, 2
 
 
 def measure_accelerate(case: Case) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _give_loads(case: Case, network: Any, where: torch.device) -> dict[str, Any]
     def burst(streams: int) -> dict[str, float]:
         tokens, cache, first_s = prefill(streams, PROMPT_TOKENS)
         passes_s: list[float] = []
-        while len(passes_s) < _LEAST_PASSES or sum(passes_s) < _PATIENCE_S:
+        while len(passes_s) < _MIN_PASSES or sum(passes_s) < _PATIENCE_S:
             tokens, cache, pass_s = forward(tokens, cache)
             passes_s.append(pass_s)
         return {"last_first_s": first_s, "tokens_per_s": streams / min(passes_s)}

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from deployments.doctor.readings import read_metrics
 
-_LEAST_PASSES = 4
+_MIN_PASSES = 4
 _PROMPTS = Random(0)
 
 Arrivals = list[tuple[float, int]]
@@ -99,7 +99,7 @@ class Client:
             readers = [group.create_task(read(*pair)) for pair in zip(bodies, streams, strict=True)]
             await all_began.wait()
             started, until_s = await self._counters(), perf_counter() + patience_s
-            passes = [len(stream) + _LEAST_PASSES for stream in streams]
+            passes = [len(stream) + _MIN_PASSES for stream in streams]
             await asyncio.wait(readers, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
             while not any(each.done() for each in readers) and any(map(lt, map(len, streams), passes)):
                 await asyncio.sleep(0.01)

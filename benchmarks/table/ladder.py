@@ -20,7 +20,7 @@ from benchmarks.table.cases import PROMPT_TOKENS, Case
 from engine.core.request import Request, SamplingParams
 from engine.core.sizes import PAGE_BYTES, round_up
 from engine.device import probe
-from engine.device.base import Device, Mark, host_bytes
+from engine.device.base import Device, Event, host_bytes
 from engine.engine import Engine
 from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
@@ -65,7 +65,7 @@ def _in_turn(device: Device, fetch: Fetch) -> Iterator[None]:
     """Compute stops for each tile to be fetched and copied."""
     copy = device.copy
 
-    def wait_and_copy(source: Tensor, target: Tensor, after: Mark) -> tuple[Mark, Mark]:
+    def wait_and_copy(source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
         after.synchronize()
         began, done = copy(fetch(source), target, after)
         done.synchronize()

@@ -21,14 +21,14 @@ from benchmarks.speculation.replay import recorded
 from benchmarks.table.burst import Burst, Client, write_tokenizer
 from benchmarks.table.cases import LONG_PROMPT_TOKENS, PROMPT_TOKENS, REPLY_TOKENS, Case
 from deployments.bench.peaks import MemoryPeaks
-from engine.core.planes import MOST_DRAFT_BITS
+from engine.core.planes import MAX_DRAFT_BITS
 from engine.device import probe
 from engine.device.discovery import describe, find_device, open_device
 from engine.models.config import read_spec
 
 _PATIENCE_S, _REPLAYED_PATIENCE_S = 2, 600
 # A load is repeated for this long or so many times. If it is, the first round only warms up.
-_ENOUGH_S, _MOST_ROUNDS = 4, 4
+_ENOUGH_S, _MAX_ROUNDS = 4, 4
 _LONG_PROMPTS = 5
 _COUNTERS = (
     "passes",
@@ -90,7 +90,7 @@ async def _give_loads(case: Case, url: str, vocabulary: int) -> dict[str, Any]:
 async def _rounds(client: Client, streams: int) -> list[Burst]:
     rounds: list[Burst] = []
     until_s = perf_counter() + _ENOUGH_S
-    while len(rounds) < _MOST_ROUNDS and perf_counter() < until_s:
+    while len(rounds) < _MAX_ROUNDS and perf_counter() < until_s:
         rounds.append(await client.burst([0] * streams, PROMPT_TOKENS, REPLY_TOKENS, _PATIENCE_S))
     return rounds[1:] or rounds
 
@@ -98,7 +98,7 @@ async def _rounds(client: Client, streams: int) -> list[Burst]:
 async def _replayed_rounds(client: Client, streams: int) -> list[Burst]:
     """As many as play the whole record. A request's seed says where in it to start."""
     reply_tokens = 2 * REPLY_TOKENS if streams == 1 else REPLY_TOKENS
-    seeds, marks = count(0, reply_tokens), len(recorded(MOST_DRAFT_BITS)[1])
+    seeds, marks = count(0, reply_tokens), len(recorded(MAX_DRAFT_BITS)[1])
     return [
         await client.burst(
             [next(seeds) for _ in range(streams)], PROMPT_TOKENS, reply_tokens, _REPLAYED_PATIENCE_S

@@ -25,7 +25,7 @@ from cluster.api.uploads import BodyBudget, whole_body
 from cluster.api.writer import encoded
 from cluster.gateway.gateway import Gateway
 from cluster.generation.prompts import Prompter
-from cluster.generation.voice import Voice
+from cluster.generation.text_processor import TextProcessor
 from cluster.settings import ApiSettings
 from cluster.telemetry.tracing import Tracing
 from cluster.tenant import preparing_for, tenant_key
@@ -64,7 +64,7 @@ _PREPARING_THREADS = 32
 
 def build_api(
     model: str,
-    voice: Voice,
+    text_processor: TextProcessor,
     gateway: Gateway,
     tracing: Tracing,
     settings: ApiSettings,
@@ -90,7 +90,7 @@ def build_api(
                 return body, work(body, prompter)
 
         async with whole_body(request, body_budget) as raw:
-            prompter = Prompter(voice, gateway.fleet.limits)
+            prompter = Prompter(text_processor, gateway.fleet.limits)
             if len(raw) <= _QUICK_BODY_BYTES and not any(word in raw for word in _MAY_BE_COSTLY):
                 return run(raw, prompter)
             return await asyncio.get_running_loop().run_in_executor(threads, run, raw, prompter)
@@ -124,5 +124,5 @@ def build_api(
     for path, subject in _REFUSED.items():
         add_refusal(path, subject)
     bodies = {**_GENERATING, **{path: schema for path, (schema, _) in _COUNTING.items()}}
-    add_pages(app, model, voice, gateway, settings, other_ingresses, bodies)
+    add_pages(app, model, text_processor, gateway, settings, other_ingresses, bodies)
     return app

@@ -13,7 +13,7 @@ from cluster import limits
 from cluster.api.foreign_fields import refuse_foreign_fields
 from cluster.api.writer import Writer
 from cluster.generation.prompts import Prompter
-from cluster.generation.reply import Reply
+from cluster.generation.response import ResponseBuilder
 from cluster.validation import Checked, Json, Label, parse_json, unsupported
 from engine.core.errors import InvalidRequest
 from engine.core.request import SamplingParams
@@ -126,5 +126,5 @@ class GenerationBody(Body):
         )
 
 
-def with_choices(firsts: list[Reply], count: int) -> list[Reply]:
+def with_choices(firsts: list[ResponseBuilder], count: int) -> list[ResponseBuilder]:
     return [reply for first in firsts for reply in (first, *map(first.another, range(1, count)))]

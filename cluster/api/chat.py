@@ -11,7 +11,7 @@ from cluster.api.translated import Reasoning, Thinking, agreed
 from cluster.api.writer import Writer
 from cluster.chat.conversation import Conversation
 from cluster.generation.prompts import Prompter
-from cluster.generation.reply import Delta
+from cluster.generation.response import Delta
 from cluster.text.parts import Part
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest
@@ -62,7 +62,7 @@ class ChatBody(ChoicesBody, Conversation):
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         logprobs = self.top_logprobs if self.logprobs else None
         first = prompter.chat(self, self._sampling(logprobs=logprobs), self.cache_salt)
-        return ChatWriter(model, with_choices([first], self.n), self, prompter.codec)
+        return ChatWriter(model, with_choices([first], self.n), self, prompter.tokenizer)
 
 
 class ChatWriter(ChoicesWriter):
@@ -102,7 +102,7 @@ class ChatWriter(ChoicesWriter):
         return {"content": content} if content else None
 
     def _entry(self, token: int, logprob: float) -> Json:
-        raw = self._codec.token_bytes(token)
+        raw = self._tokenizer.token_bytes(token)
         return {"token": token_text(raw), "logprob": logprob, "bytes": list(raw)}
 
 

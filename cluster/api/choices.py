@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from cluster.api.body import Choices, GenerationBody
 from cluster.api.errors import openai_error
 from cluster.api.writer import Writer
-from cluster.generation.reply import Delta, Reply
-from cluster.text.codec import Codec
+from cluster.generation.response import Delta, ResponseBuilder
+from cluster.text.tokenizer import ModelTokenizer
 from cluster.validation import Checked, Json
 
 
@@ -25,9 +25,11 @@ class ChoicesWriter(Writer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, replies: list[Reply], body: ChoicesBody, codec: Codec) -> None:
+    def __init__(
+        self, model: str, replies: list[ResponseBuilder], body: ChoicesBody, tokenizer: ModelTokenizer
+    ) -> None:
         super().__init__(model, replies)
-        self._include_usage, self._codec = body.stream_options.include_usage, codec
+        self._include_usage, self._tokenizer = body.stream_options.include_usage, tokenizer
 
     @abstractmethod
     def _choice(self, index: int, delta: Delta) -> Json:

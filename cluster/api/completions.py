@@ -13,8 +13,8 @@ from cluster.api.choices import ChoicesBody, ChoicesWriter, choice, token_text
 from cluster.api.writer import Writer
 from cluster.chat.conversation import ResponseFormat
 from cluster.generation.prompts import Prompter
-from cluster.generation.reply import Delta, Reply
-from cluster.text.codec import Codec
+from cluster.generation.response import Delta, ResponseBuilder
+from cluster.text.tokenizer import ModelTokenizer
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest
 from engine.core.events import Token
@@ -60,15 +60,17 @@ class CompletionBody(ChoicesBody):
                 raise InvalidRequest(
                     "echo", f"would return over {limits.ECHOED_ENTRIES:,} tokens and alternatives"
                 )
-        return CompletionWriter(model, with_choices(firsts, self.n), self, prompter.codec)
+        return CompletionWriter(model, with_choices(firsts, self.n), self, prompter.tokenizer)
 
 
 class CompletionWriter(ChoicesWriter):
     operation = "text_completion"
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: str, replies: list[Reply], body: CompletionBody, codec: Codec) -> None:
-        super().__init__(model, replies, body, codec)
+    def __init__(
+        self, model: str, replies: list[ResponseBuilder], body: CompletionBody, tokenizer: ModelTokenizer
+    ) -> None:
+        super().__init__(model, replies, body, tokenizer)
         self._has_logprobs = body.logprobs is not None
         self._offsets: Counter[int] = Counter()
         self._unechoed = {n: body.prompt[n // body.n] for n in range(len(replies))} if body.echo else {}
@@ -91,7 +93,7 @@ class CompletionWriter(ChoicesWriter):
         echo, echoed = "", []
         if (prompt := self._unechoed.pop(index, None)) is not None:
             reply = self.replies[index]
-            echo = prompt if isinstance(prompt, str) else self._codec.decode(prompt)
+            echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
             echoed = [reply.scores.get(at) or Token(token) for at, token in enumerate(reply.request.prompt)]
         logprobs = None
         if self._has_logprobs and (echoed or delta.tokens):
@@ -99,7 +101,7 @@ class CompletionWriter(ChoicesWriter):
         return choice(index, logprobs, delta.finish, text=echo + delta.text)
 
     def _logprobs(self, index: int, tokens: list[Token], echoed: int, echo_length: int) -> Json:
-        pieces = [self._codec.token_bytes(token.id) for token in tokens]
+        pieces = [self._tokenizer.token_bytes(token.id) for token in tokens]
         lengths = [sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces]  # characters begun
         # A prompt's tokens may spell more than its text, by a BOS or a space at the start.
         start = self._offsets[index] + echo_length - sum(lengths[:echoed])
@@ -117,5 +119,5 @@ class CompletionWriter(ChoicesWriter):
         """Of two tokens with one text, the likelier stays."""
         alternatives: dict[str, float] = {}
         for each, logprob in token.top:
-            alternatives.setdefault(token_text(self._codec.token_bytes(each)), logprob)
+            alternatives.setdefault(token_text(self._tokenizer.token_bytes(each)), logprob)
         return alternatives

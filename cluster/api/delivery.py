@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from cluster.api.errors import error_response
 from cluster.api.exchange import Exchange, cancel
 from cluster.api.writer import Writer, encoded
-from cluster.generation.reply import Delta
+from cluster.generation.response import Delta
 from cluster.validation import Json
 from engine.core.errors import HeadraceError
 

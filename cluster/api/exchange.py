@@ -11,10 +11,10 @@ from opentelemetry.trace import StatusCode
 
 from cluster.api.errors import describe_error
 from cluster.api.writer import Writer
-from cluster.gateway.flight import Caller
 from cluster.gateway.gateway import Gateway
-from cluster.generation.reply import Delta, Reply
-from cluster.telemetry.spans import ReplyTrace
+from cluster.gateway.request_state import RequestContext
+from cluster.generation.response import Delta, ResponseBuilder
+from cluster.telemetry.spans import ResponseTrace
 from cluster.telemetry.tracing import Tracing
 
 # A batch of thousands of prompts must not fill the queue ahead of everyone else.
@@ -56,8 +56,8 @@ class Exchange:
             async with turns:
                 trace = None
                 if span.is_recording() and index < _TRACED_PROMPTS:
-                    trace = ReplyTrace(self.tracing.tracer, span, index if len(replies) > 1 else None)
-                caller = Caller(self.client, self.arrived_s, index > 0, trace)
+                    trace = ResponseTrace(self.tracing.tracer, span, index if len(replies) > 1 else None)
+                caller = RequestContext(self.client, self.arrived_s, index > 0, trace)
                 await door.acquire()
                 is_entering = True
                 try:
@@ -103,16 +103,16 @@ class Exchange:
                 span.set_attributes(self._answered())
                 span.end()
 
-    async def _generate(self, reply: Reply, caller: Caller) -> AsyncGenerator[Delta, None]:
+    async def _generate(self, reply: ResponseBuilder, caller: RequestContext) -> AsyncGenerator[Delta, None]:
         """The last delta comes only once the reply has left its replica, and has passed its check."""
-        flight = self.gateway.take_off(reply.request, caller)
+        flight = self.gateway.submit(reply.request, caller)
         try:
             while (delta := reply.advance(await flight.next())).finish is None:
                 if delta.redirects:
-                    self.gateway.redirect(flight, reply.output)
+                    self.gateway.resume_from(flight, reply.output)
                 yield delta
         finally:
-            self.gateway.land(flight, reply.finish)
+            self.gateway.release(flight, reply.finish)
         if reply.needs_check:
             await asyncio.to_thread(reply.check)
         yield delta

@@ -15,7 +15,7 @@ from cluster.api.body import Body
 from cluster.api.errors import not_served
 from cluster.api.openapi import openapi_document
 from cluster.gateway.gateway import Gateway
-from cluster.generation.voice import Voice
+from cluster.generation.text_processor import TextProcessor
 from cluster.settings import ApiSettings
 from cluster.telemetry.exposition import ingress_metrics, render, replica_metrics
 from cluster.validation import Json
@@ -27,7 +27,7 @@ OtherIngresses = Callable[[], Awaitable[Iterable[Metric]]]
 def add_pages(
     app: FastAPI,
     model: str,
-    voice: Voice,
+    text_processor: TextProcessor,
     gateway: Gateway,
     settings: ApiSettings,
     other_ingresses: OtherIngresses | None,
@@ -54,7 +54,8 @@ def add_pages(
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
         return {
-            name: getattr(voice.codec.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")
+            name: getattr(text_processor.tokenizer.hf_tokenizer, name)
+            for name in ("bos_token", "eos_token", "pad_token")
         }
 
     @app.get("/openapi.json")

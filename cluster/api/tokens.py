@@ -39,4 +39,4 @@ class DetokenizeBody(Body):
 
     def answer(self, prompter: Prompter) -> Json:
         prompter.limits.check_ids("tokens", self.tokens)
-        return {"prompt": prompter.codec.decode(self.tokens)}
+        return {"prompt": prompter.tokenizer.decode(self.tokens)}

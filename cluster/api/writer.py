@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic_core import to_json
 
-from cluster.generation.reply import Delta, Reply
+from cluster.generation.response import Delta, ResponseBuilder
 from cluster.text.parts import Part, merged
 from cluster.validation import Json
 
@@ -33,7 +33,7 @@ class Writer(ABC):
     """Whether each event is sent under its type."""
     ending = b""
 
-    def __init__(self, model: str, replies: list[Reply]) -> None:
+    def __init__(self, model: str, replies: list[ResponseBuilder]) -> None:
         self.model, self.replies = model, replies
         self.id = f"{self.id_prefix}{replies[0].request.id}"
         self.created = int(time())

@@ -19,9 +19,9 @@ from cluster.chat.schemas import json_rule
 from cluster.errors import Overloaded
 from cluster.tenant import tenant_key
 from cluster.validation import Json
-from engine.core.errors import HeadraceError, unfit_grammar
+from engine.core.errors import HeadraceError, unsupported_grammar
 from engine.core.sizes import format_size
-from engine.guide import STACK_BYTES
+from engine.grammar.matcher import STACK_BYTES
 
 _PROCESSES, _WAIT_S = 4, 3
 _REMEMBERED = 8192
@@ -54,7 +54,9 @@ def faults_of(grammars: list[str], field: str) -> list[str]:
             _faults.clear()
         faults = _faults[digest] = _run("faults", grammars)
     if faults is None:
-        raise unfit_grammar(f"its references go too deep, or compiling it takes more than {_BOUNDS}", field)
+        raise unsupported_grammar(
+            f"its references go too deep, or compiling it takes more than {_BOUNDS}", field
+        )
     return faults
 
 

@@ -11,7 +11,7 @@ from cluster.chat.schemas import json_rule, literal
 from cluster.chat.syntax import CallSyntax
 from cluster.chat.template import Thinking
 from cluster.validation import Json
-from engine.core.errors import InvalidRequest, unfit_grammar
+from engine.core.errors import InvalidRequest, unsupported_grammar
 from engine.core.sizes import format_size
 
 _ANY_OBJECT: Json = {"type": "object"}
@@ -57,7 +57,7 @@ def chat_grammar(conversation: Conversation, syntax: CallSyntax, thinking: Think
     if len(grammar) > limits.GRAMMAR_BYTES:
         raise InvalidRequest("tools", f"their schemas come to more than {format_size(limits.GRAMMAR_BYTES)}")
     if fault := fault_of(grammar, "tools"):
-        raise unfit_grammar(fault, "tools")
+        raise unsupported_grammar(fault, "tools")
     return grammar
 
 
@@ -147,7 +147,7 @@ def _enforceable(wanted: JsonSchema) -> Json:
     if not wanted.strict:
         schema = relaxed(schema, "response_format", VALID_KEYWORDS)
     if fault := fault_of_schema(schema, "response_format", wanted.strict):
-        raise unfit_grammar(fault, "response_format")
+        raise unsupported_grammar(fault, "response_format")
     return schema
 
 
@@ -162,7 +162,7 @@ def _arguments(function: Function, syntax: CallSyntax, is_required: bool) -> Jso
     if function.strict:
         fault = fault_of_schema(schema, "tools", strict=True) or syntax.check_strict(schema)
         if fault:
-            raise unfit_grammar(f"{function.name}: {fault}", "tools")
+            raise unsupported_grammar(f"{function.name}: {fault}", "tools")
         return schema
     schema = relaxed(schema, "tools", ALL_KEYWORDS)
     if fault_of_schema(schema, "tools"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from time import monotonic, time
 from uuid import uuid4
 
-from cluster.gateway.link import Link
+from cluster.gateway.replica_client import ReplicaClient
 from cluster.protocol import Lease, Settle
 from cluster.routing.router import Router
 from cluster.telemetry.carriage import Carriage, Purpose
@@ -37,7 +37,7 @@ class Loan:
 
 
 class Courier:
-    def __init__(self, links: Mapping[str, Link], router: Router) -> None:
+    def __init__(self, links: Mapping[str, ReplicaClient], router: Router) -> None:
         self._links, self._router = links, router
         self._loans: dict[str, Loan] = {}
         self._lanes = asyncio.Semaphore(_PARCELS_IN_FLIGHT)

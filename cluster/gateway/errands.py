@@ -7,7 +7,7 @@ from contextlib import suppress
 from opentelemetry.trace import Tracer
 
 from cluster.gateway.courier import Courier
-from cluster.gateway.flight import Flight
+from cluster.gateway.request_state import RequestState
 from cluster.routing.router import Placement, Router
 from cluster.telemetry.carriage import Purpose
 from cluster.telemetry.request_metrics import RequestMetrics
@@ -23,7 +23,7 @@ class Errands:
         self._fetches: dict[tuple[str, bytes], asyncio.Task[None]] = {}
         self._drains: dict[str, asyncio.Task[None]] = {}
 
-    def before_offer(self, flight: Flight, placement: Placement, offer: Callable[[], None]) -> None:
+    def before_offer(self, flight: RequestState, placement: Placement, offer: Callable[[], None]) -> None:
         """Calls `offer` once the replica has the blocks that are on their way to it, or never will."""
         hashes = set(flight.ticket.hashes) if self._fetches else ()
         others = [
@@ -52,7 +52,7 @@ class Errands:
 
     async def _fetch(
         self,
-        flight: Flight,
+        flight: RequestState,
         placement: Placement,
         others: list[asyncio.Task[None]],
         offer: Callable[[], None],

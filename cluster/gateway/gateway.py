@@ -12,8 +12,8 @@ from time import monotonic
 from opentelemetry.trace import Tracer
 
 from cluster.errors import Overloaded, Rejected, Unavailable
-from cluster.gateway.fleet import Fleet
-from cluster.gateway.flight import Caller, Flight
+from cluster.gateway.replica_set import ReplicaSet
+from cluster.gateway.request_state import RequestContext, RequestState
 from cluster.protocol import Abort, Offer, Report
 from cluster.routing.dispatcher import Dispatcher
 from cluster.routing.router import Placement
@@ -21,7 +21,7 @@ from cluster.routing.ticket import Ticket
 from cluster.settings import ClusterSettings
 from cluster.telemetry.request_metrics import RequestMetrics
 from engine.core.errors import GenerationError
-from engine.core.events import FinishReason, Update
+from engine.core.events import FinishReason, RequestOutput
 from engine.core.hashing import prefix_hashes, root_hash
 from engine.core.request import Request
 from engine.scheduling.admission import Refusal
@@ -30,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.1
 # A request that itself brings replicas down must not go on to all of them.
-_MOST_RESUMES = 3
-_LEAST_BATCHES, _BATCH_RETRY_S = 4, 10
+_MAX_RESUMES = 3
+_MIN_BATCHES, _BATCH_RETRY_S = 4, 10
 
 
 class Gateway:
@@ -44,26 +44,26 @@ class Gateway:
         self.views = self.dispatcher.router.views
         self.metrics = metrics
         router = self.dispatcher.router
-        self.fleet = Fleet(model, settings, router, metrics, tracer, self._observe, self._lose)
-        self.flights: dict[str, Flight] = {}
+        self.fleet = ReplicaSet(model, settings, router, metrics, tracer, self._observe, self._lose)
+        self.flights: dict[str, RequestState] = {}
         """By their present ticket's id."""
         self._model, self._settings = model, settings
         self._batches = 0
         self._ticker = asyncio.create_task(self._tick())
 
-    def take_off(self, request: Request, caller: Caller) -> Flight:
+    def submit(self, request: Request, caller: RequestContext) -> RequestState:
         """The flight's first update comes on admission, and may be empty. Always `land` it."""
         room = max(self.fleet.limits.max_model_len - len(request.prompt), 1)
         if (sampling := request.sampling).max_tokens is None or sampling.max_tokens > room:
             sampling = replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
             request = replace(request, sampling=sampling)
         deadline_s = inf if caller.follows else monotonic() + self._settings.queue_timeout
-        flight = Flight(request, caller, self._ticket(request, caller, deadline_s, caller.follows))
+        flight = RequestState(request, caller, self._ticket(request, caller, deadline_s, caller.follows))
         self._submit(flight)
         self._pump()
         return flight
 
-    def redirect(self, flight: Flight, output: list[int]) -> None:
+    def resume_from(self, flight: RequestState, output: list[int]) -> None:
         """Go on from other tokens than those that the replica wrote."""
         if flight.ticket.id in self.flights and flight.caller.trace:
             flight.caller.trace.left()
@@ -72,7 +72,7 @@ class Gateway:
         self._resume(flight, monotonic() + self._settings.queue_timeout)
         self._pump()
 
-    def land(self, flight: Flight, finish: FinishReason | None) -> None:
+    def release(self, flight: RequestState, finish: FinishReason | None) -> None:
         """Free whatever the flight still holds. `finish` is how its reply ended, if it did."""
         self._withdraw(flight)
         self._settle(flight)
@@ -85,7 +85,7 @@ class Gateway:
     @contextmanager
     def queueing_batch(self) -> Iterator[None]:
         """Until all its prompts are admitted. The queue cannot shed those, so batches are bounded here."""
-        if self._batches >= max(self._settings.max_queue, _LEAST_BATCHES):
+        if self._batches >= max(self._settings.max_queue, _MIN_BATCHES):
             self.metrics.rejected("overloaded")
             raise Overloaded(f"{self._batches} batches of prompts are already waiting", _BATCH_RETRY_S)
         self._batches += 1
@@ -94,20 +94,20 @@ class Gateway:
         finally:
             self._batches -= 1
 
-    def _ticket(self, request: Request, caller: Caller, deadline_s: float, promised: bool) -> Ticket:
+    def _ticket(self, request: Request, caller: RequestContext, deadline_s: float, promised: bool) -> Ticket:
         hashes = [] if request.scores else self._hashes(request, [*request.prompt, *request.output])
         return Ticket(request, hashes, caller.client, caller.arrived_s, deadline_s, promised)
 
     def _hashes(self, request: Request, tokens: list[int]) -> list[bytes]:
         return prefix_hashes(root_hash(self._model, request.cache_salt), tokens)
 
-    def _submit(self, flight: Flight) -> None:
+    def _submit(self, flight: RequestState) -> None:
         self.flights[flight.ticket.id] = flight
         self.dispatcher.submit(flight.ticket)
         if flight.caller.trace:
             flight.caller.trace.queued()
 
-    def _withdraw(self, flight: Flight, abort: bool = True) -> None:
+    def _withdraw(self, flight: RequestState, abort: bool = True) -> None:
         ticket = flight.ticket
         if self.flights.pop(ticket.id, None):
             if flight.errand is not None:
@@ -116,7 +116,7 @@ class Gateway:
                 self.fleet.links[ticket.replica].send(Abort(ticket.id))
             self.dispatcher.withdraw(ticket)
 
-    def _settle(self, flight: Flight) -> None:
+    def _settle(self, flight: RequestState) -> None:
         if flight.loan is not None:
             self.fleet.courier.settle(flight.loan)
             flight.loan = None
@@ -131,7 +131,7 @@ class Gateway:
             self.fleet.errands.before_offer(flight, placement, partial(self._offer, flight, placement))
         self._reject(shed)
 
-    def _offer(self, flight: Flight, placement: Placement) -> None:
+    def _offer(self, flight: RequestState, placement: Placement) -> None:
         """A prefill replica is asked for the first token, and then to lend the prompt's blocks."""
         request, name, lease = placement.ticket.request, placement.replica, None
         self._settle(flight)
@@ -142,7 +142,7 @@ class Gateway:
         hold, traced = placement.reason == "reserved", flight.caller.trace is not None
         self.fleet.links[name].send(Offer(request, hold, traced, lease))
 
-    def _resume(self, flight: Flight, deadline_s: float, lender: str | None = None) -> None:
+    def _resume(self, flight: RequestState, deadline_s: float, lender: str | None = None) -> None:
         promised = flight.admitted or flight.ticket.promised
         flight.ticket = self._ticket(flight.resumed_request(), flight.caller, deadline_s, promised)
         flight.ticket.lender = lender
@@ -185,7 +185,9 @@ class Gateway:
                 self._withdraw(flight)
                 flight.fail(GenerationError("the reply lost its replica, and the new one has other weights"))
 
-    def _hear_verdict(self, flight: Flight, replica: str, refusal: Refusal | None, now_s: float) -> None:
+    def _hear_verdict(
+        self, flight: RequestState, replica: str, refusal: Refusal | None, now_s: float
+    ) -> None:
         if flight.caller.trace:
             flight.caller.trace.answered(refusal, flight.ticket.blocked_by)
         if refusal is None:
@@ -193,9 +195,9 @@ class Gateway:
                 self.metrics.admitted(replica, now_s - flight.caller.arrived_s)
             flight.admitted, flight.replica = True, replica
             flight.model_digest = self.views[replica].card.model_digest
-            flight.deliver(Update(flight.request.id, []))
+            flight.deliver(RequestOutput(flight.request.id, []))
 
-    def _hear_update(self, flight: Flight, update: Update, now_s: float) -> None:
+    def _hear_update(self, flight: RequestState, update: RequestOutput, now_s: float) -> None:
         if update.tokens:
             is_first = flight.last_token_s is None
             waited_s = now_s - (flight.last_token_s or flight.caller.arrived_s)
@@ -219,7 +221,7 @@ class Gateway:
             self._withdraw(flight)
             if flight.caller.trace:
                 flight.caller.trace.lost(name)
-            if (losses := flight.losses + 1) > _MOST_RESUMES:
+            if (losses := flight.losses + 1) > _MAX_RESUMES:
                 flight.fail(GenerationError(f"{losses} replicas failed under this reply: {cause}"))
                 continue
             flight.losses = losses

@@ -6,13 +6,13 @@ from dataclasses import replace
 from uuid import uuid4
 
 from cluster import limits as request_limits
-from cluster.chat.contract import Contract
+from cluster.chat.constraints import OutputConstraints
 from cluster.chat.conversation import Conversation, JsonSchema
 from cluster.chat.grammar import chat_grammar, json_grammar
 from cluster.chat.parser import Layout
 from cluster.chat.template import Thinking
-from cluster.generation.reply import Reply, ReplySpec, ThinkingBudget
-from cluster.generation.voice import Voice
+from cluster.generation.response import ResponseBuilder, ResponseSpec, ThinkingBudget
+from cluster.generation.text_processor import TextProcessor
 from engine.core.errors import InvalidRequest
 from engine.core.request import Limits, Request, SamplingParams
 
@@ -20,9 +20,9 @@ _PIECE_CHARACTERS = 2**16
 
 
 class Prompter:
-    def __init__(self, voice: Voice, limits: Limits) -> None:
-        self.codec, self.limits = voice.codec, limits
-        self._template, self._defaults = voice.template, voice.defaults
+    def __init__(self, text_processor: TextProcessor, limits: Limits) -> None:
+        self.tokenizer, self.limits = text_processor.tokenizer, limits
+        self._template, self._defaults = text_processor.template, text_processor.defaults
 
     def complete(
         self,
@@ -30,16 +30,16 @@ class Prompter:
         sampling: SamplingParams,
         salt: str | None = None,
         wanted: JsonSchema | None = None,
-    ) -> list[Reply]:
+    ) -> list[ResponseBuilder]:
         grammar = json_grammar(wanted) if wanted else None
-        spec = ReplySpec(
-            contract=Contract(schema=wanted.definition if wanted else None), continues_prompt=True
+        spec = ResponseSpec(
+            contract=OutputConstraints(schema=wanted.definition if wanted else None), continues_prompt=True
         )
         replies = []
         for prompt in prompts:
             ids = self._encode(prompt, "prompt", special=True) if isinstance(prompt, str) else prompt
             request = _held(self._request(ids, "prompt", sampling, salt), grammar)
-            replies.append(Reply(self.codec, request, spec))
+            replies.append(ResponseBuilder(self.tokenizer, request, spec))
         return replies
 
     def chat(
@@ -48,7 +48,7 @@ class Prompter:
         sampling: SamplingParams,
         salt: str | None = None,
         field: str = "messages",
-    ) -> Reply:
+    ) -> ResponseBuilder:
         ids, thinking = self._encode_chat(conversation, field)
         request = self._request(ids, field, sampling, salt)
         syntax = self._template.syntax
@@ -69,11 +69,11 @@ class Prompter:
         )
         budget = None
         if thinking and conversation.thinking_token_budget:
-            closing_ids = self.codec.encode_continuation(f"\n{thinking.closer}")
+            closing_ids = self.tokenizer.encode_continuation(f"\n{thinking.closer}")
             budget = ThinkingBudget(conversation.thinking_token_budget, closing_ids)
             request = self._within_context(request)
-        spec = ReplySpec(layout, Contract.of(conversation), continues, budget)
-        return Reply(self.codec, _held(request, grammar), spec)
+        spec = ResponseSpec(layout, OutputConstraints.of(conversation), continues, budget)
+        return ResponseBuilder(self.tokenizer, _held(request, grammar), spec)
 
     def tokenize(self, prompt: str | Conversation, special: bool = True) -> list[int]:
         """The ids that a request would have, even if they overflow the context."""
@@ -83,28 +83,28 @@ class Prompter:
         return self._encode_chat(prompt, "messages", most)[0]
 
     def _encode_chat(
-        self, conversation: Conversation, field: str, most_tokens: int = 0
+        self, conversation: Conversation, field: str, max_tokens: int = 0
     ) -> tuple[list[int], Thinking | None]:
         # Rendering may make a hundred times more of them, as by indenting.
-        self._refuse_huge(conversation.essential_text(), field, most_tokens)
+        self._refuse_huge(conversation.essential_text(), field, max_tokens)
         text, thinking = self._template.render(conversation)
-        return self._encode(text, field, False, most_tokens), thinking
+        return self._encode(text, field, False, max_tokens), thinking
 
-    def _encode(self, text: str, field: str, special: bool, most_tokens: int = 0) -> list[int]:
-        self._refuse_huge(text, field, most_tokens)
-        return self.codec.encode(text, special)
+    def _encode(self, text: str, field: str, special: bool, max_tokens: int = 0) -> list[int]:
+        self._refuse_huge(text, field, max_tokens)
+        return self.tokenizer.encode(text, special)
 
-    def _refuse_huge(self, text: str, field: str, most_tokens: int) -> None:
+    def _refuse_huge(self, text: str, field: str, max_tokens: int) -> None:
         """Tokenizing takes some 300 bytes a token, so a long text is first counted in pieces.
 
         Each cut may add a few tokens, which is why only a count far past the context refuses it.
         """
-        count, most_tokens = 0, max(2 * self.limits.max_model_len, most_tokens)
-        if len(text) <= most_tokens:
+        count, max_tokens = 0, max(2 * self.limits.max_model_len, max_tokens)
+        if len(text) <= max_tokens:
             return
         for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
-            count += len(self.codec.encode(text[end - _PIECE_CHARACTERS : end], special=False))
-            if count > most_tokens:
+            count += len(self.tokenizer.encode(text[end - _PIECE_CHARACTERS : end], special=False))
+            if count > max_tokens:
                 raise self.limits.overflow(field, f"about {count * len(text) // end}")
 
     def _within_context(self, request: Request) -> Request:
@@ -123,7 +123,7 @@ class Prompter:
             defaults["max_tokens"] = max(defaults["max_tokens"], sampling.min_tokens)
         sampling = replace(sampling, **defaults)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        eos_ids = () if sampling.ignore_eos else self.codec.eos_ids
+        eos_ids = () if sampling.ignore_eos else self.tokenizer.eos_ids
         request = Request(
             uuid4().hex, ids, sampling, seed, frozenset([*sampling.stop_token_ids, *eos_ids]), salt
         )

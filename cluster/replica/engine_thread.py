@@ -12,13 +12,13 @@ from cluster.replica.heap import trim_heap
 from cluster.replica.worker import Worker
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
-from engine.core.plan import MOST_DRAFT_TOKENS, Plan
+from engine.core.plan import MAX_DRAFT_TOKENS, Plan
 from engine.engine import Engine
 from engine.planning.cost import pass_time_s
 
 logger = logging.getLogger(__name__)
 
-_LEAST_HANG_S, _HANG_PASSES = 30, 20
+_MIN_HANG_S, _HANG_PASSES = 30, 20
 _SLOW_DISK_BYTES_PER_S = 500e6
 _IDLE_TURN_S = 0.5
 
@@ -106,11 +106,11 @@ class EngineThread:
 
 def _default_hang_s(plan: Plan) -> float:
     slowest_s = max(map(_slowest_step_s, plan.levels)) + plan.disk_bytes / _SLOW_DISK_BYTES_PER_S
-    return max(_LEAST_HANG_S, _HANG_PASSES * slowest_s)
+    return max(_MIN_HANG_S, _HANG_PASSES * slowest_s)
 
 
 def _slowest_step_s(level: Plan) -> float:
-    drafting_s = MOST_DRAFT_TOKENS * pass_time_s(level.draft, 1, level.kv_tokens) if level.draft else 0
+    drafting_s = MAX_DRAFT_TOKENS * pass_time_s(level.draft, 1, level.kv_tokens) if level.draft else 0
     return drafting_s + pass_time_s(level, 1, level.kv_tokens, level.step_tokens)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 
-from cluster.protocol import Abort, Card, Clocks, Lease, Load, Moved, Order, Pass, Report, Settle
+from cluster.protocol import Abort, Clocks, Lease, Load, Moved, Order, Pass, ReplicaInfo, Report, Settle
 from engine.core.errors import InvalidRequest
 from engine.core.events import MoveKind, StepReport
 from engine.core.plan import BLOCK_TOKENS
@@ -26,13 +26,13 @@ class Worker:
         self, engine: Engine, max_itl_s: float | None, clock: Callable[[], float] = perf_counter
     ) -> None:
         plan = engine.plan
-        self.card = Card(
+        self.card = ReplicaInfo(
             model=plan.spec.name,
             model_digest=engine.runner.model_digest,
             limits=engine.limits,
             hardware=plan.hardware,
             prefill_only=plan.prefill_only,
-            kv_name=engine.runner.kv_name,
+            kv_fingerprint=engine.runner.kv_fingerprint,
             block_bytes=plan.block_bytes,
             level_blocks=tuple(level.kv_blocks for level in plan.levels),
             burst_blocks=plan.burst.kv_blocks,

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cluster.routing.prefixes import PrefixIndex
+from cluster.routing.replica_state import ReplicaState
 from cluster.routing.ticket import Ticket
 from cluster.routing.transfer_speed import TransferSpeed
-from cluster.routing.view import View
 from engine.core.events import CacheChanges
 from engine.core.plan import BLOCK_TOKENS
 
-_LEAST_FETCHED_BLOCKS = 4
+_MIN_FETCHED_BLOCKS = 4
 _RECENT_PROMPTS = 256
 
 
@@ -42,7 +42,7 @@ class Caches:
         self._recent: dict[int, dict[bytes, Sequence[bytes]]] = {}
         self.speed = TransferSpeed()
 
-    def observe(self, view: View, changes: CacheChanges) -> None:
+    def observe(self, view: ReplicaState, changes: CacheChanges) -> None:
         for index, tier in (
             (self._in_vram, changes.vram),
             (self._in_either, changes.vram),
@@ -52,12 +52,12 @@ class Caches:
                 index.add(view.bit, (digest for digest, cached in tier.items() if cached))
                 index.remove(view.bit, (digest for digest, cached in tier.items() if not cached))
 
-    def forget(self, view: View) -> None:
+    def forget(self, view: ReplicaState) -> None:
         for index in (self._in_vram, self._in_either, self._in_use):
             index.drop(view.bit)
         self._recent.pop(view.bit, None)
 
-    def use(self, view: View, hashes: Sequence[bytes]) -> None:
+    def use(self, view: ReplicaState, hashes: Sequence[bytes]) -> None:
         self.speed.fade()
         self._in_use.add(view.bit, hashes)
         if hashes:
@@ -66,30 +66,32 @@ class Caches:
             if len(recent) > _RECENT_PROMPTS:
                 del recent[next(iter(recent))]
 
-    def release(self, view: View, hashes: Sequence[bytes]) -> None:
+    def release(self, view: ReplicaState, hashes: Sequence[bytes]) -> None:
         self._in_use.remove(view.bit, hashes)
 
-    def supplies(self, ticket: Ticket, views: Sequence[View], everyone: Collection[View]) -> Iterator[Supply]:
+    def supplies(
+        self, ticket: Ticket, views: Sequence[ReplicaState], everyone: Collection[ReplicaState]
+    ) -> Iterator[Supply]:
         """For each of `views`. A fetch is part of it if that beats recomputing, or ends a hand-over."""
         hashes, among = ticket.hashes, sum([view.bit for view in views])
         in_vram, in_use = self._in_vram.match(hashes, among), self._in_use.match(hashes, among)
         held = self._in_either.match(hashes, sum([view.bit for view in everyone]))
-        sources: dict[str, tuple[bool, int, View]] = {}
+        sources: dict[str, tuple[bool, int, ReplicaState]] = {}
         for view in everyone if held else ():
             # KV is of no use to a hybrid without its state, which does not travel.
             if view.bit in held and view.card.host_blocks and not view.card.state_blocks:
                 rank = view.name == ticket.lender, held[view.bit]
-                if rank > sources.get(view.card.kv_name, (False, 0))[:2]:
-                    sources[view.card.kv_name] = *rank, view
+                if rank > sources.get(view.card.kv_fingerprint, (False, 0))[:2]:
+                    sources[view.card.kv_fingerprint] = *rank, view
 
         for view in views:
             shared = in_use.get(view.bit, 0)
             local = max(held.get(view.bit, 0), shared)
             restore_s = (local - max(in_vram.get(view.bit, 0), shared)) * view.block_s
             supply = Supply(shared, local, None, restore_s)
-            lends, reach, source = sources.get(view.card.kv_name, (False, 0, view))
+            lends, reach, source = sources.get(view.card.kv_fingerprint, (False, 0, view))
             count = min(reach - local, view.card.host_blocks, source.card.host_blocks)
-            if count >= (1 if lends else _LEAST_FETCHED_BLOCKS):
+            if count >= (1 if lends else _MIN_FETCHED_BLOCKS):
                 fetch_s = max(view.boundary_s, source.boundary_s) + self.speed.time_s(
                     count * view.card.block_bytes
                 )
@@ -99,12 +101,16 @@ class Caches:
                     supply = Supply(shared, local, fetch, restore_s + fetch_s)
             yield supply
 
-    def bequests(self, view: View, everyone: Collection[View]) -> list[tuple[str, Sequence[bytes]]]:
+    def bequests(
+        self, view: ReplicaState, everyone: Collection[ReplicaState]
+    ) -> list[tuple[str, Sequence[bytes]]]:
         """The latest prompts that only a leaving replica has, each with the replica that should take it."""
         heirs = [
             each
             for each in everyone
-            if each.is_open and each.card.kv_name == view.card.kv_name and not each.card.prefill_only
+            if each.is_open
+            and each.card.kv_fingerprint == view.card.kv_fingerprint
+            and not each.card.prefill_only
         ]
         room = {heir.name: heir.card.host_blocks // 2 for heir in heirs}
         given: dict[bytes, str] = {}
@@ -120,8 +126,8 @@ class Caches:
                     has[given[digest]] = max(has[given[digest]], count)
             # The one that has most of it, unless that is next to nothing or it is full.
             wanting = [name for name in has if len(hashes) - has[name] <= room[name]]
-            if wanting and len(hashes) - max(has.values()) >= _LEAST_FETCHED_BLOCKS:
-                heir = max(wanting, key=lambda name: (has[name] // _LEAST_FETCHED_BLOCKS, room[name]))
+            if wanting and len(hashes) - max(has.values()) >= _MIN_FETCHED_BLOCKS:
+                heir = max(wanting, key=lambda name: (has[name] // _MIN_FETCHED_BLOCKS, room[name]))
                 room[heir] -= len(hashes) - has[heir]
                 given |= dict.fromkeys(hashes, heir)
                 bequests.append((heir, hashes))

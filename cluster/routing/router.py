@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from cluster.protocol import Report
 from cluster.routing.caches import Caches, Fetch, Supply
+from cluster.routing.replica_state import Claim, ReplicaState
 from cluster.routing.ticket import Ticket
-from cluster.routing.view import Claim, View
 from engine.core.capacity import GROWTH_TOKENS, wanted_blocks
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 
@@ -25,7 +25,7 @@ _TRIVIAL_TOKENS, _TRIVIAL_SHARE = 2 * BLOCK_TOKENS, 1 / 8
 class _Fit(NamedTuple):
     """What a request would take from a replica."""
 
-    view: View
+    view: ReplicaState
     missing_tokens: int
     """Those that it does not have itself."""
     uncached_tokens: int
@@ -48,7 +48,7 @@ class Placement:
 
 class Router:
     def __init__(self) -> None:
-        self.views: dict[str, View] = {}
+        self.views: dict[str, ReplicaState] = {}
         self.caches = Caches()
         self._version = 0
 
@@ -57,7 +57,7 @@ class Router:
         if report.card is not None:
             taken = {view.bit for view in self.views.values()}
             bit = next(1 << n for n in count() if 1 << n not in taken)
-            self.views[name] = View(name, bit, report.card, report.load)
+            self.views[name] = ReplicaState(name, bit, report.card, report.load)
         view = self.views[name]
         view.observe(report.load, now_s)
         self._touch(view)
@@ -116,41 +116,39 @@ class Router:
         views, prefillers = self._pools(ticket)
         if prefillers and _is_long(self._fits(ticket, views)):
             views = prefillers
-        context = ticket.request.least_context
+        context = ticket.request.min_context
         views = [view for view in views if not view.is_blocked and context <= view.card.limits.max_model_len]
         if not (fits := self._fits(ticket, views)):
             return None
         best = min(fits, key=lambda fit: max(fit.blocks - fit.view.spare_blocks, 0))
         return self._take(ticket, best, "reserved", now_s)
 
-    def _pools(self, ticket: Ticket) -> tuple[list[View], list[View]]:
+    def _pools(self, ticket: Ticket) -> tuple[list[ReplicaState], list[ReplicaState]]:
         """The replicas that could take the request, and those that could take only its prompt."""
         views = [view for view in self.views.values() if ticket.arrived_s < view.closed_s]
         decoders = [view for view in views if not view.card.prefill_only]
         if ticket.request.output or len(decoders) == len(views):
             return decoders, []
-        names, context = {view.card.kv_name for view in decoders}, ticket.request.least_context
+        names, context = {view.card.kv_fingerprint for view in decoders}, ticket.request.min_context
         cards = ((view, view.card) for view in views if view.card.prefill_only)
         return decoders, [
-            v for v, card in cards if card.kv_name in names and context <= card.limits.max_model_len
+            v for v, card in cards if card.kv_fingerprint in names and context <= card.limits.max_model_len
         ]
 
     def _could_decode(self, ticket: Ticket, fit: _Fit) -> bool:
-        refusal = fit.view.refusal(
-            ticket.request.least_context, 0, fit.blocks, fit.blocks + fit.supply.shared
-        )
+        refusal = fit.view.refusal(ticket.request.min_context, 0, fit.blocks, fit.blocks + fit.supply.shared)
         ticket.blocked_by = refusal or ticket.blocked_by
         return refusal in (None, "backlog")
 
     def _best(self, ticket: Ticket, fits: list[_Fit], now_s: float) -> _Fit | None:
-        context = ticket.request.least_context
+        context = ticket.request.min_context
         roomy: list[tuple[float, _Fit]] = []
         doubtful: list[tuple[float, _Fit]] = []
         tied_s = inf
         for fit in fits:
             view, _, uncached, blocks, supply = fit
-            least_s = view.work_s(uncached) + supply.wait_s
-            if least_s > tied_s:  # it cannot win, whatever its load
+            min_s = view.work_s(uncached) + supply.wait_s
+            if min_s > tied_s:  # it cannot win, whatever its load
                 continue
             just_refused, all_blocks = ticket.refused_at.get(view.name) == view.eased, blocks + supply.shared
             if refusal := view.refusal(context, uncached, blocks, all_blocks):
@@ -163,7 +161,7 @@ class Router:
                     or view.refusal(context, uncached, own_blocks, all_blocks)
                 ):
                     continue
-            cost_s = view.first_token_s(uncached, now_s) + least_s
+            cost_s = view.first_token_s(uncached, now_s) + min_s
             if refusal or just_refused:
                 doubtful.append((cost_s, fit))
             else:
@@ -171,7 +169,7 @@ class Router:
                 tied_s = min(tied_s, _TIE * cost_s)
         return _choose(roomy or doubtful, _trivial_tokens(ticket)) if roomy or doubtful else None
 
-    def _fits(self, ticket: Ticket, views: list[View]) -> list[_Fit]:
+    def _fits(self, ticket: Ticket, views: list[ReplicaState]) -> list[_Fit]:
         """The most cached first."""
         if not views:
             return []
@@ -197,7 +195,7 @@ class Router:
             view.chosen = self._version
         return Placement(ticket, view.name, reason, cached, first_token_s + supply.wait_s, supply.fetch)
 
-    def _touch(self, view: View) -> None:
+    def _touch(self, view: ReplicaState) -> None:
         view.version = self._version = self._version + 1
 
 
@@ -213,8 +211,8 @@ def _is_long(fits: list[_Fit]) -> bool:
 def _choose(costs_s: list[tuple[float, _Fit]], trivial_tokens: float) -> _Fit:
     tied_s = _TIE * min(cost_s for cost_s, _ in costs_s)
     tied = [fit for cost_s, fit in costs_s if cost_s <= tied_s]
-    most_tokens = min(fit.missing_tokens for fit in tied) + trivial_tokens
+    max_tokens = min(fit.missing_tokens for fit in tied) + trivial_tokens
     return min(
-        (fit for fit in tied if fit.missing_tokens <= most_tokens),
+        (fit for fit in tied if fit.missing_tokens <= max_tokens),
         key=lambda fit: (fit.view.running, fit.view.chosen),
     )

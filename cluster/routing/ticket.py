@@ -27,7 +27,7 @@ class Ticket:
     seen_version: int = -1
     """No replica had room at this version of the router's knowledge."""
     refused_at: dict[str, int] = field(default_factory=dict)
-    """For each replica that refused it, `View.eased` at the time."""
+    """For each replica that refused it, `ReplicaState.eased` at the time."""
 
     @property
     def id(self) -> str:

@@ -8,7 +8,7 @@ from prometheus_client.core import Metric
 
 from cluster.protocol import Moved
 from cluster.routing.dispatcher import Dispatcher
-from cluster.routing.view import View
+from cluster.routing.replica_state import ReplicaState
 from cluster.telemetry.request_metrics import RequestMetrics
 from engine.core.events import MOVE_KINDS
 from engine.core.plan import BLOCK_TOKENS
@@ -56,7 +56,7 @@ MEANINGS = {
 }
 
 
-def replica_metrics(views: Iterable[View], model_name: str) -> Iterator[Metric]:
+def replica_metrics(views: Iterable[ReplicaState], model_name: str) -> Iterator[Metric]:
     for view in views:
         card, load, stats = view.card, view.load, view.load.stats
         totals, clocks, labels = stats.totals, load.clocks, {"model_name": model_name, "replica": view.name}

@@ -19,7 +19,7 @@ from cluster.telemetry.carriage import Carriage
 from engine.core.events import Move, Transfer
 from engine.scheduling.admission import Refusal
 
-_MOST_ROUTES, _MOST_CHUNKS, _MOST_TRANSFERS, _MOST_MOVES = 8, 32, 32, 8
+_MAX_ROUTES, _MAX_CHUNKS, _MAX_TRANSFERS, _MAX_MOVES = 8, 32, 32, 8
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class _Run:
     """The first pass that verified drafts, with how many it took and accepted."""
 
 
-class ReplyTrace:
+class ResponseTrace:
     def __init__(self, tracer: Tracer, parent: Span, index: int | None = None) -> None:
         """`index` is the prompt's, in a batch."""
         self._tracer, self._parent = tracer, parent
@@ -71,7 +71,7 @@ class ReplyTrace:
             self._common["replica"] = placement.replica
             self._write("queue", self._queued_s, self._placed_s, waited_for=waited_for or "nothing")
             self._queued_s = None
-        if refusal is None or self._written["route"] < _MOST_ROUTES:
+        if refusal is None or self._written["route"] < _MAX_ROUTES:
             self._written["route"] += 1
             self._write(
                 "route",
@@ -113,7 +113,7 @@ class ReplyTrace:
         run.expert_misses += one.times.experts.misses
         run.stall_s += one.times.stall_s
         written = self._written[name]
-        if written < _MOST_CHUNKS if name == "prefill" else run.passes >= 2**written:
+        if written < _MAX_CHUNKS if name == "prefill" else run.passes >= 2**written:
             self._close_run()
 
     def carried(self, carriage: Carriage) -> None:
@@ -162,17 +162,17 @@ class ReplyTrace:
             self._write_speculation(span, *run.drafted)
         if not self._written[run.name]:
             transfers = run.first.times.transfers
-            for transfer in transfers[:_MOST_TRANSFERS]:
+            for transfer in transfers[:_MAX_TRANSFERS]:
                 self._write_transfers(span, [transfer])
                 end_s = transfer.used_s + transfer.compute_s
                 self._write("compute", transfer.used_s, end_s, span, tensor=transfer.tile)
-            if rest := transfers[_MOST_TRANSFERS:]:
+            if rest := transfers[_MAX_TRANSFERS:]:
                 self._write_transfers(span, rest)
         self._written[run.name] += 1
 
     def _write_move(self, move: Move) -> None:
         self._moves[move.kind] += 1
-        if self._moves[move.kind] <= _MOST_MOVES:
+        if self._moves[move.kind] <= _MAX_MOVES:
             end_s = move.start_s + move.duration_s
             self._write(f"kv_{move.kind}", move.start_s, end_s, bytes=move.nbytes, tokens=move.tokens)
 

@@ -44,9 +44,9 @@ class Traffic:
     def conversations(self, random: Random) -> Iterator[Conversation]:
         longest, weights = self.prompt_tokens, [1 / n**self.skew for n in range(1, self.prefixes + 1)]
 
-        def turn(least_tokens: int, most_tokens: int) -> Turn:
+        def turn(min_tokens: int, max_tokens: int) -> Turn:
             output_tokens = random.randint(-(-self.output_tokens // 2), self.output_tokens * 3 // 2)
-            return Turn(random.randint(max(least_tokens, 1), max(most_tokens, 1)), output_tokens)
+            return Turn(random.randint(max(min_tokens, 1), max(max_tokens, 1)), output_tokens)
 
         while True:
             match self.pattern:

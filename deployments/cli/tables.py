@@ -17,7 +17,7 @@ _MEMORY_ROWS = {
     "ring_bytes": "Streaming ring",
     "kv_bytes": "KV cache",
     "activation_bytes": "Activations",
-    "draft_bytes": "Drafting",
+    "draft_bytes": "DraftStats",
     "scratch_bytes": "Scratch",
     "runtime_bytes": "CUDA runtime",
 }

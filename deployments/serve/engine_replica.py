@@ -10,18 +10,18 @@ from ray import serve
 from ray.experimental.tqdm_ray import tqdm
 
 from cluster.protocol import Command, Report
-from cluster.replica.peer import Replica
+from cluster.replica.replica import Replica
 from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve.config import ServeConfig
 from deployments.serve.model_record import check_same_model
-from deployments.serve.sizing import for_pools, most_replicas, replicas_that_fit
-from deployments.voice import voice_for
+from deployments.serve.sizing import for_pools, max_replicas, replicas_that_fit
+from deployments.text_processor import text_processor_for
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.sizes import format_size
 from engine.device.discovery import find_device, pci_address
 from engine.device.numa import stay_near
 from engine.engine import Engine
-from engine.scheduling.leases import Parcel
+from engine.scheduling.pinned_blocks import KVPayload
 from engine.startup import hardware_here, load_engine, plan_here
 
 
@@ -45,10 +45,10 @@ class EngineReplica:
     async def send(self, feed_id: str, commands: list[Command], *, replica: str) -> None:
         await self._replica.send(feed_id, commands)
 
-    async def read(self, lease_id: str, hashes: Sequence[bytes], *, replica: str) -> Parcel:
+    async def read(self, lease_id: str, hashes: Sequence[bytes], *, replica: str) -> KVPayload:
         return await self._replica.read(lease_id, hashes)
 
-    async def write(self, lease_id: str, parcel: Parcel, *, replica: str) -> None:
+    async def write(self, lease_id: str, parcel: KVPayload, *, replica: str) -> None:
         await self._replica.write(lease_id, parcel)
 
     async def check_health(self) -> None:
@@ -61,10 +61,10 @@ class EngineReplica:
 def _replicas_here(config: ServeConfig) -> int:
     """The most that may share this node's RAM."""
     if config.device == "cpu":
-        return most_replicas(config)
+        return max_replicas(config)
     node_id = ray.get_runtime_context().get_node_id()
     gpus = sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == node_id)
-    return min(most_replicas(config), replicas_that_fit(config, int(gpus)))
+    return min(max_replicas(config), replicas_that_fit(config, int(gpus)))
 
 
 def _load(config: ServeConfig, name: str, prefill_only: bool, host_bytes: int | None) -> Engine:
@@ -73,7 +73,7 @@ def _load(config: ServeConfig, name: str, prefill_only: bool, host_bytes: int | 
     hardware = hardware_here(config.device, config.gpu_fraction, _replicas_here(config))
     plan = plan_here(config, replace(hardware, host_bytes=host_bytes or hardware.host_bytes), prefill_only)
     plan = for_pools(config, plan)
-    most = f", up to {plan.levels[-1].kv_tokens:,}," if plan.roomier else ""
+    most = f", up to {plan.levels[-1].kv_tokens:,}," if plan.higher_levels else ""
     print(
         f"{'Prefill replica' if prefill_only else 'Replica'} {name} on {plan.hardware.name}"
         f"{f', near CPUs {cpus}' if cpus else ''}: {format_size(plan.streamed_bytes)} streamed a pass, "
@@ -81,5 +81,8 @@ def _load(config: ServeConfig, name: str, prefill_only: bool, host_bytes: int | 
         *plan.notes,
     )
     return load_engine(
-        config, plan, tqdm, voice_for(config.model, config.tokenizer).lexicon(plan.spec.vocabulary)
+        config,
+        plan,
+        tqdm,
+        text_processor_for(config.model, config.tokenizer).grammar_tokenizer(plan.spec.vocabulary),
     )

@@ -18,8 +18,8 @@ from deployments.local_ray import keep_replica_on_loopback
 from deployments.serve import roster
 from deployments.serve.config import ServeConfig
 from deployments.serve.exposure import check_exposure
-from deployments.serve.handle_peer import HandlePeer
-from deployments.voice import voice_for
+from deployments.serve.replica_handle import ServeReplicaHandle
+from deployments.text_processor import text_processor_for
 
 _METRICS_TIMEOUT_S = 3
 
@@ -33,14 +33,14 @@ class Ingress:
         self._tracing = Tracing([exporter() for exporter in exporter_classes()])
         config = config.with_key_from_environment()
         check_exposure(config)
-        voice = await asyncio.to_thread(voice_for, config.model, config.tokenizer)
+        text_processor = await asyncio.to_thread(text_processor_for, config.model, config.tokenizer)
         metrics = RequestMetrics(config.model_name, self._name)
         gateway = self._gateway = Gateway(config.model, config, metrics, self._tracing.tracer)
         handles, members = {pool.deployment_name: pool for pool in pools}, dict[str, set[str]]()
 
         def change(pool: str, names: set[str]) -> None:
             members[pool] = names
-            peers = {name: HandlePeer(handles[key], name) for key in members for name in members[key]}
+            peers = {name: ServeReplicaHandle(handles[key], name) for key in members for name in members[key]}
             gateway.fleet.set_replicas(peers)
 
         roster.linked = gateway.fleet.links
@@ -51,7 +51,7 @@ class Ingress:
         await gateway.fleet.joined.wait()
 
         others = self._others_metrics if config.ingress_replicas > 1 else None
-        self._app = build_api(config.model_name, voice, gateway, self._tracing, config, others)
+        self._app = build_api(config.model_name, text_processor, gateway, self._tracing, config, others)
         # Serve leaves pieces of bodies in reference cycles. Python looks for old cycles only when the objects
         # have grown by a quarter, so those that the libraries have made are taken out of that count.
         gc.freeze()

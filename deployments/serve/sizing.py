@@ -31,12 +31,12 @@ def refuse_numbered_device(config: ServeConfig) -> None:
         raise PlanError(f"The device is {config.device}, but on a cluster Ray assigns the GPUs. Use cuda.")
 
 
-def least_replicas(config: ServeConfig) -> int:
+def min_replicas(config: ServeConfig) -> int:
     """Of a settled config, in both pools."""
     return (config.replicas or 1) + config.prefill_replicas
 
 
-def most_replicas(config: ServeConfig) -> int:
+def max_replicas(config: ServeConfig) -> int:
     return (config.max_replicas or config.replicas or 1) + config.prefill_replicas
 
 

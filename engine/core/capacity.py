@@ -38,7 +38,7 @@ class PassCosts:
 
 
 @dataclass(frozen=True, slots=True)
-class Level:
+class LevelCapacity:
     blocks: int
     lookahead_tokens: int
     """How far beyond its last token a sequence may store KV for drafts."""
@@ -49,7 +49,7 @@ class Level:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    levels: tuple[Level, ...]
+    levels: tuple[LevelCapacity, ...]
     burst_level: int
     host_blocks: int
     block_s: float

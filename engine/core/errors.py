@@ -33,7 +33,7 @@ class InvalidRequest(HeadraceError, ValueError):
         return f"{self.field}: {self.problem}"
 
 
-def unfit_grammar(cause: str, field: str = "schema") -> InvalidRequest:
+def unsupported_grammar(cause: str, field: str = "schema") -> InvalidRequest:
     """`cause` is llguidance's, which goes on to quote the grammar after its first line."""
     reason = re.sub(r"^at \d+\(\d+\): ", "", cause).partition("\n")[0]
     return InvalidRequest(field, f"cannot be enforced: {reason:.300}", code="unsupported_schema")

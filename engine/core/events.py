@@ -21,7 +21,7 @@ Scores = dict[int, Token]
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class RequestOutput:
     """One request's news from one step."""
 
     request_id: str
@@ -31,9 +31,11 @@ class Update:
     error: HeadraceError | None = None
     scores: Scores | None = None
 
-    def followed_by(self, later: "Update") -> "Update":
+    def followed_by(self, later: "RequestOutput") -> "RequestOutput":
         tokens, scores = self.tokens + later.tokens, (self.scores or {}) | (later.scores or {})
-        return Update(self.request_id, tokens, later.cached_tokens, later.finish, later.error, scores or None)
+        return RequestOutput(
+            self.request_id, tokens, later.cached_tokens, later.finish, later.error, scores or None
+        )
 
     @property
     def is_last(self) -> bool:
@@ -110,7 +112,7 @@ class Totals:
 
 
 @dataclass(frozen=True, slots=True)
-class Stats:
+class SchedulerStats:
     running: int
     waiting: int
     level: int
@@ -158,7 +160,7 @@ class PassTimes:
 
 
 @dataclass(frozen=True, slots=True)
-class Drafting:
+class DraftStats:
     """The drafts of one pass."""
 
     start_s: float
@@ -197,13 +199,13 @@ class CacheChanges:
 
 @dataclass(frozen=True, slots=True)
 class StepReport:
-    updates: list[Update]
+    updates: list[RequestOutput]
     token_count: int
     """With drafted tokens."""
     prefills: dict[str, range]
     """The positions computed for each request whose chunk was not a decode."""
     times: PassTimes
-    drafting: Drafting | None
+    drafting: DraftStats | None
     moves: list[Move]
 
     @property

@@ -52,8 +52,8 @@ class ExpertCache:
         return min(lookups * (1 - self.hit_rate), self.count)
 
 
-def ledger_buffers(cache: ExpertCache) -> list[Buffer]:
-    """The fields of `engine.device.experts.Ledger`, with room for a slot for every expert."""
+def slot_table_buffers(cache: ExpertCache) -> list[Buffer]:
+    """The fields of `engine.device.experts.ExpertSlotTable`, with room for a slot for every expert."""
     return [
         Buffer((len(cache.layers), cache.per_layer), "int32"),
         Buffer((cache.count,), "int32"),

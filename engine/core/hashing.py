@@ -26,7 +26,7 @@ def model_digest(spec: ModelSpec, revision: str) -> str:
     return blake2b(repr(facts).encode(), digest_size=_DIGEST_BYTES).hexdigest()
 
 
-def kv_name(plan: Plan, model_digests: Sequence[str]) -> str:
+def kv_fingerprint(plan: Plan, model_digests: Sequence[str]) -> str:
     """Engines with the same name can use each other's blocks. `model_digests` covers a draft model too."""
     long_rope = plan.max_model_len > plan.spec.exact_context
     facts = [model_digests, long_rope, plan.dtype, plan.block_bytes, plan.spec.quantisation]

@@ -16,7 +16,7 @@ from engine.core.tile import Tile
 BLOCK_TOKENS = 16
 SAMPLING_SLICE_ROWS = 8
 """Work that needs a copy of the logits takes this many rows at a time."""
-MOST_DRAFT_TOKENS = 31
+MAX_DRAFT_TOKENS = 31
 """The most drafted tokens that one pass verifies for a sequence."""
 RUN_FIELDS = 5
 """The width of `Batch.runs`."""
@@ -97,7 +97,7 @@ class Speculation:
     @property
     def lookahead_tokens(self) -> int:
         """How far beyond its last token a sequence may store KV."""
-        return 2 * MOST_DRAFT_TOKENS + 1 if self.overlaps else MOST_DRAFT_TOKENS
+        return 2 * MAX_DRAFT_TOKENS + 1 if self.overlaps else MAX_DRAFT_TOKENS
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +130,7 @@ class Plan:
     state_blocks: int = 0
     """What each sequence takes from the pool for its recurrent state, with a draft model's."""
     speculation: Speculation | None = None
-    roomier: tuple["Plan", ...] = ()
+    higher_levels: tuple["Plan", ...] = ()
     """The levels above. Each streams more of the same tiles or caches fewer experts, to hold more KV."""
     burst_level: int = 0
     """The highest level that many requests may call for. Above it, making some wait serves more tokens."""
@@ -145,7 +145,7 @@ class Plan:
 
     @property
     def levels(self) -> tuple["Plan", ...]:
-        return (self, *self.roomier)
+        return (self, *self.higher_levels)
 
     @property
     def burst(self) -> "Plan":

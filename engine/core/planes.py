@@ -12,15 +12,15 @@ from engine.core.spec import ModelSpec, Weight
 
 PLANE_WIDTHS = (4, 2, 1, 1, 4, 2, 1)
 NARROW_BITS, WIDE_BITS = 12, 15
-LEAST_DRAFT_BITS, MOST_DRAFT_BITS = 6, 8
+MIN_DRAFT_BITS, MAX_DRAFT_BITS = 6, 8
 
 BAND_ROWS = 16
-_WORD_BITS, _MOST_GROUP_COLUMNS = 32, 512
-_MOST_COLUMNS = 2**16  # an escape names its column in 16 bits
-_WEIGHTS_PER_ESCAPE, _LEAST_ESCAPES = 1024, 64
+_WORD_BITS, _MAX_GROUP_COLUMNS = 32, 512
+_MAX_COLUMNS = 2**16  # an escape names its column in 16 bits
+_WEIGHTS_PER_ESCAPE, _MIN_ESCAPES = 1024, 64
 
 _FUSED_TOKENS = 256
-_LEAST_FUSED_GROUP_COLUMNS = 256
+_MIN_FUSED_GROUP_COLUMNS = 256
 
 
 def widths_of(bits: int) -> tuple[int, ...]:
@@ -29,11 +29,11 @@ def widths_of(bits: int) -> tuple[int, ...]:
 
 
 def group_columns(columns: int) -> int:
-    return gcd(columns, _MOST_GROUP_COLUMNS)
+    return gcd(columns, _MAX_GROUP_COLUMNS)
 
 
 def escape_capacity(rows: int, columns: int) -> int:
-    return max(rows * columns // _WEIGHTS_PER_ESCAPE, _LEAST_ESCAPES)
+    return max(rows * columns // _WEIGHTS_PER_ESCAPE, _MIN_ESCAPES)
 
 
 def slice_weights(on_cpu: bool) -> int:
@@ -43,9 +43,7 @@ def slice_weights(on_cpu: bool) -> int:
 
 def fuses(tokens: int, columns: int, item_bytes: int) -> bool:
     """Whether the kernels multiply straight from planes. Otherwise the weights are unpacked first."""
-    return (
-        tokens <= _FUSED_TOKENS and item_bytes == 2 and group_columns(columns) >= _LEAST_FUSED_GROUP_COLUMNS
-    )
+    return tokens <= _FUSED_TOKENS and item_bytes == 2 and group_columns(columns) >= _MIN_FUSED_GROUP_COLUMNS
 
 
 def stored_dtype(spec: ModelSpec, dtype: DType) -> DType | None:
@@ -56,7 +54,7 @@ def stored_dtype(spec: ModelSpec, dtype: DType) -> DType | None:
 def possible_bits(spec: ModelSpec, matrix: Weight, dtype: DType) -> tuple[int, ...]:
     """The code lengths that could hold the matrix, judging by its type and shape, shortest first."""
     stored = stored_dtype(spec, dtype)
-    fits = matrix.rows % BAND_ROWS == matrix.columns % _WORD_BITS == 0 and matrix.columns <= _MOST_COLUMNS
+    fits = matrix.rows % BAND_ROWS == matrix.columns % _WORD_BITS == 0 and matrix.columns <= _MAX_COLUMNS
     if stored is None or matrix.scheme or not fits:
         return ()
     return (NARROW_BITS,) if "bfloat16" in (stored, spec.dtype) else (NARROW_BITS, WIDE_BITS)

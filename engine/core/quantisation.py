@@ -12,13 +12,13 @@ GROUP_COLUMNS: dict[Quantisation, int] = {"int8": 128, "fp8": 128, "int4": 64}
 """How many weights share a scale, when they are quantised at load."""
 LARGEST_FP8 = 448
 
-_LEAST_GROUP_COLUMNS, _MOST_GROUP_COLUMNS = 32, 128
+_MIN_GROUP_COLUMNS, _MAX_GROUP_COLUMNS = 32, 128
 _ROW_ALIGNMENT_BYTES = 16
 _FUSED_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Scheme:
+class QuantScheme:
     kind: Quantisation
     group: int
     """How many consecutive weights of a row share a scale."""
@@ -31,10 +31,10 @@ class Scheme:
         return round_up(columns * self.bits // 8 + 4 * columns // self.group, _ROW_ALIGNMENT_BYTES)
 
 
-def scheme_for(kind: Quantisation, group: int, columns: int) -> Scheme | None:
+def scheme_for(kind: Quantisation, group: int, columns: int) -> QuantScheme | None:
     """Its groups divide both the row and the group given. None if they would be too short for the kernels."""
-    group = gcd(group, columns, _MOST_GROUP_COLUMNS)
-    return Scheme(kind, group) if group >= _LEAST_GROUP_COLUMNS else None
+    group = gcd(group, columns, _MAX_GROUP_COLUMNS)
+    return QuantScheme(kind, group) if group >= _MIN_GROUP_COLUMNS else None
 
 
 def fuses_quantised(tokens: int, item_bytes: int) -> bool:

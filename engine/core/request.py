@@ -108,7 +108,7 @@ class Request:
         return len(self.prompt) + len(self.output)
 
     @property
-    def least_context(self) -> int:
+    def min_context(self) -> int:
         """A request that wants no reply may fill the context."""
         return self.length + (self.sampling.max_tokens != 0)
 
@@ -135,7 +135,7 @@ class Limits:
     def check(self, request: Request, prompt_field: str = "prompt") -> None:
         if not request.prompt:
             raise InvalidRequest(prompt_field, "must hold at least one token")
-        if request.least_context > self.max_model_len:
+        if request.min_context > self.max_model_len:
             raise self.overflow(prompt_field, str(request.length))
         self.check_ids(prompt_field, request.prompt)
         self.check_ids("logit_bias", request.sampling.logit_bias)

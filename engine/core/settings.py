@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from engine.core.plan import MOST_DRAFT_TOKENS, DraftSource
+from engine.core.plan import MAX_DRAFT_TOKENS, DraftSource
 from engine.core.quantisation import Quantisation
 from engine.core.sizes import DType, KiB, parse_size
 from engine.core.spelling import Settings
@@ -50,7 +50,7 @@ class EngineSettings(Settings):
     packing: Annotated[Literal["auto", "off"], BeforeValidator(_switch)] = "auto"
     speculation: Annotated[Literal["auto", "off", DraftSource], BeforeValidator(_switch)] = "auto"
     draft_model: str | None = Field(default=None, min_length=1, validate_default=True)
-    draft_tokens: int | None = Field(default=None, ge=1, le=MOST_DRAFT_TOKENS)
+    draft_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
 
     @property
     def source(self) -> DraftSource | None:

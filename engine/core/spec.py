@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from engine.core.quantisation import Quantisation, Scheme
+from engine.core.quantisation import Quantisation, QuantScheme
 from engine.core.sizes import DType
 
 EMBEDDING = "embedding"
@@ -49,7 +49,7 @@ class Weight:
     layer: int | None = None
     sensitive: bool = False
     """Such a vector is kept in float32, and such a matrix is never quantised."""
-    scheme: Scheme | None = None
+    scheme: QuantScheme | None = None
     rows: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ class LayerSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class Recurrence:
+class GatedDeltaConfig:
     """The shape of the gated-delta layers."""
 
     key_heads: int
@@ -96,7 +96,7 @@ class Recurrence:
 
 
 @dataclass(frozen=True, slots=True)
-class Mixture:
+class MoEConfig:
     """The shape of the layers that have experts."""
 
     experts: int
@@ -110,7 +110,7 @@ class Mixture:
 
 
 @dataclass(frozen=True, slots=True)
-class Published:
+class QuantConfig:
     """How a checkpoint was quantised by its makers."""
 
     method: Literal["fp8", "awq", "gptq"]
@@ -154,9 +154,9 @@ class ModelSpec:
     """Norm scales, biases and convolutions, which are small and always resident."""
     experts: tuple[Weight, ...] = ()
     """Two for each layer that has them: every expert's `gate_up`, and every expert's `down`."""
-    mixture: Mixture | None = None
-    recurrence: Recurrence | None = None
-    published: Published | None = None
+    moe: MoEConfig | None = None
+    gated_delta: GatedDeltaConfig | None = None
+    quant_config: QuantConfig | None = None
     surveyed_bits: Mapping[str, int | None] = field(default_factory=dict)
     """Once the weights have been read: the bits that each matrix packs into, or None if it packs badly."""
 
@@ -195,7 +195,7 @@ class ModelSpec:
             return min(self.max_positions, int(self.ropes[0]["original_max_position_embeddings"]))
         return self.longest_context
 
-    def with_schemes(self, scheme_of: Callable[[Weight], Scheme | None]) -> "ModelSpec":
+    def with_schemes(self, scheme_of: Callable[[Weight], QuantScheme | None]) -> "ModelSpec":
         """Experts share the slots of one cache, so they are quantised all or none."""
 
         def quantised(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:

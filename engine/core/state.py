@@ -8,9 +8,9 @@ rejected draft needs no undoing, and a state is always a checkpoint of its bound
 from dataclasses import dataclass
 
 from engine.core.sizes import ITEM_BYTES, DType, round_up
-from engine.core.spec import Recurrence
+from engine.core.spec import GatedDeltaConfig
 
-TAPE_TOKENS = 32
+REPLAY_BUFFER_TOKENS = 32
 """How far beyond its boundary a sequence may compute, drafts included."""
 
 
@@ -18,7 +18,7 @@ TAPE_TOKENS = 32
 class StateLayout:
     """Offsets count through the pages of a state, which are the starts of its blocks."""
 
-    shape: Recurrence
+    shape: GatedDeltaConfig
     dtype: DType
     """Of the tape. The matrices and the position are float32."""
     layers: int
@@ -36,12 +36,12 @@ class StateLayout:
         return self.block_bytes // (4 * self.line) * 4 * self.line
 
     @property
-    def tape_rows(self) -> int:
+    def replay_rows(self) -> int:
         """A token's row is its position modulo this."""
-        return TAPE_TOKENS + self.shape.taps - 1
+        return REPLAY_BUFFER_TOKENS + self.shape.taps - 1
 
     @property
-    def tape_columns(self) -> int:
+    def replay_columns(self) -> int:
         """The channels, each head's writing rate, each head's decay rate, and padding."""
         return round_up(self.shape.channels + 2 * self.shape.value_heads, self.line)
 
@@ -51,13 +51,13 @@ class StateLayout:
         return 4 * self.shape.values * self.shape.key_size
 
     @property
-    def tape_offset_bytes(self) -> int:
+    def replay_offset_bytes(self) -> int:
         return self.position_offset_bytes + 4 * self.line
 
     @property
     def layer_bytes(self) -> int:
-        tape_bytes = self.tape_rows * self.tape_columns * ITEM_BYTES[self.dtype]
-        return round_up(self.tape_offset_bytes + tape_bytes, 4 * self.line)
+        tape_bytes = self.replay_rows * self.replay_columns * ITEM_BYTES[self.dtype]
+        return round_up(self.replay_offset_bytes + tape_bytes, 4 * self.line)
 
     @property
     def end_page(self) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.core.events import CopyKind, Drafting, PassTimes, Scores, Token
+from engine.core.events import CopyKind, DraftStats, PassTimes, Scores, Token
 from engine.core.request import Request
-from engine.guide import Guide
+from engine.grammar.matcher import GrammarMatcher
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class Chunk:
     blocks: list[int]
     output: list[int]
     """The committed reply so far, from which penalties are derived."""
-    guide: Guide | None = None
+    guide: GrammarMatcher | None = None
     room: int = 0
     """For a decode: how many more tokens its blocks could take, should drafts be accepted."""
     guessed: Sequence[int] = ()
@@ -70,7 +70,7 @@ class Resize(NamedTuple):
 class Step:
     chunks: list[Chunk]
     """Chunks of one token come first, since attention treats them apart. With none, there is no pass."""
-    most_s: float | None = None
+    target_s: float | None = None
     """The time beyond which drafting must not stretch the step."""
     moves: list[Copy | Resize] = field(default_factory=list)
     """Made in order, before the pass. Those that save ahead come last, and may run until the next step."""
@@ -91,6 +91,6 @@ class StepResult:
     The KV of all but the last has been stored.
     """
     times: PassTimes
-    drafting: Drafting | None = None
+    drafting: DraftStats | None = None
     scores: dict[str, Scores | None] = field(default_factory=dict)
     """For each request that scores, the prompt's tokens that its chunk predicts. None is as above."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.core.quantisation import Scheme
+from engine.core.quantisation import QuantScheme
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +20,7 @@ class Tile:
     """The bits that each plane holds of a weight, from the top. A raw or quantised tile is one plane."""
     resident_planes: int
     """The rest stream, in one copy."""
-    scheme: Scheme | None = None
+    scheme: QuantScheme | None = None
 
     @property
     def weights(self) -> int:

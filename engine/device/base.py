@@ -15,7 +15,7 @@ from engine.device.reference import Ops
 Work = Callable[[], None]
 
 
-class Mark(Protocol):
+class Event(Protocol):
     """A point in one of the device's queues."""
 
     def synchronize(self) -> None:
@@ -28,7 +28,7 @@ class Mark(Protocol):
         """Milliseconds to another mark, once both are reached."""
 
 
-def seconds_between(first: Mark, second: Mark) -> float:
+def seconds_between(first: Event, second: Event) -> float:
     return first.elapsed_time(second) / 1000
 
 
@@ -49,25 +49,25 @@ class Device(ABC):
     """Whether copies run beside compute. If not, compute stands still for the whole of each."""
 
     @abstractmethod
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         """The point after all compute queued so far."""
 
     @abstractmethod
-    def wait(self, mark: Mark) -> None:
+    def wait(self, mark: Event) -> None:
         """Hold compute queued from now on until the mark is reached."""
 
     @abstractmethod
-    def copy(self, source: Tensor, target: Tensor, after: Mark) -> tuple[Mark, Mark]:
+    def copy(self, source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
         """Queue a copy from the host that starts once `after` is reached. Returns its start and end."""
 
     @abstractmethod
-    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Mark:
+    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Event:
         """Queue copies from source to target, either way over the link, on a queue of their own.
 
         They run in order, and wait for no compute. Returns their end.
         """
 
-    def beside(self) -> "Device":
+    def side_stream(self) -> "Device":
         """The same device with another compute queue, which runs beside this one and gives way to it."""
         return self
 

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from engine.device.base import Device, Mark
+from engine.device.base import Device, Event
 from engine.device.reference import Ops
 
 
@@ -32,18 +32,18 @@ class CpuDevice(Device):
         self.where = torch.device("cpu")
         self.ops = Ops()
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         return _Instant()
 
-    def wait(self, mark: Mark) -> None:
+    def wait(self, mark: Event) -> None:
         return
 
-    def copy(self, source: Tensor, target: Tensor, after: Mark) -> tuple[Mark, Mark]:
+    def copy(self, source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
         began = _Instant()
         target.copy_(source)
         return began, _Instant()
 
-    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Mark:
+    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Event:
         for source, target in pairs:
             target.copy_(source)
         return _Instant()

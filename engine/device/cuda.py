@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.core.errors import PlanError
 from engine.core.sizes import format_size
-from engine.device.base import Device, Mark, Work
+from engine.device.base import Device, Event, Work
 from engine.device.reference import Ops
 
 _REGISTER_MAPPED = 2
@@ -33,7 +33,7 @@ class CudaDevice(Device):
         self._recording: _Recording | None = None
         self._uploads: list[Tensor] = []  # kept alive until the GPU has read them
 
-    def beside(self) -> Device:
+    def side_stream(self) -> Device:
         return CudaDevice(self.where, self._fused, urgent=False)
 
     def active(self) -> AbstractContextManager[object]:
@@ -63,20 +63,20 @@ class CudaDevice(Device):
             stream.synchronize()
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         return _record(self._compute)
 
-    def wait(self, mark: Mark) -> None:
+    def wait(self, mark: Event) -> None:
         self._compute.wait_event(cast(torch.cuda.Event, mark))
 
-    def copy(self, source: Tensor, target: Tensor, after: Mark) -> tuple[Mark, Mark]:
+    def copy(self, source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
         self._copies.wait_event(cast(torch.cuda.Event, after))
         began = _record(self._copies)
         with torch.cuda.stream(self._copies):
             target.copy_(source, non_blocking=True)
         return began, _record(self._copies)
 
-    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Mark:
+    def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Event:
         with torch.cuda.stream(self._blocks):
             for source, target in pairs:
                 target.copy_(source, non_blocking=True)

@@ -25,7 +25,7 @@ class DeltaLayer:
     """float32: for each head the logarithm of its decay's scale, then for each its rate's bias."""
 
 
-def recall(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+def gated_delta_rule(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
     layout, pages = layer.layout, layer.blocks[:, : layer.layout.page_bytes]
     first_page, skipped = divmod(layer.offset_bytes, layout.page_bytes)
     page_count = -(-(skipped + layout.layer_bytes) // layout.page_bytes)
@@ -44,15 +44,15 @@ def _advance(
     """`inputs` are those of the tokens from `start` on. The state is left at `boundary`."""
     layout, shape, end = layer.layout, layer.layout.shape, start + len(inputs)
     stored, position, tape = state[: layout.layer_bytes].tensor_split(
-        [layout.position_offset_bytes, layout.tape_offset_bytes]
+        [layout.position_offset_bytes, layout.replay_offset_bytes]
     )
     stored, position = stored.view(torch.float32).view(shape.value_heads, shape.key_size, -1), position[:4]
-    tape = tape.view(inputs.dtype)[: layout.tape_rows * layout.tape_columns].view(layout.tape_rows, -1)
+    tape = tape.view(inputs.dtype)[: layout.replay_rows * layout.replay_columns].view(layout.replay_rows, -1)
     first = int(position.view(torch.float32)) if start else 0
     matrices = stored.clone() if first else torch.zeros_like(stored)
 
     earlier = torch.arange(first - shape.taps + 1, start, device=inputs.device)
-    taped = tape[earlier % layout.tape_rows].masked_fill_(earlier[:, None] < 0, 0)
+    taped = tape[earlier % layout.replay_rows].masked_fill_(earlier[:, None] < 0, 0)
     steps = zip(range(first, end), *_prepare(torch.cat([taped, inputs]).float(), layer), strict=True)
     for at, query, key, value, rate, decay in steps:
         matrices *= decay
@@ -63,7 +63,7 @@ def _advance(
             stored.copy_(matrices)
 
     kept = torch.arange(max(start, boundary - shape.taps + 1), end, device=inputs.device)
-    tape[kept % layout.tape_rows] = inputs[kept - start]
+    tape[kept % layout.replay_rows] = inputs[kept - start]
     position.view(torch.float32).fill_(boundary)
 
 

@@ -45,7 +45,7 @@ class ExpertMatrices:
 
 
 @dataclass(frozen=True, slots=True)
-class Ledger:
+class ExpertSlotTable:
     """Which expert is in which slot. It lives on the device, so that a pass never waits for the host."""
 
     places: Tensor
@@ -60,7 +60,7 @@ class Ledger:
     """int32 [1 + expert]: how many the last admission missed, then which."""
 
 
-def admit(ledger: Ledger, layer: int, counts: Tensor | None, passing: bool) -> None:
+def admit(ledger: ExpertSlotTable, layer: int, counts: Tensor | None, passing: bool) -> None:
     experts = ledger.places.shape[1]
     places, owners, stamps = ledger.places[layer], ledger.owners, ledger.stamps
     wanted = torch.ones_like(places, dtype=torch.bool) if counts is None else counts > 0

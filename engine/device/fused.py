@@ -5,9 +5,9 @@ from torch import Tensor
 from engine.core.planes import fuses
 from engine.core.quantisation import fuses_quantised
 from engine.core.spec import Activation
-from engine.device.batch import Batch, Draws
+from engine.device.batch import Batch, SamplingMetadata
 from engine.device.delta import DeltaLayer
-from engine.device.experts import ExpertMatrices, Ledger, Routing
+from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.kernels import (
     attention,
     delta,
@@ -88,13 +88,13 @@ class FusedOps(Ops):
     ) -> None:
         attention.attend(qkv, kv, batch, window, scale, out, self._multiprocessors)
 
-    def recall(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
-        delta.recall(inputs, layer, batch, out)
+    def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+        delta.gated_delta_rule(inputs, layer, batch, out)
 
     def route(self, scores: Tensor, slots: Tensor, normalised: bool, routing: Routing) -> None:
         router.route(scores, slots, normalised, routing)
 
-    def admit(self, ledger: Ledger, layer: int, counts: Tensor | None, passing: bool) -> None:
+    def admit(self, ledger: ExpertSlotTable, layer: int, counts: Tensor | None, passing: bool) -> None:
         router.admit(ledger, layer, counts, passing)
 
     def fetch(self, records: Tensor, slots: Tensor, places: Tensor, missed: Tensor) -> None:
@@ -106,8 +106,8 @@ class FusedOps(Ops):
     def combine(self, results: Tensor, routing: Routing, gates: Tensor | None, out: Tensor) -> None:
         router.combine(results, routing, gates, out)
 
-    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        sampling.forbid(logits, rows, masks)
+    def apply_grammar_mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        sampling.apply_grammar_mask(logits, rows, masks)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> Tensor:
         return sampling.sample(logits, draws)

@@ -20,7 +20,7 @@ from engine.core.planes import BAND_ROWS, PLANE_WIDTHS, group_columns, slice_wei
 
 _SIGN = -0x8000
 # The upper bound lets a kernel build the scaled weight in bfloat16.
-_LEAST_POWER, _MOST_POWER = -126, 15
+_MIN_POWER, _MAX_POWER = -126, 15
 _FLOAT32_BIAS = 127
 
 
@@ -101,7 +101,7 @@ def _scales(exponents: Tensor) -> Tensor:
 def _encode(values: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each weight's scaled float16 bits, each row's exponent, and which weights those fail to give back."""
     largest = values.abs().nan_to_num_(0, 0).amax(1, keepdim=True).float()
-    exponents = (_bits(largest) >> 23).clamp_(_FLOAT32_BIAS + _LEAST_POWER, _FLOAT32_BIAS + _MOST_POWER)
+    exponents = (_bits(largest) >> 23).clamp_(_FLOAT32_BIAS + _MIN_POWER, _FLOAT32_BIAS + _MAX_POWER)
     halves = _bits((values * _scales(2 * _FLOAT32_BIAS - exponents)).half())
     halves &= ~0x4000 & -(1 << (15 - bits))
     decoded = (halves.view(torch.float16) * _scales(exponents)).to(values.dtype)

@@ -15,7 +15,7 @@ def link_bytes_per_s(device: Device) -> float:
     pinned = device.pin(source)
     rates = []
     for _ in range(_ROUNDS):
-        ready = device.mark()
+        ready = device.record_event()
         marks = [device.copy(piece, target, ready) for piece in source.split(_COPY_BYTES)]
         began, done = marks[0][0], marks[-1][1]
         done.synchronize()
@@ -34,10 +34,10 @@ def vram_bytes_per_s(device: Device, budget_bytes: int) -> float:
         )
         for _ in range(_ROUNDS):
             target.copy_(source)  # keeps the device busy while the timed copies are queued
-            began = device.mark()
+            began = device.record_event()
             for _ in range(4):
                 target.copy_(source)
-            done = device.mark()
+            done = device.record_event()
             done.synchronize()
             rates.append(4 * 2 * source.nbytes / seconds_between(began, done))
     return median(rates)

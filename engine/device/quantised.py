@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from engine.core.quantisation import LARGEST_FP8, Scheme
+from engine.core.quantisation import LARGEST_FP8, QuantScheme
 from engine.device.packed import row_slices
 
 ZERO_MASK = 0x1FF
@@ -25,7 +25,7 @@ class Quantised:
 
     lines: Tensor
     """uint8 [row, its bytes]."""
-    scheme: Scheme
+    scheme: QuantScheme
     columns: int
 
     @property
@@ -54,7 +54,7 @@ class Codes:
         return self.codes.float().sub_(self.zeros).mul_(self.scales).flatten(1)
 
 
-def quantise(values: Tensor, scheme: Scheme) -> Codes:
+def quantise(values: Tensor, scheme: QuantScheme) -> Codes:
     """Rounds to the nearest level. It needs no calibration text."""
     groups = values.float().view(len(values), -1, scheme.group)
     if scheme.kind == "fp8":
@@ -77,7 +77,7 @@ def quantise(values: Tensor, scheme: Scheme) -> Codes:
     return within(groups.new_tensor(_INT4_RANGES)[torch.stack(errors, dim=2).argmin(2, keepdim=True)])
 
 
-def lay_out(rows: Codes, scheme: Scheme) -> Tensor:
+def lay_out(rows: Codes, scheme: QuantScheme) -> Tensor:
     """The rows' bytes. Their groups must be the scheme's."""
     codes, words = rows.codes.flatten(1), rows.scales.flatten(1).contiguous().view(torch.int32)
     if rows.zeros is not None:

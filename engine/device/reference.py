@@ -12,9 +12,9 @@ from engine.core.planes import slice_weights
 from engine.core.quantisation import LARGEST_FP8
 from engine.core.spec import Activation
 from engine.device import delta, experts, packed, quantised
-from engine.device.batch import Batch, Draws
+from engine.device.batch import Batch, SamplingMetadata
 from engine.device.delta import DeltaLayer
-from engine.device.experts import ExpertMatrices, Ledger, Routing
+from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 
@@ -158,9 +158,9 @@ class Ops:
             attended = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale)
             out[rows] = attended.permute(2, 0, 1, 3).reshape(count, -1)
 
-    def recall(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+    def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         """The gated delta rule over each run. `inputs` has rows like the tape's."""
-        delta.recall(inputs, layer, batch, out)
+        delta.gated_delta_rule(inputs, layer, batch, out)
 
     def route(self, scores: Tensor, slots: Tensor, normalised: bool, routing: Routing) -> None:
         """Give each token that has a KV slot its best experts, and their shares of the softmax."""
@@ -174,7 +174,7 @@ class Ops:
         for members, own in zip(routing.members, pairs.split(counts), strict=True):
             members[: len(own)] = own
 
-    def admit(self, ledger: Ledger, layer: int, counts: Tensor | None, passing: bool) -> None:
+    def admit(self, ledger: ExpertSlotTable, layer: int, counts: Tensor | None, passing: bool) -> None:
         """Give the layer's experts that have pairs the slots that have gone unused for longest.
 
         Without counts all its experts get one, and the layer before keeps its own, since it may be running.
@@ -182,7 +182,7 @@ class Ops:
         """
         experts.admit(ledger, layer, counts, passing)
 
-    def empty_slots(self, ledger: Ledger, closed: int) -> None:
+    def empty_slots(self, ledger: ExpertSlotTable, closed: int) -> None:
         """The first few will not be used again."""
         ledger.places.fill_(-1)
         ledger.owners.fill_(-1)
@@ -216,7 +216,7 @@ class Ops:
         for rank, result in enumerate(results.view(*routing.chosen.shape, -1).unbind(1)):
             out += result.masked_fill(routing.chosen[:, rank, None] < 0, 0) * routing.shares[:, rank, None]
 
-    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    def apply_grammar_mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """In each of these rows, set to -inf the logits whose bit in its int32 mask is clear or missing."""
         places = torch.arange(32, dtype=torch.int32, device=masks.device)
         for row, mask in zip(rows.tolist(), masks, strict=True):
@@ -225,7 +225,7 @@ class Ops:
                 functional.pad(allowed, (0, logits.shape[1] - len(allowed))) == 0, -torch.inf
             )
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> Tensor:
         """Each row's token, or -1 if the row holds NaN or +inf.
 
         The token is the best of logit + temperature * Gumbel noise, which samples the softmax exactly.

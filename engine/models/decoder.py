@@ -109,7 +109,7 @@ class Decoder:
         weights.multiply(
             f"{index}.delta_rates", x, out=inputs.narrow(1, shape.channels, 2 * shape.value_heads)
         )
-        ops.recall(inputs, delta, batch, out=recalled)
+        ops.gated_delta_rule(inputs, delta, batch, out=recalled)
         ops.norm_and_gate(recalled, gates, weights.vectors[f"{index}.delta_norm"], self._spec.norm_epsilon)
         weights.multiply(f"{index}.delta_out", recalled, out=out)
 
@@ -121,7 +121,7 @@ class Decoder:
 
     def _mix_experts(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
         """With a shared expert, `out` has its result already."""
-        ops, weights, mixture = self._ops, self._weights, self._spec.mixture
+        ops, weights, mixture = self._ops, self._weights, self._spec.moe
         assert mixture and weights.experts
         scores, chosen, shares = self._rows(len(x), "scores", "chosen", "shares")
         gate_up, results = self._rows(chosen.numel(), "expert_gate_up", "expert_results")

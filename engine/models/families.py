@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from engine.core.spec import Mixture
+from engine.core.spec import MoEConfig
 
 Modules = Mapping[str, tuple[str, ...]]
 """For each role in a layer, the checkpoint's modules that are stacked to fill it."""
@@ -70,7 +70,7 @@ class Family:
     embedding_scale: Callable[[Any], float] = lambda config: 1
     mlp: Callable[[Any], int] = lambda config: config.intermediate_size
     """The width of a dense MLP."""
-    mixture: Callable[[Any], Mixture | None] = lambda config: None
+    moe: Callable[[Any], MoEConfig | None] = lambda config: None
     has_experts: Callable[[Any, int], bool] = lambda config, layer: True
 
     def modules_of(self, role: str) -> tuple[str, ...]:
@@ -85,8 +85,8 @@ def _llama_biases(config: Any) -> set[str]:
     return _attention_biases(config) | ({"gate_up", "down"} if config.mlp_bias else set())
 
 
-def _qwen_mixture(config: Any, shared: bool) -> Mixture:
-    return Mixture(
+def _qwen_mixture(config: Any, shared: bool) -> MoEConfig:
+    return MoEConfig(
         experts=config.num_experts,
         active=config.num_experts_per_tok,
         mlp=config.moe_intermediate_size,
@@ -95,8 +95,8 @@ def _qwen_mixture(config: Any, shared: bool) -> Mixture:
     )
 
 
-def _mixtral_mixture(config: Any) -> Mixture:
-    return Mixture(
+def _mixtral_mixture(config: Any) -> MoEConfig:
+    return MoEConfig(
         experts=config.num_local_experts,
         active=config.num_experts_per_tok,
         mlp=config.intermediate_size,
@@ -124,7 +124,7 @@ _QWEN3_5_MOE = replace(
     _QWEN3_5,
     modules={**_QWEN3_5.modules, **_QWEN_EXPERTS, **_SHARED_EXPERT},
     mlp=lambda config: config.shared_expert_intermediate_size,
-    mixture=lambda config: _qwen_mixture(config, shared=True),
+    moe=lambda config: _qwen_mixture(config, shared=True),
 )
 
 FAMILIES = {
@@ -133,14 +133,14 @@ FAMILIES = {
     "llama": Family(biased=_llama_biases, windowed=False),
     "mistral": Family(),
     "ministral": Family(),  # what transformers calls a Mistral with `layer_types`
-    "mixtral": Family(_MIXTRAL_EXPERTS, mixture=_mixtral_mixture),
+    "mixtral": Family(_MIXTRAL_EXPERTS, moe=_mixtral_mixture),
     "phi3": Family(_FUSED, partial_rope=True),
     "qwen2": Family(biased=lambda config: {"qkv"}),
     "qwen3": Family(_HEAD_NORMS, _attention_biases),
     "qwen3_moe": Family(
         {**_HEAD_NORMS, **_QWEN_EXPERTS},
         _attention_biases,
-        mixture=lambda config: _qwen_mixture(config, shared=False),
+        moe=lambda config: _qwen_mixture(config, shared=False),
         has_experts=lambda config, layer: (
             layer not in (config.mlp_only_layers or ()) and (layer + 1) % config.decoder_sparse_step == 0
         ),

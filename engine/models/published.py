@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from engine.core.errors import ModelError
-from engine.core.quantisation import Scheme, scheme_for
-from engine.core.spec import ModelSpec, Published, Weight, ZeroPoints
+from engine.core.quantisation import QuantScheme, scheme_for
+from engine.core.spec import ModelSpec, QuantConfig, Weight, ZeroPoints
 from engine.weights.files import fetch, read_json
 
 INSTEAD = (
@@ -88,12 +88,12 @@ def as_published(spec: ModelSpec, fields: Any) -> ModelSpec:
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise ModelError(f"The quantization_config of {spec.name} is not valid: {error!r}") from error
 
-    def scheme_of(weight: Weight) -> Scheme | None:
+    def scheme_of(weight: Weight) -> QuantScheme | None:
         if unquantised and unquantised.search(weight.parts[0].name):
             return None
         return scheme_for(published.kind, published.group, weight.columns)
 
-    return replace(spec.with_schemes(scheme_of), published=published)
+    return replace(spec.with_schemes(scheme_of), quant_config=published)
 
 
 def _refuse_other_keys(fields: Mapping[str, Any], known_keys: str) -> None:
@@ -139,16 +139,16 @@ def _block_size(sizes: Any) -> tuple[int, int]:
     return rows, columns
 
 
-def _fp8(fields: dict[str, Any]) -> Published:
+def _fp8(fields: dict[str, Any]) -> QuantConfig:
     if fields.get("fmt", "e4m3") != "e4m3":
         raise _Unsupported(f"as {fields['fmt']}")
     if not fields.get("weight_block_size"):
-        return Published("fp8", "fp8", group=0)
+        return QuantConfig("fp8", "fp8", group=0)
     rows, columns = _block_size(fields["weight_block_size"])
-    return Published("fp8", "fp8", group=columns, block_rows=rows)
+    return QuantConfig("fp8", "fp8", group=columns, block_rows=rows)
 
 
-def _compressed_tensors(fields: dict[str, Any]) -> Published:
+def _compressed_tensors(fields: dict[str, Any]) -> QuantConfig:
     schemes = list(fields["config_groups"].values())
     if len(schemes) != 1:
         raise _Unsupported(f"with {len(schemes)} config_groups, in the format {fields.get('format')}")
@@ -168,10 +168,10 @@ def _compressed_tensors(fields: dict[str, Any]) -> Published:
         rows = 1
         columns = max(int(weights.get("group_size") or 0), 0)
     exponent_scales = layout == "mxfp8-quantized"
-    return Published("fp8", "fp8", group=columns, block_rows=rows, exponent_scales=exponent_scales)
+    return QuantConfig("fp8", "fp8", group=columns, block_rows=rows, exponent_scales=exponent_scales)
 
 
-def _awq(fields: dict[str, Any]) -> Published:
+def _awq(fields: dict[str, Any]) -> QuantConfig:
     version = str(_one_value(fields, ("version", "format"), "gemm")).lower()
     bits = _one_value(fields, ("bits", "w_bit"), 4)
     if version != "gemm" or bits != 4 or not fields.get("zero_point", True):
@@ -179,10 +179,10 @@ def _awq(fields: dict[str, Any]) -> Published:
     if fields.get("backend") == "llm-awq":
         raise _Unsupported("packed for the backend llm-awq")
     _refuse_dynamic_formats(fields)
-    return Published("awq", "int4", _group_size(fields))
+    return QuantConfig("awq", "int4", _group_size(fields))
 
 
-def _gptq(fields: dict[str, Any]) -> Published:
+def _gptq(fields: dict[str, Any]) -> QuantConfig:
     layout = str(_one_value(fields, ("checkpoint_format", "format"), "gptq")).lower()
     bits = _one_value(fields, ("bits", "w_bit"), None)
     group = _group_size(fields)
@@ -191,7 +191,7 @@ def _gptq(fields: dict[str, Any]) -> Published:
     _refuse_dynamic_formats(fields)
     if fields.get("desc_act") and group and not fields.get("static_groups"):
         raise _Unsupported("with desc_act, which scatters each group's columns")
-    return Published("gptq", "int4" if bits == 4 else "int8", group, zeros=_gptq_zeros(fields, layout))
+    return QuantConfig("gptq", "int4" if bits == 4 else "int8", group, zeros=_gptq_zeros(fields, layout))
 
 
 def _gptq_zeros(fields: dict[str, Any], layout: str) -> ZeroPoints:

@@ -11,10 +11,10 @@ from engine.core.spec import (
     HEAD,
     HEAD_TENSOR,
     Activation,
+    GatedDeltaConfig,
     LayerSpec,
     ModelSpec,
     Part,
-    Recurrence,
     Weight,
 )
 from engine.models.families import FAMILIES, Family
@@ -54,7 +54,7 @@ def build_spec(name: str, whole: Any) -> ModelSpec:
         matrices=(*matrices, Weight(HEAD, (head,), sensitive=True)),
         vectors=(*vectors, Weight("final_norm", (norm,), sensitive=bool(norm.offset))),
         experts=tuple(experts),
-        mixture=spec.mixture if experts else None,
+        moe=spec.moe if experts else None,
     )
 
 
@@ -94,8 +94,8 @@ def _outline(name: str, config: Any, family: Family, dtype: Any) -> ModelSpec:
         embedding=Weight(EMBEDDING, (table,)),
         matrices=(),
         vectors=(),
-        mixture=family.mixture(config),
-        recurrence=_recurrence(config),
+        moe=family.moe(config),
+        gated_delta=_recurrence(config),
     )
 
 
@@ -107,17 +107,17 @@ def _activation(config: Any) -> str:
     return str(getattr(config, "hidden_activation", None) or config.hidden_act)
 
 
-def _recurrence(config: Any) -> Recurrence | None:
+def _recurrence(config: Any) -> GatedDeltaConfig | None:
     if "linear_attention" not in _layer_types(config):
         return None
     heads = config.linear_num_key_heads, config.linear_num_value_heads
     sizes = config.linear_key_head_dim, config.linear_value_head_dim
-    return Recurrence(*heads, *sizes, config.linear_conv_kernel_dim)
+    return GatedDeltaConfig(*heads, *sizes, config.linear_conv_kernel_dim)
 
 
 def _mixer_shapes(spec: ModelSpec, layer: int) -> Shapes:
     hidden, query, key = spec.hidden, spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-    if (delta := spec.recurrence) and spec.layers[layer].recurrent:
+    if (delta := spec.gated_delta) and spec.layers[layer].recurrent:
         return {
             "delta_in": [(delta.values, hidden), (delta.channels, hidden)],
             "delta_rates": [(delta.value_heads, hidden)] * 2,
@@ -134,7 +134,7 @@ def _mixer_shapes(spec: ModelSpec, layer: int) -> Shapes:
 
 
 def _mlp_shapes(spec: ModelSpec, has_experts: bool) -> Shapes:
-    hidden, mixture = spec.hidden, spec.mixture
+    hidden, mixture = spec.hidden, spec.moe
     dense: Shapes = {"gate_up": [(spec.mlp, hidden)] * 2, "down": [(hidden, spec.mlp)]}
     if mixture is None or not has_experts:
         return dense
@@ -156,10 +156,8 @@ def _layer_weights(spec: ModelSpec, config: Any, family: Family, layer: int) -> 
         if len(stems) < len(shapes):  # the checkpoint has them stacked already
             shapes = [(sum(shape[0] for shape in shapes), *shapes[0][1:])]
         modules = list(zip(stems, shapes, strict=True))
-        if spec.mixture and role.startswith("experts."):
-            modules = [
-                (stem.format(n), shape) for n in range(spec.mixture.experts) for stem, shape in modules
-            ]
+        if spec.moe and role.startswith("experts."):
+            modules = [(stem.format(n), shape) for n in range(spec.moe.experts) for stem, shape in modules]
         offset = family.norm_offset if role in (*norms, "head_norms") else 0
         suffix = "" if role == "delta_decay" else ".weight"
         parts = {role: tuple(Part(stem + suffix, shape, offset=offset) for stem, shape in modules)}
@@ -178,7 +176,7 @@ def _gates_last(parts: tuple[Part, ...], head_size: int) -> tuple[Part, ...]:
 
 
 def _problem_with(config: Any, family: Family) -> str | None:
-    kinds, mixture = _layer_types(config), family.mixture(config)
+    kinds, mixture = _layer_types(config), family.moe(config)
     for rope in read_ropes(config):
         if problem := rope_problem(rope):
             return problem

@@ -7,7 +7,7 @@ from engine.core.hardware import Hardware
 from engine.core.manifest import Manifest
 from engine.core.plan import (
     BLOCK_TOKENS,
-    MOST_DRAFT_TOKENS,
+    MAX_DRAFT_TOKENS,
     DraftSource,
     KvDType,
     MemoryMap,
@@ -25,10 +25,10 @@ from engine.planning import footprint
 from engine.planning.cost import matrix_time_s, pass_time_s, unpack_time_s
 from engine.planning.manifests import lay_out_host
 from engine.planning.placement import cut_tiles, top_planes
-from engine.planning.shapes import MOST_PADDED_DECODES, decode_shapes, padded_shapes
+from engine.planning.shapes import MAX_PADDED_DECODES, decode_shapes, padded_shapes
 
 MAX_SEQUENCES = 128
-LEAST_KV_TOKENS, AMPLE_KV_TOKENS = 4096, 16384
+MIN_KV_TOKENS, AMPLE_KV_TOKENS = 4096, 16384
 _AMPLE_SEQUENCES = 32
 # A link this slow hides the launch of a layer's kernels, so graphs would only take VRAM.
 _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
@@ -42,7 +42,7 @@ _VERIFIED_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Reach:
+class LevelBudget:
     """What the foot of a ladder provides for the levels above it."""
 
     kv_tokens: int
@@ -64,7 +64,7 @@ class Builder:
     draft_spec: ModelSpec | None
     prefill_only: bool = False
     """For a replica that hands every reply over after its first token."""
-    reach: Reach | None = None
+    reach: LevelBudget | None = None
     experts: ExpertCache | None = None
     roomy_tokens: int = AMPLE_KV_TOKENS
     """The most KV for which a fixed pool makes weights stream."""
@@ -91,7 +91,7 @@ class Builder:
     @property
     def drafts_from_planes(self) -> bool:
         """Whether it could."""
-        return not (self.spec.quantisation or self.spec.mixture)
+        return not (self.spec.quantisation or self.spec.moe)
 
     @property
     def context(self) -> int:
@@ -112,23 +112,23 @@ class Builder:
 
     def kv_blocks(self, default_tokens: int) -> int:
         useful_tokens = min(default_tokens, self.useful_tokens)
-        least_tokens = 2 if self.reach else self.settings.max_model_len or 2
-        return blocks_for(self.settings.kv_tokens or max(useful_tokens, least_tokens)) + self.state_blocks
+        min_tokens = 2 if self.reach else self.settings.max_model_len or 2
+        return blocks_for(self.settings.kv_tokens or max(useful_tokens, min_tokens)) + self.state_blocks
 
     def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
         """The plan does not speculate if its source is planes and too few of them are resident."""
         state_blocks, hidden = self.state_blocks, self._hides_launches(tiles)
         kv_tokens = (kv_blocks - state_blocks) * BLOCK_TOKENS
         step_tokens = min(self.reach.step_tokens if self.reach else self._step_tokens(tiles), kv_tokens)
-        most_tokens = max(kv_tokens, self.reach.kv_tokens if self.reach else 0)
-        held = (blocks_for(most_tokens) + state_blocks) // (1 + state_blocks)
+        max_tokens = max(kv_tokens, self.reach.kv_tokens if self.reach else 0)
+        held = (blocks_for(max_tokens) + state_blocks) // (1 + state_blocks)
         held = 2 * held - 1 if state_blocks else held  # so that it is rounded up to a power of two
         sequences = self._logit_rows(min(MAX_SEQUENCES, held, step_tokens))
-        verified = MOST_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
+        verified = MAX_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
         if self.source == "ngram" or self.prefill_only:  # which gain too rarely to be worth more logits
-            verified = min(verified, max(sequences, MOST_DRAFT_TOKENS + 1) if state_blocks else sequences)
+            verified = min(verified, max(sequences, MAX_DRAFT_TOKENS + 1) if state_blocks else sequences)
         verified = self._logit_rows(verified) if self.source else 0
-        context = min(self.context, most_tokens)
+        context = min(self.context, max_tokens)
         return self._whole(tiles, _Sizes(kv_blocks, context, step_tokens, sequences, verified, not hidden))
 
     def build_above(self, foot: Plan, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
@@ -163,12 +163,12 @@ class Builder:
         return plan
 
     def _state(self, spec: ModelSpec) -> StateLayout | None:
-        if spec.recurrence is None:
+        if spec.gated_delta is None:
             return None
         before = None if spec is self.spec else self._state(self.spec)
         layers = len(spec.layers) - spec.attention_layers
         return StateLayout(
-            spec.recurrence, self.dtype, layers, self.block_bytes, before.end_page if before else 0
+            spec.gated_delta, self.dtype, layers, self.block_bytes, before.end_page if before else 0
         )
 
     def _link_s(self, tiles: tuple[Tile, ...]) -> float:
@@ -181,7 +181,7 @@ class Builder:
         hardware, dtype = self.hardware, self.dtype
         # Verified tokens have room of their own, so that prompts never crowd them out.
         tokens, rows = sizes.step_tokens + sizes.verified, max(sizes.sequences, sizes.verified)
-        experts = self.experts if spec.mixture else None
+        experts = self.experts if spec.moe else None
         buffers = footprint.step_buffers(spec, dtype, tokens, rows, sizes.context, self.state_blocks)
         all_tiles = (*tiles, *experts.tiles) if experts else tiles
         buffers["unpacked"] = footprint.unpacking_buffer(all_tiles, dtype)
@@ -221,7 +221,7 @@ class Builder:
     def _planes_draft(self, plan: Plan, tiles: tuple[Tile, ...], verified: int) -> Plan:
         """It shares the weights and KV. Its buffers are its own, so that it can run during an exact pass."""
         hardware, dtype = self.hardware, self.dtype
-        rows = max(min(plan.max_sequences, MOST_PADDED_DECODES, verified // 2), 1)
+        rows = max(min(plan.max_sequences, MAX_PADDED_DECODES, verified // 2), 1)
         buffers = footprint.step_buffers(plan.spec, dtype, rows, rows, plan.max_model_len, plan.state_blocks)
         unfused = [t for t in tiles if not (hardware.fused and fuses(rows, t.columns, ITEM_BYTES[dtype]))]
         buffers["unpacked"] = footprint.unpacking_buffer(unfused, dtype)

@@ -52,23 +52,23 @@ def check_settings(
 
 def _check_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> None:
     """Settings that do not suit this kind of model."""
-    if settings.quantization and spec.published:
+    if settings.quantization and spec.quant_config:
         raise PlanError(
-            f"{spec.name} is quantised already ({spec.published.method}). Leave out --quantization."
+            f"{spec.name} is quantised already ({spec.quant_config.method}). Leave out --quantization."
         )
     if settings.quantization and not spec.quantisation:
         raise PlanError(
             f"--quantization needs rows that are a multiple of 32 long, and {spec.name} has none."
         )
-    if settings.expert_cache is not None and not spec.mixture:
+    if settings.expert_cache is not None and not spec.moe:
         raise PlanError(f"--expert-cache would go unused, since {spec.name} has no experts.")
-    if settings.source == "planes" and (spec.quantisation or spec.mixture):
-        cause = "has experts, which are not resident" if spec.mixture else "is quantised"
+    if settings.source == "planes" and (spec.quantisation or spec.moe):
+        cause = "has experts, which are not resident" if spec.moe else "is quantised"
         raise PlanError(
             f"--speculation planes drafts from the top bits of exact weights, and {spec.name} {cause}. "
             "Use ngram, or --draft-model."
         )
-    if draft and draft.mixture:
+    if draft and draft.moe:
         raise PlanError(f"--draft-model must be a dense model, and {draft.name} has experts.")
 
 
@@ -78,13 +78,13 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
         notes.append(f"config.json names no dtype; running in {plan.dtype}, which --dtype changes.")
     elif plan.dtype not in (spec.dtype, "float32"):
         notes.append(f"Lossy: the checkpoint's {spec.dtype} weights are rounded to {plan.dtype}.")
-    if spec.published:
-        notes.append(f"Lossy: the checkpoint was quantised by its makers ({spec.published.method}).")
+    if spec.quant_config:
+        notes.append(f"Lossy: the checkpoint was quantised by its makers ({spec.quant_config.method}).")
     elif spec.quantisation:
         notes.append(
             f"Lossy: weights are quantised to {spec.quantisation}, so replies differ from the model's own."
         )
-    if spec.published and spec.experts and not spec.experts[0].scheme:
+    if spec.quant_config and spec.experts and not spec.experts[0].scheme:
         notes.append(
             f"Large: experts share one format, and some are unquantised, so all are held in {plan.dtype}. "
             "The original checkpoint with --quantization takes far less."

@@ -7,10 +7,10 @@ from engine.core.expert_cache import ExpertCache
 from engine.core.plan import Plan, blocks_for
 from engine.core.planes import BAND_ROWS, fuses, packed_bits
 from engine.core.sizes import ITEM_BYTES, format_size
-from engine.planning.builder import LEAST_KV_TOKENS, Builder, Reach
-from engine.planning.ladder import join_levels, wanted_reach
+from engine.planning.builder import MIN_KV_TOKENS, Builder, LevelBudget
+from engine.planning.levels import join_levels, wanted_reach
 from engine.planning.placement import cut, pack_tiles
-from engine.planning.shapes import MOST_PADDED_DECODES
+from engine.planning.shapes import MAX_PADDED_DECODES
 
 # With so many tokens for the average expert, few go unused even if the router has favourites.
 _SCAN_TOKENS_PER_EXPERT = 16
@@ -18,7 +18,7 @@ _SCAN_TOKENS_PER_EXPERT = 16
 
 def least_caches(builder: Builder) -> list[ExpertCache]:
     """For each way to store the experts, the smallest last. They have slots for two layers."""
-    spec, mixture, item_bytes = builder.spec, builder.spec.mixture, ITEM_BYTES[builder.dtype]
+    spec, mixture, item_bytes = builder.spec, builder.spec.moe, ITEM_BYTES[builder.dtype]
     assert mixture is not None
     first, second = (
         replace(tile, rows=rows, cut_rows=min(tile.cut_rows, rows))
@@ -26,7 +26,7 @@ def least_caches(builder: Builder) -> list[ExpertCache]:
         for tile, rows in [(next(cut(stack, item_bytes, builder.tile_bytes)), stack.rows // mixture.experts)]
     )
     layers = tuple(stack.layer or 0 for stack in spec.experts[::2])
-    scan_tokens = max(_SCAN_TOKENS_PER_EXPERT * mixture.experts // mixture.active, MOST_PADDED_DECODES + 1)
+    scan_tokens = max(_SCAN_TOKENS_PER_EXPERT * mixture.experts // mixture.active, MAX_PADDED_DECODES + 1)
     sizes = mixture.experts, mixture.active, min(len(layers), 2) * mixture.experts
     cache = ExpertCache((first, second), layers, *sizes, scan_tokens)
 
@@ -60,12 +60,12 @@ def share_with_kv(builder: Builder, roomiest: Plan) -> Plan:
     assert least is not None
     sizes = [wanted_tokens]
     if not builder.settings.kv_tokens:
-        reach_tokens = max(wanted_reach(builder, roomiest, LEAST_KV_TOKENS), builder.ample_tokens)
+        reach_tokens = max(wanted_reach(builder, roomiest, MIN_KV_TOKENS), builder.ample_tokens)
         sizes = [min(wanted_tokens, reach_tokens)]
-        while sizes[0] // 2 >= max(LEAST_KV_TOKENS * 3 // 4, roomiest.step_tokens):
+        while sizes[0] // 2 >= max(MIN_KV_TOKENS * 3 // 4, roomiest.step_tokens):
             sizes.insert(0, sizes[0] // 2)
     source = roomiest.speculation.source if roomiest.speculation else None
-    builder = replace(builder, source=source, reach=Reach(sizes[-1], roomiest.step_tokens))
+    builder = replace(builder, source=source, reach=LevelBudget(sizes[-1], roomiest.step_tokens))
     foot = builder.build(tiles, blocks_for(sizes[0]) + roomiest.state_blocks)
 
     def level(tokens: int) -> Plan:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from engine.core.buffers import SHARING_BUFFERS, Buffer, index_buffers, vector_buffer
-from engine.core.expert_cache import ExpertCache, ledger_buffers
+from engine.core.expert_cache import ExpertCache, slot_table_buffers
 from engine.core.hardware import Hardware
 from engine.core.plan import SAMPLING_SLICE_ROWS, Plan, input_sizes
 from engine.core.planes import slice_weights
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
-from engine.core.state import TAPE_TOKENS, StateLayout
+from engine.core.state import REPLAY_BUFFER_TOKENS, StateLayout
 from engine.core.tile import Tile
 
 # By NVML on an H200, whose many multiprocessors should make its context larger than a 16 GB card's.
@@ -31,7 +31,7 @@ def resident_bytes(
     buffers = [vector_buffer(vector, dtype) for vector in spec.vectors]
     buffers += [each for m in spec.matrices if m.name in packed for each in index_buffers(m.rows, m.columns)]
     if experts:
-        buffers += ledger_buffers(experts)
+        buffers += slot_table_buffers(experts)
         indexed = spec.experts if experts.tiles[0].packed else ()
         buffers += [each for matrix in indexed for each in index_buffers(matrix.rows, matrix.columns)]
     return sum(round_up(n, DEVICE_ALIGNMENT_BYTES) for n in planes) + sum(each.nbytes for each in buffers)
@@ -59,12 +59,12 @@ def step_buffers(
         "last": Buffer((sequences, spec.hidden), dtype),
         "logits": Buffer((sequences, spec.vocabulary), "float32"),
     }
-    if delta := spec.recurrence:
+    if delta := spec.gated_delta:
         buffers["delta_in"] = Buffer(
-            (tokens, delta.values + StateLayout(delta, dtype, 0, 0).tape_columns), dtype
+            (tokens, delta.values + StateLayout(delta, dtype, 0, 0).replay_columns), dtype
         )
         buffers["recalled"] = Buffer((tokens, delta.values), dtype)
-    if mixture := spec.mixture:
+    if mixture := spec.moe:
         buffers |= {
             "scores": Buffer((tokens, mixture.experts + mixture.shared), "float32"),
             "chosen": Buffer((tokens, mixture.active), "int32"),
@@ -94,9 +94,11 @@ def scratch_bytes(
     if not hardware.fused:  # the reference ops also make float32 copies of activations
         nbytes += context * attention_scratch_bytes(spec, dtype, tokens)
         nbytes += 16 * tokens * spec.heads * spec.head_size
-        if delta := spec.recurrence:
-            nbytes += 4 * (8 * (tokens + TAPE_TOKENS) * delta.channels + 3 * delta.values * delta.key_size)
-        if mixture := spec.mixture:
+        if delta := spec.gated_delta:
+            nbytes += 4 * (
+                8 * (tokens + REPLAY_BUFFER_TOKENS) * delta.channels + 3 * delta.values * delta.key_size
+            )
+        if mixture := spec.moe:
             nbytes += 12 * tokens * max(spec.hidden, 2 * mixture.mlp)
     return nbytes
 

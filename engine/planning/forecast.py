@@ -8,7 +8,7 @@ from dataclasses import replace
 from engine.core.capacity import wanted_blocks
 from engine.core.plan import Plan
 from engine.planning.cost import LAUNCH_S_PER_LAYER, pass_time_s
-from engine.planning.outlook import Outlook, decode_outlook
+from engine.planning.decode_estimate import DecodeEstimate, estimate_decode
 
 # Scheduling, sampling and reporting, and the small kernels that the cost of a pass leaves out.
 _STEP_S, _STREAM_S = 0.3e-3, 60e-6
@@ -24,8 +24,8 @@ def level_for(plan: Plan, streams: int, context: int) -> Plan | None:
     return next(holding, None) if streams <= plan.max_sequences else None
 
 
-def decoding(level: Plan, streams: int, context: int) -> Outlook:
-    outlook = decode_outlook(level, streams, context)
+def decoding(level: Plan, streams: int, context: int) -> DecodeEstimate:
+    outlook = estimate_decode(level, streams, context)
     tokens = streams * outlook.tokens_per_pass
     step_s = tokens / outlook.tokens_per_s + _STEP_S + streams * _STREAM_S
     return replace(outlook, tokens_per_s=tokens / step_s)

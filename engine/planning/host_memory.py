@@ -21,7 +21,7 @@ _SERVER_BYTES = 512 * MiB
 _CPU_REPLICA_BYTES, _GPU_REPLICA_BYTES = 256 * MiB, 1024 * MiB
 # Pinned memory cannot be paged out. So levels stop at one share of the free RAM, and the KV tier at another.
 _LEVELS_SHARE, _HOST_KV_SHARE = 0.9, 0.8
-_MOST_HOST_KV_BYTES, _MOST_HOST_KV_POOLS = 16 * GiB, 4
+_MAX_HOST_KV_BYTES, _MAX_HOST_KV_POOLS = 16 * GiB, 4
 
 # Mount point, limit file, usage file and the prefix of memory.stat's keys.
 _CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -99,25 +99,25 @@ def within_host_memory(plan: Plan, settings: EngineSettings) -> Plan:
     if not (nbytes := excess_bytes(plan, settings)):
         return plan
     spilt = plan
-    if settings.disk_cache != "off" and not plan.roomier:
+    if settings.disk_cache != "off" and not plan.higher_levels:
         spilt = replace(plan, manifest=spill_to_disk(plan, nbytes), disk_folder=settings.disk_cache)
     if spilt.host_bytes <= plan.host_bytes - nbytes:
         return spilt
     if settings.host_ram is None:
         return plan
-    least_bytes = min(plan.host_bytes, spilt.host_bytes) + (settings.host_kv or 0)
+    min_bytes = min(plan.host_bytes, spilt.host_bytes) + (settings.host_kv or 0)
     ways = ["Raise --host-ram", *["lower --host-kv"] * bool(settings.host_kv)]
     if settings.disk_cache == "off" and plan.streamed_bytes:
         ways += ["lower --kv-tokens", "leave out --disk-cache off"]
     raise PlanError(
-        f"{plan.spec.name} must pin {format_size(least_bytes)} of host RAM, and --host-ram is "
+        f"{plan.spec.name} must pin {format_size(min_bytes)} of host RAM, and --host-ram is "
         f"{format_size(settings.host_ram)}. {_expert_advice(plan) or ', or '.join(ways)}."
     )
 
 
 def _expert_advice(plan: Plan) -> str | None:
     experts, spec = plan.experts, plan.spec
-    if experts is None or experts.resident or spec.quantisation == "int4" or spec.published:
+    if experts is None or experts.resident or spec.quantisation == "int4" or spec.quant_config:
         return None
     sizes, kinds = [], list[Quantisation](("int8", "int4"))
     for kind in kinds[bool(spec.quantisation) :]:
@@ -144,9 +144,9 @@ def host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
         return wanted_bytes // plan.block_bytes
     if plan.hardware.host_bytes is None:
         return 0
-    most_bytes = min(_MOST_HOST_KV_BYTES, _MOST_HOST_KV_POOLS * plan.levels[-1].memory.kv_bytes)
+    max_bytes = min(_MAX_HOST_KV_BYTES, _MAX_HOST_KV_POOLS * plan.levels[-1].memory.kv_bytes)
     return int(
-        max(min(pinnable_bytes(plan, _HOST_KV_SHARE) - plan.host_bytes, most_bytes), 0) // plan.block_bytes
+        max(min(pinnable_bytes(plan, _HOST_KV_SHARE) - plan.host_bytes, max_bytes), 0) // plan.block_bytes
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engine.core.capacity import PassCosts
 
-_SAMPLES, _LEAST_SAMPLES = 7, 3
+_SAMPLES, _MIN_SAMPLES = 7, 3
 # A size that has not run for this many passes borrows a neighbour's correction, so one bad spell ends.
 _STALE_PASSES = 2000
 _NOISE = 0.05
@@ -37,7 +37,7 @@ class CostMeter:
         samples.append(_Sample(duration_s / self._predicted.time_s(tokens), tokens))
         median = sorted(samples)[(len(samples) - 1) // 2]
         moved = abs(median.ratio - self._medians.get(band, _Sample(0, 0)).ratio) > _NOISE * median.ratio
-        if len(samples) >= _LEAST_SAMPLES and (moved or self._passes % _STALE_PASSES == 0):
+        if len(samples) >= _MIN_SAMPLES and (moved or self._passes % _STALE_PASSES == 0):
             self._medians[band] = median
             self._correct()
 

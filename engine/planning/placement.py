@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
-from engine.core.planes import LEAST_DRAFT_BITS, MOST_DRAFT_BITS, NARROW_BITS, widths_of
+from engine.core.planes import MAX_DRAFT_BITS, MIN_DRAFT_BITS, NARROW_BITS, widths_of
 from engine.core.sizes import MiB, round_up
 from engine.core.spec import HEAD, ModelSpec, Weight
 from engine.core.tile import Tile
@@ -31,8 +31,8 @@ def cut(matrix: Weight, item_bytes: int, limit_bytes: int) -> Iterator[Tile]:
     """The limit is for a tile's values, even if it is quantised."""
     row_bytes, rows, scheme = matrix.columns * item_bytes, matrix.rows, matrix.scheme
     if rows * row_bytes > limit_bytes:
-        most_rows = max(limit_bytes // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
-        pieces = -(-rows // most_rows)
+        max_rows = max(limit_bytes // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+        pieces = -(-rows // max_rows)
         rows = round_up(-(-rows // pieces), _ROW_MULTIPLE)
     widths = (scheme.bits if scheme else 8 * item_bytes,)
     for first in range(0, matrix.rows, rows):
@@ -80,7 +80,7 @@ def _lower(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int, by_matr
         left = {index: tile for index, tile in left.items() if tile.scheme} or left
         bits = max(map(_bits_without_lowest, left.values()))
         due = {index: tile for index, tile in left.items() if _bits_without_lowest(tile) == bits}
-        narrows_draft = LEAST_DRAFT_BITS <= bits < MOST_DRAFT_BITS
+        narrows_draft = MIN_DRAFT_BITS <= bits < MAX_DRAFT_BITS
         for index in _fewest_matrices(due, nbytes) if narrows_draft else _evenly(due, nbytes, by_matrix):
             nbytes -= _lowest_bytes(placed[index])
             placed[index] = replace(placed[index], resident_planes=placed[index].resident_planes - 1)
@@ -141,9 +141,9 @@ def top_planes(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
     for _, group in groupby(tiles, key=lambda tile: tile.matrix):
         each = list(group)
         bits = min(tile.resident_bits for tile in each)
-        if bits < LEAST_DRAFT_BITS:
+        if bits < MIN_DRAFT_BITS:
             return None
-        widths = widths_of(min(bits, MOST_DRAFT_BITS)) if each[0].packed else each[0].widths
+        widths = widths_of(min(bits, MAX_DRAFT_BITS)) if each[0].packed else each[0].widths
         rows = sum(tile.rows for tile in each)
         drafts.append(replace(each[0], rows=rows, widths=widths, resident_planes=len(widths)))
     return tuple(drafts) if any(tile.packed for tile in drafts) else None

@@ -7,18 +7,18 @@ from math import inf
 from engine.core.errors import PlanError
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan
-from engine.core.planes import LEAST_DRAFT_BITS, packed_bits
+from engine.core.planes import MIN_DRAFT_BITS, packed_bits
 from engine.core.quantisation import GROUP_COLUMNS, scheme_for
 from engine.core.settings import EngineSettings
 from engine.core.sizes import ITEM_BYTES, DType, GiB, MiB, format_size, round_up
 from engine.core.spec import HEAD, ModelSpec
 from engine.core.tile import Tile
-from engine.planning.builder import AMPLE_KV_TOKENS, LEAST_KV_TOKENS, Builder, Reach
+from engine.planning.builder import AMPLE_KV_TOKENS, MIN_KV_TOKENS, Builder, LevelBudget
 from engine.planning.checks import check_settings, notes_on
+from engine.planning.decode_estimate import estimate_decode
 from engine.planning.experts import all_resident, least_caches, share_with_kv, sized
 from engine.planning.host_memory import excess_bytes, host_kv_blocks, within_host_memory
-from engine.planning.ladder import climb, join_levels, shared_memory, sources_beside, wanted_reach
-from engine.planning.outlook import decode_outlook
+from engine.planning.levels import climb, join_levels, shared_memory, sources_beside, wanted_reach
 from engine.planning.placement import TILE_BYTES, cut_tiles, pack_tiles, stream_layers, stream_planes
 
 RING_SLOTS = 4
@@ -27,7 +27,7 @@ _CPU_KV_TOKENS, _CPU_KV_BYTES = 8192, GiB
 # KV that makes weights stream from disk costs far more than KV that sends them over the link.
 _DISK_KV_TOKENS, _DISK_SEQUENCES = 8192, 8
 # A plan must be this much faster to displace a simpler one, or one with more KV.
-_LEAST_GAIN = 1.03
+_MIN_GAIN = 1.03
 
 
 def make_plan(
@@ -42,7 +42,7 @@ def make_plan(
 ) -> Plan:
     """The fastest plan for the KV wanted. Raises PlanError if none fits. `draft` is the draft model."""
     dtype = _choose_dtype(spec, hardware, settings)
-    if (kind := settings.quantization) and not spec.published:
+    if (kind := settings.quantization) and not spec.quant_config:
         spec = spec.with_schemes(lambda weight: scheme_for(kind, GROUP_COLUMNS[kind], weight.columns))
     hardware = replace(hardware, pin_limit_bytes=settings.host_ram)
     check_settings(spec, hardware, settings, dtype, draft)
@@ -52,7 +52,7 @@ def make_plan(
     builder = Builder(
         spec, hardware, settings, dtype, budget_bytes, tile_bytes, ring_slots, source, draft, prefill_only
     )
-    plan = _with_experts(builder) if spec.mixture else _with_levels(builder)
+    plan = _with_experts(builder) if spec.moe else _with_levels(builder)
     if excess_bytes(plan, settings):
         plan = _short_of_ram(replace(builder, experts=plan.levels[-1].experts), plan)
     plan = replace(plan, host_blocks=host_kv_blocks(plan, settings.host_kv), prefill_only=prefill_only)
@@ -78,7 +78,7 @@ def _short_of_ram(builder: Builder, plan: Plan) -> Plan:
         return within_host_memory(plan, builder.settings)
     plan = _fixed(replace(builder, roomy_tokens=builder.with_states(_DISK_KV_TOKENS, _DISK_SEQUENCES)))
     if excess_bytes(plan, builder.settings):
-        smaller = _fixed(replace(builder, roomy_tokens=LEAST_KV_TOKENS))
+        smaller = _fixed(replace(builder, roomy_tokens=MIN_KV_TOKENS))
         if builder.settings.disk_cache == "off" or not excess_bytes(smaller, builder.settings):
             plan = smaller
     return within_host_memory(plan, builder.settings)
@@ -109,8 +109,8 @@ def _adaptive(builder: Builder, fixed: Plan) -> Plan:
     ample_tokens = builder.ample_tokens
     if not fixed.streamed_bytes and fixed.kv_tokens >= max(builder.context, ample_tokens):
         return fixed
-    wanted_tokens = max(wanted_reach(builder, fixed, LEAST_KV_TOKENS), ample_tokens, fixed.kv_tokens)
-    reach = Reach(wanted_tokens, fixed.step_tokens)
+    wanted_tokens = max(wanted_reach(builder, fixed, MIN_KV_TOKENS), ample_tokens, fixed.kv_tokens)
+    reach = LevelBudget(wanted_tokens, fixed.step_tokens)
     # The first ladder shows what the levels need of the memory that they share. The second leaves them that.
     for final in (False, True):
         if (foot := _foot(replace(builder, reach=reach), fixed)) is None:
@@ -118,7 +118,7 @@ def _adaptive(builder: Builder, fixed: Plan) -> Plan:
         levels = climb(replace(builder, reach=reach), foot, wanted_tokens, strict=final)
         reach = replace(reach, shared=shared_memory(levels))
     plan = join_levels(levels)
-    return plan if plan.roomier and levels[-1].kv_tokens >= fixed.kv_tokens else fixed
+    return plan if plan.higher_levels and levels[-1].kv_tokens >= fixed.kv_tokens else fixed
 
 
 def _foot(builder: Builder, fixed: Plan) -> Plan | None:
@@ -163,21 +163,21 @@ def _best(builder: Builder) -> Plan:
         rivals.append(plan := _place(builder, packed))
         if not plan.streamed_bytes and _fits(plan):
             plan = _pack_fewest(builder, tiles, bits, min(plan.kv_blocks, builder.kv_blocks(AMPLE_KV_TOKENS)))
-            if _LEAST_GAIN * _speed(plan) >= _speed(best):
+            if _MIN_GAIN * _speed(plan) >= _speed(best):
                 return plan
         if settings.speculation == "auto" and builder.source == "ngram" and builder.drafts_from_planes:
             plan = _place(replace(builder, source="planes"), packed)
             # Planes may cost the roomy KV, but not the least.
-            if plan.speculation and plan.kv_tokens >= min(best.kv_tokens, LEAST_KV_TOKENS):
+            if plan.speculation and plan.kv_tokens >= min(best.kv_tokens, MIN_KV_TOKENS):
                 rivals.append(plan)
     for rival in rivals:
-        if _speed(rival) > _LEAST_GAIN * _speed(best):
+        if _speed(rival) > _MIN_GAIN * _speed(best):
             best = rival
     return best
 
 
 def _speed(plan: Plan) -> float:
-    return decode_outlook(plan, 1, 0).tokens_per_s if _fits(plan) else 0
+    return estimate_decode(plan, 1, 0).tokens_per_s if _fits(plan) else 0
 
 
 def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
@@ -185,8 +185,8 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
     budget_bytes, token_bytes = builder.budget_bytes, builder.kv_bytes_per_token
     if budget_bytes is None:
         return builder.build(tiles, builder.kv_blocks(min(_CPU_KV_TOKENS, _CPU_KV_BYTES // token_bytes)))
-    least_tokens = min(LEAST_KV_TOKENS, budget_bytes // 4 // token_bytes)
-    plan = builder.build(tiles, builder.kv_blocks(least_tokens))
+    min_tokens = min(MIN_KV_TOKENS, budget_bytes // 4 // token_bytes)
+    plan = builder.build(tiles, builder.kv_blocks(min_tokens))
     if _fits(plan):
         return _fill_with_kv(builder, plan)
 
@@ -195,10 +195,10 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
     saved_bytes = sum(tile.weights * ITEM_BYTES[builder.dtype] - tile.nbytes for tile in tiles if tile.packed)
     over_bytes = plan.memory.total_bytes + saved_bytes - budget_bytes
     roomy_tokens = min(over_bytes // 8 // token_bytes, builder.roomy_tokens)
-    sizes = [max(least_tokens, roomy_tokens), least_tokens]
+    sizes = [max(min_tokens, roomy_tokens), min_tokens]
     if builder.reach:
-        sizes = [max(least_tokens // 2, builder.reach.step_tokens)]
-    for blocks in dict.fromkeys(map(builder.kv_blocks, (*sizes, least_tokens // 4))):
+        sizes = [max(min_tokens // 2, builder.reach.step_tokens)]
+    for blocks in dict.fromkeys(map(builder.kv_blocks, (*sizes, min_tokens // 4))):
         plan = _stream_until_it_fits(builder, tiles, blocks)
         if _serves(builder, plan):
             break
@@ -264,7 +264,7 @@ def _refusal(builder: Builder, refused: Plan) -> PlanError:
         "--max-model-len": settings.max_model_len,
     }
     lower = " or ".join(flag for flag, value in given.items() if value)
-    planes = f" to draft from {LEAST_DRAFT_BITS} bits of each weight" * (builder.source == "planes")
+    planes = f" to draft from {MIN_DRAFT_BITS} bits of each weight" * (builder.source == "planes")
     draft = f"{format_size(memory.draft_bytes)} for drafting, " * bool(memory.draft_bytes)
     return PlanError(
         f"{builder.spec.name} needs {format_size(memory.total_bytes)} of VRAM{planes} and the budget is "
@@ -277,7 +277,7 @@ def _refusal(builder: Builder, refused: Plan) -> PlanError:
 
 
 def _missing_for_draft(tile: Tile) -> int:
-    bits = LEAST_DRAFT_BITS if tile.packed else tile.bits
+    bits = MIN_DRAFT_BITS if tile.packed else tile.bits
     return tile.weights * max(bits - tile.resident_bits, 0) // 8
 
 

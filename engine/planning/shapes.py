@@ -8,10 +8,10 @@ from engine.core.tile import Tile
 from engine.planning.cost import LAUNCH_S_PER_LAYER, matrix_time_s, read_time_s
 
 _DECODES = (1, 2, 4, 8, 16, 32, 64)
-MOST_PADDED_DECODES = _DECODES[-1]
+MAX_PADDED_DECODES = _DECODES[-1]
 _MIXED_TOKENS, _MIXED_DECODES, _MIXED_PREFILLS = (128, 256, 512), (8, 32, 64), 8
 # Graphs take VRAM, so a replayed pass must be this much faster than a launched one.
-_LEAST_GAIN = 1.7
+_MIN_GAIN = 1.7
 
 
 def decode_shapes(hardware: Hardware, sequences: int) -> tuple[PassShape, ...]:
@@ -27,15 +27,15 @@ def padded_shapes(
     sequences: int,
 ) -> tuple[PassShape, ...]:
     """Padding a prompt wastes arithmetic, so it is done only where launching would take longer than that."""
-    if not hardware.fused or spec.mixture:  # a prompt's pass waits for its experts
+    if not hardware.fused or spec.moe:  # a prompt's pass waits for its experts
         return decode_shapes(hardware, sequences)
     layers = [tile for tile in tiles if tile.layer is not None]
     read_s, weights = read_time_s(hardware, sum(t.nbytes for t in layers)), sum(t.weights for t in layers)
-    most_s = len(spec.layers) * LAUNCH_S_PER_LAYER / _LEAST_GAIN
+    target_s = len(spec.layers) * LAUNCH_S_PER_LAYER / _MIN_GAIN
     mixed = [
         PassShape(tokens, decodes, _MIXED_PREFILLS)
         for tokens in _MIXED_TOKENS
-        if tokens <= step_tokens and max(read_s, matrix_time_s(hardware, dtype, weights, tokens)) < most_s
+        if tokens <= step_tokens and max(read_s, matrix_time_s(hardware, dtype, weights, tokens)) < target_s
         for decodes in _MIXED_DECODES
         if decodes + _MIXED_PREFILLS <= sequences
     ]

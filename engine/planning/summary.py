@@ -7,9 +7,9 @@ from typing import Any
 from engine.core.plan import BLOCK_TOKENS, Plan
 from engine.core.tile import Tile
 from engine.planning.cost import pass_time_s
+from engine.planning.decode_estimate import expected_acceptance
 from engine.planning.forecast import decoding, first_token_s, level_for
 from engine.planning.host_memory import host_need_bytes
-from engine.planning.outlook import expected_acceptance
 
 _STREAMS = (1, 8, 32)
 _SHORT_CONTEXT = 128

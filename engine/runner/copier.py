@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.core.step import Copy
-from engine.device.base import Device, Mark
+from engine.device.base import Device, Event
 from engine.planning.manifests import lay_out_blocks
 from engine.weights.arena import HostArena
 
@@ -22,7 +22,7 @@ class Copier:
             host = self._arena.memory.view(host_blocks, -1)
         self.host_memory: np.ndarray = host.numpy()
         self._vram, self._host = blocks, host
-        self._under_way: Mark | None = None
+        self._under_way: Event | None = None
 
     def begin(self, copies: Sequence[Copy]) -> None:
         """The copies are of one kind. No compute may be under way that writes or reads their blocks."""

@@ -5,21 +5,21 @@ from itertools import accumulate, product
 from math import inf, log, prod
 
 from engine.core.capacity import FREE_STRETCH
-from engine.core.plan import MOST_DRAFT_TOKENS, Plan
+from engine.core.plan import MAX_DRAFT_TOKENS, Plan
 from engine.core.step import Step
 from engine.planning.cost import predicted_costs
+from engine.planning.decode_estimate import expected_tokens
 from engine.planning.meter import CostMeter
-from engine.planning.outlook import expected_tokens
-from engine.runner.guess import Guess
+from engine.runner.guess import Draft
 
 # What a pass loses by sharing the device with draft steps.
 _OVERLAP_STRETCH = 0.05
-_LEAST_CHANCE = 0.02
+_MIN_CHANCE = 0.02
 # While drafting does not pay, this share of the time goes to single steps that would show a change.
 _PROBING_SHARE = 0.02
 
 
-class Depths:
+class DraftLengthPolicy:
     def __init__(self, plan: Plan) -> None:
         assert plan.speculation is not None
         costs = predicted_costs(plan)
@@ -33,9 +33,9 @@ class Depths:
         self._fixed = plan.speculation.depth
         self._undrafted_s = 0.0
 
-    def steps(self, step: Step, guesses: Sequence[Guess]) -> int:
+    def steps(self, step: Step, guesses: Sequence[Draft]) -> int:
         """How many draft steps to run before this step's pass. Also decides `overlaps`."""
-        most = min(-(-self._spare_rows(step) // len(guesses)), self._fixed or MOST_DRAFT_TOKENS)
+        most = min(-(-self._spare_rows(step) // len(guesses)), self._fixed or MAX_DRAFT_TOKENS)
         needed = max(min(most, each.chunk.room) - len(each.tokens) for each in guesses)
         if self._fixed:
             self.overlaps = self._may_overlap
@@ -62,14 +62,14 @@ class Depths:
             count, self._undrafted_s = 1, 0
         return count
 
-    def choose_verified(self, step: Step, guesses: Sequence[Guess], drafted_s: float) -> None:
+    def choose_verified(self, step: Step, guesses: Sequence[Draft], drafted_s: float) -> None:
         """Give the pass's spare rows to the tokens likeliest to be accepted, as far as they pay for them."""
-        spare_rows, rows = self._spare_rows(step), list[tuple[float, Guess]]()
+        spare_rows, rows = self._spare_rows(step), list[tuple[float, Draft]]()
         for guess in guesses:
             chance = 1.0
             for _ in range(min(self._verifiable(guess, 0, self.overlaps), spare_rows)):
                 chance *= guess.acceptance
-                if chance < _LEAST_CHANCE and not self._fixed:
+                if chance < _MIN_CHANCE and not self._fixed:
                     break
                 rows.append((chance, guess))
         rows = sorted(rows, key=lambda row: -row[0])[:spare_rows]
@@ -88,10 +88,10 @@ class Depths:
     def _spare_rows(self, step: Step) -> int:
         return self._rows - len(step.chunks)
 
-    def _verifiable(self, guess: Guess, steps: int, overlaps: bool) -> int:
+    def _verifiable(self, guess: Draft, steps: int, overlaps: bool) -> int:
         """After so many more draft steps. Nothing follows a closed guess, so its last token needs no row."""
         tokens = len(guess.tokens) - 1 if guess.closed else len(guess.tokens) + steps - int(overlaps)
-        return max(min(tokens, guess.chunk.room, self._fixed or MOST_DRAFT_TOKENS), 0)
+        return max(min(tokens, guess.chunk.room, self._fixed or MAX_DRAFT_TOKENS), 0)
 
     def _worth(self, step: Step, gained_tokens: float, rows: int, drafting_s: float) -> float:
         """The sum of the logarithms of the sequences' speeds, so that delaying a prompt counts too."""
@@ -99,7 +99,9 @@ class Depths:
         return step.decodes * log(step.decodes + gained_tokens) - len(step.chunks) * log(step_s)
 
     def _misses_target(self, step: Step, rows: int, drafting_s: float, spent_s: float) -> bool:
-        if step.most_s is None:
+        if step.target_s is None:
             return False
         time_s, tokens = self.passes.costs.time_s, step.token_count
-        return drafting_s + time_s(tokens + rows) > max(step.most_s - spent_s, FREE_STRETCH * time_s(tokens))
+        return drafting_s + time_s(tokens + rows) > max(
+            step.target_s - spent_s, FREE_STRETCH * time_s(tokens)
+        )

@@ -9,9 +9,9 @@ from dataclasses import replace
 from math import inf
 
 from engine.core.step import Chunk
-from engine.device.base import Mark
+from engine.device.base import Event
 from engine.runner.forward import Forward
-from engine.runner.guess import Guess
+from engine.runner.guess import Draft
 from engine.runner.masks import run_with_masks
 from engine.runner.sampler import Collect, begin_sampling
 
@@ -22,13 +22,13 @@ class Drafter:
     def __init__(self, model: Forward, own_kv: bool) -> None:
         self.model = model
         self._own_kv = own_kv
-        self._under_way: tuple[list[Guess], Collect, Mark] | None = None
+        self._under_way: tuple[list[Draft], Collect, Event] | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._under_way is not None and not self._under_way[2].query()
 
-    def launch(self, guesses: Iterable[Guess]) -> int:
+    def launch(self, guesses: Iterable[Draft]) -> int:
         """Start on one more token for each guess that has room for it. Returns how many do."""
         growing = [each for each in guesses if not each.closed and len(each.tokens) <= each.chunk.room]
         if growing:
@@ -36,7 +36,7 @@ class Drafter:
             with device.active():
                 logits, masks = run_with_masks(device, self.model.run, chunks, lambda: None, inf)
                 collect = begin_sampling(device, logits, chunks, masks, scored=False)
-                self._under_way = growing, collect, device.mark()
+                self._under_way = growing, collect, device.record_event()
         return len(growing)
 
     def finish(self, vocabulary: int) -> None:

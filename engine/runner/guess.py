@@ -9,7 +9,7 @@ _PRIOR_TOKENS, _MEMORY_TOKENS = 32, 400
 
 
 @dataclass(slots=True)
-class Tally:
+class AcceptanceStats:
     hits: float = 0
     trials: float = 0
 
@@ -28,7 +28,7 @@ class Tally:
 
 
 @dataclass(slots=True, eq=False)
-class Guess:
+class Draft:
     chunk: Chunk
     """The sequence's decode in this step."""
     tokens: list[int] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Guess:
     """The chance that one is right if those before it are."""
     kind: int = 0
     """The length of an n-gram's match, or 0 for a model's draft. Acceptance is tallied by kind."""
-    tallies: dict[int, Tally] = field(default_factory=dict)
+    tallies: dict[int, AcceptanceStats] = field(default_factory=dict)
     text: str = ""
     """For n-grams: the sequence, a character for each token."""
 

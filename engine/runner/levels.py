@@ -59,7 +59,7 @@ def load_levels(
     plan: Plan, device: Device, source: WeightSource, draft_source: WeightSource | None, progress: Progress
 ) -> Loaded:
     """The weights are resident as the lowest level has them. No level has been entered."""
-    arena, beside = DeviceArena(device.allocate(plan.arena_bytes)), device.beside()
+    arena, beside = DeviceArena(device.allocate(plan.arena_bytes)), device.side_stream()
     draft_bytes = arena.take_bytes(plan.memory.draft_bytes)
     buffers = _take_buffers(plan, arena)
     moving = arena.take_bytes(arena.free_bytes)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.core.step import Chunk
 from engine.device.base import Device, Work
-from engine.guide import Crew
+from engine.grammar.matcher import MaskWorkers
 
 # Waiting ends at this share of the last pass's time, so that sampling is queued before the device is idle.
 _PATIENCE = 0.6
@@ -28,7 +28,7 @@ def run_with_masks(
     rows = {row: (chunk.guide, chunk) for row, chunk in enumerate(chunks) if chunk.guide and chunk.samples}
     if not rows:
         return forward(chunks, meanwhile), {}
-    deepest, crew = dict(rows.values()), Crew()  # a sequence's drafts follow its decode
+    deepest, crew = dict(rows.values()), MaskWorkers()  # a sequence's drafts follow its decode
 
     def begin() -> None:
         crew.begin([guide for guide, last in deepest.items() if guide.prepare(last.output, last.guessed)])
@@ -38,7 +38,7 @@ def run_with_masks(
         return {row: guide.mask(chunk.output, chunk.guessed) for row, (guide, chunk) in rows.items()}
 
     deadline_s = perf_counter() + _PATIENCE * last_pass_s
-    logits, finished = forward(chunks, begin), device.mark()
+    logits, finished = forward(chunks, begin), device.record_event()
     while (left_s := deadline_s - perf_counter()) > 0 and not finished.query():
         if not wait(crew.jobs, min(left_s, _POLL_S)).not_done:
             break

@@ -3,14 +3,14 @@
 Tokens are held as characters, so that the search is `str.rfind` and needs no index.
 """
 
-from engine.core.plan import MOST_DRAFT_TOKENS
-from engine.runner.guess import Guess
+from engine.core.plan import MAX_DRAFT_TOKENS
+from engine.runner.guess import Draft
 
 MATCH_PRIORS = {2: 0.3, 4: 0.5, 8: 0.8}
 """The lengths of match that are sought, and the acceptance assumed of each until it is measured."""
 
 
-def look_back(guess: Guess) -> None:
+def look_back(guess: Draft) -> None:
     """Set the guess's tokens, and as its kind the length of their match."""
     prompt, output = guess.chunk.request.prompt, guess.chunk.output
     text = guess.text or "".join(map(chr, prompt))
@@ -22,5 +22,5 @@ def look_back(guess: Guess) -> None:
             break
         end, guess.kind = found + length, length
     if guess.kind:
-        period = text[end : end + MOST_DRAFT_TOKENS]
-        guess.tokens = list(map(ord, (period * (MOST_DRAFT_TOKENS // len(period) + 1))[:MOST_DRAFT_TOKENS]))
+        period = text[end : end + MAX_DRAFT_TOKENS]
+        guess.tokens = list(map(ord, (period * (MAX_DRAFT_TOKENS // len(period) + 1))[:MAX_DRAFT_TOKENS]))

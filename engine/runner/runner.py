@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.core.errors import GenerationError
 from engine.core.events import ExpertUse, Move, MoveKind, PassTimes
-from engine.core.hashing import kv_name, model_digest
+from engine.core.hashing import kv_fingerprint, model_digest
 from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk, Copy, Resize, Step, StepResult
@@ -50,7 +50,7 @@ class Runner:
         digests = [self.model_digest]
         if plan.draft and draft_source:
             digests.append(model_digest(plan.draft.spec, draft_source.revision))
-        self.kv_name = kv_name(plan, digests)
+        self.kv_fingerprint = kv_fingerprint(plan, digests)
         device.release()
         if plan.hardware.fused:
             self._warm_up()

@@ -18,7 +18,7 @@ from engine.core.events import Token
 from engine.core.request import SamplingParams
 from engine.core.step import Chunk
 from engine.device.base import Device
-from engine.device.batch import Draws
+from engine.device.batch import SamplingMetadata
 from engine.runner.logprobs import Logprobs
 
 # Below this, dividing by the temperature overflows long before the noise could matter.
@@ -47,7 +47,9 @@ def begin_sampling(
     logprobs = Logprobs(device, logits, alternatives) if alternatives else None
     if ready := {row: mask for row, mask in masks.items() if mask is not None}:
         words = np.frombuffer(bytearray().join(ready.values()), "<i4").reshape(len(ready), -1)
-        device.ops.forbid(logits, device.upload(np.array(list(ready), np.int32)), device.upload(words))
+        device.ops.apply_grammar_mask(
+            logits, device.upload(np.array(list(ready), np.int32)), device.upload(words)
+        )
     draws = _draws(device, chunks, logits.shape[1])
     edits = [(row, chunk) for row, chunk in enumerate(chunks) if samples[row] and _edits_logits(chunk)]
     chosen = _sample_edited(device, logits, draws, edits) if edits else device.ops.sample(logits, draws)
@@ -65,11 +67,11 @@ def begin_sampling(
     return collect
 
 
-def _draws(device: Device, chunks: Sequence[Chunk], vocabulary: int) -> Draws:
+def _draws(device: Device, chunks: Sequence[Chunk], vocabulary: int) -> SamplingMetadata:
     greedy = (0.0, vocabulary, 1.0, -math.inf)
     controls = [(c.samples and _controls(c.request.sampling, vocabulary)) or greedy for c in chunks]
     keys = bytearray().join(_noise_key(chunk.request.seed, chunk.end) for chunk in chunks)
-    return Draws(
+    return SamplingMetadata(
         controls=device.upload(np.array(controls, np.float32)),
         keys=device.upload(np.frombuffer(keys, "<i4").reshape(-1, 2)),
         filtered=any(row[1:] != greedy[1:] for row in controls),
@@ -120,7 +122,9 @@ def _edits(chunk: Chunk, vocabulary: int) -> tuple[NDArray[np.int64], NDArray[np
     return ids[:known], changes[:known]
 
 
-def _sample_edited(device: Device, logits: Tensor, draws: Draws, rows: list[tuple[int, Chunk]]) -> Tensor:
+def _sample_edited(
+    device: Device, logits: Tensor, draws: SamplingMetadata, rows: list[tuple[int, Chunk]]
+) -> Tensor:
     """Apply penalties and biases in place, sample, and put the model's own logits back."""
     edits = [(row, *_edits(chunk, logits.shape[1])) for row, chunk in rows]
     places = device.upload(np.concatenate([row * logits.shape[1] + ids for row, ids, _ in edits]))

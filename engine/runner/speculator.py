@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from itertools import islice
 from time import perf_counter, time
 
-from engine.core.events import Drafting, PassTimes, Token
+from engine.core.events import DraftStats, PassTimes, Token
 from engine.core.plan import Plan
 from engine.core.step import Chunk, Step, StepResult
 from engine.device.base import Work
-from engine.planning.outlook import expected_acceptance
-from engine.runner.depth import Depths
+from engine.planning.decode_estimate import expected_acceptance
+from engine.runner.depth import DraftLengthPolicy
 from engine.runner.drafter import Drafter
-from engine.runner.guess import Guess, Tally
+from engine.runner.guess import AcceptanceStats, Draft
 from engine.runner.ngrams import MATCH_PRIORS, look_back
 
 Sampled = list[Token] | None
@@ -28,14 +28,14 @@ class Speculator:
 
     def __init__(self, plan: Plan, drafter: Drafter | None) -> None:
         assert plan.speculation is not None
-        self.guesses: dict[str, Guess] = {}
-        self._plan, self._drafter, self._depths = plan, drafter, Depths(plan)
+        self.guesses: dict[str, Draft] = {}
+        self._plan, self._drafter, self._depths = plan, drafter, DraftLengthPolicy(plan)
         self._rows = plan.speculation.rows
         self._priors = {0: expected_acceptance(plan.speculation)} | MATCH_PRIORS
-        self._tallies: dict[int, Tally] = defaultdict(Tally)
+        self._tallies: dict[int, AcceptanceStats] = defaultdict(AcceptanceStats)
         self._start_s = self._drafted_s = self._ahead_until_s = 0.0
         self._steps = self._steps_ahead = 0
-        self._ahead: list[Guess] = []
+        self._ahead: list[Draft] = []
 
     def propose(self, step: Step, meanwhile: Work) -> list[Chunk]:
         """The step's chunks, with each decode followed by those of its drafted tokens."""
@@ -48,7 +48,7 @@ class Speculator:
             guesses = [guess for guess in guesses if guess.tokens]
         for guess in guesses:
             shared = self._tallies[guess.kind].rate(self._priors[guess.kind])
-            guess.acceptance = guess.tallies.setdefault(guess.kind, Tally()).rate(shared)
+            guess.acceptance = guess.tallies.setdefault(guess.kind, AcceptanceStats()).rate(shared)
         if self._drafter is not None and guesses:
             self._draft(self._drafter, guesses, self._depths.steps(step, guesses), meanwhile)
         self._depths.choose_verified(step, guesses, perf_counter() - began_s)
@@ -95,7 +95,7 @@ class Speculator:
         self._depths.passes.record(step.token_count + sum(verified.values()), times.duration_s)
         if not verified and self._drafter is None:
             return StepResult(tokens, times)
-        drafting = Drafting(self._start_s, self._drafted_s, self._steps, self._steps_ahead, verified)
+        drafting = DraftStats(self._start_s, self._drafted_s, self._steps, self._steps_ahead, verified)
         return StepResult(tokens, times, drafting)
 
     def forget(self) -> None:
@@ -104,7 +104,7 @@ class Speculator:
             self._drafter.finish(self._plan.spec.vocabulary)
         self.guesses, self._ahead = {}, []
 
-    def _resume(self, step: Step) -> list[Guess]:
+    def _resume(self, step: Step) -> list[Draft]:
         """A guess for each decode that can be drafted for. One that the last step left keeps its tokens."""
         earlier, self.guesses = self.guesses, {}
         if len(step.chunks) >= self._rows:
@@ -113,13 +113,13 @@ class Speculator:
         for chunk in islice((each for each in step.chunks if each.room), most):
             guess = earlier.get(chunk.request.id)
             if guess is None or guess.chunk.request is not chunk.request:
-                guess = Guess(chunk)
+                guess = Draft(chunk)
             guess.chunk, guess.verified = chunk, 0
             guess.closed &= bool(guess.tokens)
             self.guesses[chunk.request.id] = guess
         return list(self.guesses.values())
 
-    def _draft(self, drafter: Drafter, guesses: list[Guess], steps: int, meanwhile: Work) -> None:
+    def _draft(self, drafter: Drafter, guesses: list[Draft], steps: int, meanwhile: Work) -> None:
         for _ in range(steps):
             began_s = perf_counter()
             if not (sequences := drafter.launch(guesses)):
@@ -137,7 +137,7 @@ class Speculator:
         guess = self.guesses.get(chunk.request.id)
         return [chunk, *map(guess.row, range(1, guess.verified + 1))] if guess and guess.verified else [chunk]
 
-    def _advance(self, guess: Guess, ids: list[int]) -> None:
+    def _advance(self, guess: Draft, ids: list[int]) -> None:
         """Score the guess against the tokens that came, verified or not, and keep what still follows them."""
         outcomes = [guessed == token for guessed, token in zip(guess.tokens, ids, strict=False)]
         for tally in (self._tallies[guess.kind], guess.tallies[guess.kind]):

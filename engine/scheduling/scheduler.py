@@ -8,20 +8,20 @@ from collections import deque
 from dataclasses import replace
 
 from engine.core.capacity import GROWTH_TOKENS, Capacity
-from engine.core.errors import GenerationError, unfit_grammar
-from engine.core.events import FinishReason, Stats, Token, Totals, Update
+from engine.core.errors import GenerationError, unsupported_grammar
+from engine.core.events import FinishReason, RequestOutput, SchedulerStats, Token, Totals
 from engine.core.hashing import root_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
 from engine.core.step import Chunk, Resize, Step, StepResult
-from engine.guide import Guide
+from engine.grammar.matcher import GrammarMatcher
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
-from engine.scheduling.ladder import REST_S, Ladder
-from engine.scheduling.link import restore_allowance, save_allowance, swapping_pays
+from engine.scheduling.level_policy import REST_S, LevelPolicy
+from engine.scheduling.prefill_budget import share_pass
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.shares import share_pass
 from engine.scheduling.states import States
 from engine.scheduling.tiers import TieredPool
+from engine.scheduling.transfer_budget import restore_allowance, save_allowance, swapping_pays
 
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16 or float32"
 
@@ -35,7 +35,7 @@ class Scheduler:
         assert capacity.max_sequences <= capacity.step_tokens
         assert all(each.lookahead_tokens <= GROWTH_TOKENS for each in levels), "admission must cover drafts"
         self.pool = TieredPool(levels[0].blocks, capacity.host_blocks)
-        self.ladder = Ladder(capacity)
+        self.ladder = LevelPolicy(capacity)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._sequences: dict[str, Sequence] = {}
@@ -48,19 +48,19 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._sequences or self.pool.moves)
 
-    def stats(self) -> Stats:
+    def stats(self) -> SchedulerStats:
         pool, (demand, ceiling) = self.pool, self._demand()
-        return Stats(
+        return SchedulerStats(
             *(len(self.running), len(self.waiting), self.ladder.index, pool.size - pool.available),
             *(ceiling - demand, self.ladder.top_blocks - ceiling, pool.host.cached),
             *(self._prefills(), replace(self._totals)),
         )
 
-    def add(self, request: Request, guide: Guide | None = None) -> None:
+    def add(self, request: Request, guide: GrammarMatcher | None = None) -> None:
         sequence = self._sequences[request.id] = self._new_sequence(request, guide)
         self.waiting.append(sequence)
 
-    def offer(self, request: Request, guide: Guide | None = None) -> Refusal | None:
+    def offer(self, request: Request, guide: GrammarMatcher | None = None) -> Refusal | None:
         """Admit a request now, or say why not. Sequences that were preempted come first."""
         sequence = self._new_sequence(request, guide)
         refusal = "kv" if self.waiting else self._admit(sequence)
@@ -98,8 +98,8 @@ class Scheduler:
                 sequence.state = [moved.get(block, block) for block in sequence.state]
         self.pool.moves.append(Resize(index))
 
-    def schedule(self, most_tokens: int | None = None, most_s: float | None = None) -> Step:
-        """`most_s` is how long the step should take at most, which `most_tokens` keeps a pass to."""
+    def schedule(self, max_tokens: int | None = None, target_s: float | None = None) -> Step:
+        """`target_s` is how long the step should take at most, which `max_tokens` keeps a pass to."""
         for spoilt in [each for each in reversed(self.running) if each.boundary is None]:  # by Ctrl-C
             self.running.remove(spoilt)
             self._preempt(spoilt)
@@ -111,21 +111,21 @@ class Scheduler:
         capacity, level, step_tokens = self._capacity, self.ladder.level, self._capacity.step_tokens
         counts = {sequence: 1 for sequence in self.running if sequence.is_decoding}
         if prompts := [sequence for sequence in self.running if sequence not in counts]:
-            allowance = left = restore_allowance(capacity, level, len(counts), most_s)
+            allowance = left = restore_allowance(capacity, level, len(counts), target_s)
             for sequence in prompts.copy():
                 if (left := self._catch_up(sequence, max(left, 0))) < 0:
                     prompts.remove(sequence)
-            budget = min(most_tokens or step_tokens, step_tokens) - len(counts)
-            if most_s is not None and counts:  # restores and prompts share the time that the decodes leave
+            budget = min(max_tokens or step_tokens, step_tokens) - len(counts)
+            if target_s is not None and counts:  # restores and prompts share the time that the decodes leave
                 budget = budget * max(left, 0) // allowance
-                most_s -= (allowance - max(left, 0)) * capacity.block_s
+                target_s -= (allowance - max(left, 0)) * capacity.block_s
             counts |= share_pass(prompts, max(budget, 1)) if prompts else {}
         chunks = [self._chunk(sequence, count) for sequence, count in counts.items()]
         self.pool.save_ahead(save_allowance(capacity, level, sum(counts.values())))
         moves, self.pool.moves = self.pool.moves, []
-        return Step(sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1), most_s, moves)
+        return Step(sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1), target_s, moves)
 
-    def commit(self, step: Step, result: StepResult) -> list[Update]:
+    def commit(self, step: Step, result: StepResult) -> list[RequestOutput]:
         totals, updates = self._totals, []
         demand = self._demand()[0] if self.ladder.index else 0
         totals.passes += 1
@@ -141,17 +141,21 @@ class Scheduler:
             sequence = self._sequences[chunk.request.id]
             scores = result.scores.get(chunk.request.id, {})
             if tokens is None or scores is None:
-                updates.append(Update(chunk.request.id, [], error=GenerationError(NOT_FINITE)))
+                updates.append(RequestOutput(chunk.request.id, [], error=GenerationError(NOT_FINITE)))
                 continue
             if not tokens and sequence.guide and sequence.guide.failure:
-                updates.append(Update(chunk.request.id, [], error=unfit_grammar(sequence.guide.failure)))
+                updates.append(
+                    RequestOutput(chunk.request.id, [], error=unsupported_grammar(sequence.guide.failure))
+                )
                 continue
             # If its mask was late, the last token runs again.
             sequence.computed = chunk.end - (not tokens and chunk.samples)
             if tokens or scores:
                 kept, finish = self._extend(sequence, tokens) if tokens else ([], None)
                 updates.append(
-                    Update(chunk.request.id, kept, sequence.cached_tokens, finish, None, scores or None)
+                    RequestOutput(
+                        chunk.request.id, kept, sequence.cached_tokens, finish, None, scores or None
+                    )
                 )
             for index in range(chunk.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
                 self.pool.publish(sequence.blocks[index], sequence.hash_of(index))
@@ -172,7 +176,7 @@ class Scheduler:
             self.ladder.spent(result.times.duration_s + (drafting.duration_s if drafting else 0), demand)
         return updates
 
-    def _new_sequence(self, request: Request, guide: Guide | None) -> Sequence:
+    def _new_sequence(self, request: Request, guide: GrammarMatcher | None) -> Sequence:
         assert request.id not in self._sequences
         max_tokens, context = request.sampling.max_tokens, self._capacity.max_model_len
         wanted = len(request.prompt) + (context if max_tokens is None else max_tokens)

@@ -8,9 +8,9 @@ from engine.core.events import FinishReason
 from engine.core.hashing import block_hash
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
-from engine.guide import Guide
+from engine.grammar.matcher import GrammarMatcher
 
-LEAST_CHECKPOINT_TOKENS = 64
+MIN_CHECKPOINT_TOKENS = 64
 """A checkpoint that would save fewer is not worth its room."""
 _REWRITTEN_TOKENS = 8
 
@@ -21,7 +21,7 @@ class Sequence:
     max_length: int
     root_hash: bytes
     output: list[int]
-    guide: Guide | None = None
+    guide: GrammarMatcher | None = None
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """Tokens whose KV is committed. Tokens in a running step count only once it returns."""
@@ -72,7 +72,7 @@ class Sequence:
         if not self.state_blocks:
             return next(self.uncomputed_hashes(), self)
         waits = not (self.output or self.request.scores) and self.mark >= max(
-            self.computed, self.supplied + LEAST_CHECKPOINT_TOKENS
+            self.computed, self.supplied + MIN_CHECKPOINT_TOKENS
         )
         return self.hash_of(self.mark // BLOCK_TOKENS - 1) if waits else self
 

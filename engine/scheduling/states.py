@@ -7,13 +7,13 @@ prompt, and its own state when it ends or is preempted.
 
 from engine.core.hashing import state_hashes
 from engine.core.plan import BLOCK_TOKENS, blocks_for
-from engine.core.state import TAPE_TOKENS
+from engine.core.state import REPLAY_BUFFER_TOKENS
 from engine.core.step import Chunk, Copy
-from engine.scheduling.sequence import LEAST_CHECKPOINT_TOKENS, Sequence
+from engine.scheduling.sequence import MIN_CHECKPOINT_TOKENS, Sequence
 from engine.scheduling.tiers import TieredPool
 
 # A checkpoint there cuts a chunk short, which may cost a pass.
-_LEAST_JUNCTION_TOKENS = 256
+_MIN_JUNCTION_TOKENS = 256
 
 
 class States:
@@ -26,7 +26,7 @@ class States:
         reach = found = done + pool.reach(sequence.uncomputed_hashes())[0]
         while found > done and pool.reach(self._hashes(sequence, found))[0] < self._blocks:
             found -= 1
-        if (reach - found) * BLOCK_TOKENS >= _LEAST_JUNCTION_TOKENS:
+        if (reach - found) * BLOCK_TOKENS >= _MIN_JUNCTION_TOKENS:
             sequence.junction = reach * BLOCK_TOKENS
         return found if found > done else 0
 
@@ -75,7 +75,10 @@ class States:
         # The last token may run again, and what follows it may be rejected.
         boundary = (chunk.end - 1) // BLOCK_TOKENS * BLOCK_TOKENS
         chunk.boundary = max(boundary if sequence.output else min(boundary, sequence.mark), sequence.boundary)
-        chunk.state, chunk.room = sequence.state, min(chunk.room, chunk.boundary + TAPE_TOKENS - chunk.end)
+        chunk.state, chunk.room = (
+            sequence.state,
+            min(chunk.room, chunk.boundary + REPLAY_BUFFER_TOKENS - chunk.end),
+        )
         sequence.boundary = None
 
     def commit(self, sequence: Sequence, chunk: Chunk) -> None:
@@ -92,7 +95,7 @@ class States:
         """Copy the state if the chunk has brought it to a place for that: within VRAM if there is room."""
         pool, boundary, request_id = self._pool, chunk.boundary, sequence.request.id
         is_due = boundary in (sequence.mark, sequence.junction) and chunk.start <= boundary
-        if not is_due or boundary - sequence.supplied < LEAST_CHECKPOINT_TOKENS:
+        if not is_due or boundary - sequence.supplied < MIN_CHECKPOINT_TOKENS:
             return
         named = zip(sequence.state, self._hashes(sequence, boundary // BLOCK_TOKENS), strict=True)
         missing = [(block, digest) for block, digest in named if pool.find(digest) is None]

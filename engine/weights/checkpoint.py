@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.core.errors import ModelError
-from engine.core.quantisation import Scheme
+from engine.core.quantisation import QuantScheme
 from engine.core.sizes import DType
 from engine.core.spec import HEAD_TENSOR, ModelSpec, Part, Weight
 from engine.device.quantised import Codes
@@ -36,8 +36,8 @@ class Checkpoint:
     def __init__(self, model: str, spec: ModelSpec) -> None:
         self._shards = Shards(model)
         self._tensors = Tensors(self._shards)
-        self._codes = open_codes(self._tensors, spec.published) if spec.published else None
-        self._group = spec.published.group if spec.published else 0
+        self._codes = open_codes(self._tensors, spec.quant_config) if spec.quant_config else None
+        self._group = spec.quant_config.group if spec.quant_config else 0
         parts = [replace(part, span=None) for weight in spec.weights for part in weight.parts]
         if spec.tied:
             parts = [part for part in parts if part != spec.embedding.parts[0]]
@@ -67,18 +67,18 @@ class Checkpoint:
     def as_stored(self, spec: ModelSpec, planned_dtype: DType) -> ModelSpec:
         """Corrects what a config only suggests: a tied head, the weights' type, and which are quantised."""
 
-        def scheme_of(weight: Weight) -> Scheme | None:
+        def scheme_of(weight: Weight) -> QuantScheme | None:
             return weight.scheme if all(map(self._is_coded, weight.parts)) else None
 
         if spec.tied:
             spec = self._with_stored_head(spec)
-        if spec.published:
+        if spec.quant_config:
             spec = spec.with_schemes(scheme_of)
         if planned_dtype == "float32":  # which holds a weight of any type
             return spec
         return self._with_stored_dtype(spec)
 
-    def published(self, part: Part, rows: range, scheme: Scheme, where: torch.device) -> Codes | None:
+    def quant_config(self, part: Part, rows: range, scheme: QuantScheme, where: torch.device) -> Codes | None:
         return self._codes.read(part, rows, scheme.group, where) if self._codes else None
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
@@ -147,7 +147,7 @@ class Checkpoint:
         """Gives the spec a type that holds every weight exactly. Norms of another type stay in float32."""
         norms = [vector for vector in spec.vectors if not vector.name.endswith(".bias")]
         biases = [vector for vector in spec.vectors if vector.name.endswith(".bias")]
-        if spec.published:
+        if spec.quant_config:
             # Decoded weights are rounded in any type, so a bias or router of another type earns no float32.
             dtypes = self._dtypes_of(spec.embedding) or {spec.dtype or "float32"}
         else:

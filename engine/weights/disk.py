@@ -8,7 +8,7 @@ from time import perf_counter
 
 from torch import Tensor
 
-from engine.device.base import Mark
+from engine.device.base import Event
 from engine.weights.tile_file import TileFile
 
 # All threads work on the tile that is needed soonest.
@@ -22,7 +22,7 @@ class DiskReader:
         self._file, self._names, self._buffers = file, names, buffers
         self._threads = ThreadPoolExecutor(_THREADS, "disk")
         self._reading: deque[tuple[str, Tensor, list[Future[None]]]] = deque()
-        self._copying: deque[tuple[Tensor, Mark]] = deque()
+        self._copying: deque[tuple[Tensor, Event]] = deque()
 
     def has(self, name: str) -> bool:
         return name in self._file.places
@@ -36,7 +36,7 @@ class DiskReader:
         for buffer in self._buffers:
             self._read_into(buffer)
 
-    def send(self, name: str, copy: Callable[[Tensor], tuple[Mark, Mark]]) -> tuple[Mark, Mark, float]:
+    def send(self, name: str, copy: Callable[[Tensor], tuple[Event, Event]]) -> tuple[Event, Event, float]:
         """Wait for the tile, and have `copy` queue its bytes. Returns that copy's marks, and the wait."""
         while self._copying and self._copying[0][1].query():
             self._read_into(self._copying.popleft()[0])

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from engine.core.errors import PlanError
 from engine.core.events import ExpertUse
-from engine.core.expert_cache import ExpertCache, ledger_buffers
+from engine.core.expert_cache import ExpertCache, slot_table_buffers
 from engine.core.manifest import experts_entry
 from engine.core.plan import Plan
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, format_size, round_up
 from engine.core.spec import Weight
 from engine.core.tile import Tile
-from engine.device.base import Device, Mark
-from engine.device.experts import ExpertMatrices, Ledger, Routing
+from engine.device.base import Device, Event
+from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 from engine.weights.arena import DeviceArena, HostArena, planes_in
@@ -33,18 +33,18 @@ class Experts:
     device: Device
     fetcher: Device
     """Its queue fetches one layer while the other computes the one before."""
-    ledger: Ledger
+    ledger: ExpertSlotTable
     slots: Tensor
     records: list[Tensor]
     """For each layer, in host RAM."""
     matrices: dict[int, Pair]
-    _fetched: Mark | None = None
+    _fetched: Event | None = None
     _counted: tuple[int, int] = (0, 0)
 
     def open(self) -> None:
         """Start with an empty cache: on entering a level, and after a pass that was cut short."""
         if not self.plan.resident:
-            self.fetcher.mark().synchronize()
+            self.fetcher.record_event().synchronize()
             self.device.ops.empty_slots(self.ledger, len(self.slots) - self.plan.slots)
             self.take_use()
 
@@ -79,11 +79,11 @@ class Experts:
         device.ops.admit(self.ledger, nth, counts, passing)
         device.ops.fetch(self.records[nth], self.slots, self.ledger.places[nth], self.ledger.missed)
 
-    def _bring_all(self, nth: int, passing: bool) -> Mark:
-        self.fetcher.wait(self.device.mark())  # earlier layers may be reading the slots that it takes
+    def _bring_all(self, nth: int, passing: bool) -> Event:
+        self.fetcher.wait(self.device.record_event())  # earlier layers may be reading the slots that it takes
         with self.fetcher.active():
             self._bring(self.fetcher, nth, None, passing)
-        return self.fetcher.mark()
+        return self.fetcher.record_event()
 
 
 def load_experts(
@@ -104,8 +104,10 @@ def load_experts(
             f"{format_size(cache.host_bytes)}. Raise its limit (ulimit -l), or use --quantization."
         )
     slots = memory.view(cache.slots, -1)
-    places, owners, stamps, counters, missed = (arena.take(each).zero_() for each in ledger_buffers(cache))
-    ledger = Ledger(places, owners[: cache.slots], stamps[: cache.slots], counters, missed)
+    places, owners, stamps, counters, missed = (
+        arena.take(each).zero_() for each in slot_table_buffers(cache)
+    )
+    ledger = ExpertSlotTable(places, owners[: cache.slots], stamps[: cache.slots], counters, missed)
     if cache.resident:
         torch.arange(cache.count, out=places.view(-1))
         records = list(slots.split(cache.per_layer))
@@ -129,4 +131,4 @@ def load_experts(
         first, second = (load(nth, *each) for each in zip(stacks, cache.tiles, starts, strict=True))
         matrices[layer] = first, second
         loaded()
-    return Experts(cache, device, device.beside(), ledger, slots, records, matrices)
+    return Experts(cache, device, device.side_stream(), ledger, slots, records, matrices)

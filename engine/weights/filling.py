@@ -8,7 +8,7 @@ from torch import Tensor
 from engine.core.buffers import index_buffers
 from engine.core.errors import ModelError
 from engine.core.planes import slice_weights
-from engine.core.quantisation import Scheme
+from engine.core.quantisation import QuantScheme
 from engine.core.spec import Weight
 from engine.core.tile import Tile
 from engine.device.quantised import lay_out, quantise
@@ -47,10 +47,10 @@ class Filler:
         else:
             read_rows(self._source, self._weight, tile.first_row, planes[0])
 
-    def _quantise(self, first_row: int, scheme: Scheme, lines: Tensor) -> None:
+    def _quantise(self, first_row: int, scheme: QuantScheme, lines: Tensor) -> None:
         source, where = self._source, self._staging.device
         for part, rows, place in pieces(self._weight, first_row, len(lines)):
-            if (codes := source.published(part, rows, scheme, where)) is None:
+            if (codes := source.quant_config(part, rows, scheme, where)) is None:
                 values = torch.empty(len(rows), part.shape[1], device=where)
                 source.read(part, rows.start, values)
                 codes = quantise(values, scheme)

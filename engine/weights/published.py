@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.core.errors import ModelError
-from engine.core.spec import Part, Published
+from engine.core.spec import Part, QuantConfig
 from engine.device.quantised import Codes
 from engine.weights.tensors import Tensors
 
@@ -27,7 +27,7 @@ class PublishedCodes(Protocol):
         """`group` divides the published one."""
 
 
-def open_codes(tensors: Tensors, published: Published) -> PublishedCodes:
+def open_codes(tensors: Tensors, published: QuantConfig) -> PublishedCodes:
     if published.method == "fp8":
         return Fp8Codes(tensors, published)
     return IntegerCodes(tensors, published)
@@ -36,7 +36,7 @@ def open_codes(tensors: Tensors, published: Published) -> PublishedCodes:
 class Fp8Codes:
     """A matrix keeps its shape, with a scale for the whole, for each row or for each block."""
 
-    def __init__(self, tensors: Tensors, published: Published) -> None:
+    def __init__(self, tensors: Tensors, published: QuantConfig) -> None:
         self._tensors = tensors
         self._published = published
 
@@ -85,7 +85,7 @@ class IntegerCodes:
     its outputs.
     """
 
-    def __init__(self, tensors: Tensors, published: Published) -> None:
+    def __init__(self, tensors: Tensors, published: QuantConfig) -> None:
         self._tensors = tensors
         self._published = published
         self._bits = 4 if published.kind == "int4" else 8
@@ -168,12 +168,12 @@ class IntegerCodes:
         return ((words[:, :, None] >> shifts) & mask).flatten(1)
 
 
-def _count_groups(part: Part, published: Published) -> int:
+def _count_groups(part: Part, published: QuantConfig) -> int:
     columns = part.shape[1]
     return -(-columns // (published.group or columns))
 
 
-def _published_groups(part: Part, published: Published, group: int, where: torch.device) -> Tensor:
+def _published_groups(part: Part, published: QuantConfig, group: int, where: torch.device) -> Tensor:
     """For each run of `group` columns, the published group that it lies in."""
     columns = part.shape[1]
     return torch.arange(0, columns, group, device=where) // (published.group or columns)

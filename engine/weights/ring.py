@@ -16,7 +16,7 @@ from torch import Tensor
 
 from engine.core.events import Transfer
 from engine.core.tile import Tile
-from engine.device.base import Device, Mark, seconds_between
+from engine.device.base import Device, Event, seconds_between
 from engine.weights.arena import HostArena
 from engine.weights.disk import DiskReader
 
@@ -28,8 +28,8 @@ _POLL_S = 0.00005
 class _Copy:
     tile: Tile
     slot: int
-    began: Mark
-    done: Mark
+    began: Event
+    done: Event
     disk_wait_s: float | None = None
 
 
@@ -54,7 +54,7 @@ class Ring:
             for tile in tiles
         ]
         self._queued: deque[_Copy] = deque()
-        self._leased: list[tuple[_Copy, Mark]] = []
+        self._leased: list[tuple[_Copy, Event]] = []
         self._other_work: Callable[[], bool] | None = None
 
     def stop(self) -> None:
@@ -79,7 +79,7 @@ class Ring:
         """The slot that holds the tile, for compute queued inside the block. The host does not wait."""
         copy = self._queued.popleft()
         assert copy.tile is tile, f"{tile.name} was leased where the plan has {copy.tile.name}"
-        self._leased.append((copy, self._device.mark()))
+        self._leased.append((copy, self._device.record_event()))
         self._device.wait(copy.done)
         yield self._slots[copy.slot]
         self._refill(copy.slot, previous=copy)
@@ -92,14 +92,14 @@ class Ring:
         """
         self._other_work = other_work
         if self._slots:
-            self._anchor, self._anchor_s = self._device.mark(), time()
+            self._anchor, self._anchor_s = self._device.record_event(), time()
 
     def end_pass(self) -> list[Transfer]:
         """Every transfer of the pass just queued. Each is read while the device works on the next."""
         leased, self._leased = self._leased, []
         if not leased:
             return []
-        ends = [needed for _, needed in leased[1:]] + [self._device.mark()]
+        ends = [needed for _, needed in leased[1:]] + [self._device.record_event()]
         leased[0][1].synchronize()
         needed_s, transfers = self._time_of(leased[0][1]), []
         for (copy, _), end in zip(leased, ends, strict=True):
@@ -124,13 +124,13 @@ class Ring:
             self._other_work = None
         return self._other_work is not None
 
-    def _time_of(self, mark: Mark) -> float:
+    def _time_of(self, mark: Event) -> float:
         return self._anchor_s + seconds_between(self._anchor, mark)
 
     def _refill(self, slot: int, previous: _Copy | None) -> None:
         tile, source = next(self._upcoming)
         target = self._slots[slot][: tile.streamed_bytes]
-        copy = partial(self._device.copy, target=target, after=self._device.mark())
+        copy = partial(self._device.copy, target=target, after=self._device.record_event())
         if isinstance(source, DiskReader):
             self._queued.append(_Copy(tile, slot, *source.send(tile.name, copy)))
             return

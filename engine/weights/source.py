@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from engine.core.quantisation import Scheme
+from engine.core.quantisation import QuantScheme
 from engine.core.spec import Part, Weight
 from engine.device.quantised import Codes
 
@@ -22,7 +22,7 @@ class WeightSource(Protocol):
     def check_unchanged(self) -> None:
         """Raises ModelError unless all that has been read so far is of that revision."""
 
-    def published(self, part: Part, rows: range, scheme: Scheme, where: torch.device) -> Codes | None:
+    def quant_config(self, part: Part, rows: range, scheme: QuantScheme, where: torch.device) -> Codes | None:
         """The rows as their makers quantised them, if they did."""
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:

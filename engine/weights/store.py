@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from engine.core.quantisation import Scheme
+from engine.core.quantisation import QuantScheme
 from engine.core.spec import EMBEDDING
 from engine.core.tile import Tile
 from engine.device.base import Device
@@ -31,7 +31,7 @@ class Matrix:
     index: Tensor | None
     escapes: Tensor | None
     bias: Tensor | None
-    scheme: Scheme | None
+    scheme: QuantScheme | None
     columns: int
 
 

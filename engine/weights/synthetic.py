@@ -5,7 +5,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from engine.core.quantisation import Scheme
+from engine.core.quantisation import QuantScheme
 from engine.core.spec import Part
 
 _STANDARD_DEVIATION = 0.02
@@ -23,7 +23,7 @@ class SyntheticWeights:
     def check_unchanged(self) -> None:
         """They have no files that could change."""
 
-    def published(self, part: Part, rows: range, scheme: Scheme, where: torch.device) -> None:
+    def quant_config(self, part: Part, rows: range, scheme: QuantScheme, where: torch.device) -> None:
         return None
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:

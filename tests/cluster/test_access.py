@@ -84,7 +84,7 @@ def test_keys_never_share_a_compiled_schema(keyed, monkeypatch):
         return set(compilers)
 
     monkeypatch.setattr(checker, "_run", check)
-    monkeypatch.setattr("engine.guide.LLMatcher", compile_grammar)
+    monkeypatch.setattr("engine.grammar.matcher.LLMatcher", compile_grammar)
     assert compilers_for("first") == compilers_for("second") == {"checker", "engine"}
     assert compilers_for("first") == compilers_for("second") == set()
 

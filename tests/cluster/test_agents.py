@@ -72,14 +72,14 @@ def test_reasoning_has_both_names_and_is_counted(qwen):
         0,
         1,
     ]
-    thought = len(qwen.voice.codec.encode("<think>\nTwo things.\n</think>"))
+    thought = len(qwen.text_processor.tokenizer.encode("<think>\nTwo things.\n</think>"))
     assert whole["usage"]["completion_tokens_details"]["reasoning_tokens"] == thought
     assert post(qwen, "responses")["usage"]["output_tokens_details"]["reasoning_tokens"] == thought
 
 
 def test_a_call_that_is_cut_short_is_never_reported_as_whole(qwen):
     qwen.r0.script = CALLS
-    limit = len(qwen.voice.codec.encode(CALLS[: CALLS.index("Paris")]))
+    limit = len(qwen.text_processor.tokenizer.encode(CALLS[: CALLS.index("Paris")]))
     (choice,) = post(qwen, "chat/completions", max_tokens=limit)["choices"]
     assert choice["finish_reason"] == "length"
     assert choice["message"]["tool_calls"][0]["function"]["arguments"].startswith('{"city": "')
@@ -109,7 +109,7 @@ class Mill(pydantic.BaseModel):
 @pytest.mark.parametrize("effort", ["none", "high"])
 def test_the_sdks_parse_structured_output_with_thinking_on_and_off(qwen, effort):
     # Random weights would think for ever, so they are pushed to open a thought and to close it.
-    opener, closer = qwen.voice.codec.encode("<think></think>")
+    opener, closer = qwen.text_processor.tokenizer.encode("<think></think>")
     lure = {"logit_bias": {opener: 50, closer: 100}, "frequency_penalty": 2}
     ask = {"model": "tiny", "extra_body": lure}
     chat = qwen.client.chat.completions.parse(
@@ -231,6 +231,6 @@ def test_messages_has_anthropics_errors_and_models(qwen):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failure_to_submit_a_request_ends_it_with_an_error(qwen, monkeypatch, stream):
-    monkeypatch.setattr(qwen.gateway, "take_off", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(qwen.gateway, "submit", lambda *arguments: 1 / 0)
     message = refusal(qwen, "chat/completions", status=500, messages=[QUESTION], stream=stream)
     assert message == "the server failed; its log says why"

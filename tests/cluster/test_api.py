@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from cluster.text.codec import Codec
+from cluster.text.tokenizer import ModelTokenizer
 from tests.support.http import fetch, metrics, open_completion, wait_until
 from tests.support.in_process import CONTEXT, serve
 from tests.support.models import oracle_logits
@@ -51,7 +51,7 @@ def test_completions_take_text_ids_and_batches_of_either(served, tiny_chat):
         return served.client.completions.create(model="tiny", prompt=prompt, temperature=0, logprobs=1)
 
     texts = ["Once upon a time", "def main():"]
-    ids = [Codec(str(tiny_chat)).encode(text) for text in texts]
+    ids = [ModelTokenizer(str(tiny_chat)).encode(text) for text in texts]
     expected = [complete(text).choices[0].text for text in texts]
     assert complete(ids[0]).choices[0].text == expected[0] != expected[1]
     for batch in (complete(texts), complete(ids)):
@@ -86,7 +86,7 @@ def test_choices_differ_repeat_with_their_seed_and_share_their_prompts_blocks(se
 @pytest.mark.parametrize("max_tokens", [0, 2])
 def test_echo_gives_the_prompts_logprobs_as_transformers_does(served, tiny_chat, stream, max_tokens):
     text = "The race carries é🦊 water to the wheel. " * 4
-    ids = served.voice.codec.encode(text)
+    ids = served.text_processor.tokenizer.encode(text)
     expected = oracle_logits(tiny_chat, ids).log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
     ask = {"model": "tiny", "echo": True, "logprobs": 2, "max_tokens": max_tokens, "n": 2}
     reply = served.client.completions.create(

@@ -59,7 +59,7 @@ def converse(served, calls, command, project, environment):
     prompts = []
 
     def script(request):
-        prompts.append(served.voice.codec.decode(request.prompt))
+        prompts.append(served.text_processor.tokenizer.decode(request.prompt))
         return [*calls, ANSWER][prompts[-1].count("<tool_response>\n")]
 
     served.r0.script = script

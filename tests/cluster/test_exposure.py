@@ -43,9 +43,9 @@ def test_every_route_but_health_needs_a_key(guarded):
 
 
 def test_the_sdks_send_their_keys_and_each_key_is_a_tenant(guarded, monkeypatch):
-    clients, take_off = [], guarded.gateway.take_off
+    clients, submit = [], guarded.gateway.submit
     monkeypatch.setattr(
-        guarded.gateway, "take_off", lambda r, caller: clients.append(caller.client) or take_off(r, caller)
+        guarded.gateway, "submit", lambda r, caller: clients.append(caller.client) or submit(r, caller)
     )
     ask = {"model": "tiny", "messages": HELLO, "max_tokens": 1}
     with pytest.raises(openai.AuthenticationError):
@@ -142,7 +142,7 @@ def test_a_client_that_reads_nothing_holds_up_nobody(served):
 
 @pytest.mark.parametrize("costly", ["schema", "prompt"])
 def test_a_request_that_is_slow_to_prepare_holds_up_nobody(served, monkeypatch, costly):
-    owner, name = (checker, "_run") if costly == "schema" else (served.voice.codec, "encode")
+    owner, name = (checker, "_run") if costly == "schema" else (served.text_processor.tokenizer, "encode")
     began, release, real = threading.Event(), threading.Event(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: (began.set(), release.wait(60), real(*given))[-1])
     form = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import torch
 
-from cluster.replica.peer import Replica
+from cluster.replica.replica import Replica
 from cluster.settings import ClusterSettings
 from tests.support.http import Stream, fetch, metric_by, metrics, wait_until
 from tests.support.in_process import serve

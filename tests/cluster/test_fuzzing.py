@@ -13,10 +13,10 @@ from cluster.api.anthropic.body import MessagesBody
 from cluster.api.chat import ChatBody
 from cluster.api.responses.body import ResponsesBody
 from cluster.generation.prompts import Prompter
-from engine.core.events import Token, Update
+from engine.core.events import RequestOutput, Token
 from engine.core.request import Limits
 from tests.support.cost import count_calls
-from tests.support.families import save_family_model, voice_of
+from tests.support.families import save_family_model, text_processor_of
 from tests.support.http import complete, fetch, metrics, wait_until
 from tests.support.in_process import serve
 
@@ -222,18 +222,21 @@ def cost_of(work):
 
 @pytest.mark.parametrize("schema", [ChatBody, ResponsesBody, MessagesBody])
 def test_work_and_memory_grow_no_faster_than_the_request_and_its_reply(schema):
-    voice = voice_of("qwen3")
+    text_processor = text_processor_of("qwen3")
 
     def cost(scale):
         raw = agent_request(schema, scale)
         call = json.dumps({"name": "f0", "arguments": {"city": 'a "b"\n' * 50 * scale}})
-        ids = voice.codec.encode(
+        ids = text_processor.tokenizer.encode(
             f"<think>{'Hm. ' * 100 * scale}</think>{'So.  ' * 50 * scale}<tool_call>{call}"
         )
 
         def work():
-            writer = schema.parse(raw).begin(Prompter(voice, Limits(10**6, 10**6)), "tiny")
-            for update in [*(Update("a", [Token(token)]) for token in ids), Update("a", [], finish="stop")]:
+            writer = schema.parse(raw).begin(Prompter(text_processor, Limits(10**6, 10**6)), "tiny")
+            for update in [
+                *(RequestOutput("a", [Token(token)]) for token in ids),
+                RequestOutput("a", [], finish="stop"),
+            ]:
                 writer.framed(writer.events(0, writer.replies[0].advance(update)))
             writer.framed(writer.closing())
 

@@ -12,11 +12,11 @@ from cluster import limits
 from cluster.chat.conversation import Conversation
 from cluster.generation.prompts import Prompter
 from engine.core.errors import InvalidRequest
-from engine.core.events import Token, Update
+from engine.core.events import RequestOutput, Token
 from engine.core.request import Limits, SamplingParams
-from engine.guide import LIMITS, Guides
+from engine.grammar.matcher import LIMITS, GrammarCompiler
 from tests.cluster.test_parsing import ARGUMENTS, EDIT, written_by_template
-from tests.support.families import CLOCK, THINKING, WEATHER, WITH_TOOLS, lexicon_of, voice_of
+from tests.support.families import CLOCK, THINKING, WEATHER, WITH_TOOLS, lexicon_of, text_processor_of
 
 FAMILIES = [*WITH_TOOLS, "smollm2", "mistral"]
 TREE = {
@@ -53,7 +53,9 @@ LURES = [
 
 def begin(family, sampling=None, **fields):
     conversation = Conversation.check({"messages": [{"role": "user", "content": "Go"}], **fields})
-    return Prompter(voice_of(family), Limits(10**6, 10**6)).chat(conversation, sampling or SamplingParams())
+    return Prompter(text_processor_of(family), Limits(10**6, 10**6)).chat(
+        conversation, sampling or SamplingParams()
+    )
 
 
 def matcher_of(family, reply):
@@ -62,20 +64,20 @@ def matcher_of(family, reply):
 
 def wander(family, seed, **fields):
     """The reply of a model that picks at random, with a liking for markers and for ending."""
-    reply, random, codec = begin(family, **fields), Random(seed), voice_of(family).codec
+    reply, random, tokenizer = begin(family, **fields), Random(seed), text_processor_of(family).tokenizer
     matcher, plan = matcher_of(family, reply), []
     for _ in range(3000):
         allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), matcher.get_error()
         if not (plan and allowed[plan[0]]):
-            lures = [*map(codec.encode_continuation, LURES), [*codec.eos_ids][:1]]
+            lures = [*map(tokenizer.encode_continuation, LURES), [*tokenizer.eos_ids][:1]]
             plan = random.choice(
                 [each for each in lures if allowed[each[0]]] * 2 + [[random.choice(np.flatnonzero(allowed))]]
             )
         token, plan = int(plan[0]), plan[1:]
         matcher.consume_token(token)
         if reply.advance(
-            Update("a", [Token(token)], finish="stop" if token in codec.eos_ids else None)
+            RequestOutput("a", [Token(token)], finish="stop" if token in tokenizer.eos_ids else None)
         ).finish:
             return reply.whole
     raise AssertionError(reply.whole)
@@ -148,15 +150,15 @@ def test_the_grammar_lets_a_model_write_a_call_in_its_own_way_and_tokens(family,
     }
     text = written_by_template(family, message | ({"reasoning_content": "Hm."} if family in THINKING else {}))
     matcher = matcher_of(family, begin(family, **{"tools": [EDIT, CLOCK]} | fields))
-    codec = voice_of(family).codec
-    for count, token in enumerate(ids := [*codec.encode_continuation(text), min(codec.eos_ids)]):
-        assert matcher.compute_bitmask()[token // 8] >> token % 8 & 1, codec.decode(ids[: count + 1])
+    tokenizer = text_processor_of(family).tokenizer
+    for count, token in enumerate(ids := [*tokenizer.encode_continuation(text), min(tokenizer.eos_ids)]):
+        assert matcher.compute_bitmask()[token // 8] >> token % 8 & 1, tokenizer.decode(ids[: count + 1])
         matcher.consume_token(token)
 
 
 def test_whitespace_is_bounded():
     def takes(text):
-        ids = voice_of("smollm2").codec.encode(text)
+        ids = text_processor_of("smollm2").tokenizer.encode(text)
         reply = begin("smollm2", response_format={"type": "json_object"})
         return matcher_of("smollm2", reply).try_consume_tokens(ids) == len(ids)
 
@@ -220,7 +222,7 @@ def test_a_schema_that_would_crash_or_stall_the_compiler_is_refused_and_the_next
         InvalidRequest, match=r"response_format: .* too deep, or compiling it takes more than"
     ):
         begin("smollm2", **formatted(schema))
-    guide = Guides(lexicon_of("smollm2"), 1).begin(
+    guide = GrammarCompiler(lexicon_of("smollm2"), 1).begin(
         begin("smollm2", **formatted(chained(900))).request.grammar
     )
     assert guide.prepare([], [])

@@ -11,7 +11,7 @@ from threading import Thread
 
 import pytest
 
-from cluster.text.codec import Codec
+from cluster.text.tokenizer import ModelTokenizer
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -55,8 +55,8 @@ def load(hub, cache):
     variables = {"HF_ENDPOINT": hub, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
     variables |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NO_PROXY": "127.0.0.1"}
     script = (
-        "import json; from cluster.text.codec import Codec; codec = Codec('mill/tiny');"
-        "print(json.dumps([codec.encode('A mill race'), codec.tokenizer.chat_template]))"
+        "import json; from cluster.text.tokenizer import Codec; codec = Codec('mill/tiny');"
+        "print(json.dumps([codec.encode('A mill race'), codec.hf_tokenizer.chat_template]))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables, timeout=120)
     return json.loads(printed)
@@ -65,7 +65,7 @@ def load(hub, cache):
 @pytest.mark.parametrize("ending", [".json", ".jinja"])
 def test_files_with_byte_order_marks_load_into_an_empty_cache(files, moving_hub, tiny_chat, tmp_path, ending):
     files |= {name: BOM_UTF8 + content for name, content in files.items() if name.endswith(ending)}
-    plain = Codec(str(tiny_chat))
+    plain = ModelTokenizer(str(tiny_chat))
     assert load(moving_hub, tmp_path) == [plain.encode("A mill race"), plain.tokenizer.chat_template]
 
 

@@ -12,9 +12,9 @@ from cluster.chat.parser import Layout
 from cluster.chat.xml_calls.syntax import XML
 from cluster.generation.prompts import Prompter
 from cluster.text.parts import merged
-from engine.core.events import Token, Update
+from engine.core.events import RequestOutput, Token
 from engine.core.request import Limits, SamplingParams
-from tests.support.families import CLOCK, LLAMA, QWEN, THINKING, WITH_TOOLS, voice_of
+from tests.support.families import CLOCK, LLAMA, QWEN, THINKING, WITH_TOOLS, text_processor_of
 from tests.support.parsing import THINK, blocks, parsed
 
 PROPERTIES = {
@@ -41,13 +41,13 @@ FUNCTIONS = {"edit": Function.check(EDIT["function"]), "get_time": Function(name
 
 def begin(family, **fields):
     conversation = Conversation.check({"messages": QUESTION, "tools": [EDIT, CLOCK], **fields})
-    return Prompter(voice_of(family), Limits(8192, 10**6)).chat(conversation, SamplingParams())
+    return Prompter(text_processor_of(family), Limits(8192, 10**6)).chat(conversation, SamplingParams())
 
 
 def written_by_template(family, message):
     """The text that follows the prompt when the template itself writes the assistant's turn."""
     tokenizer, tools = (
-        voice_of(family).codec.tokenizer,
+        text_processor_of(family).tokenizer.hf_tokenizer,
         [EDIT, CLOCK | {"function": FUNCTIONS["get_time"].model_dump()}],
     )
     prompt = tokenizer.apply_chat_template(QUESTION, tools=tools, add_generation_prompt=True, tokenize=False)
@@ -81,9 +81,9 @@ def test_a_turn_that_the_template_wrote_is_read_back_however_it_is_split(family)
         assert parsed(layout, [text[:cut], text[cut:]]) == expected, cut
     assert parsed(layout, text) == expected
 
-    ids = voice_of(family).codec.encode_continuation(text)
-    deltas = [reply.advance(Update("a", [Token(token)])) for token in ids]
-    deltas.append(reply.advance(Update("a", [], finish="stop")))
+    ids = text_processor_of(family).tokenizer.encode_continuation(text)
+    deltas = [reply.advance(RequestOutput("a", [Token(token)])) for token in ids]
+    deltas.append(reply.advance(RequestOutput("a", [], finish="stop")))
     assert (
         blocks(merged(part for delta in deltas for part in delta.parts))
         == blocks(reply.whole.parts)

@@ -47,7 +47,7 @@ def test_a_custom_tool_is_offered_with_one_string_and_its_call_goes_out_and_come
 )
 @pytest.mark.parametrize("effort", ["none", "high"])
 def test_a_forced_custom_tool_follows_its_grammar(qwen, form, pattern, effort):
-    opener, closer = qwen.voice.codec.encode("<think></think>")
+    opener, closer = qwen.text_processor.tokenizer.encode("<think></think>")
     response = answer(
         qwen,
         "responses",

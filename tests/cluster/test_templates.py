@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cluster.chat.conversation import Conversation
 from cluster.generation.prompts import Prompter
-from cluster.generation.voice import Voice
+from cluster.generation.text_processor import TextProcessor
 from engine.core.errors import InvalidRequest
 from engine.core.request import Limits
 from tests.support.families import (
@@ -16,7 +16,7 @@ from tests.support.families import (
     WITH_TOOLS,
     WITHOUT_TOOLS,
     save_tokenizer,
-    voice_of,
+    text_processor_of,
 )
 
 FAMILIES = WITH_TOOLS + WITHOUT_TOOLS
@@ -24,11 +24,11 @@ FAMILIES = WITH_TOOLS + WITHOUT_TOOLS
 
 def ids_of(family, messages, **fields):
     conversation = Conversation.check({"messages": messages, **fields})
-    return Prompter(voice_of(family), Limits(8192, 10**6)).tokenize(conversation)
+    return Prompter(text_processor_of(family), Limits(8192, 10**6)).tokenize(conversation)
 
 
 def text_of(family, messages, **fields):
-    return voice_of(family).codec.decode(ids_of(family, messages, **fields))
+    return text_processor_of(family).tokenizer.decode(ids_of(family, messages, **fields))
 
 
 def said(*roles):
@@ -44,7 +44,7 @@ def call(name, arguments, id):
 def test_an_ordinary_chat_has_the_ids_that_transformers_gives_it(family):
     messages = said(*["system"] * (family != "mistral_v3"), "user", "assistant", "user")
     tools = [WEATHER] if family in WITH_TOOLS else None
-    tokenizer = voice_of(family).codec.tokenizer
+    tokenizer = text_processor_of(family).tokenizer.hf_tokenizer
     expected = tokenizer.apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, return_dict=False
     )
@@ -121,17 +121,17 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(family, effort, s
 
 @pytest.mark.parametrize("family", ["qwen3", "llama3_1", "mistral-v3", "mistral-v13", "smollm2"])
 def test_the_name_of_a_special_token_in_a_message_or_a_tool_stays_text(family):
-    codec = voice_of(family).codec
-    names = "".join(list(codec.special.values())[:12] + list(codec.special.values())[-6:])
+    tokenizer = text_processor_of(family).tokenizer
+    names = "".join(list(tokenizer.special.values())[:12] + list(tokenizer.special.values())[-6:])
 
     def ids(text):
         tool = {"function": {"name": "f", "description": text, "parameters": {"properties": {text: {}}}}}
         return ids_of(family, [{"role": "user", "content": f"({text})"}], tools=[tool])
 
-    assert [each for each in ids(names) if each in codec.special] == [
-        each for each in ids("a") if each in codec.special
+    assert [each for each in ids(names) if each in tokenizer.special] == [
+        each for each in ids("a") if each in tokenizer.special
     ]
-    assert codec.decode(ids(names)).count(names) == 3
+    assert tokenizer.decode(ids(names)).count(names) == 3
 
 
 # As Mistral-Nemo's does, this writes the system prompt only into a user's message that ends the chat. It
@@ -155,11 +155,11 @@ FORGETFUL = """
 def voice_with(template, folder):
     save_tokenizer("mistral-v3", folder)
     (folder / "chat_template.jinja").write_text(template)
-    return Voice(str(folder))
+    return TextProcessor(str(folder))
 
 
-def rendered(voice, messages, **fields):
-    return voice.template.render(Conversation.check({"messages": messages, **fields}))[0]
+def rendered(text_processor, messages, **fields):
+    return text_processor.template.render(Conversation.check({"messages": messages, **fields}))[0]
 
 
 def test_a_system_prompt_is_kept_when_the_last_turn_is_a_tools_result(tmp_path):
@@ -171,10 +171,12 @@ def test_a_system_prompt_is_kept_when_the_last_turn_is_a_tools_result(tmp_path):
 
 
 def test_a_chat_that_its_template_would_shorten_is_refused(tmp_path):
-    voice = voice_with("{% for message in messages[-6:] %}{{ message.content }}{% endfor %}", tmp_path)
-    assert rendered(voice, said("user", "assistant", "user")) == "Word0Word1Word2"
+    text_processor = voice_with(
+        "{% for message in messages[-6:] %}{{ message.content }}{% endfor %}", tmp_path
+    )
+    assert rendered(text_processor, said("user", "assistant", "user")) == "Word0Word1Word2"
     with pytest.raises(InvalidRequest, match="would leave out a user message"):
-        rendered(voice, said(*["user", "assistant"] * 3, "user"))
+        rendered(text_processor, said(*["user", "assistant"] * 3, "user"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -189,7 +191,7 @@ def test_no_message_is_lost_on_any_template(family, kinds):
             messages.append({"role": "tool", "tool_call_id": str(number), "content": f"Word{number}b"})
         else:
             messages.append({"role": kind, "content": f"Word{number}c"})
-    text = rendered(voice_of(family), messages, tools=[CLOCK])
+    text = rendered(text_processor_of(family), messages, tools=[CLOCK])
     assert [text.count(message["content"]) for message in messages] == [1] * len(messages)
 
 

@@ -30,11 +30,11 @@ def spans_of(served, exporter):
 
 
 def test_a_long_prompt_and_reply_are_covered_by_a_bounded_number_of_spans(tiny_chat, monkeypatch):
-    monkeypatch.setattr("cluster.telemetry.spans._MOST_TRANSFERS", 10)  # this model has 18
+    monkeypatch.setattr("cluster.telemetry.spans._MAX_TRANSFERS", 10)  # this model has 18
     exporter = InMemorySpanExporter()
     with serve(tiny_chat, exporters=[exporter], engine={"tile_bytes": 4096, "resident_layers": 0}) as served:
         engine = served.r0.engine
-        schedule, engine.scheduler.schedule = engine.scheduler.schedule, lambda most, most_s: schedule(4)
+        schedule, engine.scheduler.schedule = engine.scheduler.schedule, lambda most, target_s: schedule(4)
         complete(served.url, prompt=[5] * 200, max_tokens=256)
         spans = spans_of(served, exporter)
 

@@ -25,7 +25,7 @@ PREFILL = {"adjust": lambda plan: replace(plan, prefill_only=True), "resident_la
 @pytest.fixture(autouse=True)
 def slow_prefill_and_small_parcels(monkeypatch):
     """As for a large model, where a fetch beats recomputing and takes many parcels."""
-    monkeypatch.setattr("cluster.routing.view.View.work_s", lambda view, tokens: tokens / 100)
+    monkeypatch.setattr("cluster.routing.replica_state.View.work_s", lambda view, tokens: tokens / 100)
     monkeypatch.setattr("cluster.gateway.courier._PARCEL_BYTES", 1)
 
 
@@ -258,7 +258,7 @@ def test_a_prefill_pool_alone_is_not_healthy(tiny_chat):
 
 def test_resizes_swaps_and_restores_show_in_traces_metrics_and_the_doctor(tiny_chat, monkeypatch):
     monkeypatch.setattr("engine.scheduling.scheduler.swapping_pays", lambda *arguments: True)
-    monkeypatch.setattr("engine.scheduling.ladder._TRIP_S", 0)
+    monkeypatch.setattr("engine.scheduling.level_policy._TRIP_S", 0)
     monkeypatch.setattr("engine.scheduling.scheduler.REST_S", 0.1)
     exporter, engine = InMemorySpanExporter(), HOST | {"kv_tokens": 192, "reach": 400, "resident_layers": 3}
     engine |= {"tile_bytes": 2**14, "adjust": lambda plan: replace(plan, burst_level=0)}

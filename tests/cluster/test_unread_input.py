@@ -205,7 +205,7 @@ def test_two_names_for_one_setting_must_agree(qwen):
 @pytest.mark.parametrize("has_schema", [False, True])
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(qwen, route, has_schema):
-    (opener,) = qwen.voice.codec.encode("<think>")
+    (opener,) = qwen.text_processor.tokenizer.encode("<think>")
     body = asking(route) | {"logit_bias": {opener: 100}, "max_tokens": 100}  # It would think for ever.
     if route == "messages":
         body["thinking"] = {"type": "enabled", "budget_tokens": 20}
@@ -214,7 +214,7 @@ def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(qwen, route, h
     if has_schema:
         body["response_format"] = {"type": "json_schema", "schema": SCHEMA}
     text = text_of(answer(qwen, route, **body))
-    assert qwen.voice.codec.decode(qwen.r0.requests[-1].output) == "<think>" * 20 + "\n</think>"
+    assert qwen.text_processor.tokenizer.decode(qwen.r0.requests[-1].output) == "<think>" * 20 + "\n</think>"
     assert "".join(text.split()) == ('{"n":7}' if has_schema else "<think>" * 78)
     assert not qwen.gateway.flights
 

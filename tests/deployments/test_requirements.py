@@ -18,7 +18,9 @@ from tests.support.programs import require
 
 @pytest.fixture
 def refusal_of_serve(tiny_chat, monkeypatch):
-    monkeypatch.setattr("deployments.server.voice_for", lambda *_: pytest.fail("it began to download"))
+    monkeypatch.setattr(
+        "deployments.server.text_processor_for", lambda *_: pytest.fail("it began to download")
+    )
 
     def run(*flags, **variables):
         done = CliRunner().invoke(app, ["serve", str(tiny_chat), "--port", "0", *flags], env=variables)

@@ -5,12 +5,12 @@ from dataclasses import astuple, replace
 import pytest
 import torch
 
-from engine.core.quantisation import Scheme
-from engine.core.spec import Recurrence
+from engine.core.quantisation import QuantScheme
+from engine.core.spec import GatedDeltaConfig
 from engine.core.state import StateLayout
 from engine.device.batch import Batch
 from engine.device.delta import DeltaLayer
-from engine.device.experts import ExpertMatrices, Ledger, Routing
+from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.packed import pack
 from engine.device.quantised import Quantised, lay_out, quantise
 from tests.engine.test_kernels import DTYPES, FUSED, HALVES, REFERENCE, TOLERANCE, integers, poisoned, random
@@ -32,7 +32,7 @@ def assert_close(ours, theirs, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("sizes", [(1, 2, 16, 32)] + [(2, 6, 128, 128)] * ON_GPU)
 def test_the_delta_rule_over_prefills_decodes_and_rejected_drafts(dtype, sizes):
-    shape = Recurrence(*sizes, taps=4)
+    shape = GatedDeltaConfig(*sizes, taps=4)
     layout = StateLayout(shape, str(dtype).removeprefix("torch."), layers=2, block_bytes=1792)
     pages = layout.end_page
     tables = integers(torch.randperm(2 * pages).tolist())
@@ -51,15 +51,17 @@ def test_the_delta_rule_over_prefills_decodes_and_rejected_drafts(dtype, sizes):
     ]:
         tokens = first[0] + second[0]
         batch = Batch(*[None] * 7, tables, 0, 0, integers([(0, *first, 0), (first[0], *second, pages)]))
-        inputs = random(tokens, 16 + layout.tape_columns, dtype=dtype)[:, 16:]
+        inputs = random(tokens, 16 + layout.replay_columns, dtype=dtype)[:, 16:]
         outs = poisoned(2, tokens, shape.values, dtype=dtype)
         for ops, pool, out in zip((FUSED, REFERENCE), pools, outs, strict=True):
-            ops.recall(inputs, DeltaLayer(pool, layout, layout.offset_bytes(1), taps, decay), batch, out)
+            ops.gated_delta_rule(
+                inputs, DeltaLayer(pool, layout, layout.offset_bytes(1), taps, decay), batch, out
+            )
         assert_close(*outs, dtype)
 
 
 def quantised(values, kind, group):
-    scheme = Scheme(kind, group)
+    scheme = QuantScheme(kind, group)
     return Quantised(lay_out(quantise(values, scheme), scheme), scheme, values.shape[1])
 
 
@@ -120,7 +122,7 @@ def test_admission_evicts_and_fetches_as_the_reference_does():
     def ledger_of(ops):
         longs = [torch.zeros(n, dtype=torch.int64, device=WHERE) for n in (slots, 3)]
         places, owners, missed = (integers([0]).repeat(n) for n in ((layers, experts), slots, 1 + experts))
-        ops.empty_slots(ledger := Ledger(places, owners, *longs, missed), 2)
+        ops.empty_slots(ledger := ExpertSlotTable(places, owners, *longs, missed), 2)
         return ledger
 
     ours, theirs = ledger_of(FUSED), ledger_of(REFERENCE)

@@ -219,6 +219,6 @@ def test_the_revision_covers_the_last_value_of_every_tensor(folder, monkeypatch)
 
 
 def test_a_config_with_other_arithmetic_names_its_kv_otherwise(tiny, folder):
-    assert load(folder).runner.kv_name == load(tiny).runner.kv_name
+    assert load(folder).runner.kv_fingerprint == load(tiny).runner.kv_fingerprint
     edit_config(folder, hidden_act="gelu_pytorch_tanh")
-    assert load(folder).runner.kv_name != load(tiny).runner.kv_name
+    assert load(folder).runner.kv_fingerprint != load(tiny).runner.kv_fingerprint

@@ -43,8 +43,8 @@ def test_rope_factors_that_transformers_drops_are_applied(tiny, tmp_path, rope, 
 
 def test_a_mixture_that_does_not_normalise_its_weights_is_read_so_in_any_family(tmp_path):
     for family in ("mixtral", "qwen3_5_moe_text"):
-        assert read_spec(config_only(tmp_path, family)).mixture.normalised
-        assert not read_spec(config_only(tmp_path, family, norm_topk_prob=False)).mixture.normalised
+        assert read_spec(config_only(tmp_path, family)).moe.normalised
+        assert not read_spec(config_only(tmp_path, family, norm_topk_prob=False)).moe.normalised
 
 
 @pytest.mark.parametrize(

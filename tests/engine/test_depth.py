@@ -7,8 +7,8 @@ import pytest
 from engine.core.settings import EngineSettings
 from engine.core.step import Chunk, Step
 from engine.planning.presets import GPUS
-from engine.runner.depth import Depths
-from engine.runner.guess import Guess, Tally
+from engine.runner.depth import DraftLengthPolicy
+from engine.runner.guess import AcceptanceStats, Draft
 from engine.startup import plan_for
 from tests.support.models import request
 
@@ -18,15 +18,15 @@ def plan_of(model="qwen2.5-14b"):
     return plan_for(EngineSettings(model=model, vram="15.5GiB", kv_tokens=4096), GPUS["h100"])
 
 
-def decodes(count, acceptance, prompts=0, most_s=None, tokens=()):
+def decodes(count, acceptance, prompts=0, target_s=None, tokens=()):
     chunks = [Chunk(request(str(n), [1]), 1, [1], [], [1], room=63) for n in range(count)]
-    guesses = [Guess(chunk, list(tokens), acceptance=acceptance) for chunk in chunks]
+    guesses = [Draft(chunk, list(tokens), acceptance=acceptance) for chunk in chunks]
     chunks += [Chunk(request("prompt", [1] * 999), 0, [1] * 300, [], [])] * prompts
-    return Step(chunks, most_s), guesses
+    return Step(chunks, target_s), guesses
 
 
 def steps(*arguments, measured=(), **options):
-    depths = Depths(plan_of())
+    depths = DraftLengthPolicy(plan_of())
     for meter, tokens, duration_s in list(measured) * 5:
         getattr(depths, meter).record(tokens, duration_s)
     return depths.steps(*decodes(*arguments, **options))
@@ -44,7 +44,7 @@ def test_depth_follows_measured_times():
 
 
 def test_drafting_resumes_after_a_slow_spell():
-    depths, counts = Depths(plan_of()), []
+    depths, counts = DraftLengthPolicy(plan_of()), []
     for _ in range(7):
         depths.draft_steps.record(1, 0.3)
     for _ in range(600):
@@ -61,20 +61,20 @@ def test_depth_shrinks_as_the_batch_grows_and_while_prompts_wait():
 
 def test_drafting_keeps_within_a_target_gap():
     timed = partial(steps, 1, 0.97, measured=[("draft_steps", 1, 0.008)])
-    assert timed() > timed(most_s=0.2) > 1 >= timed(most_s=0.05)
+    assert timed() > timed(target_s=0.2) > 1 >= timed(target_s=0.05)
 
 
 @pytest.mark.parametrize(
     ("count", "acceptance", "overlaps"), [(1, 0.97, True), (1, 0.5, False), (16, 0.97, False)]
 )
 def test_drafting_goes_on_during_a_pass_only_if_it_is_likely_to_be_used(count, acceptance, overlaps):
-    depths = Depths(plan_of())
+    depths = DraftLengthPolicy(plan_of())
     depths.steps(*decodes(count, acceptance))
     assert depths.overlaps == overlaps
 
 
 def test_rows_go_to_the_likeliest_tokens_and_only_where_they_pay():
-    depths = Depths(plan_of("qwen2.5-7b"))
+    depths = DraftLengthPolicy(plan_of("qwen2.5-7b"))
     for tokens, duration_s in [(32, 0.007), (64, 0.009)] * 5:
         depths.passes.record(tokens, duration_s)
 
@@ -89,7 +89,7 @@ def test_rows_go_to_the_likeliest_tokens_and_only_where_they_pay():
 
 
 def test_a_poor_record_fades_back_to_the_prior():
-    tally = Tally()
+    tally = AcceptanceStats()
     for _ in range(300):
         tally.add(0, 1)
     assert tally.rate(0.97) < 0.15

@@ -105,7 +105,7 @@ def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
         blocks = plan.kv_blocks + taken // plan.block_bytes
         memory = replace(memory, kv_bytes=blocks * plan.block_bytes, expert_bytes=memory.expert_bytes - taken)
         level = replace(plan, memory=memory, kv_blocks=blocks, experts=replace(plan.experts, slots=18))
-        return replace(plan, roomier=(level,), burst_level=1)
+        return replace(plan, higher_levels=(level,), burst_level=1)
 
     engine = load(folder, kv_tokens=128, expert_cache=27 * RECORD_BYTES, adjust=with_a_level)
     burst = [request(str(n), prompt(80, n), max_tokens=20) for n in range(4)]

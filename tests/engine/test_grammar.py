@@ -11,7 +11,7 @@ import torch
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from engine.core.errors import InvalidRequest
-from engine.guide import Guide, Guides
+from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
 from tests.support.models import VOCABULARY, generate, load, prompt, request, run, save_tiny_model
 
 EOS = VOCABULARY - 1
@@ -55,7 +55,7 @@ def requests():
 
 @pytest.fixture(scope="module")
 def alone(tiny):
-    engine = load(tiny, lexicon=LEXICON)
+    engine = load(tiny, grammar_tokenizer=LEXICON)
     return [generate(engine, each)[0] for each in requests()]
 
 
@@ -64,11 +64,11 @@ def test_replies_match_their_grammars_and_are_the_same_in_a_batch(tiny, alone):
     assert all(re.fullmatch(ROWS[8:-1], text_of(each)) for each in (rows, greedy))
     assert all(each in SCHEMA["items"]["enum"] for each in json.loads(text_of(filtered)))
     assert [free] == generate(load(tiny), requests()[-1])
-    assert generate(load(tiny, lexicon=LEXICON), *requests()) == alone
+    assert generate(load(tiny, grammar_tokenizer=LEXICON), *requests()) == alone
 
 
 def test_preemption_and_resuming_elsewhere_keep_the_reply(tiny, alone):
-    engine = load(tiny, lexicon=LEXICON, kv_tokens=192)
+    engine = load(tiny, grammar_tokenizer=LEXICON, kv_tokens=192)
     long = [replace(each, id=f"{each.id}{n}") for n in range(3) for each in requests()[:2]]
     assert generate(engine, *long) == alone[:2] * 3
     for cut in (1, 7, len(alone[0]) - 1):
@@ -81,8 +81,10 @@ def test_drafts_are_accepted_under_a_grammar_and_never_change_the_reply(tmp_path
         tmp_path, "qwen2", torch.bfloat16, hidden_size=256, intermediate_size=512, spread=0.05
     )
     own = {"draft": {"draft_model": str(tiny)}, "planes": {"resident_bits": 8}}.get(source, {})
-    plain = generate(load(folder, lexicon=LEXICON, dtype="float32"), *requests())
-    engine = load(folder, lexicon=LEXICON, dtype="float32", speculation=source, draft_tokens=5, **own)
+    plain = generate(load(folder, grammar_tokenizer=LEXICON, dtype="float32"), *requests())
+    engine = load(
+        folder, grammar_tokenizer=LEXICON, dtype="float32", speculation=source, draft_tokens=5, **own
+    )
     assert generate(engine, *requests()[:3]) == plain[:3]
     totals = engine.stats().totals
     assert 0 < totals.accepted_tokens < totals.draft_tokens
@@ -91,7 +93,7 @@ def test_drafts_are_accepted_under_a_grammar_and_never_change_the_reply(tmp_path
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("grammar", [LIST, ROWS, THOUGHT], ids=["list", "rows", "thought"])
 def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(grammar, seed):
-    random, guide, output = Random(seed), Guides(LEXICON, 1).begin(grammar), []
+    random, guide, output = Random(seed), GrammarCompiler(LEXICON, 1).begin(grammar), []
 
     def expected(tokens):
         matcher = LLMatcher(LEXICON, grammar, log_level=0)
@@ -116,7 +118,7 @@ def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(gramma
 
 def test_the_mask_after_a_rejected_guess_is_not_served_for_the_real_token():
     grammar, start = 'start: %json {"type": "object"}', list(b'{"a":')
-    guide = Guides(LEXICON, 1).begin(grammar)
+    guide = GrammarCompiler(LEXICON, 1).begin(grammar)
     guessed, real = (PIECES.index(piece) for piece in (b'{"', b'["'))
     for output, guesses in ((start, [guessed]), ([*start, real], [])):
         assert guide.prepare(output, guesses)
@@ -127,12 +129,14 @@ def test_the_mask_after_a_rejected_guess_is_not_served_for_the_real_token():
 
 
 def test_a_slow_grammar_holds_up_no_other_reply(tiny, alone, monkeypatch):
-    engine, release, follow = load(tiny, lexicon=LEXICON), threading.Event(), Guide._follow
+    engine, release, follow = load(tiny, grammar_tokenizer=LEXICON), threading.Event(), GrammarMatcher._follow
     slow, *others = requests()
     engine.add(slow)
     stuck = engine.scheduler.waiting[0].guide
     monkeypatch.setattr(
-        Guide, "_follow", lambda g: (g is stuck and g._committed == 3 and release.wait(60), follow(g))
+        GrammarMatcher,
+        "_follow",
+        lambda g: (g is stuck and g._committed == 3 and release.wait(60), follow(g)),
     )
     for each in others:
         engine.add(each)
@@ -148,7 +152,7 @@ def test_a_slow_grammar_holds_up_no_other_reply(tiny, alone, monkeypatch):
 
 @pytest.mark.parametrize("grammar", ["start: (", 'start: "ab" %json {"$ref": "#"}'])
 def test_a_grammar_that_fails_ends_its_own_reply_only(tiny, alone, grammar):
-    engine = load(tiny, lexicon=LEXICON)
+    engine = load(tiny, grammar_tokenizer=LEXICON)
     updates = run(engine, held("bad", grammar), requests()[0])
     assert isinstance(updates["bad"][-1].error, InvalidRequest)
     assert [token.id for update in updates["rows"] for token in update.tokens] == alone[0]
@@ -156,7 +160,7 @@ def test_a_grammar_that_fails_ends_its_own_reply_only(tiny, alone, grammar):
 
 
 def test_logprobs_are_the_models_own_before_the_mask(tiny):
-    engine = load(tiny, lexicon=LEXICON)
+    engine = load(tiny, grammar_tokenizer=LEXICON)
     guided = held("a", ROWS, logprobs=20, max_tokens=1)
     (masked,), (free,) = (
         run(engine, each)["a"][0].tokens for each in (guided, replace(guided, grammar=None))

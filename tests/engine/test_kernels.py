@@ -13,7 +13,7 @@ import torch
 
 from engine.core.plan import BLOCK_TOKENS, PassShape, blocks_for
 from engine.core.planes import widths_of
-from engine.device.batch import Batch, Draws
+from engine.device.batch import Batch, SamplingMetadata
 from engine.device.packed import pack
 from engine.device.reference import Ops
 from tests.support.models import (
@@ -268,11 +268,11 @@ def test_sampling_picks_the_reference_tokens():
     logits[len(kinds) : 2 * len(kinds)].round_()  # ties
     logits[-1, 8999], logits[-3, 5], logits[-9, 4000] = torch.nan, torch.inf, torch.nan
     keys = torch.randint(-(2**31), 2**31, (len(controls), 2), dtype=torch.int32, device=WHERE)
-    draws = Draws(controls, keys, filtered=True)
+    draws = SamplingMetadata(controls, keys, filtered=True)
     tokens = FUSED.sample(logits, draws).tolist()
     assert tokens == REFERENCE.sample(logits, draws).tolist()
     assert [row - len(tokens) for row, token in enumerate(tokens) if token < 0] == [-9, -3, -1]
-    assert FUSED.sample(logits[:2], Draws(controls, keys, filtered=False)).tolist() == tokens[:2]
+    assert FUSED.sample(logits[:2], SamplingMetadata(controls, keys, filtered=False)).tolist() == tokens[:2]
 
 
 @pytest.mark.skipif(WHERE.type == "cuda", reason="on a GPU, every test of the engine runs the kernels")
@@ -316,5 +316,5 @@ def test_masks_forbid_exactly_the_tokens_whose_bit_is_clear_or_missing(words):
         ]
         expected[row, clear] = -torch.inf
     for ops in (FUSED, REFERENCE):
-        ops.forbid(masked := logits.clone(), rows, masks)
+        ops.apply_grammar_mask(masked := logits.clone(), rows, masks)
         assert torch.equal(masked, expected)

@@ -14,8 +14,8 @@ from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB
 from engine.models.config import read_spec
+from engine.planning.decode_estimate import estimate_decode
 from engine.planning.host_memory import check_host_memory
-from engine.planning.outlook import decode_outlook
 from engine.planning.planner import make_plan
 from engine.planning.presets import preset
 
@@ -29,7 +29,7 @@ def plan(model="qwen2.5-14b", card="rtx-5060-ti", ram_gib=None, prefill_only=Fal
 
 def speed_at(made, context):
     level = next(level for level in made.levels if level.kv_tokens >= context)
-    return decode_outlook(level, 1, context).tokens_per_s
+    return estimate_decode(level, 1, context).tokens_per_s
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_every_level_fits_the_same_arena_and_only_gives_weights_up(model, card, 
         for old, new in zip(lower.tiles, upper.tiles, strict=True):
             assert replace(new, resident_planes=old.resident_planes) == old
             assert new.resident_planes <= old.resident_planes
-    if made.roomier and ram_gib:
+    if made.higher_levels and ram_gib:
         assert made.host_bytes <= 0.9 * ram_gib * GiB
 
 
@@ -78,7 +78,7 @@ def test_by_default_one_stream_is_near_the_best_and_the_whole_context_is_in_reac
 
 @pytest.mark.parametrize("pin", [{"kv_tokens": 4096}, {"resident_layers": 20}])
 def test_a_given_pool_or_placement_is_kept(pin):
-    assert plan(**pin).roomier == ()
+    assert plan(**pin).higher_levels == ()
 
 
 def test_a_model_that_is_resident_when_packed_stays_so_for_ample_kv_or_the_context_asked_for():

@@ -185,8 +185,8 @@ def test_blocks_are_named_by_the_weights_and_the_format(tiny, tmp_path):
     resharded = save_tiny_model(tmp_path / "same", shard_size="100KB", **family)
     retrained = save_tiny_model(tmp_path / "tuned", edit=tuned, **family)
     engines = [load(tiny), load(tiny, dtype="float16"), load(tiny, kv_dtype="fp8"), load(retrained)]
-    names = [engine.runner.kv_name for engine in engines]
-    assert len(set(names)) == 4 and load(resharded, resident_layers=1).runner.kv_name == names[0]
+    names = [engine.runner.kv_fingerprint for engine in engines]
+    assert len(set(names)) == 4 and load(resharded, resident_layers=1).runner.kv_fingerprint == names[0]
 
     source, target = (load(tiny, host_kv="1MiB", dtype=dtype) for dtype in ("bfloat16", "float16"))
     generate(source, request("a", prompt(40)))

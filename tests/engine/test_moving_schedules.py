@@ -61,10 +61,10 @@ class TwoEngines(RuleBasedStateMachine):
         if (scheduler.offer if offered else scheduler.add)(each) is None:
             self.requests.append((each, side))
 
-    @rule(side=SIDES, count=st.integers(1, 12), most_s=st.sampled_from([None, PASS_S]))
-    def step(self, side, count, most_s):
+    @rule(side=SIDES, count=st.integers(1, 12), target_s=st.sampled_from([None, PASS_S]))
+    def step(self, side, count, target_s):
         for _ in range(count):
-            self.sides[side].step(most_s)
+            self.sides[side].step(target_s)
 
     @rule(side=SIDES, abort=st.booleans())
     def crowd_until_one_is_preempted(self, side, abort):
@@ -241,7 +241,7 @@ def evicted_beside_a_stream():
 def test_a_restore_is_spread_over_steps_while_streams_run_and_further_under_a_target():
     harness = evicted_beside_a_stream()
     assert [restored(harness.step()) for _ in range(2)] == [4, 4]
-    assert [restored(harness.step(most_s=1.5 * PASS_S)) for _ in range(2)] == [2, 2]
+    assert [restored(harness.step(target_s=1.5 * PASS_S)) for _ in range(2)] == [2, 2]
     harness.scheduler.remove("stream")
     assert restored(harness.step()) == 8 and harness.last["again"].cached_tokens == 320
 
@@ -337,7 +337,7 @@ def test_a_lease_is_granted_only_after_its_copies_and_for_what_the_other_side_la
 
     parcel = source.leases.read("a", hashes[1:4])
     with pytest.raises(GenerationError, match="blocks are of another"):
-        target.leases.write("a", replace(parcel, kv_name="another"))
+        target.leases.write("a", replace(parcel, kv_fingerprint="another"))
     target.leases.write("a", parcel)
     target.leases.end("a")
     target.finish(once("all", [1] * 100))

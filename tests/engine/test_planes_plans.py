@@ -13,7 +13,7 @@ from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB
 from engine.models.config import SHAPES
-from engine.planning.outlook import decode_outlook
+from engine.planning.decode_estimate import estimate_decode
 from engine.planning.presets import CPU, GPUS
 from engine.planning.summary import summarise
 from engine.startup import plan_for
@@ -75,8 +75,8 @@ def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vra
     )
     for streams in (1, 8):
         assert (
-            decode_outlook(plan, streams, 128).tokens_per_s
-            >= 0.95 * decode_outlook(plain, streams, 128).tokens_per_s
+            estimate_decode(plan, streams, 128).tokens_per_s
+            >= 0.95 * estimate_decode(plain, streams, 128).tokens_per_s
         )
     if not all(tile.streamed for tile in plan.tiles) and plan.streamed_bytes:
         share = plan.streamed_bytes / sum(tile.weights for tile in plan.tiles)
@@ -90,7 +90,7 @@ def test_planes_may_cost_a_pool_that_cannot_grow_some_kv_but_never_leave_under_4
         plan_for(EngineSettings(model="qwen2.5-14b", vram=vram), replace(GPUS["h100"], host_bytes=ram * GiB))
         for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("12GiB", 13)]
     ]
-    assert not any(plan.roomier or plan.disk_bytes for plan in plans)
+    assert not any(plan.higher_levels or plan.disk_bytes for plan in plans)
     assert [plan.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
     assert plans[0].kv_tokens > 8192 < plans[2].kv_tokens and plans[1].kv_tokens == 4096
 
@@ -112,7 +112,7 @@ def test_a_draft_model_is_resident_and_counted():
     assert helped.speculation.source == "draft" and helped.draft.streamed_bytes == 0
     assert helped.memory.draft_bytes > 13 * GiB and helped.memory.total_bytes <= 30 * GiB
     assert helped.host_bytes > helped.manifest.nbytes + GiB
-    assert decode_outlook(helped, 1, 128).tokens_per_s > 3 * decode_outlook(alone, 1, 128).tokens_per_s
+    assert estimate_decode(helped, 1, 128).tokens_per_s > 3 * estimate_decode(alone, 1, 128).tokens_per_s
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_7b_streams_nothing_and_14b_under_15_gb_on_a_16_gb_card(card):
 @settings(max_examples=60)
 @given(st.sampled_from(list(SHAPES)), st.integers(3 * GiB, 78 * GiB), st.sampled_from([None, 16, 1000]))
 def test_a_plan_fits_its_budget_wastes_little_and_spreads_its_streaming(model, vram, kv_tokens):
-    vram += GiB if spec_of(model).mixture else 0  # two layers' experts are always in VRAM
+    vram += GiB if spec_of(model).moe else 0  # two layers' experts are always in VRAM
     plan = plan_for(model, GPUS["h100"], vram=vram, kv_tokens=kv_tokens)
     assert plan.memory.total_bytes <= vram
     assert (kv_tokens or 0) <= plan.kv_tokens <= plan.levels[-1].kv_tokens >= plan.max_model_len

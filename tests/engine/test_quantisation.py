@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.core.errors import ModelError, PlanError
-from engine.core.quantisation import GROUP_COLUMNS, Scheme, scheme_for
+from engine.core.quantisation import GROUP_COLUMNS, QuantScheme, scheme_for
 from engine.core.settings import EngineSettings
 from engine.device.quantised import Quantised, dequantise, lay_out, quantise
 from engine.models.config import read_spec
@@ -56,7 +56,7 @@ def test_rounding_loses_no_more_than_the_format_must(kind, error):
         torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-6, 2, 64)[:, None]
     )
     values[3], values[5, :64] = 0, values[5, :64].abs()
-    scheme, out = Scheme(kind, 64), torch.empty_like(values)
+    scheme, out = QuantScheme(kind, 64), torch.empty_like(values)
     dequantise(Quantised(lay_out(quantise(values, scheme), scheme), scheme, 256), out)
     assert not out[3].any()
     assert ((out - values).norm(dim=1) / values.norm(dim=1)).nanmean() < error
@@ -64,7 +64,7 @@ def test_rounding_loses_no_more_than_the_format_must(kind, error):
 
 @pytest.mark.parametrize("kind", GROUP_COLUMNS)
 def test_streamed_equals_resident_and_both_match_transformers_on_the_rounded_values(folder, tmp_path, kind):
-    experts = {"expert_cache": 0} if read_spec(str(folder)).mixture else {}
+    experts = {"expert_cache": 0} if read_spec(str(folder)).moe else {}
     resident = load(folder, quantization=kind)
     streamed = load(folder, quantization=kind, resident_layers=0, **experts)
     one = request("a", prompt(70))
@@ -86,7 +86,7 @@ def test_quantised_tiles_stream_and_return_in_any_order_that_the_marks_allow(tin
     one = request("a", prompt(100))
     engine = load(tiny, on=HostileDevice(slow), quantization="int4", kv_tokens=64, reach=128)
     resident = load(tiny, on=HostileDevice(slow), quantization="int4")
-    assert engine.plan.roomier
+    assert engine.plan.higher_levels
     torch.testing.assert_close(logits_of_every_step(engine, one), logits_of_every_step(resident, one))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine.core.step import Chunk
-from engine.runner.guess import Guess
+from engine.runner.guess import Draft
 from engine.runner.ngrams import look_back
 from tests.support.hostile_device import HostileDevice
 from tests.support.models import (
@@ -241,6 +241,6 @@ def test_an_interrupted_draft_leaves_the_engine_usable(target, monkeypatch):
     ],
 )
 def test_ngrams_continue_the_longest_latest_match(history, kind, start):
-    guess = Guess(Chunk(request("a", history[:3]), 0, [], [], history[3:]))
+    guess = Draft(Chunk(request("a", history[:3]), 0, [], [], history[3:]))
     look_back(guess)
     assert (guess.kind, guess.tokens[:5]) == (kind, start)

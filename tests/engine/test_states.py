@@ -117,12 +117,12 @@ def test_ctrl_c_between_layers_restarts_the_state(hybrid, monkeypatch):
     engine = load(hybrid, adjust=lambda plan: replace(plan, step_tokens=40))
     ops, calls = engine.runner.level.exact.device.ops, iter(range(1000))
 
-    def recall(*arguments, **more):
+    def gated_delta_rule(*arguments, **more):
         if next(calls) == 4:
             raise KeyboardInterrupt
-        type(ops).recall(ops, *arguments, **more)
+        type(ops).gated_delta_rule(ops, *arguments, **more)
 
-    monkeypatch.setattr(ops, "recall", recall)
+    monkeypatch.setattr(ops, "gated_delta_rule", gated_delta_rule)
     with pytest.raises(KeyboardInterrupt):
         generate(engine, one)
     reply = []

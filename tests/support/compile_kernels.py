@@ -15,13 +15,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine.core.planes import widths_of
-from engine.core.quantisation import GROUP_COLUMNS, Scheme
-from engine.core.spec import Recurrence
+from engine.core.quantisation import GROUP_COLUMNS, QuantScheme
+from engine.core.spec import GatedDeltaConfig
 from engine.core.state import StateLayout
 from engine.device import kernels
-from engine.device.batch import Batch, Draws
+from engine.device.batch import Batch, SamplingMetadata
 from engine.device.delta import DeltaLayer
-from engine.device.experts import ExpertMatrices, Ledger, Routing
+from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.fused import FusedOps
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
@@ -57,13 +57,15 @@ def empty(*shape, dtype=torch.bfloat16):
 def launch_for_hybrids(ops):
     indices, floats = empty(4, 5, dtype=torch.int32), empty(128, dtype=torch.float32)
     ops.norm_and_gate(empty(4, 6144), empty(4, 6144), floats, 1e-6)
-    layout = StateLayout(Recurrence(16, 48, 128, 128, 4), "bfloat16", 48, 2**20)
+    layout = StateLayout(GatedDeltaConfig(16, 48, 128, 128, 4), "bfloat16", 48, 2**20)
     layer = DeltaLayer(empty(1, 2**20, dtype=torch.uint8), layout, 0, floats, floats)
-    ops.recall(empty(4, layout.tape_columns), layer, Batch(*[indices] * 8, 2, 2, indices), empty(4, 6144))
+    ops.gated_delta_rule(
+        empty(4, layout.replay_columns), layer, Batch(*[indices] * 8, 2, 2, indices), empty(4, 6144)
+    )
 
 
 def quantised(kind, *shape):
-    scheme = Scheme(kind, GROUP_COLUMNS[kind])
+    scheme = QuantScheme(kind, GROUP_COLUMNS[kind])
     return Quantised(empty(*shape, scheme.row_bytes(2048), dtype=torch.uint8), scheme, 2048)
 
 
@@ -92,7 +94,10 @@ def launch_for_experts(ops):
     ops.route(empty(1, 128, dtype=torch.float32), integers(1), True, routing)
     stamps = empty(1500, dtype=torch.int64)
     ops.admit(
-        Ledger(integers(48, 128), integers(1500), stamps, stamps, integers(129)), 0, routing.counts, False
+        ExpertSlotTable(integers(48, 128), integers(1500), stamps, stamps, integers(129)),
+        0,
+        routing.counts,
+        False,
     )
     ops.fetch(*[empty(2, 2**20, dtype=torch.uint8)] * 2, integers(128), integers(129))
     ops.combine(empty(8, 2048), routing, None, empty(1, 2048, dtype=torch.float32))
@@ -134,8 +139,8 @@ def launch_for_dense(ops):
             qkv, empty(4, 2, 32, dtype=torch.float32), empty(2 * size, dtype=dtype), 1e-6, indices, kv
         )
         ops.attend(qkv, kv, batch, None, 0.1, empty(4, 40 * size, dtype=dtype))
-    ops.forbid(empty(4, 152064, dtype=torch.float32), indices, empty(4, 4753, dtype=torch.int32))
-    ops.sample(empty(4, 152064, dtype=torch.float32), Draws(wide, indices, filtered=True))
+    ops.apply_grammar_mask(empty(4, 152064, dtype=torch.float32), indices, empty(4, 4753, dtype=torch.int32))
+    ops.sample(empty(4, 152064, dtype=torch.float32), SamplingMetadata(wide, indices, filtered=True))
 
 
 def main(capability):

@@ -14,7 +14,7 @@ from mistral_common.tokens.tokenizers.base import TokenizerVersion
 from transformers import AutoTokenizer, LlamaTokenizer
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-from cluster.generation.voice import Voice
+from cluster.generation.text_processor import TextProcessor
 from tests.support.models import SMOL, save_tiny_model
 
 QWEN = ["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_coder", "qwen3_5_think"]
@@ -90,15 +90,15 @@ def save_tokenizer(family, folder):
 
 
 @cache
-def voice_of(family):
+def text_processor_of(family):
     with TemporaryDirectory() as folder:
         save_tokenizer(family, folder)
-        return Voice(folder)
+        return TextProcessor(folder)
 
 
 @cache
 def lexicon_of(family):
-    return voice_of(family).lexicon(len(voice_of(family).codec.tokenizer))
+    return text_processor_of(family).grammar_tokenizer(len(text_processor_of(family).tokenizer.hf_tokenizer))
 
 
 def save_family_model(family, folder, **fields):

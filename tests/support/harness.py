@@ -6,12 +6,12 @@ from zlib import crc32
 
 import numpy as np
 
-from engine.core.capacity import Capacity, Level, PassCosts
+from engine.core.capacity import Capacity, LevelCapacity, PassCosts
 from engine.core.events import PassTimes, Token
 from engine.core.plan import BLOCK_TOKENS
-from engine.core.state import TAPE_TOKENS
+from engine.core.state import REPLAY_BUFFER_TOKENS
 from engine.core.step import Resize, StepResult
-from engine.scheduling.leases import Leases
+from engine.scheduling.pinned_blocks import PinnedBlocks
 from engine.scheduling.scheduler import Scheduler
 
 PASS_S = 0.1
@@ -59,19 +59,19 @@ class Harness:
             min(max_sequences, step_tokens),
         )
         costs = PassCosts((0, free_tokens, max(step_tokens, free_tokens + 1)), (PASS_S, PASS_S, 2 * PASS_S))
-        levels = tuple(Level(size, lookahead, costs, 0.5**n) for n, size in enumerate(sizes))
+        levels = tuple(LevelCapacity(size, lookahead, costs, 0.5**n) for n, size in enumerate(sizes))
         self.capacity = Capacity(levels, burst % len(levels), host, block_s, *self.limits, self.state_blocks)
         self.scheduler = Scheduler("model", self.capacity)
         self.vram = np.full((sizes[0], BLOCK_TOKENS), GARBAGE)
         self.host = np.full((host, BLOCK_TOKENS), GARBAGE)
-        self.leases = Leases(self.scheduler.pool, "tokens", self.host)
+        self.leases = PinnedBlocks(self.scheduler.pool, "tokens", self.host)
         self.random = Random(0)
         self.mirrors, self.under_way, self.moves = (set(), set()), [], Counter()
         self.replies, self.last = defaultdict(list), {}
 
-    def step(self, most_s=None, interrupted=False):
+    def step(self, target_s=None, interrupted=False):
         scheduler = self.scheduler
-        step = scheduler.schedule(most_s=most_s)
+        step = scheduler.schedule(target_s=target_s)
         self.move(step)
         self.leases.grant()
         assert step.token_count <= self.limits[1] and len(step.chunks) <= self.limits[2]
@@ -169,8 +169,11 @@ class StatefulHarness(Harness):
 
         first = int(self.vram[chunk.state[0], 1]) if chunk.start else 0
         assert not chunk.start or self.vram[chunk.state, :3].tolist() == state_at(first)
-        assert first <= chunk.start <= first + TAPE_TOKENS and first <= chunk.boundary < chunk.end
-        assert chunk.boundary % BLOCK_TOKENS == 0 and chunk.end + chunk.room <= chunk.boundary + TAPE_TOKENS
+        assert first <= chunk.start <= first + REPLAY_BUFFER_TOKENS and first <= chunk.boundary < chunk.end
+        assert (
+            chunk.boundary % BLOCK_TOKENS == 0
+            and chunk.end + chunk.room <= chunk.boundary + REPLAY_BUFFER_TOKENS
+        )
         assert all(self.scheduler.pool.holders[block] == 1 for block in chunk.state)
         self.vram[chunk.state, :3] = state_at(chunk.boundary)
         return tokens

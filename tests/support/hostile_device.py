@@ -14,7 +14,7 @@ class Queue:
         self.items = deque()  # each is work to call, or a mark to wait for
         self.finished = 0
 
-    def mark(self):
+    def record_event(self):
         return QueueMark(self, self.finished + len(self.items))
 
     def run_one(self):
@@ -57,7 +57,7 @@ class QueuedOps:
         return False
 
     def sample(self, *arguments):
-        self._queue.mark().synchronize()
+        self._queue.record_event().synchronize()
         return self._ops.sample(*arguments)
 
     def __getattr__(self, name):
@@ -92,11 +92,11 @@ class HostileDevice(CpuDevice):
     def unpin(self, memory):
         del self.pinned[memory.data_ptr()]
 
-    def beside(self):
+    def side_stream(self):
         return HostileDevice(self._slow, captures=self.captures)
 
-    def mark(self):
-        return self._compute.mark()
+    def record_event(self):
+        return self._compute.record_event()
 
     def wait(self, mark):
         self._compute.items.append(mark)
@@ -110,24 +110,24 @@ class HostileDevice(CpuDevice):
         start = land if self._slow == "compute" else partial(target.fill_, POISON)
         start() if after.reached else self._compute.items.append(start)
         # The copy queue passes this point only once the copy has started.
-        self._copies.items.append(after if after.reached else self._compute.mark())
-        began = self._copies.mark()
+        self._copies.items.append(after if after.reached else self._compute.record_event())
+        began = self._copies.record_event()
         if self._slow == "copies":
             self._copies.items.append(land)
-        return began, self._copies.mark()
+        return began, self._copies.record_event()
 
     def copy_blocks(self, pairs):
         """Slow ones read their source only when something waits for them. Quick ones overtake all compute."""
         for source, target in pairs:
             self._blocks.items.append(partial(target.copy_, source))
         if self._slow == "compute":
-            self._blocks.mark().synchronize()
-        return self._blocks.mark()
+            self._blocks.record_event().synchronize()
+        return self._blocks.record_event()
 
     def upload(self, values, out=None):
-        self._compute.mark().synchronize()
+        self._compute.record_event().synchronize()
         return super().upload(values, out)
 
     def download(self, *tensors):
-        self._compute.mark().synchronize()
+        self._compute.record_event().synchronize()
         return super().download(*tensors)

@@ -15,8 +15,8 @@ import uvicorn
 from cluster.api.app import build_api
 from cluster.api.connections import limited_protocol
 from cluster.gateway.gateway import Gateway
-from cluster.generation.voice import Voice
-from cluster.replica.peer import Replica
+from cluster.generation.text_processor import TextProcessor
+from cluster.replica.replica import Replica
 from cluster.settings import ApiSettings, ClusterSettings
 from cluster.telemetry.request_metrics import RequestMetrics
 from cluster.telemetry.tracing import Tracing
@@ -34,10 +34,10 @@ class Paced:
         self.engine, self.before_step = engine, lambda: None
         step, offer, self.script, self.requests = engine.step, engine.offer, None, []
 
-        def paced_step(most_tokens, meanwhile, most_s):
+        def paced_step(max_tokens, meanwhile, target_s):
             meanwhile()
             self.before_step()
-            return step(most_tokens, most_s=most_s)
+            return step(max_tokens, target_s=target_s)
 
         engine.step = paced_step
         engine.offer = lambda request: offer(self._scripted(request))
@@ -67,14 +67,17 @@ class Paced:
 def serve(folder, replicas=1, exporters=(), engine=None, other_engines=None, api=None, **settings):
     """Replicas are named r0, r1 and so on. `other_engines` is for all but the first."""
     settings, tracing = ClusterSettings(**settings), Tracing(list(exporters))
-    voice = Voice(str(folder))
-    lexicon = voice.lexicon(read_spec(str(folder)).vocabulary)
-    options = {"tile_bytes": 2**26, "kv_tokens": CONTEXT, "resident_layers": 1, "lexicon": lexicon} | (
-        engine or {}
-    )
+    text_processor = TextProcessor(str(folder))
+    grammar_tokenizer = text_processor.grammar_tokenizer(read_spec(str(folder)).vocabulary)
+    options = {
+        "tile_bytes": 2**26,
+        "kv_tokens": CONTEXT,
+        "resident_layers": 1,
+        "grammar_tokenizer": grammar_tokenizer,
+    } | (engine or {})
     each = [options] + [options | (other_engines or {})] * (replicas - 1)
     paced = {f"r{n}": Paced(load(folder, **own), settings) for n, own in enumerate(each)}
-    served = SimpleNamespace(server=None, voice=voice, tracing=tracing, **paced)
+    served = SimpleNamespace(server=None, text_processor=text_processor, tracing=tracing, **paced)
 
     async def main(listener):
         loop = asyncio.get_running_loop()
@@ -88,7 +91,7 @@ def serve(folder, replicas=1, exporters=(), engine=None, other_engines=None, api
             await each.replica.thread.start()
         served.keep(*paced)
         await gateway.fleet.joined.wait()
-        app = build_api("tiny", voice, gateway, tracing, ApiSettings(**(api or {})))
+        app = build_api("tiny", text_processor, gateway, tracing, ApiSettings(**(api or {})))
         served.server = uvicorn.Server(uvicorn.Config(app, http=limited_protocol(), log_level="warning"))
         await served.server.serve([listener])
 

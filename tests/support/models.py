@@ -17,8 +17,8 @@ from engine.core.sizes import ITEM_BYTES
 from engine.device.discovery import describe, find_device, open_device
 from engine.engine import Engine
 from engine.models.config import read_spec
-from engine.planning.builder import Builder, Reach
-from engine.planning.ladder import climb, join_levels
+from engine.planning.builder import Builder, LevelBudget
+from engine.planning.levels import climb, join_levels
 from engine.planning.placement import cut_tiles, pack_tiles, stream_planes
 from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
@@ -95,23 +95,23 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
         *(spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft),
         experts=plan.experts,
         reach=reach
-        and Reach(reach, plan.step_tokens, MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)),
+        and LevelBudget(reach, plan.step_tokens, MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)),
     )
     foot = builder.build(tiles, plan.kv_blocks)
     if reach is not None:
         chosen = settings.model_copy(update={"speculation": "auto"})  # so that levels may give up planes
         builder = replace(builder, budget_bytes=foot.budget_bytes, settings=chosen)
         foot = join_levels(climb(builder, foot, reach, strict=True))
-    return replace(foot, burst_level=len(foot.roomier), host_blocks=plan.host_blocks)
+    return replace(foot, burst_level=len(foot.higher_levels), host_blocks=plan.host_blocks)
 
 
-def load(folder, *, on=None, adjust=lambda plan: plan, lexicon=None, **settings):
+def load(folder, *, on=None, adjust=lambda plan: plan, grammar_tokenizer=None, **settings):
     """An engine on the device `on`, or on this machine's own. `adjust` may rewrite the plan."""
     plan = adjust(plan_of(folder, on=on, **settings))
     device = on or open_device(WHERE, plan.hardware)
     draft = Checkpoint(plan.draft.spec.name, plan.draft.spec) if "draft_model" in settings else None
     runner = Runner(plan, device, Checkpoint(str(folder), plan.spec), partial(tqdm, disable=True), draft)
-    return Engine(plan, runner, lexicon)
+    return Engine(plan, runner, grammar_tokenizer)
 
 
 def start(folder, **settings):

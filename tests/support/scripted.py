@@ -11,7 +11,7 @@ def call(name, **arguments):
 
 
 def last_prompt(served):
-    return served.voice.codec.decode(served.r0.requests[-1].prompt)
+    return served.text_processor.tokenizer.decode(served.r0.requests[-1].prompt)
 
 
 def answer(served, route, **body):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from cluster.api.errors import anthropic_error
 from cluster.api.writer import Blocks, Writer
-from cluster.generation.reply import Delta, Reply
+from cluster.generation.response import Delta, ResponseBuilder
 from cluster.text.parts import Part
 from cluster.validation import Json, json_object
 
@@ -14,7 +14,7 @@ class MessagesWriter(Writer):
 
     id_prefix = "msg_"
 
-    def __init__(self, model: str, reply: Reply) -> None:
+    def __init__(self, model: str, reply: ResponseBuilder) -> None:
         super().__init__(model, [reply])
         self._reply, self._blocks = reply, Blocks()
         self._content: list[Json] = []

@@ -8,7 +8,7 @@ from cluster.api.errors import describe_error
 from cluster.api.responses.tools import Offer
 from cluster.api.writer import Blocks, Writer
 from cluster.chat.conversation import CUSTOM_INPUT
-from cluster.generation.reply import Delta, Reply
+from cluster.generation.response import Delta, ResponseBuilder
 from cluster.text.parts import Call, Part
 from cluster.validation import Json, json_object
 
@@ -20,7 +20,7 @@ _ERROR_CODES = {429: "rate_limit_exceeded"}
 class ResponsesWriter(Writer):
     id_prefix = "resp_"
 
-    def __init__(self, model: str, reply: Reply, echoed: Json, offers: Mapping[str, Offer]) -> None:
+    def __init__(self, model: str, reply: ResponseBuilder, echoed: Json, offers: Mapping[str, Offer]) -> None:
         """`offers` are by the names that the model knows."""
         super().__init__(model, [reply])
         self._reply = reply

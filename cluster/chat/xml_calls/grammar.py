@@ -8,7 +8,7 @@ from cluster.chat.conversation import Function
 from cluster.chat.schemas import json_rule, literal, moved
 from cluster.chat.xml_calls.parameters import Parameters, Value, Variant
 from cluster.validation import Json
-from engine.core.errors import unfit_grammar
+from engine.core.errors import unsupported_grammar
 
 _CLOSER = "\n</parameter>\n"
 _SHARED_RULES = [
@@ -29,7 +29,7 @@ def call_rules(functions: Sequence[Function], many: bool) -> list[str]:
             rules.append(rule)
             size += len(rule)
             if size > limits.GRAMMAR_BYTES:
-                raise unfit_grammar("too many parameters refer to definitions", "tools")
+                raise unsupported_grammar("too many parameters refer to definitions", "tools")
     return rules
 
 

@@ -185,13 +185,13 @@ def _record(
         tl.store(floats + _place(table, position_offset, FLOATS), boundary.to(tl.float32))
 
 
-def recall(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+def gated_delta_rule(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
     layout, shape, runs, item_bytes = layer.layout, layer.layout.shape, batch.runs, inputs.element_size()
     assert runs is not None
     pool = layer.blocks.view(torch.float32), layer.blocks.view(inputs.dtype)
     floats = layout.page_bytes // 4, pool[0].stride(0)
-    tape = layout.page_bytes // item_bytes, pool[1].stride(0), layout.tape_rows, layout.tape_columns
-    tape_offset = (layer.offset_bytes + layout.tape_offset_bytes) // item_bytes
+    tape = layout.page_bytes // item_bytes, pool[1].stride(0), layout.replay_rows, layout.replay_columns
+    tape_offset = (layer.offset_bytes + layout.replay_offset_bytes) // item_bytes
     block = min(shape.value_size, 32 if batch.longest > 1 else 64)  # a prompt has few runs to spread
     _recall[(shape.value_size // block, shape.value_heads, len(runs))](
         *(inputs, *pool, layer.taps, layer.decay, runs, batch.block_tables, out),
@@ -211,7 +211,7 @@ def recall(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None
         num_stages=1,
     )
     position_offset = (layer.offset_bytes + layout.position_offset_bytes) // 4
-    _record[(layout.tape_columns // layout.line, len(runs))](
+    _record[(layout.replay_columns // layout.line, len(runs))](
         *(inputs, *pool, runs, batch.block_tables, inputs.stride(0), position_offset, tape_offset),
         *(shape.taps, floats, tape, layout.line, 4),
         num_warps=1,

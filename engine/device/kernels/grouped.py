@@ -17,7 +17,7 @@ from engine.device.kernels import quantised
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 
-_MOST_SPLITS, _RAW_BLOCK_BYTES = 4, 256
+_MAX_SPLITS, _RAW_BLOCK_BYTES = 4, 256
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def multiply(x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor)
     else:
         planes = (weight,)
     block_tokens, block_rows, warps, stages = _blocks(pairs / experts, not isinstance(weight, Tensor))
-    splits = min(triton.cdiv(pairs, experts * block_tokens), _MOST_SPLITS)
+    splits = min(triton.cdiv(pairs, experts * block_tokens), _MAX_SPLITS)
     _multiply_experts[(splits, triton.cdiv(rows, block_rows), min(pairs, experts))](
         *(x, planes, index, escapes, matrices.places, routing.chosen if pairs < experts else None),
         *(

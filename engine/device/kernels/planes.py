@@ -19,7 +19,7 @@ from engine.core.planes import BAND_ROWS, PLANE_WIDTHS, group_columns
 from engine.device.packed import Packed
 
 _BAND = tl.constexpr(BAND_ROWS)
-_MOST_PARTS = 4
+_MAX_PARTS = 4
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -211,12 +211,12 @@ def _multiply_planes(
 
 
 @triton.jit(do_not_specialize=["parts"])
-def _add_parts(partial, out, parts, rows, out_stride, BLOCK: tl.constexpr, MOST_PARTS: tl.constexpr):
+def _add_parts(partial, out, parts, rows, out_stride, BLOCK: tl.constexpr, MAX_PARTS: tl.constexpr):
     """`partial` is contiguous [part, token, rows]."""
     token, tokens = tl.program_id(0), tl.num_programs(0)
     row = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     result = tl.zeros([BLOCK], tl.float32)
-    for part in tl.static_range(MOST_PARTS):
+    for part in tl.static_range(MAX_PARTS):
         present = row < tl.where(part < parts, rows, 0)
         result += tl.load(partial + (part * tokens + token) * rows + row, mask=present, other=0.0)
     tl.store(out + token * out_stride + row, result, mask=row < rows)
@@ -264,7 +264,7 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, multip
     block_tokens, block_rows, stages = _blocks(tokens, is_draft)
     grid, parts = (-(-tokens // block_tokens), -(-rows // block_rows)), 1
     if is_draft and block_rows > BAND_ROWS:
-        parts = max(min(2 * multiprocessors // prod(grid), columns // group, _MOST_PARTS), 1)
+        parts = max(min(2 * multiprocessors // prod(grid), columns // group, _MAX_PARTS), 1)
     into = out if parts == 1 else out.new_empty((parts * tokens, rows), dtype=torch.float32)
     _multiply_planes[(*grid, parts)](
         *(x, weight.planes, weight.index, weight.escapes, bias, into),
@@ -274,7 +274,7 @@ def multiply(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, multip
         num_stages=stages,
     )
     if parts > 1:
-        _add_parts[(tokens, -(-rows // 512))](into, out, parts, rows, out.stride(0), 512, _MOST_PARTS)
+        _add_parts[(tokens, -(-rows // 512))](into, out, parts, rows, out.stride(0), 512, _MAX_PARTS)
 
 
 def unpack(weight: Packed, out: Tensor) -> None:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.experts import CLOSED, PASSING, Ledger, Routing
+from engine.device.experts import CLOSED, PASSING, ExpertSlotTable, Routing
 
 _CLOSED, _PASSING = tl.constexpr(CLOSED), tl.constexpr(PASSING)
 # Enough reads under way to fill the link, on few enough multiprocessors that compute can run beside them.
@@ -152,7 +152,7 @@ def route(scores: Tensor, slots: Tensor, normalised: bool, routing: Routing) -> 
     _list_members[(experts,)](chosen, routing.counts, members, chosen.numel(), members.stride(0), 512)
 
 
-def admit(ledger: Ledger, layer: int, counts: Tensor | None, passing: bool) -> None:
+def admit(ledger: ExpertSlotTable, layer: int, counts: Tensor | None, passing: bool) -> None:
     sizes = ledger.places.shape[1], len(ledger.owners)
     _admit[(1,)](
         *(counts, ledger.places, ledger.owners, ledger.stamps, ledger.counters, ledger.missed),

@@ -1,7 +1,7 @@
 """Sampling without a sort or a sync. Each row is handled alone, so its token never depends on the batch.
 
-Layout: `logits` is contiguous float32 [row, vocabulary]; `controls` and `keys` are as in `Draws`. `masks` is
-int32 [masked row, word], with a bit for each token.
+Layout: `logits` is contiguous float32 [row, vocabulary]; `controls` and `keys` are as in
+`SamplingMetadata`. `masks` is int32 [masked row, word], with a bit for each token.
 One kernel finds the lowest logit that a row's filters keep. The next holds the Gumbel race within each
 block of the vocabulary, and the last picks among the blocks' winners.
 """
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.batch import Draws
+from engine.device.batch import SamplingMetadata
 
 _RACE_BLOCK, _SEARCH_BLOCK = 2048, 8192
 
@@ -25,7 +25,7 @@ def _forbid(logits, rows, masks, words, VOCABULARY: tl.constexpr, BLOCK: tl.cons
     tl.store(logits + tl.load(rows + index).to(tl.int64) * VOCABULARY + token, float("-inf"), mask=forbidden)
 
 
-def forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+def apply_grammar_mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     vocabulary = logits.shape[1]
     grid = (len(rows), triton.cdiv(vocabulary, _RACE_BLOCK))
     _forbid[grid](logits, rows, masks, masks.shape[1], vocabulary, _RACE_BLOCK)
@@ -127,7 +127,7 @@ def _pick(scores, winners, tokens, BLOCKS: tl.constexpr, PADDED: tl.constexpr):
     tl.store(tokens + index, tl.where(tl.max(score) < float("inf"), winner, -1))
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingMetadata) -> Tensor:
     rows, vocabulary = logits.shape
     cutoffs = None
     if draws.filtered:

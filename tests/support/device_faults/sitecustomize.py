@@ -31,7 +31,7 @@ def illegal_access(device):
     def fail(*_):
         raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
 
-    device.active = device.mark = device.download = device.unpin = device.release = fail
+    device.active = device.record_event = device.download = device.unpin = device.release = fail
     try:
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nMore advice.")
     finally:

@@ -44,22 +44,24 @@ class _DeepStackExecutor(ThreadPoolExecutor):
                 stack_size(previous_bytes)
 
 
-class Guides:
-    def __init__(self, lexicon: LLTokenizer, most_guides: int) -> None:
+class GrammarCompiler:
+    def __init__(self, grammar_tokenizer: LLTokenizer, max_guides: int) -> None:
         # Threads start only when needed. With one for each guide and grammar, no job waits behind another.
-        self._threads = _DeepStackExecutor(2 * most_guides, "guide", _give_way)
-        self._lexicon = lexicon
+        self._threads = _DeepStackExecutor(2 * max_guides, "guide", _give_way)
+        self._grammar_tokenizer = grammar_tokenizer
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def begin(self, grammar: str, cache_salt: str | None = None) -> "Guide":
-        return Guide(self._threads, self._compiled(grammar, cache_salt), self._lexicon.eos_tokens)
+    def begin(self, grammar: str, cache_salt: str | None = None) -> "GrammarMatcher":
+        return GrammarMatcher(
+            self._threads, self._compiled(grammar, cache_salt), self._grammar_tokenizer.eos_tokens
+        )
 
     def _compile(self, grammar: str, cache_salt: str | None) -> Future[LLMatcher]:
         """The salt is only part of the cache's key, since a quick start would show who else sent a schema."""
-        return self._threads.submit(LLMatcher, self._lexicon, grammar, log_level=0, limits=LIMITS)
+        return self._threads.submit(LLMatcher, self._grammar_tokenizer, grammar, log_level=0, limits=LIMITS)
 
 
-class Guide:
+class GrammarMatcher:
     """Call it from one thread. While a job runs, only the job changes it."""
 
     def __init__(self, threads: ThreadPoolExecutor, compiled: Future[LLMatcher], eos_ids: list[int]) -> None:
@@ -140,14 +142,14 @@ class Guide:
             self._matcher, self._takes_guesses = None, False
 
 
-class Crew:
+class MaskWorkers:
     """Does the work of prepared guides. Waking a thread costs more than most masks, so quick ones share."""
 
     def __init__(self) -> None:
         self.jobs: list[Future[None]] = []
-        self._line: deque[Guide] = deque()
+        self._line: deque[GrammarMatcher] = deque()
 
-    def begin(self, guides: Sequence[Guide]) -> None:
+    def begin(self, guides: Sequence[GrammarMatcher]) -> None:
         self.jobs = [guide.job for guide in guides if guide.job]
         self._line += (guide for guide in guides if guide.is_quick)
         slow = [guide for guide in guides if not guide.is_quick]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import sqrt
 
-from engine.core.plan import MOST_DRAFT_TOKENS, Plan, Speculation
+from engine.core.plan import MAX_DRAFT_TOKENS, Plan, Speculation
 from engine.planning.cost import pass_time_s, tile_times_s
 
 # How often a draft picks another token than the model, by the bits that it reads; see docs/speculation.md.
@@ -12,7 +12,7 @@ _DRAFT_MODEL_MISSES = 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class DecodeEstimate:
     tokens_per_s: float
     depth: int
     tokens_per_pass: float
@@ -36,15 +36,15 @@ def expected_tokens(acceptance: float, depth: int) -> float:
     return depth + 1 if acceptance >= 1 else (1 - acceptance ** (depth + 1)) / (1 - acceptance)
 
 
-def decode_outlook(plan: Plan, streams: int, context: int) -> Outlook:
+def estimate_decode(plan: Plan, streams: int, context: int) -> DecodeEstimate:
     """The steady speed at the best depth, or at the one that was set."""
-    plain = Outlook(streams / pass_time_s(plan, streams, context), 0, 1)
+    plain = DecodeEstimate(streams / pass_time_s(plan, streams, context), 0, 1)
     speculation = plan.speculation
     if speculation is None or speculation.draft is None or streams > speculation.draft.max_sequences:
         return plain
     acceptance, step_s = expected_acceptance(speculation), pass_time_s(speculation.draft, streams, context)
 
-    def at(depth: int) -> Outlook:
+    def at(depth: int) -> DecodeEstimate:
         pass_s, steps = pass_time_s(plan, streams, context, depth=depth), float(depth)
         if speculation.overlaps:
             # Steps drafted during the last pass count if that pass accepted everything.
@@ -53,9 +53,9 @@ def decode_outlook(plan: Plan, streams: int, context: int) -> Outlook:
         elif speculation.source == "draft":
             steps += 1  # a draft model follows every pass
         tokens = expected_tokens(acceptance, depth)
-        return Outlook(streams * tokens / (pass_s + steps * step_s), depth, tokens)
+        return DecodeEstimate(streams * tokens / (pass_s + steps * step_s), depth, tokens)
 
-    most = min(max(speculation.rows // streams - 1, 0), MOST_DRAFT_TOKENS)
+    most = min(max(speculation.rows // streams - 1, 0), MAX_DRAFT_TOKENS)
     if speculation.depth is not None:
         return at(min(speculation.depth, most)) if most else plain
     return max(

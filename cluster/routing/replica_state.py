@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from cluster.protocol import Card, Load
+from cluster.protocol import Load, ReplicaInfo
 from cluster.routing.ticket import Ticket
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
@@ -21,8 +21,8 @@ class Claim(NamedTuple):
     hold: bool = False
 
 
-class View:
-    def __init__(self, name: str, bit: int, card: Card, load: Load) -> None:
+class ReplicaState:
+    def __init__(self, name: str, bit: int, card: ReplicaInfo, load: Load) -> None:
         self.name, self.bit, self.card, self.load = name, bit, card, load
         self.context_blocks = blocks_for(card.limits.max_model_len - 1)
         self.block_s = card.block_bytes / card.hardware.link_bytes_per_s

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from uuid import uuid4
 
-from cluster.protocol import Command, Peer, Report
+from cluster.protocol import Command, ReplicaHandle, Report
 from engine.core.errors import GenerationError
 
 logger = logging.getLogger(__name__)
@@ -14,12 +14,12 @@ logger = logging.getLogger(__name__)
 _RECONNECT_S = 1.0
 
 
-class Link:
+class ReplicaClient:
     """Reconnects until closed. Each connection is a new feed, and ends with a call of `on_loss`."""
 
     def __init__(
         self,
-        peer: Peer,
+        peer: ReplicaHandle,
         silence_s: float,
         on_report: Callable[[Report], None],
         on_loss: Callable[[str], None],

@@ -1,6 +1,6 @@
 """Which level of the plan to run at. The pool grows as soon as it must, and shrinks once that pays."""
 
-from engine.core.capacity import Capacity, Level
+from engine.core.capacity import Capacity, LevelCapacity
 from engine.core.plan import BLOCK_TOKENS
 
 # A level that the demand would all but fill is no place to go down to.
@@ -12,7 +12,7 @@ REST_S = 10
 """An engine that has been idle for this long goes back to the lowest level."""
 
 
-class Ladder:
+class LevelPolicy:
     def __init__(self, capacity: Capacity) -> None:
         self.index = 0
         self._capacity = capacity
@@ -21,7 +21,7 @@ class Ladder:
         self._lost_s = [0.0] * len(self._levels)  # against each level, since it was last too small
 
     @property
-    def level(self) -> Level:
+    def level(self) -> LevelCapacity:
         return self._levels[self.index]
 
     def ceiling(self, longest_blocks: int) -> int:

@@ -10,7 +10,7 @@ from cluster.validation import Json, json_object
 
 
 @dataclass(frozen=True, slots=True)
-class Contract:
+class OutputConstraints:
     """By default it demands nothing."""
 
     schema: Json | None = None
@@ -22,7 +22,7 @@ class Contract:
     needs_call: bool = False
 
     @classmethod
-    def of(cls, conversation: Conversation) -> "Contract":
+    def of(cls, conversation: Conversation) -> "OutputConstraints":
         wanted = conversation.response_format.wanted
         needs_call = conversation.tool_choice.mode == "required"
         functions = conversation.callable

@@ -5,7 +5,7 @@ from contextlib import suppress
 from time import monotonic
 
 from cluster.protocol import Report
-from engine.core.events import Update
+from engine.core.events import RequestOutput
 
 # Each update costs the ingress and the HTTP proxy a message. A fast engine with many streams would outrun
 # them, so its tokens are sent a few at a time. First and last tokens never wait, nor do those of a slow pass.
@@ -15,7 +15,7 @@ _LONGEST_GAP_S = 0.04
 _GRACE_S = 0.01
 
 
-class Feed:
+class ReportStream:
     def __init__(self, first: Report, max_itl_s: float | None) -> None:
         self.requests: set[str] = set()
         self.traced: set[str] = set()
@@ -23,7 +23,7 @@ class Feed:
         self.queued = 0.0
         self._longest_gap_s = min(_LONGEST_GAP_S, (max_itl_s or 1) / 4)
         self._report = first
-        self._withheld: dict[str, Update] = {}
+        self._withheld: dict[str, RequestOutput] = {}
         self._flushed_s = 0.0
         self._news, self._due = asyncio.Event(), asyncio.Event()
         self._news.set()

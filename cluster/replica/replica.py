@@ -1,16 +1,16 @@
-"""An engine as ingresses reach it: a `cluster.protocol.Peer`, with a feed for each of them."""
+"""An engine as ingresses reach it: a `cluster.protocol.ReplicaHandle`, with a feed for each of them."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
 from cluster.protocol import Abort, Command, Lease, Offer, Queued, Report, Settle
 from cluster.replica.engine_thread import EngineThread
-from cluster.replica.feed import Feed
 from cluster.replica.pressure import pressure
+from cluster.replica.report_stream import ReportStream
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
 from engine.core.events import CacheChanges
 from engine.engine import Engine
-from engine.scheduling.leases import Parcel
+from engine.scheduling.pinned_blocks import KVPayload
 
 _HEARTBEAT_S = 0.5
 
@@ -21,13 +21,13 @@ class Replica:
     def __init__(self, load: Callable[[], Engine], settings: ClusterSettings) -> None:
         self.thread = EngineThread(load, settings, self._publish)
         self._settings = settings
-        self._feeds: dict[str, Feed] = {}
+        self._feeds: dict[str, ReportStream] = {}
         self._cached = CacheChanges()  # since the start, and so the whole cache
 
     async def reports(self, feed_id: str) -> AsyncGenerator[Report, None]:
         first = Report(self._load, card=self.thread.card)
         first.cache_changes.add(self._cached)
-        feed = self._feeds[feed_id] = Feed(first, self._settings.max_itl)
+        feed = self._feeds[feed_id] = ReportStream(first, self._settings.max_itl)
         try:
             while True:
                 report = await feed.next(min(_HEARTBEAT_S, self.thread.hang_s / 4))
@@ -58,12 +58,12 @@ class Replica:
                     feed.queued = requests
         self.thread.inbox.put([command for command in commands if not isinstance(command, Queued)])
 
-    async def read(self, lease_id: str, hashes: Sequence[bytes]) -> Parcel:
+    async def read(self, lease_id: str, hashes: Sequence[bytes]) -> KVPayload:
         self._check_lease(lease_id)
         return self.thread.leases.read(lease_id, hashes)
 
-    async def write(self, lease_id: str, parcel: Awaitable[Parcel] | Parcel) -> None:
-        arrived = parcel if isinstance(parcel, Parcel) else await parcel
+    async def write(self, lease_id: str, parcel: Awaitable[KVPayload] | KVPayload) -> None:
+        arrived = parcel if isinstance(parcel, KVPayload) else await parcel
         self._check_lease(lease_id)
         self.thread.leases.write(lease_id, arrived)
 

@@ -11,11 +11,11 @@ from ray.serve.handle import DeploymentHandle
 
 from cluster.protocol import Command, Report
 from engine.core.errors import GenerationError
-from engine.scheduling.leases import Parcel
+from engine.scheduling.pinned_blocks import KVPayload
 
 
-class HandlePeer:
-    """A `cluster.protocol.Peer`."""
+class ServeReplicaHandle:
+    """A `cluster.protocol.ReplicaHandle`."""
 
     def __init__(self, engine: DeploymentHandle[Any], name: str) -> None:
         self._name = name
@@ -36,10 +36,10 @@ class HandlePeer:
         with _calling(self._call(self._send, feed_id, commands)) as response:
             await response
 
-    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[Parcel]:
-        return cast(Awaitable[Parcel], self._call(self._read, lease_id, hashes))
+    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[KVPayload]:
+        return cast(Awaitable[KVPayload], self._call(self._read, lease_id, hashes))
 
-    async def write(self, lease_id: str, parcel: Awaitable[Parcel]) -> None:
+    async def write(self, lease_id: str, parcel: Awaitable[KVPayload]) -> None:
         with _calling(parcel), _calling(self._call(self._write, lease_id, parcel)) as response:
             await response
 

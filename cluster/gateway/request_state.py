@@ -5,25 +5,25 @@ from dataclasses import dataclass, replace
 
 from cluster.gateway.courier import Loan
 from cluster.routing.ticket import Ticket
-from cluster.telemetry.spans import ReplyTrace
+from cluster.telemetry.spans import ResponseTrace
 from engine.core.errors import HeadraceError
-from engine.core.events import Update
+from engine.core.events import RequestOutput
 from engine.core.request import Request
 
 
 @dataclass(frozen=True, slots=True)
-class Caller:
+class RequestContext:
     client: str
     """Who shares the queue fairly with others."""
     arrived_s: float
     """By `time.monotonic`."""
     follows: bool = False
     """An earlier prompt of the same batch was admitted, so this one may not be turned away."""
-    trace: ReplyTrace | None = None
+    trace: ResponseTrace | None = None
 
 
-class Flight:
-    def __init__(self, request: Request, caller: Caller, ticket: Ticket) -> None:
+class RequestState:
+    def __init__(self, request: Request, caller: RequestContext, ticket: Ticket) -> None:
         self.request, self.caller, self.ticket = request, caller, ticket
         self.output: list[int] = []
         self.admitted = False
@@ -38,11 +38,11 @@ class Flight:
         """That replica's."""
         self.last_token_s: float | None = None
         self._resumes = self._cached_tokens = 0
-        self._unread: Update | None = None
+        self._unread: RequestOutput | None = None
         self._error: HeadraceError | None = None
         self._news = asyncio.Event()
 
-    def deliver(self, update: Update) -> None:
+    def deliver(self, update: RequestOutput) -> None:
         """A slow reader gets fewer, larger updates."""
         if not self.output:  # what a later replica finds cached includes the reply itself
             self._cached_tokens = update.cached_tokens
@@ -59,7 +59,7 @@ class Flight:
         self._error = error
         self._news.set()
 
-    async def next(self) -> Update:
+    async def next(self) -> RequestOutput:
         while self._unread is None:
             if self._error is not None:
                 raise self._error

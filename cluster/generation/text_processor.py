@@ -5,8 +5,8 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from cluster.chat.template import ChatTemplate
-from cluster.text.codec import Codec
-from cluster.text.lexicon import build_lexicon
+from cluster.text.grammar_tokenizer import build_grammar_tokenizer
+from cluster.text.tokenizer import ModelTokenizer
 from engine.core.errors import InvalidRequest, ModelError
 from engine.core.request import SamplingParams
 from engine.weights.files import fetch, read_json
@@ -14,16 +14,16 @@ from engine.weights.files import fetch, read_json
 _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-class Voice:
+class TextProcessor:
     def __init__(self, model: str, defaults_from: str | None = None) -> None:
-        self.codec = Codec(model)
-        self.template = ChatTemplate(self.codec.tokenizer, self.codec.escaper)
+        self.tokenizer = ModelTokenizer(model)
+        self.template = ChatTemplate(self.tokenizer.hf_tokenizer, self.tokenizer.escaper)
         self.defaults = _sampling_defaults(defaults_from or model)
         """Fields of SamplingParams."""
 
-    def lexicon(self, vocabulary: int) -> LLTokenizer:
+    def grammar_tokenizer(self, vocabulary: int) -> LLTokenizer:
         """For an engine whose logits have this many ids."""
-        return build_lexicon(self.codec, vocabulary, self.template.markers)
+        return build_grammar_tokenizer(self.tokenizer, vocabulary, self.template.markers)
 
 
 def _sampling_defaults(model: str) -> dict[str, Any]:

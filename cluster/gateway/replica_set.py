@@ -11,8 +11,8 @@ from opentelemetry.trace import Tracer
 
 from cluster.gateway.courier import Courier
 from cluster.gateway.errands import Errands
-from cluster.gateway.link import Link
-from cluster.protocol import Card, Peer, Queued, Report
+from cluster.gateway.replica_client import ReplicaClient
+from cluster.protocol import Queued, ReplicaHandle, ReplicaInfo, Report
 from cluster.routing.router import Router
 from cluster.settings import ClusterSettings
 from cluster.telemetry.request_metrics import RequestMetrics
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _SILENCE_S = 10.0
 
 
-class Fleet:
+class ReplicaSet:
     """Its callbacks take a replica's name. They add the replica to the router's views, and remove it."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Fleet:
         on_report: Callable[[str, Report], None],
         on_loss: Callable[[str, str], None],
     ) -> None:
-        self.links: dict[str, Link] = {}
+        self.links: dict[str, ReplicaClient] = {}
         self.members: set[str] = set()
         """Those that do not drain."""
         self.joined = asyncio.Event()
@@ -59,12 +59,12 @@ class Fleet:
         self._limits = min(limits, key=lambda each: each.max_model_len, default=self._limits)
         return self._limits
 
-    def set_replicas(self, peers: Mapping[str, Peer]) -> None:
+    def set_replicas(self, peers: Mapping[str, ReplicaHandle]) -> None:
         """A replica that is no longer listed drains: it finishes what it has, and then its link closes."""
         self.members = set(peers)
         for name in peers.keys() - self.links.keys():
             callbacks = partial(self._observe, name), partial(self._lose, name)
-            self.links[name] = Link(peers[name], self._silence_s, *callbacks)
+            self.links[name] = ReplicaClient(peers[name], self._silence_s, *callbacks)
         for name, view in self._views.items():
             view.closed_s = inf if name in peers else min(view.closed_s, monotonic())
             if name in peers:
@@ -98,7 +98,7 @@ class Fleet:
         self.courier.hear(report.grants)
         self._on_report(name, report)
 
-    def _refuse_other_weights(self, name: str, card: Card) -> None:
+    def _refuse_other_weights(self, name: str, card: ReplicaInfo) -> None:
         """Two models never answer side by side. A refused replica's link tries again until it is alone."""
         if all(view.card.model_digest == card.model_digest for view in self._views.values()):
             return

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
-from cluster.chat.contract import Contract
+from cluster.chat.constraints import OutputConstraints
 from cluster.chat.parser import Layout, Parser
 from cluster.errors import SchemaViolation
-from cluster.text.codec import Codec
 from cluster.text.detokenizer import Detokenizer
 from cluster.text.parts import Part, Parts, merged
+from cluster.text.tokenizer import ModelTokenizer
 from engine.core.errors import InvalidRequest
-from engine.core.events import FinishReason, Scores, Token, Update
+from engine.core.events import FinishReason, RequestOutput, Scores, Token
 from engine.core.request import Request
 
 
@@ -37,19 +37,19 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True, slots=True)
-class ReplySpec:
+class ResponseSpec:
     layout: Layout = field(default_factory=Layout)
-    contract: Contract = field(default_factory=Contract)
+    contract: OutputConstraints = field(default_factory=OutputConstraints)
     continues_prompt: bool = False
     """A completion continues its prompt's text, where a chat's reply starts a new one."""
     thinking_budget: ThinkingBudget | None = None
 
 
-class Reply:
-    def __init__(self, codec: Codec, request: Request, spec: ReplySpec) -> None:
+class ResponseBuilder:
+    def __init__(self, tokenizer: ModelTokenizer, request: Request, spec: ResponseSpec) -> None:
         self.request = request
         self.spec = spec
-        self.leader: Reply | None = None
+        self.leader: ResponseBuilder | None = None
         """The first choice for the same prompt, if this is a later one."""
         self.tokens: list[Token] = []
         self.scores: Scores = {}
@@ -57,11 +57,13 @@ class Reply:
         self.reasoning_tokens = 0
         self.finish: FinishReason | None = None
         self.parts = Parts(request.sampling.stop_strings, spec.layout.max_calls)
-        self._codec = codec
+        self._tokenizer = tokenizer
         self._sent: list[Part] = []
         self._parser = Parser(spec.layout, self.parts)
         context = request.prompt if spec.continues_prompt else ()
-        self._detokenizer = Detokenizer(codec.vocabulary, context, codec.special_among(spec.layout.markers))
+        self._detokenizer = Detokenizer(
+            tokenizer.vocabulary, context, tokenizer.special_among(spec.layout.markers)
+        )
         self._was_redirected = False
 
     @property
@@ -76,7 +78,7 @@ class Reply:
     def needs_check(self) -> bool:
         return self.finish == "stop" and self.spec.contract.demands_anything
 
-    def another(self, number: int) -> "Reply":
+    def another(self, number: int) -> "ResponseBuilder":
         """A later choice. It shares this one's scores, so it can take the prompt from the cache."""
         request = replace(
             self.request,
@@ -84,12 +86,12 @@ class Reply:
             sampling=replace(self.request.sampling, prompt_logprobs=None),
             seed=self.request.seed + number,
         )
-        reply = Reply(self._codec, request, self.spec)
+        reply = ResponseBuilder(self._tokenizer, request, self.spec)
         reply.leader = self
         reply.scores = self.scores
         return reply
 
-    def advance(self, update: Update) -> Delta:
+    def advance(self, update: RequestOutput) -> Delta:
         """Once a delta has a finish reason, abort the request, since its text may have ended it.
 
         Then call `check` if the reply `needs_check`.
@@ -120,7 +122,7 @@ class Reply:
             return
         if self.parts.stop is not None:
             raise InvalidRequest("stop", f"ended the response early, so {breach}")
-        requested_stop_ids = set(self.request.sampling.stop_token_ids) - self._codec.eos_ids
+        requested_stop_ids = set(self.request.sampling.stop_token_ids) - self._tokenizer.eos_ids
         if self.tokens and self.tokens[-1].id in requested_stop_ids:
             raise InvalidRequest("stop_token_ids", f"ended the response early, so {breach}")
         raise SchemaViolation(breach)

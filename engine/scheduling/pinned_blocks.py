@@ -14,8 +14,8 @@ from engine.scheduling.tiers import TieredPool
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
-    kv_name: str
+class KVPayload:
+    kv_fingerprint: str
     hashes: Sequence[bytes]
     blocks: np.ndarray
     """The bytes of each."""
@@ -27,11 +27,11 @@ class _Lease:
     written: set[bytes] = field(default_factory=set)
 
 
-class Leases:
+class PinnedBlocks:
     """A lease is asked for with hashes, and granted for a range of them, which may be empty."""
 
-    def __init__(self, pool: TieredPool, kv_name: str, host_memory: np.ndarray) -> None:
-        self._pool, self._kv_name, self._memory = pool, kv_name, host_memory
+    def __init__(self, pool: TieredPool, kv_fingerprint: str, host_memory: np.ndarray) -> None:
+        self._pool, self._kv_fingerprint, self._memory = pool, kv_fingerprint, host_memory
         self._open: dict[str, _Lease] = {}
         self._asked: dict[str, range] = {}
         self._granted: dict[str, range] = {}
@@ -85,13 +85,15 @@ class Leases:
             self._pool.host.publish(lease.slots[digest], digest)
         self._pool.host.release(list(lease.slots.values()))
 
-    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Parcel:
+    def read(self, lease_id: str, hashes: Sequence[bytes]) -> KVPayload:
         slots = self._open[lease_id].slots
-        return Parcel(self._kv_name, hashes, self._memory[[slots[digest] for digest in hashes]])
+        return KVPayload(self._kv_fingerprint, hashes, self._memory[[slots[digest] for digest in hashes]])
 
-    def write(self, lease_id: str, parcel: Parcel) -> None:
-        if parcel.kv_name != self._kv_name:
-            raise GenerationError(f"the blocks are of {parcel.kv_name}, and this engine's of {self._kv_name}")
+    def write(self, lease_id: str, parcel: KVPayload) -> None:
+        if parcel.kv_fingerprint != self._kv_fingerprint:
+            raise GenerationError(
+                f"the blocks are of {parcel.kv_fingerprint}, and this engine's of {self._kv_fingerprint}"
+            )
         lease = self._open[lease_id]
         for digest, block in zip(parcel.hashes, parcel.blocks, strict=True):
             self._memory[lease.slots[digest]] = block

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.core.capacity import Capacity, Level
+from engine.core.capacity import Capacity, LevelCapacity
 from engine.core.plan import BLOCK_TOKENS, DraftSource, MemoryMap, Plan, blocks_for
 from engine.core.tile import Tile
-from engine.planning.builder import Builder, Reach
+from engine.planning.builder import Builder, LevelBudget
 from engine.planning.cost import predicted_costs
+from engine.planning.decode_estimate import estimate_decode
 from engine.planning.footprint import attention_scratch_bytes
 from engine.planning.host_memory import pinnable_bytes
-from engine.planning.outlook import decode_outlook
 from engine.planning.placement import evict_planes
 
 # A level adds this much KV or a quarter, whichever is more.
@@ -47,15 +47,15 @@ def climb(builder: Builder, foot: Plan, wanted_tokens: int, strict: bool) -> lis
     If `strict`, every level has just as much of the shared memory as the foot has set aside.
     """
     if strict:
-        builder = replace(builder, reach=Reach(wanted_tokens, foot.step_tokens, foot.memory))
-    most_bytes = pinnable_bytes(foot) - (builder.settings.host_kv or 0)
+        builder = replace(builder, reach=LevelBudget(wanted_tokens, foot.step_tokens, foot.memory))
+    max_bytes = pinnable_bytes(foot) - (builder.settings.host_kv or 0)
     levels, stride = [foot], min(foot.kv_tokens, _STRIDE_TOKENS)
     while (tokens := levels[-1].kv_tokens) < wanted_tokens and _resident(levels[-1].tiles):
         tokens += max(stride, tokens // 4, BLOCK_TOKENS)
         blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens) + foot.state_blocks
         level = _level(builder, foot, levels[-1].tiles, blocks, strict)
         lacks_planes = builder.settings.speculation == "planes" and level.speculation is None
-        if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > most_bytes or lacks_planes:
+        if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > max_bytes or lacks_planes:
             break
         levels.append(level)
     return levels
@@ -75,16 +75,16 @@ def join_levels(levels: Sequence[Plan]) -> Plan:
     foot, *roomier = (replace(level, max_model_len=context, manifest=top.manifest) for level in levels)
     rates = [_burst_tokens_per_s(level) for level in levels]
     burst_level = max(n for n, rate in enumerate(rates) if rate >= (1 - _BURST_LOSS) * max(rates))
-    return replace(foot, roomier=tuple(roomier), burst_level=burst_level)
+    return replace(foot, higher_levels=tuple(roomier), burst_level=burst_level)
 
 
 def capacity_of(plan: Plan) -> Capacity:
     levels = tuple(
-        Level(
+        LevelCapacity(
             level.kv_blocks,
             level.speculation.lookahead_tokens if level.speculation else 0,
             predicted_costs(level),
-            decode_outlook(level, 1, 0).tokens_per_s,
+            estimate_decode(level, 1, 0).tokens_per_s,
         )
         for level in plan.levels
     )
@@ -117,7 +117,7 @@ def _fastest(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int,
         ]
     if len(plans) == 1:
         return plans[0]
-    return max(plans, key=lambda plan: decode_outlook(plan, 1, 0).tokens_per_s)
+    return max(plans, key=lambda plan: estimate_decode(plan, 1, 0).tokens_per_s)
 
 
 def _within(level: Plan, memory: MemoryMap) -> Plan:
@@ -132,4 +132,4 @@ def _burst_tokens_per_s(level: Plan) -> float:
     length = min(_BURST_TOKENS, level.max_model_len // 4 or 1)
     streams = min(level.sequences_of(length), level.max_sequences)
     whole = max(int(streams), 1)
-    return decode_outlook(level, whole, length).tokens_per_s * streams / whole
+    return estimate_decode(level, whole, length).tokens_per_s * streams / whole

@@ -33,11 +33,11 @@ _ANCHOR = "\x02"
 _TRIAL_TEXT = "The mill's wheel , at 12 o'clock.\n  It turns"
 
 
-class Codec:
+class ModelTokenizer:
     def __init__(self, model: str) -> None:
         try:
-            self.tokenizer: Any = _load_tokenizer(model)
-            self.backend: Tokenizer = self.tokenizer.backend_tokenizer
+            self.hf_tokenizer: Any = _load_tokenizer(model)
+            self.backend: Tokenizer = self.hf_tokenizer.backend_tokenizer
         except Exception as error:  # transformers raises many kinds for missing or unfit files
             raise ModelError(f"Cannot load the tokenizer of {model}: {error}") from error
         self.backend.no_truncation()
@@ -53,7 +53,7 @@ class Codec:
         if not self._bytes_spell_text():
             raise ModelError(f"The tokenizer of {model} decodes neither as byte-level BPE nor SentencePiece.")
         self._anchor_tokens = len(self._ids(_ANCHOR)) if self.token_bytes(ids[0]).startswith(b" ") else 0
-        self.eos_ids = frozenset({*_configured_eos_ids(model), self.tokenizer.eos_token_id} - {None})
+        self.eos_ids = frozenset({*_configured_eos_ids(model), self.hf_tokenizer.eos_token_id} - {None})
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """`special` adds what the tokenizer puts around a text, such as BOS. Escapes are undone."""

@@ -1,0 +1,1 @@
+"""Constrains responses to a grammar."""
