@@ -1,7 +1,8 @@
-"""A model's shape, free of any one family's names."""
+"""Describes a model's shape and weights in terms that all model families share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from engine.core.quantisation import Quantisation, QuantScheme
@@ -12,7 +13,7 @@ HEAD = "head"
 HEAD_TENSOR = "lm_head.weight"
 
 Activation = Literal["silu", "gelu"]
-"""GELU is the tanh approximation."""
+"""`gelu` means the tanh approximation of GELU."""
 
 ZeroPoints = Literal["stored", "symmetric", "field_minus_one", "word_minus_ones"]
 """How a checkpoint's `qzeros` give its zero points.
@@ -32,8 +33,9 @@ class Part:
     name: str
     shape: tuple[int, ...]
     span: range | None = None
+    """The rows to take. None takes all of them."""
     offset: float = 0
-    """Added to every value. Some families store a norm's scale less one."""
+    """Added to every value on loading. Some families store a norm's scale minus one."""
 
     @property
     def rows(self) -> range:
@@ -48,7 +50,7 @@ class Weight:
     parts: tuple[Part, ...]
     layer: int | None = None
     sensitive: bool = False
-    """Such a vector is kept in float32, and such a matrix is never quantised."""
+    """Whether it needs full precision: a vector stays float32, and a matrix unquantised."""
     scheme: QuantScheme | None = None
     rows: int = field(init=False)
 
@@ -66,12 +68,35 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
+    """What may differ from one decoder layer to the next."""
+
     window: int | None = None
-    """How many tokens a query sees, itself included. None means all before it."""
+    """The sliding window, in tokens, the query's own included. None is full attention."""
     rope: int = 0
-    """Which of the model's RoPEs it uses."""
+    """The layer's index into `ModelSpec.ropes`."""
     recurrent: bool = False
     """Whether the gated delta rule takes the place of attention."""
+    kv_heads: int | None = None
+    """None takes the model's number of KV heads."""
+    head_size: int | None = None
+    """None takes the model's head size."""
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionGroup:
+    """Attention layers whose KV has the same shape and the same window."""
+
+    layers: tuple[int, ...]
+    """Indexes into `ModelSpec.layers`."""
+    kv_heads: int
+    head_size: int
+    window: int | None
+    """None is full attention."""
+
+    @property
+    def values_per_token(self) -> int:
+        """The number of key and value elements that one token has in all these layers."""
+        return len(self.layers) * 2 * self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,15 +108,16 @@ class GatedDeltaConfig:
     key_size: int
     value_size: int
     taps: int
-    """How many tokens the convolution sees."""
+    """The kernel size of the causal convolution, in tokens."""
 
     @property
     def values(self) -> int:
+        """The width of all value heads together."""
         return self.value_heads * self.value_size
 
     @property
     def channels(self) -> int:
-        """What is convolved: queries, keys and values."""
+        """The width of the convolution's input: queries, keys and values."""
         return 2 * self.key_heads * self.key_size + self.values
 
 
@@ -101,12 +127,13 @@ class MoEConfig:
 
     experts: int
     active: int
-    """How many of them a token uses."""
+    """The number of experts that each token is routed to: the router's top-k."""
     mlp: int
+    """The intermediate size of one expert."""
     normalised: bool
-    """Whether the shares of those add up to one."""
+    """Whether a token's top-k routing weights are rescaled to add up to one."""
     shared: bool
-    """Whether every token also uses the layer's dense MLP, with a gate in the router's last row."""
+    """Whether the layer's dense MLP is a shared expert, gated by the router's last row."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,49 +143,57 @@ class QuantConfig:
     method: Literal["fp8", "awq", "gptq"]
     kind: Quantisation
     group: int
-    """The columns that share a scale, or 0 for a whole row."""
+    """The number of columns that share a scale, or 0 for a whole row."""
     block_rows: int = 1
-    """The rows that share one."""
+    """The number of rows that share a scale."""
     zeros: ZeroPoints = "stored"
     exponent_scales: bool = False
     """Whether each scale is a byte that holds a power of two, as in MXFP8."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelSpec:
+    """All that the planner, the loader and the decoder know of a model."""
+
     name: str
     dtype: DType | None
     """The checkpoint's own type, if its config names one."""
     hidden: int
+    """The hidden size."""
     mlp: int
+    """The intermediate size of the dense MLP."""
     heads: int
     kv_heads: int
     head_size: int
     rotary_size: int
-    """How much of a head RoPE turns."""
+    """The number of leading dimensions of each head that RoPE rotates."""
     attention_scale: float
     gated: bool
-    """Whether a gate for each output of attention follows the queries, keys and values."""
+    """Whether the QKV projection also yields a sigmoid gate for attention's output."""
     activation: Activation
     embedding_scale: float
     vocabulary: int
+    """The number of token ids."""
     norm_epsilon: float
     ropes: tuple[Mapping[str, Any], ...]
-    """The config's `rope_parameters`. The first is that of layers which see the whole context."""
+    """The config's `rope_parameters`. The first entry is for full-attention layers."""
     max_positions: int
     layers: tuple[LayerSpec, ...]
     embedding: Weight
     matrices: tuple[Weight, ...]
-    """In the order that a pass multiplies by them. The head is last."""
+    """In the order in which a forward pass uses them. The output head is last."""
     vectors: tuple[Weight, ...]
     """Norm scales, biases and convolutions, which are small and always resident."""
     experts: tuple[Weight, ...] = ()
-    """Two for each layer that has them: every expert's `gate_up`, and every expert's `down`."""
+    """Two entries for each MoE layer: all its experts' `gate_up`, then all their `down`."""
     moe: MoEConfig | None = None
     gated_delta: GatedDeltaConfig | None = None
     quant_config: QuantConfig | None = None
     surveyed_bits: Mapping[str, int | None] = field(default_factory=dict)
-    """Once the weights have been read: the bits that each matrix packs into, or None if it packs badly."""
+    """The bits per weight that each matrix packs into, or None if it packs badly.
+
+    This is empty until the checkpoint's weights have been read.
+    """
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -166,22 +201,51 @@ class ModelSpec:
 
     @property
     def tied(self) -> bool:
+        """Whether the output head is the embedding matrix."""
         return self.matrices[-1].parts == self.embedding.parts
 
     @property
     def quantisation(self) -> Quantisation | None:
         return next((each.scheme.kind for each in self.weights if each.scheme), None)
 
+    @cached_property
+    def attention_groups(self) -> tuple[AttentionGroup, ...]:
+        """The attention layers by KV shape and window, in the order of a KV block."""
+        layers_by_shape: dict[tuple[int, int, int | None], list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            if layer.recurrent:
+                continue
+            kv_heads = layer.kv_heads or self.kv_heads
+            head_size = layer.head_size or self.head_size
+            layers_by_shape.setdefault((kv_heads, head_size, layer.window), []).append(index)
+
+        return tuple(
+            AttentionGroup(tuple(layers), kv_heads=kv_heads, head_size=head_size, window=window)
+            for (kv_heads, head_size, window), layers in layers_by_shape.items()
+        )
+
+    def attention_width(self, group: AttentionGroup) -> int:
+        """The width of all query heads together, and so of attention's output."""
+        return self.heads * group.head_size
+
+    def qkv_width(self, group: AttentionGroup) -> int:
+        """The width of the QKV projection's output: queries, keys, values and any gates."""
+        width = self.attention_width(group) + 2 * group.kv_heads * group.head_size
+        if self.gated:
+            width += self.attention_width(group)
+        return width
+
     @property
     def attention_layers(self) -> int:
-        return sum(not layer.recurrent for layer in self.layers)
+        return sum(len(group.layers) for group in self.attention_groups)
 
     @property
     def kv_values_per_token(self) -> int:
-        return self.attention_layers * 2 * self.kv_heads * self.head_size
+        return sum(group.values_per_token for group in self.attention_groups)
 
     @property
     def longest_context(self) -> int:
+        """The longest context that the config supports, with any YaRN scaling."""
         rope = self.ropes[0]
         if rope["rope_type"] != "yarn":
             return self.max_positions
@@ -196,7 +260,10 @@ class ModelSpec:
         return self.longest_context
 
     def with_schemes(self, scheme_of: Callable[[Weight], QuantScheme | None]) -> "ModelSpec":
-        """Experts share the slots of one cache, so they are quantised all or none."""
+        """Return this spec with each matrix quantised as `scheme_of` says.
+
+        Experts share the slots of one cache, so either all of them are quantised or none is.
+        """
 
         def quantised(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
             return tuple(
