@@ -1,1 +1,1 @@
-"""The tables and plots at the top of docs/performance.md."""
+"""Measures, draws and checks the main tables and plots of docs/performance.md."""

@@ -1,13 +1,14 @@
-"""The rungs below residency, which no flag gives: one stream with every layer streamed, in four ways.
+"""Measures four ways to stream every layer, from disk reads to overlapped copies.
 
-They share one engine and its kernels. Only the copy of a tile differs.
+These are the first rows of the ablation study (the "ladder") in docs/performance.md. No
+flag selects the slow ways, so this module patches how the device copies a tile. All four
+decode one request on the same engine, with the same kernels.
 """
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fcntl import F_SETFL, fcntl
-from itertools import accumulate
 from tempfile import TemporaryFile
 from time import perf_counter
 from typing import Any, cast
@@ -25,72 +26,104 @@ from engine.engine import Engine
 from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
 
-Fetch = Callable[[Tensor], Tensor]
-"""From a tile's pinned bytes, gives the same bytes from somewhere slower."""
+FetchTile = Callable[[Tensor], Tensor]
+"""Takes a tile's bytes in pinned RAM, and returns the same bytes from slower storage."""
 
 
 def measure_ladder(case: Case) -> dict[str, Any]:
-    settings = synthetic_settings(case.shape, (*case.flags, "--resident-layers", "0", "--kv-tokens", "1024"))
+    """Returns the time of one decode step for each way of streaming."""
+    flags = (*case.flags, "--resident-layers", "0", "--kv-tokens", "1024")
+    settings = synthetic_settings(case.shape, flags)
     engine = load_engine(settings, plan_here(settings))
-    weights = cast(Runner, engine.runner).level.exact.weights
-    tiles = [weights.host.bytes_of(t.name, t.streamed_bytes) for t in engine.plan.tiles if t.streamed]
-    engine.add(Request("one", [0] * PROMPT_TOKENS, SamplingParams(max_tokens=64, temperature=0), seed=0))
-    _pass_s(engine, 3)
 
-    passes_s = {"overlapped": _pass_s(engine, 3)}
-    with _in_turn(weights.device, lambda tile: tile):
-        passes_s["pinned"] = _pass_s(engine, 3)
-    pageable = {tile.data_ptr(): tile.clone() for tile in tiles}
-    with _in_turn(weights.device, lambda tile: pageable[tile.data_ptr()]):
-        passes_s["pageable"] = _pass_s(engine, 2)
-    pageable.clear()
-    with _filed(tiles) as read, _in_turn(weights.device, read):
-        passes_s["disk"] = _pass_s(engine, 1)
-    result = {"streamed_bytes": engine.plan.streamed_bytes, "passes_s": passes_s}
-    result["link_bytes_per_s"] = probe.link_bytes_per_s(weights.device)
-    del weights, tiles
+    result = {
+        "streamed_bytes": engine.plan.streamed_bytes,
+        **_measure_streaming_methods(engine),
+    }
     engine.close()
     return result
 
 
-def _pass_s(engine: Engine, passes: int) -> float:
-    began_s = perf_counter()
-    for _ in range(passes):
+def _measure_streaming_methods(engine: Engine) -> dict[str, Any]:
+    weights = cast(Runner, engine.runner).level.exact.weights
+    device = weights.device
+    pinned_tiles = []
+    for tile in engine.plan.tiles:
+        if tile.streamed:
+            pinned_tiles.append(weights.host.bytes_of(tile.name, tile.streamed_bytes))
+
+    sampling_params = SamplingParams(max_tokens=64, temperature=0)
+    engine.add(Request("ladder", [0] * PROMPT_TOKENS, sampling_params, seed=0))
+    # The first steps run the prefill and warm up.
+    _time_steps(engine, num_steps=3)
+
+    step_times_s = {"overlapped": _time_steps(engine, num_steps=3)}
+
+    with _use_blocking_copies(device, fetch_tile=lambda tile: tile):
+        step_times_s["pinned"] = _time_steps(engine, num_steps=3)
+
+    pageable_tiles = {tile.data_ptr(): tile.clone() for tile in pinned_tiles}
+    with _use_blocking_copies(device, fetch_tile=lambda tile: pageable_tiles[tile.data_ptr()]):
+        step_times_s["pageable"] = _time_steps(engine, num_steps=2)
+    pageable_tiles.clear()
+
+    with _store_on_disk(pinned_tiles) as read_tile, _use_blocking_copies(device, read_tile):
+        step_times_s["disk"] = _time_steps(engine, num_steps=1)
+
+    return {"passes_s": step_times_s, "link_bytes_per_s": probe.link_bytes_per_s(device)}
+
+
+def _time_steps(engine: Engine, num_steps: int) -> float:
+    """Runs some steps, and returns their mean duration in seconds."""
+    start_s = perf_counter()
+    for _ in range(num_steps):
         engine.step()
-    return (perf_counter() - began_s) / passes
+    return (perf_counter() - start_s) / num_steps
 
 
 @contextmanager
-def _in_turn(device: Device, fetch: Fetch) -> Iterator[None]:
-    """Compute stops for each tile to be fetched and copied."""
-    copy = device.copy
+def _use_blocking_copies(device: Device, fetch_tile: FetchTile) -> Iterator[None]:
+    """Makes compute stop while each tile is fetched and copied to the GPU."""
+    async_copy = device.copy
 
-    def wait_and_copy(source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
+    def blocking_copy(source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
         after.synchronize()
-        began, done = copy(fetch(source), target, after)
-        done.synchronize()
-        return began, done
+        start_event, end_event = async_copy(fetch_tile(source), target, after)
+        end_event.synchronize()
+        return start_event, end_event
 
-    with patch.object(device, "copy", wait_and_copy):
+    with patch.object(device, "copy", blocking_copy):
         yield
 
 
 @contextmanager
-def _filed(tiles: list[Tensor]) -> Iterator[Fetch]:
-    """A read for each tile, into pageable memory. Direct I/O stands for RAM too small to cache the file."""
-    sizes = [round_up(tile.nbytes, PAGE_BYTES) for tile in tiles]
-    places = dict(zip((tile.data_ptr() for tile in tiles), accumulate(sizes, initial=0), strict=False))
-    buffer = host_bytes(max(sizes)).zero_()
-    with TemporaryFile(buffering=0) as direct:
-        fcntl(direct, F_SETFL, os.O_DIRECT)
-        for tile, size in zip(tiles, sizes, strict=True):
-            buffer[: tile.nbytes] = tile
-            assert direct.write(buffer.numpy().data[:size]) == size
-        os.fsync(direct.fileno())
+def _store_on_disk(tiles: list[Tensor]) -> Iterator[FetchTile]:
+    """Writes the tiles to a file, and yields a function that reads one into pageable RAM.
 
-        def read(tile: Tensor) -> Tensor:
-            view = buffer.numpy().data[: round_up(tile.nbytes, PAGE_BYTES)]
-            assert os.preadv(direct.fileno(), [view], places[tile.data_ptr()]) == len(view)
+    Direct I/O bypasses the page cache, as if RAM were too small to cache the file.
+    """
+    max_tile_bytes = max(tile.nbytes for tile in tiles)
+    buffer = host_bytes(round_up(max_tile_bytes, PAGE_BYTES)).zero_()
+
+    def get_aligned_view(tile: Tensor) -> memoryview:
+        return buffer.numpy().data[: round_up(tile.nbytes, PAGE_BYTES)]
+
+    with TemporaryFile(buffering=0) as file:
+        fcntl(file, F_SETFL, os.O_DIRECT)
+
+        file_offsets = {}
+        for tile in tiles:
+            file_offsets[tile.data_ptr()] = file.tell()
+            buffer[: tile.nbytes] = tile
+            view = get_aligned_view(tile)
+            written_bytes = file.write(view)
+            assert written_bytes == len(view)
+        os.fsync(file.fileno())
+
+        def read_tile(tile: Tensor) -> Tensor:
+            view = get_aligned_view(tile)
+            read_bytes = os.preadv(file.fileno(), [view], file_offsets[tile.data_ptr()])
+            assert read_bytes == len(view)
             return buffer[: tile.nbytes]
 
-        yield read
+        yield read_tile

@@ -1,101 +1,160 @@
-"""Writes the stored results between the markers in docs/performance.md."""
+"""Formats the stored results as Markdown tables, and writes them into docs/performance.md."""
 
 import re
-from collections.abc import Iterable, Sequence
+from typing import Any
 
-from benchmarks.table.cases import CASES, DOCS
-from benchmarks.table.rows import Row, decode_rows, first_token_rows, ladder_rungs, measured_cases, stored
+from benchmarks.table.cases import CASES
+from benchmarks.table.rows import Row, build_decode_rows, build_first_token_rows, build_ladder_rows
+from benchmarks.table.storage import DOCS_DIR, list_measured_cases, load_result
 from engine.core.sizes import GiB
 
-PAGE = DOCS / "performance.md"
+PAGE_PATH = DOCS_DIR / "performance.md"
+
+_MARKED_TABLE = re.compile(r"<!-- table: (?P<name>\S+) -->\n.*?<!-- end -->", re.DOTALL)
+_GB = 1e9
+_MS_PER_S = 1000
+
+Cells = dict[str, str]
+"""One line of a table: the text of each cell, by the title of its column."""
 
 
 def rewrite_page() -> None:
-    PAGE.write_text(with_tables(PAGE.read_text()))
+    PAGE_PATH.write_text(fill_tables(PAGE_PATH.read_text()))
 
 
-def with_tables(page: str) -> str:
-    tables = {"runs": _runs, "decode": _decode, "first-token": _first_token, "ladder": _ladder}
-    marked = r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)"
-    return re.sub(
-        marked, lambda found: f"{found[1]}\n{tables[found[2]]()}\n{found[3]}", page, flags=re.DOTALL
-    )
+def fill_tables(page: str) -> str:
+    """Returns the page with a fresh table between each pair of markers."""
+
+    def replace_table(match: re.Match[str]) -> str:
+        name = match["name"]
+        table = TABLE_BUILDERS[name]()
+        return f"<!-- table: {name} -->\n\n{table}\n<!-- end -->"
+
+    return _MARKED_TABLE.sub(replace_table, page)
 
 
-def _runs() -> str:
-    jobs = {name: (case.title, " ".join(case.own_flags)) for name, case in CASES.items()}
+def _build_runs_table() -> str:
+    lines = []
+    unmeasured_titles = []
+
+    def add_run(job_name: str, title: str, flags: tuple[str, ...]) -> None:
+        result = load_result(job_name)
+        if result:
+            lines.append(_format_run(title, flags, result))
+        else:
+            unmeasured_titles.append(title)
+
     for name, case in CASES.items():
-        if case.against_accelerate:
-            jobs[f"{name}-accelerate"] = (f"accelerate with {case.shape}", "")
-    lines, missing = [], []
-    for job, (title, flags) in jobs.items():
-        if not (result := stored(job)):
-            missing.append(title)
-            continue
-        peaks = map(_gib, (result["peak_vram_bytes"], result["peak_host_bytes"]))
-        figures = f"{result['link_bytes_per_s'] / 1e9:.1f}", f"{result['ready_s']:.0f}", *peaks
-        lines.append([title, f"`{flags}`" if flags else "none", result["card"], *figures])
-    titles = ["Server", "Further flags", "Card", "Link, GB/s", "Start, s", "Peak VRAM, GiB", "Peak RAM, GiB"]
-    return _table(titles, lines) + f"\nNot measured yet: {'; '.join(missing)}.\n" * bool(missing)
+        add_run(name, case.title, case.extra_flags)
+    for name, case in CASES.items():
+        if case.has_accelerate_baseline:
+            add_run(f"{name}-accelerate", f"accelerate with {case.shape}", flags=())
+
+    table = _format_table(lines)
+    if unmeasured_titles:
+        table += f"\nNot measured yet: {'; '.join(unmeasured_titles)}.\n"
+    return table
 
 
-def _decode() -> str:
-    rows = [row for case in measured_cases() for row in decode_rows(case)]
-    cells = [
-        [
-            str(r.streams),
-            _figure(r.measured),
-            f"{_figure(r.limit)} ({r.bound_by})",
-            f"{r.measured / r.limit:.0%}",
-        ]
-        for r in rows
-    ]
-    return _compared(["Streams", "tok/s", "Limit", "Share of it"], rows, cells, 1)
+def _format_run(title: str, flags: tuple[str, ...], result: dict[str, Any]) -> Cells:
+    return {
+        "Server": title,
+        "Extra flags": f"`{' '.join(flags)}`" if flags else "none",
+        "Card": result["card"],
+        "Link, GB/s": f"{result['link_bytes_per_s'] / _GB:.1f}",
+        "Start, s": f"{result['ready_s']:.0f}",
+        "Peak VRAM, GiB": _format_gib(result["peak_vram_bytes"]),
+        "Peak RAM, GiB": _format_gib(result["peak_host_bytes"]),
+    }
 
 
-def _first_token() -> str:
-    rows = [row for case in measured_cases() for row in first_token_rows(case)]
-    cells = [
-        [
-            f"{row.streams} of {row.prompt_tokens:,}",
-            _figure(1000 * row.measured),
-            _figure(row.streams * row.prompt_tokens / row.measured),
-            f"{_figure(1000 * row.limit)} ({row.bound_by})",
-            f"{row.measured / row.limit:.2f}",
-        ]
-        for row in rows
-    ]
-    return _compared(
-        ["Prompts", "First token, ms", "Prefill, tok/s", "Limit, ms", "Times that"], rows, cells, 1000
-    )
+def _build_decode_table() -> str:
+    lines = []
+    for case_name in list_measured_cases():
+        for index, row in enumerate(build_decode_rows(case_name)):
+            cells = {
+                "Server": CASES[case_name].title if index == 0 else "",
+                "Streams": str(row.num_streams),
+                "tok/s": _format_number(row.measured),
+                "Limit": f"{_format_number(row.limit)} ({row.bottleneck})",
+                "Share of limit": f"{row.measured / row.limit:.0%}",
+            }
+            lines.append(cells | _format_comparisons(row, scale=1))
+    return _format_table(lines)
 
 
-def _compared(titles: list[str], rows: list[Row], cells: list[list[str]], scale: int) -> str:
-    """The cells between their server's name and the figures to compare them with."""
-    rivalled, lines = any(row.accelerate for row in rows), []
-    for index, (row, own) in enumerate(zip(rows, cells, strict=True)):
-        title = "" if index and rows[index - 1].case == row.case else CASES[row.case].title
-        error = f"{round(100 * row.error):+}%{' *' * row.depends_on_acceptance}"
-        rival = _figure(scale * row.accelerate) if row.accelerate else ""
-        lines.append([title, *own, f"{_figure(scale * row.predicted)} ({error})", *[rival] * rivalled])
-    return _table(["Server", *titles, "Predicted", *["accelerate"] * rivalled], lines)
+def _build_first_token_table() -> str:
+    lines = []
+    for case_name in list_measured_cases():
+        for index, row in enumerate(build_first_token_rows(case_name)):
+            total_tokens = row.num_streams * row.prompt_tokens
+            cells = {
+                "Server": CASES[case_name].title if index == 0 else "",
+                "Prompts": f"{row.num_streams} of {row.prompt_tokens:,}",
+                "First token, ms": _format_number(_MS_PER_S * row.measured),
+                "Prefill, tok/s": _format_number(total_tokens / row.measured),
+                "Limit, ms": f"{_format_number(_MS_PER_S * row.limit)} ({row.bottleneck})",
+                "Multiple of limit": f"{row.measured / row.limit:.2f}",
+            }
+            lines.append(cells | _format_comparisons(row, scale=_MS_PER_S))
+    return _format_table(lines)
 
 
-def _ladder() -> str:
-    lines = [
-        [r.title, f"{r.streamed_bytes / 1e9:.1f}", f"{r.link_bytes_per_s / 1e9:.1f}", _figure(r.tokens_per_s)]
-        for r in ladder_rungs()
-    ]
-    return _table(["Rung", "Streamed a pass, GB", "Link, GB/s", "tok/s"], lines)
+def _format_comparisons(row: Row, scale: int) -> Cells:
+    """Returns the cells for the prediction and the baseline, multiplied by `scale`."""
+    error = f"{round(100 * row.prediction_error):+}%"
+    if row.depends_on_acceptance:
+        error += " *"
+
+    cells = {"Predicted": f"{_format_number(scale * row.predicted)} ({error})"}
+    if row.baseline is not None:
+        cells["accelerate"] = _format_number(scale * row.baseline)
+    return cells
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+def _build_ladder_table() -> str:
+    lines = []
+    for row in build_ladder_rows():
+        cells = {
+            "Method": row.title,
+            "Streamed per pass, GB": f"{row.streamed_bytes / _GB:.1f}",
+            "Link, GB/s": f"{row.link_bytes_per_s / _GB:.1f}",
+            "tok/s": _format_number(row.tokens_per_s),
+        }
+        lines.append(cells)
+    return _format_table(lines)
 
 
-def _gib(nbytes: int | None) -> str:
-    return "not measured" if nbytes is None else f"{nbytes / GiB:.2f}"
+TABLE_BUILDERS = {
+    "runs": _build_runs_table,
+    "decode": _build_decode_table,
+    "first-token": _build_first_token_table,
+    "ladder": _build_ladder_table,
+}
 
 
-def _table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(line)} |\n" for line in (titles, ["---"] * len(titles), *lines))
+def _format_number(value: float) -> str:
+    """Shows three significant digits, or the whole number if it has more."""
+    if round(value, 1) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}"
+
+
+def _format_gib(num_bytes: int | None) -> str:
+    if num_bytes is None:
+        return "not measured"
+    return f"{num_bytes / GiB:.2f}"
+
+
+def _format_table(lines: list[Cells]) -> str:
+    """Returns a Markdown table. A line that lacks a column gets an empty cell there."""
+    titles = list(max(lines, key=len, default={}))
+    table = _format_line(titles)
+    table += _format_line(["---"] * len(titles))
+    for cells in lines:
+        table += _format_line([cells.get(title, "") for title in titles])
+    return table
+
+
+def _format_line(texts: list[str]) -> str:
+    return f"| {' | '.join(texts)} |\n"

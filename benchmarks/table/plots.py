@@ -1,64 +1,104 @@
-"""Draws the stored results for docs/performance.md."""
+"""Draws the plots of docs/performance.md from the stored results."""
 
-from collections.abc import Callable
+from collections import defaultdict
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from benchmarks.table.cases import CASES, DOCS
-from benchmarks.table.rows import Row, decode_rows, first_token_rows, ladder_rungs, measured_cases
+from benchmarks.table.cases import CASES
+from benchmarks.table.rows import Row, build_decode_rows, build_first_token_rows, build_ladder_rows
+from benchmarks.table.storage import DOCS_DIR, list_measured_cases
 
-_BAR, _LIMIT, _PREDICTED, _RIVAL = "#4c86b5", "#222222", "#e08a2e", "#b5484c"
+_MEASURED_COLOR = "#4c86b5"
+_LIMIT_COLOR = "#222222"
+_PREDICTED_COLOR = "#e08a2e"
+_BASELINE_COLOR = "#b5484c"
+_BAR_HEIGHT = 0.6
+_INCHES_PER_BAR = 0.36
+_DPI = 100
 
 
 def draw_plots() -> None:
-    _panels("decode", "tok/s", decode_rows, lambda row: f"{row.streams} at once")
-    _panels(
-        "first-token",
-        "seconds",
-        first_token_rows,
-        lambda row: f"{row.streams} of {row.prompt_tokens:,} tokens",
+    """Writes decode.png, first-token.png and ladder.png."""
+    decode_panels = defaultdict(list)
+    first_token_panels = defaultdict(list)
+    for case_name in list_measured_cases():
+        for row in build_decode_rows(case_name):
+            decode_panels[f"{row.num_streams} at once"].append(row)
+        for row in build_first_token_rows(case_name):
+            first_token_panels[f"{row.num_streams} of {row.prompt_tokens:,} tokens"].append(row)
+
+    _draw_comparison("decode.png", decode_panels, unit="tok/s")
+    _draw_comparison("first-token.png", first_token_panels, unit="seconds")
+    _draw_ladder()
+
+
+def _draw_comparison(file_name: str, rows_by_title: dict[str, list[Row]], unit: str) -> None:
+    """Draws one panel for each load, with one bar for each server."""
+    case_names = list_measured_cases()
+    height_inches = 1.2 + _INCHES_PER_BAR * len(case_names)
+    figure = Figure(figsize=(11, height_inches), layout="constrained")
+    (panels,) = figure.subplots(ncols=len(rows_by_title), sharex=True, sharey=True, squeeze=False)
+
+    for axes, (title, rows) in zip(panels, rows_by_title.items(), strict=True):
+        _draw_panel(axes, rows, case_names)
+        _style_axes(axes, title, unit)
+
+    left_panel = panels[0]
+    left_panel.set_yticks(range(len(case_names)), [CASES[name].title for name in case_names])
+    left_panel.invert_yaxis()
+
+    handles, labels = left_panel.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(DOCS_DIR / file_name, dpi=_DPI)
+
+
+def _draw_panel(axes: Axes, rows: list[Row], case_names: list[str]) -> None:
+    positions = [case_names.index(row.case_name) for row in rows]
+    measured = [row.measured for row in rows]
+    limits = [row.limit for row in rows]
+    predicted = [row.predicted for row in rows]
+
+    axes.barh(positions, measured, height=_BAR_HEIGHT, color=_MEASURED_COLOR, label="measured")
+    axes.plot(
+        limits,
+        positions,
+        "|",
+        color=_LIMIT_COLOR,
+        markersize=16,
+        markeredgewidth=2,
+        label="physical limit",
     )
-    _ladder()
+    axes.plot(predicted, positions, "o", color=_PREDICTED_COLOR, markersize=4, label="predicted")
+
+    baselines = []
+    baseline_positions = []
+    for row, position in zip(rows, positions, strict=True):
+        if row.baseline is not None:
+            baselines.append(row.baseline)
+            baseline_positions.append(position)
+    if baselines:
+        axes.plot(baselines, baseline_positions, "x", color=_BASELINE_COLOR, label="accelerate")
 
 
-def _panels(
-    name: str, unit: str, rows_of: Callable[[str], list[Row]], title_of: Callable[[Row], str]
-) -> None:
-    """A panel for each load, with a bar for each server."""
-    cases = measured_cases()
-    rows = [row for case in cases for row in rows_of(case)]
-    titles = list(dict.fromkeys(map(title_of, rows)))
-    figure = Figure(figsize=(11, 1.2 + 0.36 * len(cases)), layout="constrained")
-    panels = figure.subplots(1, len(titles), sharex=True, sharey=True, squeeze=False)[0]
-    for axes, title in zip(panels, titles, strict=True):
-        own = [row for row in rows if title_of(row) == title]
-        places = [cases.index(row.case) for row in own]
-        axes.barh(places, [row.measured for row in own], 0.6, color=_BAR, label="measured")
-        axes.plot([row.limit for row in own], places, "|", color=_LIMIT, ms=16, mew=2, label="physical limit")
-        axes.plot([row.predicted for row in own], places, "o", color=_PREDICTED, ms=4, label="predicted")
-        if rivals := [(row.accelerate, cases.index(row.case)) for row in own if row.accelerate]:
-            axes.plot(*zip(*rivals, strict=True), "x", color=_RIVAL, label="accelerate")
-        _dress(axes, title, unit)
-    panels[0].set_yticks(range(len(cases)), [CASES[case].title for case in cases])
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(DOCS / f"{name}.png", dpi=100)
-
-
-def _ladder() -> None:
-    rungs = ladder_rungs()
-    figure = Figure(figsize=(8, 1 + 0.36 * len(rungs)), layout="constrained")
+def _draw_ladder() -> None:
+    rows = build_ladder_rows()
+    height_inches = 1 + _INCHES_PER_BAR * len(rows)
+    figure = Figure(figsize=(8, height_inches), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([rung.title for rung in rungs], [rung.tokens_per_s for rung in rungs], 0.6, color=_BAR)
+
+    titles = [row.title for row in rows]
+    speeds = [row.tokens_per_s for row in rows]
+    bars = axes.barh(titles, speeds, height=_BAR_HEIGHT, color=_MEASURED_COLOR)
     axes.bar_label(bars, fmt="%.3g", padding=3)
     axes.invert_yaxis()
-    _dress(axes, "One stream of Qwen2.5-14B", "tok/s")
-    figure.savefig(DOCS / "ladder.png", dpi=100)
+
+    _style_axes(axes, title="One stream of Qwen2.5-14B", unit="tok/s")
+    figure.savefig(DOCS_DIR / "ladder.png", dpi=_DPI)
 
 
-def _dress(axes: Axes, title: str, unit: str) -> None:
+def _style_axes(axes: Axes, title: str, unit: str) -> None:
     axes.set(title=title, xlabel=unit, xscale="log")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     axes.spines[["top", "right"]].set_visible(False)

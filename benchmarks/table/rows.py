@@ -1,25 +1,32 @@
-"""Each stored measurement beside its physical limit, its prediction and accelerate's."""
+"""Builds the rows of the tables from the stored results.
 
-import json
+A row puts a measurement beside the hardware's physical limit, the planner's prediction
+and the accelerate baseline.
+"""
+
 from dataclasses import dataclass, replace
 from functools import cache
 from math import ceil
 from typing import Any
 
-from benchmarks.table.cases import CASES, LONG_PROMPT_TOKENS, PROMPT_TOKENS, RESULTS
+from benchmarks.table.cases import CASES, LONG_PROMPT_TOKENS, PROMPT_TOKENS
+from benchmarks.table.storage import load_result
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan
 from engine.planning.presets import GPUS, preset
 from engine.planning.summary import summarise
 from engine.startup import plan_for
 
-_LOW_RUNGS = {
+_FLOPS_PER_WEIGHT = 2  # One multiplication and one addition for each token.
+
+# The ablation study starts with the methods in ladder.py, and continues with three cases.
+_LADDER_METHOD_TITLES = {
     "disk": "Every layer from disk",
     "pageable": "From pageable RAM",
     "pinned": "From pinned RAM",
     "overlapped": "Copies overlap compute",
 }
-_HIGH_RUNGS = {
+_LADDER_CASE_TITLES = {
     "14b-plain": "What fits stays resident",
     "14b": "Packed into 12 bits",
     "14b-replayed": "Packed, with replayed drafts",
@@ -28,122 +35,214 @@ _HIGH_RUNGS = {
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """The figures are tokens a second for decoding, and seconds for first tokens."""
+    """One load on one server.
 
-    case: str
-    streams: int
+    The figures are in tokens per second for decode, and in seconds for the first token.
+    """
+
+    case_name: str
+    num_streams: int
     prompt_tokens: int
     measured: float
     limit: float
-    bound_by: str
+    """The best figure that the hardware allows."""
+    bottleneck: str
+    """The resource that sets the limit."""
     predicted: float
     depends_on_acceptance: bool
-    accelerate: float | None
+    """Whether the figure depends on how many draft tokens are accepted."""
+    baseline: float | None
+    """accelerate's figure, if it was measured."""
 
     @property
-    def error(self) -> float:
+    def prediction_error(self) -> float:
         return self.predicted / self.measured - 1
 
 
-def stored(job: str) -> dict[str, Any]:
-    """Empty if the job has not been run."""
-    path = RESULTS / f"{job}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
-
-
-def measured_cases() -> list[str]:
-    return [name for name in CASES if stored(name)]
-
-
-@cache
-def plan_of(case: str) -> Plan:
-    """As `headrace plan --gpu CARD --link-speed RATE` makes it, with the case's flags."""
-    settings, result = CASES[case].settings, stored(case)
-    card = replace(
-        preset_for(result["card"]), vram_bytes=settings.vram, link_bytes_per_s=result["link_bytes_per_s"]
-    )
-    return plan_for(settings, card)
-
-
-def preset_for(card: str) -> Hardware:
-    """From the driver's name, such as NVIDIA GeForce RTX 5060 Ti."""
-    words = f"-{'-'.join(card.lower().split())}-"
-    return preset(max((name for name in GPUS if f"-{name}-" in words), key=len, default=card))
-
-
-@cache
-def _predicted(case: str, prompt_tokens: int) -> Any:
-    return summarise(plan_of(case), prompt_tokens)["predicted"]
-
-
-def _pass_bytes(counters: dict[str, float]) -> float:
-    return counters.get("streamed_bytes_total", 0) / counters["passes_total"]
-
-
-def decode_rows(case: str) -> list[Row]:
-    plan, rows = plan_of(case), []
-    card, predicted = plan.hardware, _predicted(case, PROMPT_TOKENS)["decode_tokens_per_s"]
-    for streams, load in stored(case)["streams"].items():
-        counters = load["decode_counters"]
-        read_bytes = plan.weight_bytes + int(streams) * PROMPT_TOKENS * plan.kv_bytes_per_token
-        limit_s, bound_by = max(
-            (_pass_bytes(counters) / card.link_bytes_per_s, "link"),
-            (read_bytes / card.vram_bytes_per_s, "VRAM"),
-        )
-        drafted = CASES[case].is_replayed
-        tokens = counters["generation_tokens_total"] / counters["passes_total"] if drafted else int(streams)
-        theirs = stored(f"{case}-accelerate").get("streams", {}).get(streams, {}).get("tokens_per_s")
-        figures = load["tokens_per_s"], tokens / limit_s, bound_by, predicted[streams]
-        rows.append(Row(case, int(streams), PROMPT_TOKENS, *figures, drafted, theirs))
-    return rows
-
-
-def first_token_rows(case: str) -> list[Row]:
-    ours, theirs = stored(case), stored(f"{case}-accelerate")
-    rows = [
-        _first_token_row(case, int(streams), PROMPT_TOKENS, load, theirs.get("streams", {}).get(streams, {}))
-        for streams, load in ours["streams"].items()
-    ]
-    return [*rows, _first_token_row(case, 1, LONG_PROMPT_TOKENS, ours["long"], theirs.get("long", {}))]
-
-
-def _first_token_row(
-    case: str, streams: int, length: int, ours: dict[str, Any], theirs: dict[str, float]
-) -> Row:
-    plan, pass_bytes = plan_of(case), _pass_bytes(ours["prefill_counters"])
-    card, experts = plan.hardware, plan.experts
-    weights = sum(tile.weights for tile in plan.tiles if tile.layer is not None)
-    weights += len(experts.layers) * experts.active * sum(t.weights for t in experts.tiles) if experts else 0
-    limit_s, bound_by = max(
-        (ceil(streams * length / plan.step_tokens) * pass_bytes / card.link_bytes_per_s, "link"),
-        (2 * streams * length * weights / card.flops, "matrix"),
-    )
-    predicted_s = _predicted(case, length)["first_token_s"][str(streams)]
-    # The streams that have begun draft while the others' prompts are computed.
-    drafted = CASES[case].is_replayed and streams > 1
-    figures = ours["last_first_s"], limit_s, bound_by, predicted_s
-    return Row(case, streams, length, *figures, drafted, theirs.get("last_first_s"))
-
-
 @dataclass(frozen=True, slots=True)
-class Rung:
+class LadderRow:
+    """One row of the ablation study, which decodes one stream of the 14B model."""
+
     title: str
     streamed_bytes: float
     link_bytes_per_s: float
     tokens_per_s: float
 
 
-def ladder_rungs() -> list[Rung]:
-    """Those that have been measured, for one stream of the 14B."""
-    rungs = []
-    if low := stored("ladder"):
-        for way, title in _LOW_RUNGS.items():
-            rungs.append(
-                Rung(title, low["streamed_bytes"], low["link_bytes_per_s"], 1 / low["passes_s"][way])
+def find_preset(gpu_name: str) -> Hardware:
+    """Returns the preset for a GPU's name in the driver, like NVIDIA GeForce RTX 5060 Ti."""
+    hyphenated_name = "-".join(gpu_name.lower().split())
+    matches = [name for name in GPUS if f"-{name}-" in f"-{hyphenated_name}-"]
+    # With no match, `preset` raises an error that names the GPU.
+    return preset(max(matches, key=len, default=gpu_name))
+
+
+@cache
+def _build_plan(case_name: str) -> Plan:
+    """Plans a case as `headrace plan --gpu NAME --link-speed RATE` would."""
+    settings = CASES[case_name].settings
+    result = load_result(case_name)
+    hardware = replace(
+        find_preset(result["card"]),
+        vram_bytes=settings.vram,
+        link_bytes_per_s=result["link_bytes_per_s"],
+    )
+    return plan_for(settings, hardware)
+
+
+@cache
+def _predict(case_name: str, prompt_tokens: int) -> Any:
+    return summarise(_build_plan(case_name), prompt_tokens)["predicted"]
+
+
+def _get_streamed_bytes_per_pass(counters: dict[str, float]) -> float:
+    return counters.get("streamed_bytes_total", 0) / counters["passes_total"]
+
+
+def _get_baseline_load(case_name: str, num_streams: str) -> dict[str, float]:
+    """Returns accelerate's figures for a load, or an empty dict if there are none."""
+    baseline = load_result(f"{case_name}-accelerate")
+    loads: dict[str, dict[str, float]] = baseline.get("streams", {})
+    return loads.get(num_streams, {})
+
+
+def build_decode_rows(case_name: str) -> list[Row]:
+    """Returns a row of decode throughput for each number of streams."""
+    rows = []
+    for num_streams, load in load_result(case_name)["streams"].items():
+        baseline_load = _get_baseline_load(case_name, num_streams)
+        rows.append(_build_decode_row(case_name, int(num_streams), load, baseline_load))
+    return rows
+
+
+def _build_decode_row(
+    case_name: str,
+    num_streams: int,
+    load: dict[str, Any],
+    baseline_load: dict[str, float],
+) -> Row:
+    plan = _build_plan(case_name)
+    counters = load["decode_counters"]
+
+    kv_bytes = num_streams * PROMPT_TOKENS * plan.kv_bytes_per_token
+    min_pass_times_s = {
+        "link": _get_streamed_bytes_per_pass(counters) / plan.hardware.link_bytes_per_s,
+        "VRAM": (plan.weight_bytes + kv_bytes) / plan.hardware.vram_bytes_per_s,
+    }
+    bottleneck = max(min_pass_times_s, key=lambda name: min_pass_times_s[name])
+
+    has_drafts = CASES[case_name].has_replayed_drafts
+    if has_drafts:
+        tokens_per_pass = counters["generation_tokens_total"] / counters["passes_total"]
+    else:
+        tokens_per_pass = num_streams
+
+    predictions = _predict(case_name, PROMPT_TOKENS)["decode_tokens_per_s"]
+    return Row(
+        case_name=case_name,
+        num_streams=num_streams,
+        prompt_tokens=PROMPT_TOKENS,
+        measured=load["tokens_per_s"],
+        limit=tokens_per_pass / min_pass_times_s[bottleneck],
+        bottleneck=bottleneck,
+        predicted=predictions[str(num_streams)],
+        depends_on_acceptance=has_drafts,
+        baseline=baseline_load.get("tokens_per_s"),
+    )
+
+
+def build_first_token_rows(case_name: str) -> list[Row]:
+    """Returns a row of time to first token for each load, ending with the long prompt."""
+    result = load_result(case_name)
+    rows = []
+    for num_streams, load in result["streams"].items():
+        row = _build_first_token_row(
+            case_name=case_name,
+            num_streams=int(num_streams),
+            prompt_tokens=PROMPT_TOKENS,
+            load=load,
+            baseline_load=_get_baseline_load(case_name, num_streams),
+        )
+        rows.append(row)
+
+    long_prompt_row = _build_first_token_row(
+        case_name=case_name,
+        num_streams=1,
+        prompt_tokens=LONG_PROMPT_TOKENS,
+        load=result["long"],
+        baseline_load=load_result(f"{case_name}-accelerate").get("long", {}),
+    )
+    return [*rows, long_prompt_row]
+
+
+def _build_first_token_row(
+    case_name: str,
+    num_streams: int,
+    prompt_tokens: int,
+    load: dict[str, Any],
+    baseline_load: dict[str, float],
+) -> Row:
+    plan = _build_plan(case_name)
+    total_tokens = num_streams * prompt_tokens
+
+    min_passes = ceil(total_tokens / plan.step_tokens)
+    streamed_bytes = min_passes * _get_streamed_bytes_per_pass(load["prefill_counters"])
+    flops = _FLOPS_PER_WEIGHT * total_tokens * _count_active_weights(plan)
+    min_times_s = {
+        "link": streamed_bytes / plan.hardware.link_bytes_per_s,
+        "matrix": flops / plan.hardware.flops,
+    }
+    bottleneck = max(min_times_s, key=lambda name: min_times_s[name])
+
+    predictions = _predict(case_name, prompt_tokens)["first_token_s"]
+    return Row(
+        case_name=case_name,
+        num_streams=num_streams,
+        prompt_tokens=prompt_tokens,
+        measured=load["last_first_s"],
+        limit=min_times_s[bottleneck],
+        bottleneck=bottleneck,
+        predicted=predictions[str(num_streams)],
+        # The streams that have started run drafts while the others are still in prefill.
+        depends_on_acceptance=CASES[case_name].has_replayed_drafts and num_streams > 1,
+        baseline=baseline_load.get("last_first_s"),
+    )
+
+
+def _count_active_weights(plan: Plan) -> int:
+    """Returns the number of weights in the decoder layers that each token uses."""
+    num_weights = sum(tile.weights for tile in plan.tiles if tile.layer is not None)
+    experts = plan.experts
+    if experts:
+        weights_per_expert = sum(tile.weights for tile in experts.tiles)
+        num_weights += len(experts.layers) * experts.active * weights_per_expert
+    return num_weights
+
+
+def build_ladder_rows() -> list[LadderRow]:
+    """Returns the rows of the ablation study that have been measured, slowest first."""
+    rows = []
+    ladder_result = load_result("ladder")
+    if ladder_result:
+        for method, title in _LADDER_METHOD_TITLES.items():
+            row = LadderRow(
+                title=title,
+                streamed_bytes=ladder_result["streamed_bytes"],
+                link_bytes_per_s=ladder_result["link_bytes_per_s"],
+                tokens_per_s=1 / ladder_result["passes_s"][method],
             )
-    for case, title in _HIGH_RUNGS.items():
-        if result := stored(case):
-            load = result["streams"]["1"]
-            streamed_bytes = _pass_bytes(load["decode_counters"])
-            rungs.append(Rung(title, streamed_bytes, result["link_bytes_per_s"], load["tokens_per_s"]))
-    return rungs
+            rows.append(row)
+
+    for case_name, title in _LADDER_CASE_TITLES.items():
+        result = load_result(case_name)
+        if not result:
+            continue
+        load = result["streams"]["1"]
+        row = LadderRow(
+            title=title,
+            streamed_bytes=_get_streamed_bytes_per_pass(load["decode_counters"]),
+            link_bytes_per_s=result["link_bytes_per_s"],
+            tokens_per_s=load["tokens_per_s"],
+        )
+        rows.append(row)
+    return rows

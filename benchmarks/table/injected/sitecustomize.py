@@ -1,6 +1,7 @@
-"""Makes a replica with synthetic weights do the work of one with real weights. It changes the replies.
+"""Patches a replica with synthetic weights to do the same work as one with real weights.
 
-Python runs this file as it starts, if the folder is on PYTHONPATH. STAND_IN names one of the functions.
+Python imports this file at startup when its folder is on PYTHONPATH. The variable
+REPLICA_PATCH selects the patch. Both patches change the model's output.
 """
 
 import os
@@ -9,26 +10,35 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 
-def replayed_drafts(levels: Any) -> None:
+def replay_draft_acceptance(levels_module: Any) -> None:
+    """Accepts drafts as a real model did, because synthetic weights accept almost none."""
     from benchmarks.speculation.replay import Replayed
 
-    levels.Speculator = Replayed.as_recorded
+    levels_module.Speculator = Replayed.as_recorded
 
 
-def random_routing(startup: Any) -> None:
-    """Synthetic routers pick nearly the same experts for every token."""
-    open_device = startup.open_device
+def randomize_expert_routing(startup_module: Any) -> None:
+    """Replaces router scores with noise.
 
-    def open_and_scramble(*arguments: Any) -> Any:
-        device = open_device(*arguments)
+    A synthetic router picks nearly the same experts for every token.
+    """
+    open_device = startup_module.open_device
+
+    def open_device_with_random_routing(*args: Any, **kwargs: Any) -> Any:
+        device = open_device(*args, **kwargs)
         route = device.ops.route
-        device.ops.route = lambda scores, *rest: route(scores.normal_(), *rest)
+
+        def route_randomly(scores: Any, *args: Any, **kwargs: Any) -> Any:
+            return route(scores.normal_(), *args, **kwargs)
+
+        device.ops.route = route_randomly
         return device
 
-    startup.open_device = open_and_scramble
+    startup_module.open_device = open_device_with_random_routing
 
 
-if os.environ.get("STAND_IN") == "replayed_drafts":
-    register_post_import_hook(replayed_drafts, "engine.runner.levels")
-if os.environ.get("STAND_IN") == "random_routing":
-    register_post_import_hook(random_routing, "engine.startup")
+patch_name = os.environ.get("REPLICA_PATCH")
+if patch_name == "replayed_drafts":
+    register_post_import_hook(replay_draft_acceptance, "engine.runner.levels")
+elif patch_name == "random_routing":
+    register_post_import_hook(randomize_expert_routing, "engine.startup")
