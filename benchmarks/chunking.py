@@ -32,7 +32,7 @@ def measure(engine: Engine, due: deque[tuple[float, Request]], max_itl_s: float 
             continue
         worker.step(lambda: None)
         now_s = perf_counter()
-        for update in worker.report().updates:
+        for update in worker.take_report().outputs:
             latencies.heard(update, now_s)
     return latencies.cells()
 

@@ -1,15 +1,16 @@
-"""What an ingress and a replica say to each other.
+"""The messages between an ingress and a replica.
 
-An ingress keeps one feed open to each replica. It sends commands, in order, and all that it learns of the
-replica comes back as reports on that feed. When a feed closes, its requests are aborted and its leases end.
+An ingress keeps one report stream open to each replica. It sends commands in order,
+and everything that it learns about the replica comes back as reports on that stream.
+When a stream closes, the replica aborts that stream's requests and unpins its blocks.
 
-KV travels between replicas at an ingress's bidding. It takes a lease at each end, has parcels read from one
-written to the other, and settles both.
+Replicas never call each other. To transfer KV, an ingress pins host blocks on both
+replicas, passes one replica's `read` to the other's `write`, and unpins the blocks.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from engine.core.capacity import PassCosts
 from engine.core.events import (
@@ -28,29 +29,36 @@ from engine.scheduling.pinned_blocks import KVPayload
 
 
 @dataclass(frozen=True, slots=True)
-class Lease:
-    """Asks to read these blocks or, if `incoming`, to write them. Answered by a grant."""
+class PinBlocks:
+    """Asks a replica to keep host KV blocks from eviction during a transfer.
 
-    id: str
+    The replica answers in `Report.pin_grants`.
+    """
+
+    pin_id: str
     hashes: Sequence[bytes]
-    incoming: bool = False
+    is_incoming: bool = False
+    """True to allocate blocks that will be written, False to pin cached ones to be read."""
 
 
 @dataclass(frozen=True, slots=True)
-class Settle:
-    lease_id: str
+class UnpinBlocks:
+    """Releases pinned blocks. Those that were written enter the prefix cache."""
+
+    pin_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """Answered by a verdict."""
+    """Asks a replica to admit a request. The replica answers in `Report.admissions`."""
 
     request: Request
-    hold: bool = False
-    """If it cannot start now, keep it and refuse everyone else until it can."""
-    traced: bool = False
-    then: Lease | None = None
-    """To be taken the moment that the request ends."""
+    should_reserve: bool = False
+    """If the request cannot start yet, the replica keeps it and refuses all others until it can."""
+    is_traced: bool = False
+    """Whether the ingress wants a `PassRecord` of each forward pass that runs the request."""
+    pin_on_finish: PinBlocks | None = None
+    """Applied in the step that finishes the request, before its blocks can be evicted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,116 +67,157 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
-class Queued:
-    """This replica's share of the requests that wait at the ingress, for the autoscaler."""
+class QueueShare:
+    """Tells a replica its share of the requests that wait at the ingress, for autoscaling."""
 
-    requests: float
+    num_requests: float
 
 
-Order = Offer | Abort | Lease | Settle
-"""What the engine's thread carries out."""
-Command = Order | Queued
+EngineCommand = Offer | Abort | PinBlocks | UnpinBlocks
+"""The commands that the engine's thread carries out."""
+Command = EngineCommand | QueueShare
 
 
 @dataclass(frozen=True, slots=True)
 class ReplicaInfo:
-    """What never changes about a replica."""
+    """The facts about a replica that never change."""
 
     model: str
     model_digest: str
-    """Differs if any byte of the weights does, or the config's arithmetic."""
+    """Differs between replicas if any weight differs, or any config value that affects outputs."""
     limits: Limits
     hardware: Hardware
     prefill_only: bool
     kv_fingerprint: str
+    """Two replicas can exchange KV blocks only if their fingerprints are equal."""
     block_bytes: int
     level_blocks: tuple[int, ...]
-    """The size of the pool at each level."""
+    """The size of the KV pool at each level."""
     burst_blocks: int
+    """The size to which the pool grows for concurrency. Only a longer request grows it further."""
     host_blocks: int
+    """The size of the KV tier in host RAM."""
     step_tokens: int
+    """The most tokens in one step."""
     max_sequences: int
     weight_bytes: int
-    """What a pass multiplies by, wherever it lives."""
+    """The weights that one forward pass reads, both resident and streamed."""
     state_blocks: int
-    """What each sequence takes from the pool beside its KV."""
+    """The blocks that each sequence needs for its recurrent state, on top of its KV."""
 
 
 @dataclass(slots=True)
-class Clocks:
-    """Where a replica's time has gone. The first five and its moves add up to its life."""
+class TimeBreakdown:
+    """How a replica has spent its time since it started.
+
+    The first five fields, plus the durations in `ReplicaLoad.move_totals`, add up to its
+    uptime. The last three overlap with them.
+    """
 
     link_bound_s: float = 0
+    """In forward passes that the PCIe link limited."""
     compute_bound_s: float = 0
     vram_bound_s: float = 0
+    """In forward passes that VRAM bandwidth limited, and in drafting."""
     host_s: float = 0
-    """Between passes, with work waiting."""
+    """Between forward passes, while there was work to do."""
     idle_s: float = 0
+
     stall_s: float = 0
+    """The time that compute waited for the link."""
     link_busy_s: float = 0
     drafting_s: float = 0
-    """Before passes. It also counts as bound by VRAM."""
 
 
-class Moved(NamedTuple):
-    times: int = 0
+@dataclass(frozen=True, slots=True)
+class MoveTotals:
+    """The sum of a replica's memory moves of one kind."""
+
+    num_moves: int = 0
     nbytes: int = 0
     duration_s: float = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class ReplicaLoad:
+    """A snapshot of how busy a replica is, for routing, autoscaling and metrics."""
+
     stats: SchedulerStats
-    holding: bool
+    has_reservation: bool
+    """Whether the replica refuses all offers until a reserved request fits."""
     held_host_blocks: int
-    """Those of the host tier that cannot be evicted: swapped out, about to be restored, or leased."""
+    """Host blocks that cannot be evicted: swapped out, about to be restored, or pinned."""
     chunk_tokens: int
-    """The size that passes are kept to at present."""
+    """The token budget of a step, which --max-itl can lower."""
     costs: PassCosts
-    clocks: Clocks
-    moved: dict[MoveKind, Moved]
+    time_breakdown: TimeBreakdown
+    move_totals: dict[MoveKind, MoveTotals]
+
+    @property
+    def num_waiting(self) -> int:
+        """The number of requests that are on the replica but are not running."""
+        if self.has_reservation:
+            return self.stats.waiting + 1
+        return self.stats.waiting
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
-    """One pass, for the traces of the requests in it."""
+class PassRecord:
+    """One forward pass, from which the ingress writes the spans of the requests in it."""
 
     times: PassTimes
-    token_count: int
+    num_tokens: int
     prefills: dict[str, range]
+    """The prompt positions that were computed, by request id."""
     decodes: dict[str, int]
-    """How many tokens each other request got."""
+    """The number of tokens that were generated, by request id, for all other requests."""
     drafting: DraftStats | None
     moves: list[Move]
 
     @property
     def request_ids(self) -> set[str]:
-        return {*self.prefills, *self.decodes, *(move.request_id for move in self.moves if move.request_id)}
+        request_ids = {*self.prefills, *self.decodes}
+        for move in self.moves:
+            if move.request_id:
+                request_ids.add(move.request_id)
+        return request_ids
 
 
 @dataclass(slots=True)
 class Report:
-    """All that happened since the last one. The load already counts every request that it admits."""
+    """Everything that has happened on a replica since its previous report."""
 
-    load: Load
-    verdicts: dict[str, Refusal | None] = field(default_factory=dict)
-    updates: list[RequestOutput] = field(default_factory=list)
+    load: ReplicaLoad
+    """Already counts the requests that this report admits."""
+    admissions: dict[str, Refusal | None] = field(default_factory=dict)
+    """The answer to each offer, by request id: None if it was admitted, or else why not."""
+    outputs: list[RequestOutput] = field(default_factory=list)
     cache_changes: CacheChanges = field(default_factory=CacheChanges)
-    grants: dict[str, range] = field(default_factory=dict)
-    """Which of each lease's hashes it covers."""
-    passes: list[Pass] = field(default_factory=list)
-    card: ReplicaInfo | None = None
-    """On a feed's first report, whose cache changes are the whole cache."""
+    pin_grants: dict[str, range] = field(default_factory=dict)
+    """The answer to each `PinBlocks`, by pin id: the range of its hashes that is pinned."""
+    passes: list[PassRecord] = field(default_factory=list)
+    info: ReplicaInfo | None = None
+    """Set only in a stream's first report, whose `cache_changes` list the whole cache."""
 
 
 class ReplicaHandle(Protocol):
-    """A replica as an ingress reaches it. Every call raises GenerationError if it has failed."""
+    """The calls that an ingress makes on a replica.
 
-    def reports(self, feed_id: str) -> AsyncGenerator[Report, None]: ...
+    Every call raises GenerationError if the replica has failed.
+    """
 
-    async def send(self, feed_id: str, commands: list[Command]) -> None: ...
+    def reports(self, stream_id: str) -> AsyncGenerator[Report, None]:
+        """Opens a report stream under an id that the caller chooses."""
 
-    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[KVPayload]: ...
+    async def send(self, stream_id: str, commands: list[Command]) -> None:
+        """Queues commands, whose answers arrive on the given stream."""
 
-    async def write(self, lease_id: str, parcel: Awaitable[KVPayload]) -> None:
-        """`parcel` is another peer's `read`, whose bytes need not pass through the caller."""
+    def read(self, pin_id: str, hashes: Sequence[bytes]) -> Awaitable[KVPayload]:
+        """Copies out the bytes of pinned blocks."""
+
+    async def write(self, pin_id: str, payload: Awaitable[KVPayload]) -> None:
+        """Fills pinned blocks.
+
+        `payload` is another replica's `read`, not yet awaited, so that its bytes need not
+        pass through the caller.
+        """

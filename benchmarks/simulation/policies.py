@@ -5,7 +5,8 @@ from functools import partial
 from itertools import count
 from time import perf_counter
 
-from benchmarks.simulation.replica import Clock, CostModel, SimulatedReplica
+from benchmarks.simulation.clock import Clock
+from benchmarks.simulation.replica import CostModel, SimulatedReplica
 from cluster.protocol import Abort, Offer, Report
 from cluster.routing.dispatcher import Dispatcher
 from cluster.routing.router import Placement
@@ -32,7 +33,7 @@ class Policy:
     def submit(self, request: Request, client: str) -> None:
         index = self._choose(request, next(self._turns))
         self._in_flight[index] += 1
-        self.replicas[index].call(partial(self.replicas[index].engine.add, request))
+        self.replicas[index].call_between_steps(partial(self.replicas[index].engine.add, request))
 
     def _choose(self, request: Request, turn: int) -> int:
         raise NotImplementedError
@@ -44,7 +45,7 @@ class Policy:
         return self._in_flight[index], (index - turn) % len(self.replicas)
 
     def _hear(self, index: int, report: Report) -> None:
-        for update in report.updates:
+        for update in report.outputs:
             self._in_flight[index] -= update.is_last
             self._listener(update)
 
@@ -91,7 +92,7 @@ class Headrace(Policy):
 
     def _hear(self, index: int, report: Report) -> None:
         self.dispatcher.observe(str(index), report, self._clock.now_s)
-        for update in report.updates:
+        for update in report.outputs:
             if update.is_last and update.request_id in self._tickets:
                 self.dispatcher.withdraw(self._tickets.pop(update.request_id))
             self._listener(update)
@@ -105,19 +106,19 @@ class Headrace(Policy):
             self._reject(ticket)
 
     def _offer(self, placement: Placement) -> None:
-        offer = Offer(placement.ticket.request, hold=placement.reason == "reserved")
+        offer = Offer(placement.ticket.request, should_reserve=placement.reason == "reserved")
         self.replicas[int(placement.replica)].send(offer)
 
     def _tick(self) -> None:
         for ticket, _ in self.dispatcher.expire(self._clock.now_s):
             self._reject(ticket)
-        self._clock.after(0.1, self._tick)
+        self._clock.call_later(0.1, self._tick)
 
     def _reject(self, ticket: Ticket) -> None:
         if ticket.replica is not None:
             self.replicas[int(ticket.replica)].send(Abort(ticket.id))
         self.dispatcher.withdraw(self._tickets.pop(ticket.id))
-        self._clock.after(
+        self._clock.call_later(
             0, partial(self._listener, RequestOutput(ticket.id, [], error=GenerationError("rejected")))
         )
 

@@ -9,9 +9,10 @@ from functools import partial
 from math import inf
 
 from benchmarks.mixed_load import LONG_TOKENS, Latencies, arrivals, unchunked
+from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.policies import Headrace, Listener
-from benchmarks.simulation.replica import Clock, CostModel, SimulatedReplica
-from cluster.protocol import Lease, Offer, Report, Settle
+from benchmarks.simulation.replica import CostModel, SimulatedReplica
+from cluster.protocol import Offer, PinBlocks, Report, UnpinBlocks
 from cluster.routing.router import Placement
 from cluster.routing.ticket import Ticket
 from engine.core.events import RequestOutput
@@ -50,25 +51,25 @@ class Pools(Headrace):
         if replica.engine.plan.prefill_only:
             self._prefilling[ticket.id] = ticket
             first = replace(request, sampling=replace(request.sampling, max_tokens=1))
-            lease = Lease(ticket.id, self._hashes(replace(request, prompt=[*request.prompt, 0])))
-            replica.send(Offer(first, placement.reason == "reserved", then=lease))
+            lease = PinBlocks(ticket.id, self._hashes(replace(request, prompt=[*request.prompt, 0])))
+            replica.send(Offer(first, placement.reason == "reserved", pin_on_finish=lease))
         elif placement.fetch and ticket.lender:
             self._carrying.append(placement)
-            replica.send(Lease(ticket.id, ticket.hashes, incoming=True))
+            replica.send(PinBlocks(ticket.id, ticket.hashes, is_incoming=True))
         else:
             super()._offer(placement)
 
     def _hear(self, index: int, report: Report) -> None:
-        self._granted |= {(index, name): granted for name, granted in report.grants.items()}
-        firsts = [update for update in report.updates if update.request_id in self._prefilling]
-        super()._hear(index, replace(report, updates=[u for u in report.updates if u not in firsts]))
+        self._granted |= {(index, name): granted for name, granted in report.pin_grants.items()}
+        firsts = [update for update in report.outputs if update.request_id in self._prefilling]
+        super()._hear(index, replace(report, outputs=[u for u in report.outputs if u not in firsts]))
         for update in firsts:
             self._hand_over(index, update)
         for placement in [p for p in self._carrying if (int(p.replica), p.ticket.id) in self._granted]:
             self._carrying.remove(placement)
             blocks = self._granted.pop((int(placement.replica), placement.ticket.id))
             nbytes = len(blocks) * self.replicas[index].engine.plan.block_bytes
-            self._clock.after(nbytes / _NETWORK_BYTES_PER_S, partial(self._arrive, placement, blocks))
+            self._clock.call_later(nbytes / _NETWORK_BYTES_PER_S, partial(self._arrive, placement, blocks))
 
     def _hand_over(self, index: int, update: RequestOutput) -> None:
         old = self._prefilling.pop(update.request_id)
@@ -88,8 +89,8 @@ class Pools(Headrace):
         target.engine.leases.write(
             name, source.engine.leases.read(name, ticket.hashes[blocks.start : blocks.stop])
         )
-        source.send(Settle(name))
-        target.send(Settle(name))
+        source.send(UnpinBlocks(name))
+        target.send(UnpinBlocks(name))
         ticket.lender = None
         super()._offer(placement)
 
@@ -126,7 +127,7 @@ def _run(models: list[CostModel], max_itl_s: float | None, due: list[tuple[float
         policy.submit(request, request.id)
 
     for due_s, request in due:
-        clock.after(due_s, partial(send, request))
+        clock.call_later(due_s, partial(send, request))
     clock.run(until=lambda: clock.now_s > due[-1][0] and not latencies.unfinished)
     return latencies
 

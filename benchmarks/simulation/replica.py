@@ -1,14 +1,13 @@
-"""A replica whose passes take the time that its plan predicts."""
+"""A replica with the real worker and scheduler, whose steps take their predicted time."""
 
-import heapq
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from random import Random
 
 import numpy as np
 
-from cluster.protocol import Order, Report
+from benchmarks.simulation.clock import Clock
+from cluster.protocol import EngineCommand, Report
 from cluster.replica.worker import Worker
 from engine.core.events import Move, PassTimes, Token
 from engine.core.plan import Plan
@@ -17,109 +16,133 @@ from engine.core.step import Resize, Step, StepResult
 from engine.engine import Engine
 from engine.planning.cost import pass_time_s
 
-HOP_S = 0.002
-"""Between an ingress and a replica, each way."""
-_TOKEN = Token(0)
-
-
-class Clock:
-    def __init__(self) -> None:
-        self.now_s = 0.0
-        self._agenda: list[tuple[float, int, Callable[[], object]]] = []
-        self._order = count()
-
-    def after(self, delay_s: float, action: Callable[[], object]) -> None:
-        heapq.heappush(self._agenda, (self.now_s + delay_s, next(self._order), action))
-
-    def run(self, until: Callable[[], bool]) -> None:
-        while not until():
-            self.now_s, _, action = heapq.heappop(self._agenda)
-            action()
+# The one-way latency between an ingress and a replica.
+_NETWORK_LATENCY_S = 0.002
+# Forward passes vary by this share of their time, so that replicas do not run in lockstep.
+_JITTER = 0.02
+# Batch shapes are rounded up to multiples of these, so that predictions can be cached.
+_CONTEXT_BUCKET_TOKENS = 512
+_PREFILL_BUCKET_TOKENS = 16
+_GENERATED_TOKEN = Token(0)
 
 
 class CostModel:
-    """The times of a plan's passes. They vary by 2%, so that replicas do not march in step."""
+    """Predicts the duration of forward passes under a plan."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._random = Random(0)
-        self._known_s: dict[tuple[int, int, int, int], float] = {}
+        self._cached_times_s: dict[tuple[int, int, int, int], float] = {}
 
-    def pass_s(self, level: int, step: Step) -> float:
-        contexts = [chunk.end for chunk in step.chunks if len(chunk.tokens) == 1]
-        context = round_up(sum(contexts) // max(len(contexts), 1), 512)
-        key = level, len(contexts), context, round_up(step.token_count - len(contexts), 16)
-        if key not in self._known_s:
-            self._known_s[key] = pass_time_s(self.plan.levels[level], *key[1:])
-        return self._known_s[key] * self._random.uniform(0.98, 1.02)
+    def sample_pass_s(self, level: int, step: Step) -> float:
+        """Returns the predicted time of the step's forward pass, with some jitter."""
+        decode_contexts = [chunk.end for chunk in step.chunks if len(chunk.tokens) == 1]
+        num_decodes = len(decode_contexts)
+        mean_context = sum(decode_contexts) // max(num_decodes, 1)
+        context_tokens = round_up(mean_context, _CONTEXT_BUCKET_TOKENS)
+        prefill_tokens = round_up(step.token_count - num_decodes, _PREFILL_BUCKET_TOKENS)
+
+        key = (level, num_decodes, context_tokens, prefill_tokens)
+        if key not in self._cached_times_s:
+            level_plan = self.plan.levels[level]
+            self._cached_times_s[key] = pass_time_s(level_plan, num_decodes, context_tokens, prefill_tokens)
+
+        jitter_factor = self._random.uniform(1 - _JITTER, 1 + _JITTER)
+        return self._cached_times_s[key] * jitter_factor
 
 
 class SimulatedRunner:
-    """Its blocks have no bytes, but take their time on the link."""
+    """A runner that computes nothing, and records how long each step would have taken.
+
+    Its KV blocks hold no bytes, but copying them still takes time on the link.
+    """
 
     model_digest = "simulated"
     kv_fingerprint = "simulated"
 
-    def __init__(self, model: CostModel) -> None:
-        self.host_memory = np.empty((model.plan.host_blocks, 0), np.uint8)
-        self.last_s = 0.0
-        self._model, self._level = model, 0
+    def __init__(self, cost_model: CostModel) -> None:
+        self.host_memory = np.empty((cost_model.plan.host_blocks, 0), np.uint8)
+        self.last_step_s = 0.0
+        self._cost_model = cost_model
+        self._level = 0
 
     def move(self, step: Step) -> list[Move]:
-        plan, nbytes = self._model.plan, 0
+        plan = self._cost_model.plan
+        copied_bytes = 0
         for move in step.moves:
             if isinstance(move, Resize):
-                old, new = (plan.levels[n].memory.resident_bytes for n in (self._level, move.level))
-                nbytes, self._level = nbytes + max(new - old, 0), move.level
+                # Evicting weights copies nothing. Only weights that return use the link.
+                old_bytes = plan.levels[self._level].memory.resident_bytes
+                new_bytes = plan.levels[move.level].memory.resident_bytes
+                copied_bytes += max(new_bytes - old_bytes, 0)
+                self._level = move.level
             elif move.kind not in ("save_ahead", "compact"):
-                nbytes += plan.block_bytes
-        self.last_s = nbytes / plan.hardware.link_bytes_per_s
+                # A save ahead overlaps the forward pass, and compaction stays in VRAM.
+                copied_bytes += plan.block_bytes
+
+        self.last_step_s = copied_bytes / plan.hardware.link_bytes_per_s
         return []
 
     def run(self, step: Step, meanwhile: Callable[[], None]) -> StepResult:
         meanwhile()
-        pass_s = self._model.pass_s(self._level, step)
-        self.last_s += pass_s
-        tokens: list[list[Token] | None] = [[_TOKEN] * chunk.samples for chunk in step.chunks]
-        return StepResult(tokens, PassTimes(0, pass_s, []))
+        pass_s = self._cost_model.sample_pass_s(self._level, step)
+        self.last_step_s += pass_s
+
+        tokens: list[list[Token] | None] = []
+        for chunk in step.chunks:
+            tokens.append([_GENERATED_TOKEN] if chunk.samples else [])
+        times = PassTimes(start_s=0, duration_s=pass_s, transfers=[])
+        return StepResult(tokens, times)
 
     def close(self) -> None:
         return
 
 
 class SimulatedReplica:
+    """Does the job of `EngineThread` in simulated time."""
+
     def __init__(
-        self, model: CostModel, clock: Clock, hear: Callable[[Report], None], max_itl_s: float | None = None
+        self,
+        cost_model: CostModel,
+        clock: Clock,
+        on_report: Callable[[Report], None],
+        max_itl_s: float | None = None,
     ) -> None:
-        self._runner, self._clock, self._hear = SimulatedRunner(model), clock, hear
-        self.engine = Engine(model.plan, self._runner)
-        self._worker = Worker(self.engine, max_itl_s, lambda: clock.now_s)
+        self._runner = SimulatedRunner(cost_model)
+        self.engine = Engine(cost_model.plan, self._runner)
+        self._worker = Worker(self.engine, max_itl_s, clock=lambda: clock.now_s)
+        self._clock = clock
+        self._on_report = on_report
         self._inbox: list[Callable[[], None]] = []
-        self._busy = False
-        hear(Report(self._worker.report().load, card=self._worker.card))
+        self._is_stepping = False
 
-    def send(self, command: Order) -> None:
-        self.call(partial(self._worker.apply, command))
+        load = self._worker.take_report().load
+        on_report(Report(load, info=self._worker.info))
 
-    def call(self, action: Callable[[], None]) -> None:
-        """Between two passes, once the message has arrived."""
+    def send(self, command: EngineCommand) -> None:
+        self.call_between_steps(partial(self._worker.apply, command))
 
-        def arrive() -> None:
-            self._inbox.append(action)
-            if not self._busy:
-                self._turn()
+    def call_between_steps(self, action: Callable[[], None]) -> None:
+        """Runs `action` after the network's latency, once any step in progress has ended."""
+        self._clock.call_later(_NETWORK_LATENCY_S, partial(self._receive, action))
 
-        self._clock.after(HOP_S, arrive)
+    def _receive(self, action: Callable[[], None]) -> None:
+        self._inbox.append(action)
+        if not self._is_stepping:
+            self._run_iteration()
 
-    def _turn(self) -> None:
+    def _run_iteration(self) -> None:
         while self._inbox:
-            self._inbox.pop(0)()
-        self._busy = self._worker.has_work
-        if self._busy:
-            self._worker.step(meanwhile=self._report)
-            self._clock.after(self._runner.last_s, self._turn)
-        else:
-            self._report()
+            action = self._inbox.pop(0)
+            action()
 
-    def _report(self) -> None:
-        self._clock.after(HOP_S, partial(self._hear, self._worker.report()))
+        self._is_stepping = self._worker.has_work
+        if self._is_stepping:
+            self._worker.step(meanwhile=self._publish_report)
+            self._clock.call_later(self._runner.last_step_s, self._run_iteration)
+        else:
+            self._publish_report()
+
+    def _publish_report(self) -> None:
+        report = self._worker.take_report()
+        self._clock.call_later(_NETWORK_LATENCY_S, partial(self._on_report, report))

@@ -6,8 +6,9 @@ from itertools import count
 from math import inf
 from random import Random
 
+from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.policies import Policy, RoundRobin
-from benchmarks.simulation.replica import Clock, CostModel
+from benchmarks.simulation.replica import CostModel
 from deployments.bench.traffic import Traffic, Turn
 from engine.core.events import RequestOutput
 from engine.core.plan import Plan
@@ -47,7 +48,7 @@ class Trial:
                 break
             prefix = prefixes.setdefault(each.prefix, self._text(each.prefix_tokens))
             pauses_s = [random.expovariate(1 / _THINKING_S) for _ in each.turns]
-            self.clock.after(due_s, partial(self._ask, _Chat(str(index), prefix, each.turns, pauses_s)))
+            self.clock.call_later(due_s, partial(self._ask, _Chat(str(index), prefix, each.turns, pauses_s)))
             due_s += random.expovariate(rate / len(each.turns))
             self._open += 1
         self.clock.run(until=lambda: not self._open)
@@ -85,7 +86,7 @@ class Trial:
         else:
             history = chat.history + [0] * chat.turns[0].output_tokens
             following = _Chat(chat.name, history, chat.turns[1:], chat.pauses_s[1:])
-            self.clock.after(chat.pauses_s[0], partial(self._ask, following))
+            self.clock.call_later(chat.pauses_s[0], partial(self._ask, following))
 
 
 def capacity(plan: Plan, traffic: Traffic) -> float:

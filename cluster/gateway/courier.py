@@ -8,7 +8,7 @@ from time import monotonic, time
 from uuid import uuid4
 
 from cluster.gateway.replica_client import ReplicaClient
-from cluster.protocol import Lease, Settle
+from cluster.protocol import PinBlocks, UnpinBlocks
 from cluster.routing.router import Router
 from cluster.telemetry.carriage import Carriage, Purpose
 from engine.core.errors import GenerationError
@@ -27,7 +27,7 @@ class Loan:
     """A lease on one replica, which the holder must `settle`."""
 
     replica: str
-    lease: Lease
+    lease: PinBlocks
     granted: asyncio.Future[range] = field(default_factory=asyncio.Future)
     lost: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
@@ -44,13 +44,13 @@ class Courier:
 
     def expect(self, replica: str, hashes: Sequence[bytes], incoming: bool = False) -> Loan:
         """The caller sends the lease."""
-        loan = Loan(replica, Lease(uuid4().hex, hashes, incoming))
-        self._loans[loan.lease.id] = loan
+        loan = Loan(replica, PinBlocks(uuid4().hex, hashes, incoming))
+        self._loans[loan.lease.pin_id] = loan
         return loan
 
     def settle(self, loan: Loan) -> None:
-        if self._loans.pop(loan.lease.id, None):
-            self._links[loan.replica].send(Settle(loan.lease.id))
+        if self._loans.pop(loan.lease.pin_id, None):
+            self._links[loan.replica].send(UnpinBlocks(loan.lease.pin_id))
 
     def has_loans(self, replica: str) -> bool:
         return any(loan.replica == replica for loan in self._loans.values())
@@ -62,7 +62,7 @@ class Courier:
 
     def lose(self, replica: str) -> None:
         for loan in [each for each in self._loans.values() if each.replica == replica]:
-            del self._loans[loan.lease.id]
+            del self._loans[loan.lease.pin_id]
             loan.lost.set_result(None)
 
     async def carry(
@@ -95,7 +95,7 @@ class Courier:
     async def _copy(self, carriage: Carriage, lent: Loan, room: Loan) -> None:
         source, target = self._links[lent.replica].peer, self._links[room.replica].peer
         speed = self._router.caches.speed
-        block_bytes = self._router.views[lent.replica].card.block_bytes
+        block_bytes = self._router.views[lent.replica].info.block_bytes
         offered = set(await lent.hashes())
         hashes = [digest for digest in await room.hashes() if digest in offered]
         size = max(_PARCEL_BYTES // block_bytes, 1)
@@ -103,7 +103,7 @@ class Courier:
         async def work(parcels: Iterator[Sequence[bytes]]) -> None:
             for parcel in parcels:
                 async with self._lanes:
-                    await target.write(room.lease.id, source.read(lent.lease.id, parcel))
+                    await target.write(room.lease.pin_id, source.read(lent.lease.pin_id, parcel))
                 carriage.blocks += len(parcel)
                 carriage.nbytes += len(parcel) * block_bytes
 

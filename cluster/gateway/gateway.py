@@ -135,7 +135,7 @@ class Gateway:
         """A prefill replica is asked for the first token, and then to lend the prompt's blocks."""
         request, name, lease = placement.ticket.request, placement.replica, None
         self._settle(flight)
-        if self.views[name].card.prefill_only and (request.sampling.max_tokens or 0) > 1:
+        if self.views[name].info.prefill_only and (request.sampling.max_tokens or 0) > 1:
             flight.loan = self.fleet.courier.expect(name, self._hashes(request, [*request.prompt, 0]))
             sampling = replace(request.sampling, max_tokens=1, min_tokens=min(request.sampling.min_tokens, 1))
             request, lease = replace(request, sampling=sampling), flight.loan.lease
@@ -163,17 +163,17 @@ class Gateway:
 
     def _observe(self, name: str, report: Report) -> None:
         now_s = monotonic()
-        if report.card is not None:
-            self._fail_replies_of_other_models(report.card.model_digest)
+        if report.info is not None:
+            self._fail_replies_of_other_models(report.info.model_digest)
         self.dispatcher.observe(name, report, now_s)
-        for request_id, refusal in report.verdicts.items():
+        for request_id, refusal in report.admissions.items():
             if flight := self.flights.get(request_id):
                 self._hear_verdict(flight, name, refusal, now_s)
         for each in report.passes:
             for request_id in each.request_ids:
                 if (flight := self.flights.get(request_id)) and flight.caller.trace:
                     flight.caller.trace.passed(each, request_id)
-        for update in report.updates:
+        for update in report.outputs:
             if flight := self.flights.get(update.request_id):
                 self._hear_update(flight, update, now_s)
         self._pump()
@@ -194,7 +194,7 @@ class Gateway:
             if not flight.admitted:
                 self.metrics.admitted(replica, now_s - flight.caller.arrived_s)
             flight.admitted, flight.replica = True, replica
-            flight.model_digest = self.views[replica].card.model_digest
+            flight.model_digest = self.views[replica].info.model_digest
             flight.deliver(RequestOutput(flight.request.id, []))
 
     def _hear_update(self, flight: RequestState, update: RequestOutput, now_s: float) -> None:

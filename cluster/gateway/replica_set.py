@@ -12,7 +12,7 @@ from opentelemetry.trace import Tracer
 from cluster.gateway.courier import Courier
 from cluster.gateway.errands import Errands
 from cluster.gateway.replica_client import ReplicaClient
-from cluster.protocol import Queued, ReplicaHandle, ReplicaInfo, Report
+from cluster.protocol import QueueShare, ReplicaHandle, ReplicaInfo, Report
 from cluster.routing.router import Router
 from cluster.settings import ClusterSettings
 from cluster.telemetry.request_metrics import RequestMetrics
@@ -55,7 +55,7 @@ class ReplicaSet:
     @property
     def limits(self) -> Limits:
         """What every replica that decodes can take, so that any of them can resume any reply."""
-        limits = (view.card.limits for view in self._views.values() if not view.card.prefill_only)
+        limits = (view.info.limits for view in self._views.values() if not view.info.prefill_only)
         self._limits = min(limits, key=lambda each: each.max_model_len, default=self._limits)
         return self._limits
 
@@ -79,30 +79,30 @@ class ReplicaSet:
                 self._refused.discard(name)
 
     def tell_queued(self, requests: int) -> None:
-        names = [name for name, view in self._views.items() if not view.card.prefill_only]
+        names = [name for name, view in self._views.items() if not view.info.prefill_only]
         for name in names:
             share = requests / len(names)
             if self._told_queued.get(name, 0) != share:
                 self._told_queued[name] = share
-                self.links[name].send(Queued(share))
+                self.links[name].send(QueueShare(share))
 
     def _observe(self, name: str, report: Report) -> None:
-        if (card := report.card) is not None:
+        if (info := report.info) is not None:
             # While an application is updated, replicas of its old and its new model run side by side.
-            if card.model != self._model or name not in self.members:
+            if info.model != self._model or name not in self.members:
                 raise GenerationError("the replica is not one of this application's")
-            self._refuse_other_weights(name, card)
-            if not card.prefill_only:
-                self._limits = card.limits
+            self._refuse_other_weights(name, info)
+            if not info.prefill_only:
+                self._limits = info.limits
                 self.joined.set()
-        self.courier.hear(report.grants)
+        self.courier.hear(report.pin_grants)
         self._on_report(name, report)
 
-    def _refuse_other_weights(self, name: str, card: ReplicaInfo) -> None:
+    def _refuse_other_weights(self, name: str, info: ReplicaInfo) -> None:
         """Two models never answer side by side. A refused replica's link tries again until it is alone."""
-        if all(view.card.model_digest == card.model_digest for view in self._views.values()):
+        if all(view.info.model_digest == info.model_digest for view in self._views.values()):
             return
-        reason = f"its weights or config for {card.model} differ from those of the replicas that serve"
+        reason = f"its weights or config for {info.model} differ from those of the replicas that serve"
         if name not in self._refused:
             self._refused.add(name)
             logger.error("Replica %s gets no requests, because %s.", name, reason)

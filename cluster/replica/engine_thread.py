@@ -1,4 +1,4 @@
-"""The thread that loads an engine and steps it, and the signs that it has failed."""
+"""The thread that loads an engine and steps it, and the detection of failures and hangs."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from time import monotonic
 
-from cluster.protocol import Order, Report
+from cluster.protocol import EngineCommand, Report
 from cluster.replica.heap import trim_heap
 from cluster.replica.worker import Worker
 from cluster.settings import ClusterSettings
@@ -18,106 +18,161 @@ from engine.planning.cost import pass_time_s
 
 logger = logging.getLogger(__name__)
 
-_MIN_HANG_S, _HANG_PASSES = 30, 20
+# The default hang timeout is this many times the slowest predicted step.
+_HANG_TIMEOUT_STEPS = 20
+_MIN_HANG_TIMEOUT_S = 30
 _SLOW_DISK_BYTES_PER_S = 500e6
-_IDLE_TURN_S = 0.5
+# How long an idle thread waits for a command before it runs its idle tasks.
+_IDLE_WAIT_S = 0.5
 
 
 class EngineThread:
-    """Orders go in through `inbox`, and reports come out through `publish`, on the loop that started it."""
+    """Runs a `Worker` on a thread of its own.
+
+    Commands go in through `inbox`. Reports come out through `on_report`, which is called
+    on the event loop that awaited `start`.
+    """
 
     def __init__(
-        self, load: Callable[[], Engine], settings: ClusterSettings, publish: Callable[[Report], None]
+        self,
+        load_engine: Callable[[], Engine],
+        settings: ClusterSettings,
+        on_report: Callable[[Report], None],
     ) -> None:
-        """`load` runs on the thread, because CUDA keeps state for each thread."""
-        self.inbox: SimpleQueue[list[Order]] = SimpleQueue()
+        """`load_engine` runs on the new thread, because CUDA keeps state for each thread."""
+        self.inbox: SimpleQueue[list[EngineCommand]] = SimpleQueue()
         self.failure: str | None = None
-        self._load_engine, self._settings, self._publish = load, settings, publish
-        self._stepping_since_s: float | None = None
-        self._is_trimmed = False
+        self._load_engine = load_engine
+        self._settings = settings
+        self._on_report = on_report
+        self._step_started_s: float | None = None
+        self._is_heap_trimmed = False
 
     async def start(self) -> None:
-        """Returns once the first report is published, and `card`, `leases` and `hang_s` are set."""
+        """Loads the engine and publishes its first report.
+
+        The attributes `info`, `pinned_blocks` and `hang_timeout_s` are set once this returns.
+        """
         self._loop = asyncio.get_running_loop()
         loaded: asyncio.Future[None] = self._loop.create_future()
-        Thread(target=self._run, args=(loaded,), name="engine", daemon=True).start()
+        thread = Thread(target=self._run, args=(loaded,), name="engine", daemon=True)
+        thread.start()
         await loaded
 
     def check_health(self) -> None:
-        since_s = self._stepping_since_s
+        """Raises GenerationError if the engine has failed or a step has hung."""
         if self.failure is not None:
             raise GenerationError(self.failure)
-        if since_s is not None and monotonic() - since_s > self.hang_s:
-            raise GenerationError(f"the engine has been in one pass for over {self.hang_s:g} s")
+
+        # The engine's thread may clear the attribute at any moment, so it is read once.
+        step_started_s = self._step_started_s
+        if step_started_s is None:
+            return
+        if monotonic() - step_started_s > self.hang_timeout_s:
+            raise GenerationError(f"the engine has been in one pass for over {self.hang_timeout_s:g} s")
 
     def _run(self, loaded: asyncio.Future[None]) -> None:
+        # Both handlers catch BaseException, because a panic in a Rust library is not
+        # an Exception.
         try:
-            engine = self._load_engine()
-            # Kept even after a failure, since freeing an engine waits on its device.
-            self._worker = Worker(engine, self._settings.max_itl)
-            self.card, self.leases = self._worker.card, engine.leases
-            self.hang_s = self._settings.hang_timeout or _default_hang_s(engine.plan)
-            self._report()
+            self._load()
         except BaseException as error:
-            failure = error if isinstance(error, Exception) else RuntimeError(_cause_of(error))
-            self._loop.call_soon_threadsafe(loaded.set_exception, failure)
+            if not isinstance(error, Exception):
+                error = RuntimeError(_summarize_error(error))
+            self._loop.call_soon_threadsafe(loaded.set_exception, error)
             return
         self._loop.call_soon_threadsafe(loaded.set_result, None)
+
         try:
             while not self._loop.is_closed():
-                self._turn()
-        except BaseException as error:  # a panic in a Rust library is not an Exception
+                self._run_iteration()
+        except BaseException as error:
             if not self._loop.is_closed():
-                logger.exception("The engine failed, so this replica serves no more. %s", _cause_of(error))
-                self.failure = f"the engine failed: {_cause_of(error)}"
+                cause = _summarize_error(error)
+                logger.exception("The engine failed, so this replica serves no more. %s", cause)
+                self.failure = f"the engine failed: {cause}"
 
-    def _turn(self) -> None:
+    def _load(self) -> None:
+        engine = self._load_engine()
+        # The worker is kept even after a failure. Freeing an engine waits for its device,
+        # which may never answer.
+        self._worker = Worker(engine, self._settings.max_itl)
+        self.info = self._worker.info
+        self.pinned_blocks = engine.leases
+        self.hang_timeout_s = self._settings.hang_timeout or _default_hang_timeout_s(engine.plan)
+        self._publish_report()
+
+    def _run_iteration(self) -> None:
         worker = self._worker
-        if not (worker.has_work and self.inbox.empty()):
-            for order in self._take_orders():
-                worker.apply(order)
+        if not worker.has_work or not self.inbox.empty():
+            for command in self._take_commands():
+                worker.apply(command)
+
         if not worker.has_work:
-            worker.rest()
+            worker.run_idle_tasks()
+
         if worker.has_work:
-            self._stepping_since_s = monotonic()
-            # Woken between passes, the event loop would take the GIL while the device stands idle.
-            worker.step(meanwhile=self._report)
-            self._stepping_since_s = None
+            self._step_started_s = monotonic()
+            # The previous step is reported during this one. If the event loop were woken
+            # between steps, it would take the GIL while the device is idle.
+            worker.step(meanwhile=self._publish_report)
+            self._step_started_s = None
+
         if not worker.has_work:
-            self._report()
+            self._publish_report()
 
-    def _take_orders(self) -> list[Order]:
-        """All that wait. If none comes for a while, the lull is used to give back RAM."""
+    def _take_commands(self) -> list[EngineCommand]:
+        """Returns all queued commands, after a short wait if there are none yet.
+
+        The first time that the wait ends with no command, freed RAM is returned to the system.
+        """
         try:
-            orders = self.inbox.get(timeout=_IDLE_TURN_S)
+            commands = self.inbox.get(timeout=_IDLE_WAIT_S)
         except Empty:
-            if not self._is_trimmed:
+            if not self._is_heap_trimmed:
                 trim_heap()
-            self._is_trimmed = True
+                self._is_heap_trimmed = True
             return []
-        self._is_trimmed = False
+
+        self._is_heap_trimmed = False
         while not self.inbox.empty():
-            orders += self.inbox.get()
-        return orders
+            commands += self.inbox.get()
+        return commands
 
-    def _report(self) -> None:
-        self._loop.call_soon_threadsafe(self._publish, self._worker.report())
-
-
-def _default_hang_s(plan: Plan) -> float:
-    slowest_s = max(map(_slowest_step_s, plan.levels)) + plan.disk_bytes / _SLOW_DISK_BYTES_PER_S
-    return max(_MIN_HANG_S, _HANG_PASSES * slowest_s)
+    def _publish_report(self) -> None:
+        report = self._worker.take_report()
+        self._loop.call_soon_threadsafe(self._on_report, report)
 
 
-def _slowest_step_s(level: Plan) -> float:
-    drafting_s = MAX_DRAFT_TOKENS * pass_time_s(level.draft, 1, level.kv_tokens) if level.draft else 0
-    return drafting_s + pass_time_s(level, 1, level.kv_tokens, level.step_tokens)
+def _default_hang_timeout_s(plan: Plan) -> float:
+    slowest_step_s = max(_predict_slowest_step_s(level) for level in plan.levels)
+    slowest_step_s += plan.disk_bytes / _SLOW_DISK_BYTES_PER_S
+    return max(_MIN_HANG_TIMEOUT_S, _HANG_TIMEOUT_STEPS * slowest_step_s)
 
 
-def _cause_of(error: BaseException) -> str:
-    """In one line. After a CUDA error the cleanup raises too, so the last error may not be the cause."""
-    first = error
-    while first.__context__ is not None and not first.__suppress_context__:
-        first = first.__context__
-    lines = (f"{type(each).__name__}: {each}".splitlines()[0] for each in (first, error))
-    return "; then ".join(dict.fromkeys(lines))
+def _predict_slowest_step_s(level: Plan) -> float:
+    """Returns the time of a full step at the longest context, with the longest draft."""
+    step_s = pass_time_s(level, 1, level.kv_tokens, level.step_tokens)
+    if level.draft:
+        step_s += MAX_DRAFT_TOKENS * pass_time_s(level.draft, 1, level.kv_tokens)
+    return step_s
+
+
+def _summarize_error(error: BaseException) -> str:
+    """Returns one line that names the first and the last error of a chain.
+
+    After a CUDA error the cleanup raises too, so the last error may not be the cause.
+    """
+    first_error = error
+    while first_error.__context__ is not None and not first_error.__suppress_context__:
+        first_error = first_error.__context__
+
+    first_line = _first_line(first_error)
+    last_line = _first_line(error)
+    if first_line == last_line:
+        return first_line
+    return f"{first_line}; then {last_line}"
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

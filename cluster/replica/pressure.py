@@ -12,11 +12,11 @@ _TARGET_USE = 0.8
 _MAX_PRESSURE = 3.0
 
 
-def pressure(card: ReplicaInfo, stats: SchedulerStats, queued: float) -> float:
+def pressure(info: ReplicaInfo, stats: SchedulerStats, queued: float) -> float:
     """The replicas' worth of work that is this one's. `queued` is its share of what waits at ingresses."""
-    backlog = backlog_tokens(stats.prefills, 0, card.step_tokens) / backlog_limit(card.step_tokens)
-    kv_use = stats.held_blocks / max(card.burst_blocks, card.level_blocks[stats.level])
-    use = max(kv_use, stats.running / card.max_sequences, min(backlog, 1)) / _TARGET_USE
+    backlog = backlog_tokens(stats.prefills, 0, info.step_tokens) / backlog_limit(info.step_tokens)
+    kv_use = stats.held_blocks / max(info.burst_blocks, info.level_blocks[stats.level])
+    use = max(kv_use, stats.running / info.max_sequences, min(backlog, 1)) / _TARGET_USE
     if waiting := queued + stats.waiting:
         use = max(use, 1 + waiting / max(stats.running, 1))
     return min(use, _MAX_PRESSURE)

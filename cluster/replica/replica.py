@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
-from cluster.protocol import Abort, Command, Lease, Offer, Queued, Report, Settle
+from cluster.protocol import Abort, Command, Offer, PinBlocks, QueueShare, Report, UnpinBlocks
 from cluster.replica.engine_thread import EngineThread
 from cluster.replica.pressure import pressure
 from cluster.replica.report_stream import ReportStream
@@ -25,17 +25,17 @@ class Replica:
         self._cached = CacheChanges()  # since the start, and so the whole cache
 
     async def reports(self, feed_id: str) -> AsyncGenerator[Report, None]:
-        first = Report(self._load, card=self.thread.card)
+        first = Report(self._load, info=self.thread.info)
         first.cache_changes.add(self._cached)
         feed = self._feeds[feed_id] = ReportStream(first, self._settings.max_itl)
         try:
             while True:
-                report = await feed.next(min(_HEARTBEAT_S, self.thread.hang_s / 4))
+                report = await feed.next(min(_HEARTBEAT_S, self.thread.hang_timeout_s / 4))
                 self.thread.check_health()
                 yield report
         finally:
             del self._feeds[feed_id]
-            self.thread.inbox.put([*map(Abort, feed.requests), *map(Settle, feed.leases)])
+            self.thread.inbox.put([*map(Abort, feed.requests), *map(UnpinBlocks, feed.leases)])
 
     async def send(self, feed_id: str, commands: list[Command]) -> None:
         feed = self._feeds.get(feed_id)
@@ -45,30 +45,30 @@ class Replica:
             match command:
                 case Offer(request, _, traced, then):
                     feed.requests.add(request.id)
-                    feed.leases.update([then.id] if then else [])
+                    feed.leases.update([then.pin_id] if then else [])
                     if traced:
                         feed.traced.add(request.id)
                 case Abort(request_id):
                     feed.forget(request_id)
-                case Lease(lease_id):
+                case PinBlocks(lease_id):
                     feed.leases.add(lease_id)
-                case Settle(lease_id):
+                case UnpinBlocks(lease_id):
                     feed.leases.discard(lease_id)
-                case Queued(requests):
+                case QueueShare(requests):
                     feed.queued = requests
-        self.thread.inbox.put([command for command in commands if not isinstance(command, Queued)])
+        self.thread.inbox.put([command for command in commands if not isinstance(command, QueueShare)])
 
     async def read(self, lease_id: str, hashes: Sequence[bytes]) -> KVPayload:
         self._check_lease(lease_id)
-        return self.thread.leases.read(lease_id, hashes)
+        return self.thread.pinned_blocks.read(lease_id, hashes)
 
     async def write(self, lease_id: str, parcel: Awaitable[KVPayload] | KVPayload) -> None:
         arrived = parcel if isinstance(parcel, KVPayload) else await parcel
         self._check_lease(lease_id)
-        self.thread.leases.write(lease_id, arrived)
+        self.thread.pinned_blocks.write(lease_id, arrived)
 
     def pressure(self) -> float:
-        return pressure(self.thread.card, self._load.stats, sum(feed.queued for feed in self._feeds.values()))
+        return pressure(self.thread.info, self._load.stats, sum(feed.queued for feed in self._feeds.values()))
 
     def _check_lease(self, lease_id: str) -> None:
         """Only this loop ends a lease, so its blocks stay put until the caller next awaits."""

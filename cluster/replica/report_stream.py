@@ -37,27 +37,27 @@ class ReportStream:
         report, requests = self._report, self.requests
         report.load = news.load
         report.cache_changes.add(news.cache_changes)
-        report.grants |= {key: granted for key, granted in news.grants.items() if key in self.leases}
+        report.pin_grants |= {key: granted for key, granted in news.pin_grants.items() if key in self.leases}
         prefilled = {request_id for each in news.passes for request_id in each.prefills} & requests
         for each in news.passes:
             if self.traced and not self.traced.isdisjoint(each.request_ids):
                 report.passes.append(each)
-        for request_id in requests.intersection(news.verdicts):
-            report.verdicts[request_id] = news.verdicts[request_id]
-            if news.verdicts[request_id] is not None:
+        for request_id in requests.intersection(news.admissions):
+            report.admissions[request_id] = news.admissions[request_id]
+            if news.admissions[request_id] is not None:
                 self.forget(request_id)
-        for update in news.updates:
+        for update in news.outputs:
             if (request_id := update.request_id) in requests:
                 if earlier := self._withheld.pop(request_id, None):
                     update = earlier.followed_by(update)
                 if update.is_last:
                     self.forget(request_id)
                 if update.is_last or request_id in prefilled:
-                    report.updates.append(update)
+                    report.outputs.append(update)
                 else:
                     self._withheld[request_id] = update
         self._news.set()
-        urgent = prefilled or report.verdicts or report.updates or report.grants
+        urgent = prefilled or report.admissions or report.outputs or report.pin_grants
         if urgent or monotonic() >= self._gap_ends_s():
             self._due.set()
 
@@ -68,7 +68,7 @@ class ReportStream:
         self._due.clear()
         report, self._report = self._report, Report(self._report.load)
         if monotonic() >= self._gap_ends_s():
-            report.updates += self._withheld.values()
+            report.outputs += self._withheld.values()
             self._withheld, self._flushed_s = {}, monotonic()
         if not self._withheld:
             self._news.clear()

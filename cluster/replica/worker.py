@@ -1,185 +1,280 @@
-"""Drives an engine by commands and accounts for its time. It has no threads, so a simulation can run it."""
+"""Applies an ingress's commands to an engine, steps the engine, and builds reports.
+
+The worker has no threads and never waits, so the simulation can run it unchanged.
+"""
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import perf_counter
 
-from cluster.protocol import Abort, Clocks, Lease, Load, Moved, Order, Pass, ReplicaInfo, Report, Settle
+from cluster.protocol import (
+    Abort,
+    EngineCommand,
+    Offer,
+    PassRecord,
+    PinBlocks,
+    ReplicaInfo,
+    ReplicaLoad,
+    Report,
+    UnpinBlocks,
+)
+from cluster.replica.time_tracker import TimeTracker
 from engine.core.errors import InvalidRequest
-from engine.core.events import MoveKind, StepReport
+from engine.core.events import StepReport
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
 from engine.engine import Engine
-from engine.planning.cost import compute_bound_tokens
 from engine.planning.meter import CostMeter
 from engine.scheduling.admission import Refusal
 
 logger = logging.getLogger(__name__)
 
-# The share of a pass that compute must stand still, for the link to count as its limit.
-_LINK_BOUND_STALL = 0.25
+
+@dataclass(frozen=True, slots=True)
+class _FinishedStep:
+    report: StepReport
+    level: int
+    """The index of the level at which the step ran."""
 
 
 class Worker:
+    """Drives one engine. Use it from the engine's thread only."""
+
     def __init__(
-        self, engine: Engine, max_itl_s: float | None, clock: Callable[[], float] = perf_counter
+        self,
+        engine: Engine,
+        max_itl_s: float | None,
+        clock: Callable[[], float] = perf_counter,
     ) -> None:
-        plan = engine.plan
-        self.card = ReplicaInfo(
-            model=plan.spec.name,
-            model_digest=engine.runner.model_digest,
-            limits=engine.limits,
-            hardware=plan.hardware,
-            prefill_only=plan.prefill_only,
-            kv_fingerprint=engine.runner.kv_fingerprint,
-            block_bytes=plan.block_bytes,
-            level_blocks=tuple(level.kv_blocks for level in plan.levels),
-            burst_blocks=plan.burst.kv_blocks,
-            host_blocks=plan.host_blocks,
-            step_tokens=plan.step_tokens,
-            max_sequences=plan.max_sequences,
-            weight_bytes=plan.weight_bytes,
-            state_blocks=plan.state_blocks,
-        )
+        """`max_itl_s` is the target inter-token latency, or None for no target."""
+        self.info = _build_replica_info(engine)
         self._engine = engine
         self._max_itl_s = max_itl_s
-        self._meters = [CostMeter(level.costs) for level in engine.capacity.levels]
-        self._compute_bound_tokens = compute_bound_tokens(plan)
-        self._clock, self._clocks, self._accounted_s = clock, Clocks(), clock()
-        self._held: Request | None = None
-        self._verdicts: dict[str, Refusal | None] = {}
-        self._due_leases: dict[str, Lease] = {}  # by the request whose end they wait for
-        self._unreported: list[tuple[StepReport, int]] = []  # with its level
-        self._moved: dict[MoveKind, Moved] = {}
-        self._worked_s = clock()
-        self._chunk_tokens = plan.step_tokens
-        self._warned = False
+        self._clock = clock
+
+        self._time_tracker = TimeTracker(engine.plan, clock)
+        self._cost_meters = [CostMeter(level.costs) for level in engine.capacity.levels]
+        self._last_pass_ended_s = clock()
+        self._chunk_tokens = engine.plan.step_tokens
+        self._has_warned_about_itl = False
+
+        # A request that does not fit yet. All other offers are refused until it does.
+        self._reserved_request: Request | None = None
+        # Pins to apply when a request finishes, by request id.
+        self._pins_on_finish: dict[str, PinBlocks] = {}
+
+        self._unreported_admissions: dict[str, Refusal | None] = {}
+        self._unreported_steps: list[_FinishedStep] = []
 
     @property
     def has_work(self) -> bool:
         return self._engine.has_work
 
-    def apply(self, order: Order) -> None:
-        self._account()
-        if isinstance(order, Abort):
-            if self._held is not None and self._held.id == order.request_id:
-                self._held = None
-            self._engine.abort(order.request_id)
-            self._retry_held()
-        elif isinstance(order, Lease):
-            leases = self._engine.leases
-            (leases.receive if order.incoming else leases.lend)(order.id, order.hashes)
-        elif isinstance(order, Settle):
-            self._due_leases = {key: due for key, due in self._due_leases.items() if due.id != order.lease_id}
-            self._engine.leases.end(order.lease_id)
-        else:
-            self._due_leases |= {order.request.id: order.then} if order.then else {}
-            self._consider(order.request, order.hold)
+    def apply(self, command: EngineCommand) -> None:
+        """Carries out one command between steps. Any answer goes into the next report."""
+        self._time_tracker.count_elapsed(self.has_work)
+        match command:
+            case Offer():
+                self._handle_offer(command)
+            case Abort():
+                self._abort(command.request_id)
+            case PinBlocks():
+                self._pin(command)
+            case UnpinBlocks():
+                self._unpin(command.pin_id)
 
     def step(self, meanwhile: Callable[[], None]) -> None:
-        """The device idles between steps, so all that can wait is left to a `report` from `meanwhile`."""
-        self._account()
+        """Runs one engine step.
+
+        The device is idle between steps, so all bookkeeping that can wait is left to
+        `take_report`. Call that from `meanwhile`, which runs while the device is busy.
+        """
+        self._time_tracker.count_elapsed(self.has_work)
         if self._max_itl_s is not None:
-            self._chunk_tokens = self._fit_chunk(self._max_itl_s)
+            self._chunk_tokens = self._choose_chunk_tokens(self._max_itl_s)
+
         step = self._engine.step(self._chunk_tokens, meanwhile, self._max_itl_s)
-        self._unreported.append((step, self._engine.scheduler.ladder.index))
-        self._accounted_s += step.duration_s
-        self._account(busy=True)
+
+        level = self._engine.scheduler.ladder.index
+        self._unreported_steps.append(_FinishedStep(step, level))
+        self._time_tracker.count_elapsed(has_work=True, excluded_s=step.duration_s)
         if step.token_count:
-            self._worked_s = self._clock()
-        for update in step.updates if self._due_leases else ():
-            if update.is_last and update.request_id in self._due_leases:
-                self.apply(self._due_leases.pop(update.request_id))
-        self._retry_held()
+            self._last_pass_ended_s = self._clock()
+        self._pin_finished_requests(step)
+        self._retry_reserved_request()
 
-    def rest(self) -> None:
-        """Call now and then while there is no work. There may be some afterwards."""
-        self._account()
-        self._engine.scheduler.rest(self._clock() - self._worked_s)
+    def run_idle_tasks(self) -> None:
+        """Lets the scheduler shrink the KV pool. Call it periodically while there is no work.
 
-    def report(self) -> Report:
-        """All that has happened since the last."""
+        A shrink is carried out by a step, so `has_work` may be true afterwards.
+        """
+        self._time_tracker.count_elapsed(self.has_work)
+        idle_s = self._clock() - self._last_pass_ended_s
+        self._engine.scheduler.rest(idle_s)
+
+    def take_report(self) -> Report:
+        """Returns everything that has happened since the previous call."""
         if not self.has_work:
-            self._account()
-        engine, steps, self._unreported = self._engine, self._unreported, []
-        for step, level in steps:
-            self._measure(step, level)
-        stats, holding, clocks = engine.stats(), self._held is not None, replace(self._clocks)
-        costs, host = self._meters[stats.level].costs, engine.scheduler.pool.host
-        held_host_blocks = host.size - host.available
-        load = Load(stats, holding, held_host_blocks, self._chunk_tokens, costs, clocks, self._moved.copy())
-        report = Report(load, self._verdicts, [], engine.take_cache_changes(), engine.leases.take_granted())
-        self._verdicts = {}
-        for step, _ in steps:
-            report.updates += step.updates
-            decodes = {u.request_id: len(u.tokens) for u in step.updates if u.request_id not in step.prefills}
-            report.passes.append(
-                Pass(step.times, step.token_count, step.prefills, decodes, step.drafting, step.moves)
-            )
+            self._time_tracker.count_elapsed(has_work=False)
+
+        outputs = []
+        passes = []
+        for finished in self._unreported_steps:
+            step = finished.report
+            self._time_tracker.record_step(step)
+            if step.token_count:
+                meter = self._cost_meters[finished.level]
+                meter.record(step.token_count, step.times.duration_s)
+            outputs += step.updates
+            passes.append(_build_pass_record(step))
+
+        report = Report(
+            load=self._snapshot_load(),
+            admissions=self._unreported_admissions,
+            outputs=outputs,
+            cache_changes=self._engine.take_cache_changes(),
+            pin_grants=self._engine.leases.take_granted(),
+            passes=passes,
+        )
+        self._unreported_admissions = {}
+        self._unreported_steps = []
         return report
 
-    def _consider(self, request: Request, hold: bool) -> None:
-        if self._held is not None:
-            self._verdicts[request.id] = "kv"
-        elif (refusal := self._offer(request)) not in (None, "context") and hold:
-            self._held = request
-        else:
-            self._verdicts[request.id] = refusal
+    def _snapshot_load(self) -> ReplicaLoad:
+        stats = self._engine.stats()
+        host_pool = self._engine.scheduler.pool.host
+        return ReplicaLoad(
+            stats=stats,
+            has_reservation=self._reserved_request is not None,
+            held_host_blocks=host_pool.size - host_pool.available,
+            chunk_tokens=self._chunk_tokens,
+            costs=self._cost_meters[stats.level].costs,
+            # These are copies, because another thread reads the report.
+            time_breakdown=replace(self._time_tracker.breakdown),
+            move_totals=self._time_tracker.move_totals.copy(),
+        )
 
-    def _measure(self, step: StepReport, level: int) -> None:
-        times, clocks = step.times, self._clocks
-        for move in step.moves:
-            count, nbytes, duration_s = self._moved.get(move.kind, Moved())
-            self._moved[move.kind] = Moved(count + 1, nbytes + move.nbytes, duration_s + move.duration_s)
-        if not step.token_count:
+    def _handle_offer(self, offer: Offer) -> None:
+        request = offer.request
+        if offer.pin_on_finish is not None:
+            self._pins_on_finish[request.id] = offer.pin_on_finish
+
+        if self._reserved_request is not None:
+            self._unreported_admissions[request.id] = "kv"
             return
-        self._meters[level].record(step.token_count, times.duration_s)
-        # Experts are fetched inside a graph, where nothing is timed, so their share is by the rated speed.
-        fetch_s = min(times.experts.missed_bytes / self.card.hardware.link_bytes_per_s, times.duration_s)
-        if times.stall_s + fetch_s >= _LINK_BOUND_STALL * times.duration_s:
-            clocks.link_bound_s += times.duration_s
-        elif step.token_count >= self._compute_bound_tokens:
-            clocks.compute_bound_s += times.duration_s
-        else:
-            clocks.vram_bound_s += times.duration_s
-        if step.drafting:
-            clocks.drafting_s += step.drafting.duration_s
-            clocks.vram_bound_s += step.drafting.duration_s
-        clocks.stall_s += times.stall_s + fetch_s
-        clocks.link_busy_s += sum(transfer.duration_s for transfer in times.transfers) + fetch_s
 
-    def _offer(self, request: Request) -> Refusal | None:
+        refusal = self._try_admit(request)
+        may_fit_later = refusal not in (None, "context")
+        if offer.should_reserve and may_fit_later:
+            self._reserved_request = request
+        else:
+            self._unreported_admissions[request.id] = refusal
+
+    def _try_admit(self, request: Request) -> Refusal | None:
+        """Returns None if the engine took the request, or else why it did not."""
         try:
             return self._engine.offer(request)
-        except InvalidRequest:  # the ingress checked it, but for replicas that had a longer context
+        except InvalidRequest:
+            # The ingress validated the request, but before this replica joined with a
+            # shorter context than the others.
             return "context"
 
-    def _retry_held(self) -> None:
-        if self._held is not None and self._offer(self._held) is None:
-            self._verdicts[self._held.id], self._held = None, None
+    def _retry_reserved_request(self) -> None:
+        request = self._reserved_request
+        if request is None:
+            return
+        refusal = self._try_admit(request)
+        if refusal is None:
+            self._unreported_admissions[request.id] = None
+            self._reserved_request = None
 
-    def _fit_chunk(self, target_s: float) -> int:
-        stats = self._engine.stats()
-        costs, decodes = self._meters[stats.level].costs, stats.running - len(stats.prefills)
-        if decodes == 0:  # so there is no gap to keep
-            return self.card.step_tokens
-        if target_s < costs.time_s(1) and not self._warned:
-            self._warned = True
-            logger.warning(describe_missed_itl(target_s, costs.time_s(1)))
-        return min(max(costs.tokens_within(target_s, decodes), decodes + BLOCK_TOKENS), self.card.step_tokens)
+    def _abort(self, request_id: str) -> None:
+        reserved = self._reserved_request
+        if reserved is not None and reserved.id == request_id:
+            self._reserved_request = None
+        self._engine.abort(request_id)
+        self._retry_reserved_request()
 
-    def _account(self, busy: bool = False) -> None:
-        now_s = self._clock()
-        spent_s, self._accounted_s = max(now_s - self._accounted_s, 0), now_s
-        if busy or self.has_work:
-            self._clocks.host_s += spent_s
+    def _pin(self, pin: PinBlocks) -> None:
+        if pin.is_incoming:
+            self._engine.leases.receive(pin.pin_id, pin.hashes)
         else:
-            self._clocks.idle_s += spent_s
+            self._engine.leases.lend(pin.pin_id, pin.hashes)
+
+    def _unpin(self, pin_id: str) -> None:
+        """Releases the pinned blocks, or cancels the pin if it has not been applied yet."""
+        for request_id, pin in list(self._pins_on_finish.items()):
+            if pin.pin_id == pin_id:
+                del self._pins_on_finish[request_id]
+        self._engine.leases.end(pin_id)
+
+    def _pin_finished_requests(self, step: StepReport) -> None:
+        if not self._pins_on_finish:
+            return
+        for output in step.updates:
+            if output.is_last and output.request_id in self._pins_on_finish:
+                self.apply(self._pins_on_finish.pop(output.request_id))
+
+    def _choose_chunk_tokens(self, target_s: float) -> int:
+        """Returns the largest token budget at which a step meets the latency target."""
+        stats = self._engine.stats()
+        num_decodes = stats.running - len(stats.prefills)
+        if num_decodes == 0:
+            # No request is streaming tokens, so a long step delays nobody's next token.
+            return self.info.step_tokens
+
+        costs = self._cost_meters[stats.level].costs
+        shortest_pass_s = costs.time_s(1)
+        if target_s < shortest_pass_s and not self._has_warned_about_itl:
+            self._has_warned_about_itl = True
+            logger.warning(describe_missed_itl(target_s, shortest_pass_s))
+
+        # Prompts advance by at least one block a step, however low the target is.
+        min_tokens = num_decodes + BLOCK_TOKENS
+        chunk_tokens = max(costs.tokens_within(target_s, num_decodes), min_tokens)
+        return min(chunk_tokens, self.info.step_tokens)
 
 
 def describe_missed_itl(target_s: float, pass_s: float) -> str:
+    """Returns the warning for a --max-itl that is shorter than any forward pass."""
     return (
         f"--max-itl is {target_s * 1000:.3g} ms, but one pass takes {pass_s * 1000:.3g} ms. "
         "Prefill chunks are kept to what adds no time to a pass."
+    )
+
+
+def _build_replica_info(engine: Engine) -> ReplicaInfo:
+    plan = engine.plan
+    return ReplicaInfo(
+        model=plan.spec.name,
+        model_digest=engine.runner.model_digest,
+        limits=engine.limits,
+        hardware=plan.hardware,
+        prefill_only=plan.prefill_only,
+        kv_fingerprint=engine.runner.kv_fingerprint,
+        block_bytes=plan.block_bytes,
+        level_blocks=tuple(level.kv_blocks for level in plan.levels),
+        burst_blocks=plan.burst.kv_blocks,
+        host_blocks=plan.host_blocks,
+        step_tokens=plan.step_tokens,
+        max_sequences=plan.max_sequences,
+        weight_bytes=plan.weight_bytes,
+        state_blocks=plan.state_blocks,
+    )
+
+
+def _build_pass_record(step: StepReport) -> PassRecord:
+    decodes = {}
+    for output in step.updates:
+        if output.request_id not in step.prefills:
+            decodes[output.request_id] = len(output.tokens)
+
+    return PassRecord(
+        times=step.times,
+        num_tokens=step.token_count,
+        prefills=step.prefills,
+        decodes=decodes,
+        drafting=step.drafting,
+        moves=step.moves,
     )

@@ -79,21 +79,21 @@ class Caches:
         sources: dict[str, tuple[bool, int, ReplicaState]] = {}
         for view in everyone if held else ():
             # KV is of no use to a hybrid without its state, which does not travel.
-            if view.bit in held and view.card.host_blocks and not view.card.state_blocks:
+            if view.bit in held and view.info.host_blocks and not view.info.state_blocks:
                 rank = view.name == ticket.lender, held[view.bit]
-                if rank > sources.get(view.card.kv_fingerprint, (False, 0))[:2]:
-                    sources[view.card.kv_fingerprint] = *rank, view
+                if rank > sources.get(view.info.kv_fingerprint, (False, 0))[:2]:
+                    sources[view.info.kv_fingerprint] = *rank, view
 
         for view in views:
             shared = in_use.get(view.bit, 0)
             local = max(held.get(view.bit, 0), shared)
             restore_s = (local - max(in_vram.get(view.bit, 0), shared)) * view.block_s
             supply = Supply(shared, local, None, restore_s)
-            lends, reach, source = sources.get(view.card.kv_fingerprint, (False, 0, view))
-            count = min(reach - local, view.card.host_blocks, source.card.host_blocks)
+            lends, reach, source = sources.get(view.info.kv_fingerprint, (False, 0, view))
+            count = min(reach - local, view.info.host_blocks, source.info.host_blocks)
             if count >= (1 if lends else _MIN_FETCHED_BLOCKS):
                 fetch_s = max(view.boundary_s, source.boundary_s) + self.speed.time_s(
-                    count * view.card.block_bytes
+                    count * view.info.block_bytes
                 )
                 fetch_s += count * (view.block_s + source.block_s)
                 if lends or fetch_s < view.work_s(count * BLOCK_TOKENS):
@@ -109,14 +109,14 @@ class Caches:
             each
             for each in everyone
             if each.is_open
-            and each.card.kv_fingerprint == view.card.kv_fingerprint
-            and not each.card.prefill_only
+            and each.info.kv_fingerprint == view.info.kv_fingerprint
+            and not each.info.prefill_only
         ]
-        room = {heir.name: heir.card.host_blocks // 2 for heir in heirs}
+        room = {heir.name: heir.info.host_blocks // 2 for heir in heirs}
         given: dict[bytes, str] = {}
         bequests: list[tuple[str, Sequence[bytes]]] = []
         for prompt in (
-            reversed(self._recent.get(view.bit, {}).values()) if heirs and not view.card.state_blocks else ()
+            reversed(self._recent.get(view.bit, {}).values()) if heirs and not view.info.state_blocks else ()
         ):
             held = self._in_either.match(prompt, sum(each.bit for each in (view, *heirs)))
             hashes = prompt[: held.get(view.bit, 0)]

@@ -41,7 +41,7 @@ class Dispatcher:
     @property
     def is_staffed(self) -> bool:
         """Whether any replica is running that could finish a reply."""
-        return any(not view.card.prefill_only for view in self.router.views.values())
+        return any(not view.info.prefill_only for view in self.router.views.values())
 
     def submit(self, ticket: Ticket) -> None:
         self.queue.add(ticket)
@@ -56,8 +56,8 @@ class Dispatcher:
     def observe(self, replica: str, report: Report, now_s: float) -> None:
         for ticket in self.router.observe(replica, report, now_s):
             self.queue.add(ticket)
-        if report.verdicts:
-            self._reserved = {ticket for ticket in self._reserved if ticket.id not in report.verdicts}
+        if report.admissions:
+            self._reserved = {ticket for ticket in self._reserved if ticket.id not in report.admissions}
 
     def pump(self, now_s: float) -> tuple[list[Placement], list[tuple[Ticket, Rejected]]]:
         """The offers to make, and the tickets that the queue has no room for."""

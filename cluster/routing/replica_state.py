@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from cluster.protocol import Load, ReplicaInfo
+from cluster.protocol import ReplicaInfo, ReplicaLoad
 from cluster.routing.ticket import Ticket
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
@@ -22,10 +22,10 @@ class Claim(NamedTuple):
 
 
 class ReplicaState:
-    def __init__(self, name: str, bit: int, card: ReplicaInfo, load: Load) -> None:
-        self.name, self.bit, self.card, self.load = name, bit, card, load
-        self.context_blocks = blocks_for(card.limits.max_model_len - 1)
-        self.block_s = card.block_bytes / card.hardware.link_bytes_per_s
+    def __init__(self, name: str, bit: int, info: ReplicaInfo, load: ReplicaLoad) -> None:
+        self.name, self.bit, self.info, self.load = name, bit, info, load
+        self.context_blocks = blocks_for(info.limits.max_model_len - 1)
+        self.block_s = info.block_bytes / info.hardware.link_bytes_per_s
         self.tickets: dict[str, Ticket] = {}
         """This router's requests here, offered or running."""
         self.closed_s = inf
@@ -37,7 +37,7 @@ class ReplicaState:
         self.chosen = 0
         """The router's version when it last placed a new prefix here."""
         self._claims: dict[str, Claim] = {}
-        self._backlog_limit = backlog_limit(card.step_tokens)
+        self._backlog_limit = backlog_limit(info.step_tokens)
         self._pass_began_s = 0.0
         self._add_up()
 
@@ -50,13 +50,14 @@ class ReplicaState:
         """Whether it also runs requests of another ingress."""
         return self.running > len(self.tickets)
 
-    def observe(self, load: Load, now_s: float) -> None:
+    def observe(self, load: ReplicaLoad, now_s: float) -> None:
         old, new = self.load.stats, load.stats
         self.eased += (
             new.spare_blocks > old.spare_blocks
-            or new.running + new.waiting + load.holding < old.running + old.waiting + self.load.holding
+            or new.running + new.waiting + load.has_reservation
+            < old.running + old.waiting + self.load.has_reservation
             or new.totals.prompt_tokens - sum(new.prefills) > old.totals.prompt_tokens - sum(old.prefills)
-            or new.waiting + load.holding < old.waiting + self.load.holding
+            or new.waiting + load.has_reservation < old.waiting + self.load.has_reservation
         )
         if new.totals.passes != old.totals.passes or not old.running:
             self._pass_began_s = now_s
@@ -84,17 +85,17 @@ class ReplicaState:
 
     def refusal(self, context: int, uncached_tokens: int, blocks: int, all_blocks: int) -> Refusal | None:
         """Its scheduler's answer. Of `all_blocks`, the request shares all but `blocks`."""
-        card = self.card
-        if context > card.limits.max_model_len:
+        info = self.info
+        if context > info.limits.max_model_len:
             return "context"
-        if self.running >= card.max_sequences:
+        if self.running >= info.max_sequences:
             return "sequences"
-        reserve_blocks = self.load.stats.reserve_blocks if all_blocks > card.burst_blocks else 0
+        reserve_blocks = self.load.stats.reserve_blocks if all_blocks > info.burst_blocks else 0
         if self.is_blocked or blocks > self.spare_blocks + reserve_blocks:
             return "kv"
         if (
             self._left
-            and backlog_tokens(self._prefills, uncached_tokens, card.step_tokens) >= self._backlog_limit
+            and backlog_tokens(self._prefills, uncached_tokens, info.step_tokens) >= self._backlog_limit
         ):
             return "backlog"
         return None
@@ -121,7 +122,7 @@ class ReplicaState:
         load, stats, claims = self.load, self.load.stats, self._claims.values()
         self.running = stats.running + len(claims)
         self.spare_blocks = stats.spare_blocks - sum(claim.blocks for claim in claims)
-        self.is_blocked = bool(stats.waiting) or load.holding or any(claim.hold for claim in claims)
+        self.is_blocked = bool(stats.waiting) or load.has_reservation or any(claim.hold for claim in claims)
         self._prefills = [*stats.prefills, *(claim.uncached_tokens for claim in claims)]
         self._decodes = stats.running - len(stats.prefills)
         self._room = max(load.chunk_tokens - self._decodes, 1)

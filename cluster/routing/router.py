@@ -54,16 +54,16 @@ class Router:
 
     def observe(self, name: str, report: Report, now_s: float) -> list[Ticket]:
         """Returns the tickets that the replica refused."""
-        if report.card is not None:
+        if report.info is not None:
             taken = {view.bit for view in self.views.values()}
             bit = next(1 << n for n in count() if 1 << n not in taken)
-            self.views[name] = ReplicaState(name, bit, report.card, report.load)
+            self.views[name] = ReplicaState(name, bit, report.info, report.load)
         view = self.views[name]
         view.observe(report.load, now_s)
         self._touch(view)
         self.caches.observe(view, report.cache_changes)
         refused = []
-        for request_id, refusal in report.verdicts.items():
+        for request_id, refusal in report.admissions.items():
             view.settle(request_id)
             if refusal is not None and (ticket := view.tickets.get(request_id)):
                 self.release(ticket)
@@ -117,7 +117,7 @@ class Router:
         if prefillers and _is_long(self._fits(ticket, views)):
             views = prefillers
         context = ticket.request.min_context
-        views = [view for view in views if not view.is_blocked and context <= view.card.limits.max_model_len]
+        views = [view for view in views if not view.is_blocked and context <= view.info.limits.max_model_len]
         if not (fits := self._fits(ticket, views)):
             return None
         best = min(fits, key=lambda fit: max(fit.blocks - fit.view.spare_blocks, 0))
@@ -126,13 +126,13 @@ class Router:
     def _pools(self, ticket: Ticket) -> tuple[list[ReplicaState], list[ReplicaState]]:
         """The replicas that could take the request, and those that could take only its prompt."""
         views = [view for view in self.views.values() if ticket.arrived_s < view.closed_s]
-        decoders = [view for view in views if not view.card.prefill_only]
+        decoders = [view for view in views if not view.info.prefill_only]
         if ticket.request.output or len(decoders) == len(views):
             return decoders, []
-        names, context = {view.card.kv_fingerprint for view in decoders}, ticket.request.min_context
-        cards = ((view, view.card) for view in views if view.card.prefill_only)
+        names, context = {view.info.kv_fingerprint for view in decoders}, ticket.request.min_context
+        cards = ((view, view.info) for view in views if view.info.prefill_only)
         return decoders, [
-            v for v, card in cards if card.kv_fingerprint in names and context <= card.limits.max_model_len
+            v for v, info in cards if info.kv_fingerprint in names and context <= info.limits.max_model_len
         ]
 
     def _could_decode(self, ticket: Ticket, fit: _Fit) -> bool:
@@ -154,7 +154,7 @@ class Router:
             if refusal := view.refusal(context, uncached, blocks, all_blocks):
                 ticket.blocked_by = refusal
                 # Cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
-                own_blocks = blocks_for(fit.missing_tokens + GROWTH_TOKENS) + view.card.state_blocks
+                own_blocks = blocks_for(fit.missing_tokens + GROWTH_TOKENS) + view.info.state_blocks
                 if (
                     just_refused
                     or not view.is_shared
@@ -179,8 +179,8 @@ class Router:
         wanted = {False: wanted_blocks(length, max_length), True: blocks_for(length)}  # by `prefill_only`
         for view, supply in zip(views, self.caches.supplies(ticket, views, self.views.values()), strict=True):
             missing, uncached = length - supply.local * BLOCK_TOKENS, length - supply.blocks * BLOCK_TOKENS
-            blocks = min(wanted[view.card.prefill_only], view.context_blocks) - supply.shared
-            blocks += view.card.state_blocks
+            blocks = min(wanted[view.info.prefill_only], view.context_blocks) - supply.shared
+            blocks += view.info.state_blocks
             fits.append(_Fit(view, missing, uncached, blocks, supply))
         return sorted(fits, key=attrgetter("missing_tokens"))
 

@@ -1,12 +1,12 @@
 """The page at /metrics: every replica's last report, and what each ingress has measured."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
-from cluster.protocol import Moved
+from cluster.protocol import MoveTotals
 from cluster.routing.dispatcher import Dispatcher
 from cluster.routing.replica_state import ReplicaState
 from cluster.telemetry.request_metrics import RequestMetrics
@@ -58,23 +58,27 @@ MEANINGS = {
 
 def replica_metrics(views: Iterable[ReplicaState], model_name: str) -> Iterator[Metric]:
     for view in views:
-        card, load, stats = view.card, view.load, view.load.stats
-        totals, clocks, labels = stats.totals, load.clocks, {"model_name": model_name, "replica": view.name}
+        info, load, stats = view.info, view.load, view.load.stats
+        totals, clocks, labels = (
+            stats.totals,
+            load.time_breakdown,
+            {"model_name": model_name, "replica": view.name},
+        )
         for name, value in {
             "num_requests_running": stats.running,
-            "num_requests_waiting": stats.waiting + load.holding,
-            "kv_cache_usage_perc": stats.held_blocks / card.level_blocks[stats.level],
-            "kv_cache_tokens": card.level_blocks[stats.level] * BLOCK_TOKENS,
-            "kv_cache_most_tokens": card.level_blocks[-1] * BLOCK_TOKENS,
-            "host_kv_tokens": card.host_blocks * BLOCK_TOKENS,
-            "host_kv_usage_perc": stats.host_blocks / max(card.host_blocks, 1),
-            "host_kv_held_perc": load.held_host_blocks / max(card.host_blocks, 1),
-            "prefill_only": card.prefill_only,
+            "num_requests_waiting": stats.waiting + load.has_reservation,
+            "kv_cache_usage_perc": stats.held_blocks / info.level_blocks[stats.level],
+            "kv_cache_tokens": info.level_blocks[stats.level] * BLOCK_TOKENS,
+            "kv_cache_most_tokens": info.level_blocks[-1] * BLOCK_TOKENS,
+            "host_kv_tokens": info.host_blocks * BLOCK_TOKENS,
+            "host_kv_usage_perc": stats.host_blocks / max(info.host_blocks, 1),
+            "host_kv_held_perc": load.held_host_blocks / max(info.host_blocks, 1),
+            "prefill_only": info.prefill_only,
             "prefill_backlog_tokens": sum(stats.prefills),
             "chunk_tokens": load.chunk_tokens,
-            "weight_bytes": card.weight_bytes,
-            "link_rated_bytes_per_second": card.hardware.link_bytes_per_s,
-            "vram_rated_bytes_per_second": card.hardware.vram_bytes_per_s,
+            "weight_bytes": info.weight_bytes,
+            "link_rated_bytes_per_second": info.hardware.link_bytes_per_s,
+            "vram_rated_bytes_per_second": info.hardware.vram_bytes_per_s,
             "passes_total": totals.passes,
             "streamed_bytes_total": totals.streamed_bytes,
             "disk_bytes_total": totals.disk_bytes,
@@ -100,14 +104,14 @@ def replica_metrics(views: Iterable[ReplicaState], model_name: str) -> Iterator[
             "link": clocks.link_bound_s,
             "compute": clocks.compute_bound_s,
             "vram": clocks.vram_bound_s,
-            "moving": sum(each.duration_s for each in load.moved.values()),
+            "moving": sum(each.duration_s for each in load.move_totals.values()),
             "host": clocks.host_s,
             "idle": clocks.idle_s,
         }.items():
             yield _sample("engine_seconds_total", labels | {"state": state}, spent_s)
         for kind in MOVE_KINDS:
             names = "kv_moves_total", "kv_move_bytes_total", "kv_move_seconds_total"
-            for name, value in zip(names, load.moved.get(kind, Moved()), strict=True):
+            for name, value in zip(names, astuple(load.move_totals.get(kind, MoveTotals())), strict=True):
                 yield _sample(name, labels | {"kind": kind}, value)
 
 

@@ -13,7 +13,7 @@ from time import time
 from opentelemetry.trace import INVALID_SPAN, Span, Tracer, set_span_in_context
 from opentelemetry.util.types import AttributeValue
 
-from cluster.protocol import Pass
+from cluster.protocol import PassRecord
 from cluster.routing.router import Placement
 from cluster.telemetry.carriage import Carriage
 from engine.core.events import Move, Transfer
@@ -27,7 +27,7 @@ class _Run:
     """Consecutive passes that will make one span."""
 
     name: str
-    first: Pass
+    first: PassRecord
     start_s: float
     position: int | None
     end_s: float = 0
@@ -41,7 +41,7 @@ class _Run:
     stall_s: float = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
-    drafted: tuple[Pass, int, int] | None = None
+    drafted: tuple[PassRecord, int, int] | None = None
     """The first pass that verified drafts, with how many it took and accepted."""
 
 
@@ -84,7 +84,7 @@ class ResponseTrace:
                 verdict=refusal or "admitted",
             )
 
-    def passed(self, one: Pass, request_id: str) -> None:
+    def passed(self, one: PassRecord, request_id: str) -> None:
         for move in one.moves:
             if move.request_id in (request_id, None):
                 self._write_move(move)
@@ -106,7 +106,7 @@ class ResponseTrace:
             run.draft_tokens += verified
             run.accepted_tokens += accepted
             run.drafted = run.drafted or (one, verified, accepted)
-        run.batch_tokens += one.token_count
+        run.batch_tokens += one.num_tokens
         run.streamed_bytes += one.times.streamed_bytes
         run.disk_bytes += one.times.disk_bytes
         run.expert_hits += one.times.experts.hits
@@ -176,7 +176,7 @@ class ResponseTrace:
             end_s = move.start_s + move.duration_s
             self._write(f"kv_{move.kind}", move.start_s, end_s, bytes=move.nbytes, tokens=move.tokens)
 
-    def _write_speculation(self, parent: Span, one: Pass, verified: int, accepted: int) -> None:
+    def _write_speculation(self, parent: Span, one: PassRecord, verified: int, accepted: int) -> None:
         drafting, times = one.drafting, one.times
         assert drafting is not None
         self._write(

@@ -35,7 +35,7 @@ class EngineReplica:
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = Replica(partial(_load, config, name, prefill_only, host_bytes), config)
         await self._replica.thread.start()
-        check_same_model(application_id, config.model, self._replica.thread.card.model_digest)
+        check_same_model(application_id, config.model, self._replica.thread.info.model_digest)
 
     async def reports(self, feed_id: str, *, replica: str) -> AsyncGenerator[Report, None]:
         async with aclosing(self._replica.reports(feed_id)) as reports:

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.simulation.__main__ import plan_for, workloads
+from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.policies import BASELINES, Headrace
-from benchmarks.simulation.replica import Clock, CostModel
+from benchmarks.simulation.replica import CostModel
 from benchmarks.simulation.trial import Trial, capacity
 from cluster.protocol import Abort, Offer
 from cluster.replica.pressure import pressure, replicas_wanted
@@ -100,7 +101,7 @@ def test_a_prefix_spills_only_when_waiting_would_cost_more_than_recomputing(pref
     home = cluster.ask("first", [1] * prefix).replica
     cluster.finish("first")
     cluster.policy.replicas[int(home)].engine.offer(request("a backlog, only there", [5] * 2000))
-    cluster.policy.replicas[int(home)].call(lambda: None)
+    cluster.policy.replicas[int(home)].call_between_steps(lambda: None)
     cluster.clock.run(until=lambda: cluster.views[home].running)
     assert cluster.ask("again", [1] * prefix + [2] * 8).reason == reason
 
@@ -127,8 +128,8 @@ def test_a_prompt_that_needs_most_of_the_pool_gets_through_a_steady_flow_of_shor
         send = partial(cluster.ask, str(n), [n] * 150, max_tokens=20)
         if flow == "through another ingress":
             send = partial(cluster.policy.replicas[0].send, Offer(request(str(n), [n] * 150, max_tokens=20)))
-        cluster.clock.after(n * gap_s, send)
-    cluster.clock.after(20.5, partial(cluster.ask, "long", [999] * 7500))
+        cluster.clock.call_later(n * gap_s, send)
+    cluster.clock.call_later(20.5, partial(cluster.ask, "long", [999] * 7500))
     cluster.finish("long")
     assert (cluster.placements["long"].reason, cluster.last["long"].finish) == ("reserved", "length")
     assert flow != "light" or cluster.first_token_s["22"] < 24  # short ones went ahead meanwhile
@@ -245,9 +246,9 @@ def test_pressure_calls_for_replicas_by_kv_and_by_queue():
     view = Cluster(1).views["0"]
 
     def wanted(queued, kv_usage, **stats):
-        stats["held_blocks"] = kv_usage * view.card.burst_blocks
+        stats["held_blocks"] = kv_usage * view.info.burst_blocks
         return replicas_wanted(
-            [pressure(view.card, replace(view.load.stats, **stats), queued)] * 2, running=2
+            [pressure(view.info, replace(view.load.stats, **stats), queued)] * 2, running=2
         )
 
     assert [wanted(0, kv_usage=usage) for usage in (0.3, 0.7, 0.95)] == [1, 2, 3]

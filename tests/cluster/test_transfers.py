@@ -25,7 +25,9 @@ PREFILL = {"adjust": lambda plan: replace(plan, prefill_only=True), "resident_la
 @pytest.fixture(autouse=True)
 def slow_prefill_and_small_parcels(monkeypatch):
     """As for a large model, where a fetch beats recomputing and takes many parcels."""
-    monkeypatch.setattr("cluster.routing.replica_state.View.work_s", lambda view, tokens: tokens / 100)
+    monkeypatch.setattr(
+        "cluster.routing.replica_state.ReplicaState.work_s", lambda view, tokens: tokens / 100
+    )
     monkeypatch.setattr("cluster.gateway.courier._PARCEL_BYTES", 1)
 
 

@@ -1,0 +1,73 @@
+"""Attributes every second of a replica's uptime to a cause, for the metrics."""
+
+from collections.abc import Callable
+
+from cluster.protocol import MoveTotals, TimeBreakdown
+from engine.core.events import MoveKind, StepReport
+from engine.core.plan import Plan
+from engine.planning.cost import compute_bound_tokens
+
+# A forward pass counts as link-bound if compute waits for at least this share of it.
+_LINK_BOUND_STALL_SHARE = 0.25
+
+
+class TimeTracker:
+    """Adds up the durations that steps report, and the wall time between them."""
+
+    def __init__(self, plan: Plan, clock: Callable[[], float]) -> None:
+        self.breakdown = TimeBreakdown()
+        self.move_totals: dict[MoveKind, MoveTotals] = {}
+        self._link_bytes_per_s = plan.hardware.link_bytes_per_s
+        self._compute_bound_tokens = compute_bound_tokens(plan)
+        self._clock = clock
+        self._counted_until_s = clock()
+
+    def count_elapsed(self, has_work: bool, excluded_s: float = 0) -> None:
+        """Counts the time since the previous call as host time or as idle time.
+
+        `excluded_s` is the part of that time which `record_step` counts instead.
+        """
+        now_s = self._clock()
+        elapsed_s = max(now_s - self._counted_until_s - excluded_s, 0)
+        self._counted_until_s = now_s
+
+        if has_work:
+            self.breakdown.host_s += elapsed_s
+        else:
+            self.breakdown.idle_s += elapsed_s
+
+    def record_step(self, step: StepReport) -> None:
+        """Counts a step's memory moves, its drafting and its forward pass."""
+        for move in step.moves:
+            totals = self.move_totals.get(move.kind, MoveTotals())
+            self.move_totals[move.kind] = MoveTotals(
+                num_moves=totals.num_moves + 1,
+                nbytes=totals.nbytes + move.nbytes,
+                duration_s=totals.duration_s + move.duration_s,
+            )
+        if step.token_count:
+            self._record_forward_pass(step)
+
+    def _record_forward_pass(self, step: StepReport) -> None:
+        times = step.times
+        breakdown = self.breakdown
+
+        # Missed experts are fetched inside a CUDA graph, where nothing is timed. Their
+        # time is therefore estimated from the link's rated speed.
+        expert_fetch_s = times.experts.missed_bytes / self._link_bytes_per_s
+        expert_fetch_s = min(expert_fetch_s, times.duration_s)
+        tile_copy_s = sum(transfer.duration_s for transfer in times.transfers)
+        stall_s = times.stall_s + expert_fetch_s
+        breakdown.stall_s += stall_s
+        breakdown.link_busy_s += tile_copy_s + expert_fetch_s
+
+        if stall_s >= _LINK_BOUND_STALL_SHARE * times.duration_s:
+            breakdown.link_bound_s += times.duration_s
+        elif step.token_count >= self._compute_bound_tokens:
+            breakdown.compute_bound_s += times.duration_s
+        else:
+            breakdown.vram_bound_s += times.duration_s
+
+        if step.drafting:
+            breakdown.drafting_s += step.drafting.duration_s
+            breakdown.vram_bound_s += step.drafting.duration_s
