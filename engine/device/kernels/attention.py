@@ -1,11 +1,15 @@
-"""Paged attention for mixed chunks, with grouped heads, a sliding window and split KV.
+"""Paged attention over a batch of prefills and decodes, with grouped-query heads and a sliding window.
 
-Layout: `qkv` has a row for each token, with the queries first and its own stride. `out` is [token, heads *
-size], and `kv` [block, 2, KV head, PAGE, size], contiguous but for the stride between blocks.
+Shapes:
+    qkv  [num_tokens, (query heads + 2 * KV heads) * head_size], queries first, with its own row stride
+    kv   [num_blocks, 2, num_kv_heads, tokens_per_block, head_size], contiguous but for the stride
+         between blocks. If it holds bytes, they are float8 e4m3.
+    out  [num_tokens, query heads * head_size], contiguous
 
-A program serves one KV head of one chunk. Its rows are (token, query head in the group) pairs, so the group
-reads its keys once. A prefill chunk is divided among programs by rows. A decode has too few rows for that,
-so its keys are divided instead, and a second kernel merges the partial results.
+A program serves one KV head of one chunk. Each of its query rows is a (token, query head) pair, so all the
+query heads that share the KV head read its keys once. A prefill is divided among programs by query rows. A
+decode has too few rows for that, so its keys are divided instead (split-KV, as in Flash-Decoding), and a
+second kernel merges the partial results.
 """
 
 import math
@@ -18,138 +22,252 @@ from torch import Tensor
 from engine.device.batch import Batch
 from engine.device.kernels.fp8 import from_fp8
 
-_MAX_SPLITS = 32
+_MAX_KV_SPLITS = 32
 _NO_WINDOW = 2**30
+_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` accepts
+_MAX_BLOCK_KEYS = 64
+# A program loads fewer keys at a time as a head's bytes grow, to stay within 99 KiB of shared memory.
+_MAX_BLOCK_KEYS_BYTES = 16384
 
 
 @triton.jit(do_not_specialize=["first_chunk", "window"])
-def _attend(
-    qkv,
-    kv,
-    out,
-    log_sums,
-    last_rows,
-    counts,
-    lengths,
-    table_starts,
-    block_tables,
+def _paged_attention_kernel(
+    qkv_ptr,
+    kv_ptr,
+    out_ptr,
+    lse_ptr,
+    last_rows_ptr,
+    query_lens_ptr,
+    seq_lens_ptr,
+    table_starts_ptr,
+    block_tables_ptr,
     first_chunk,
     window,
-    scale,
+    scale_log2,
     qkv_stride,
-    block_stride,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    kv_block_stride,
+    NUM_KV_HEADS: tl.constexpr,
+    QUERIES_PER_KV: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ):
-    """Axis 0 splits rows or, given `log_sums`, keys. `out` is then [chunk, head, split, size]."""
-    part, parts = tl.program_id(0), tl.num_programs(0)
+    """Computes causal attention with an online softmax in base 2. The grid is (split, KV head, chunk).
+
+    For prefills `lse_ptr` is None, and a program handles BLOCK_ROWS query rows against all their keys.
+
+    For decodes a program handles all the query rows against one split of the keys. It writes a partial
+    result to `out_ptr`, which is then [chunk, head, split, head_size], and the log-sum-exp of its scores
+    to `lse_ptr`, which is [chunk, head, split].
+    """
+    IS_SPLIT_KV: tl.constexpr = lse_ptr is not None
+    split = tl.program_id(0)
+    num_splits = tl.num_programs(0)
     kv_head = tl.program_id(1)
     chunk = first_chunk + tl.program_id(2)
-    count = tl.load(counts + chunk)
-    length = tl.load(lengths + chunk)
-    table = block_tables + tl.load(table_starts + chunk)
-    # The last rows see the most keys, so they start first.
-    first_row = 0 if log_sums is not None else (parts - 1 - part) * BLOCK_ROWS
-    if first_row >= count * GROUP:
+    query_len = tl.load(query_lens_ptr + chunk)
+    seq_len = tl.load(seq_lens_ptr + chunk)
+    block_table_ptr = block_tables_ptr + tl.load(table_starts_ptr + chunk)
+
+    # The last rows of a prefill see the most keys, so they go to the programs that start first.
+    first_row = 0 if IS_SPLIT_KV else (num_splits - 1 - split) * BLOCK_ROWS
+    num_rows = query_len * QUERIES_PER_KV
+    if first_row >= num_rows:
         return
 
-    row = first_row + tl.arange(0, BLOCK_ROWS)
-    column = tl.arange(0, BLOCK_SIZE)
-    real = (row < count * GROUP)[:, None] & (column < SIZE)[None, :]
-    token = tl.load(last_rows + chunk) + 1 - count + row // GROUP
-    head = kv_head * GROUP + row % GROUP
-    position = length - count + row // GROUP
-    source = qkv + (token * qkv_stride + head * SIZE)[:, None] + column[None, :]
-    query = tl.load(source, mask=real, other=0.0)
+    # Load the queries.
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    dims = tl.arange(0, PADDED_HEAD_SIZE)
+    query_mask = (rows < num_rows)[:, None] & (dims < HEAD_SIZE)[None, :]
+    first_token = tl.load(last_rows_ptr + chunk) + 1 - query_len
+    tokens = first_token + rows // QUERIES_PER_KV
+    heads = kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
+    context_len = seq_len - query_len
+    query_positions = context_len + rows // QUERIES_PER_KV
+    query_offsets = tokens * qkv_stride + heads * HEAD_SIZE
+    query_ptrs = qkv_ptr + query_offsets[:, None] + dims[None, :]
+    query = tl.load(query_ptrs, mask=query_mask, other=0.0)
 
-    begin = tl.maximum(length - count + first_row // GROUP - window + 1, 0)
-    end = tl.minimum(length - count + (first_row + BLOCK_ROWS - 1) // GROUP + 1, length)
-    if log_sums is not None:
-        span = tl.cdiv(tl.cdiv(end - begin, parts), BLOCK_KEYS) * BLOCK_KEYS
-        begin += part * span
-        end = tl.minimum(begin + span, end)
+    # Find the range of keys that any of these queries can see.
+    first_position = context_len + first_row // QUERIES_PER_KV
+    keys_start = tl.maximum(first_position - window + 1, 0)
+    last_position = context_len + (first_row + BLOCK_ROWS - 1) // QUERIES_PER_KV
+    keys_end = tl.minimum(last_position + 1, seq_len)
+    if IS_SPLIT_KV:
+        keys_per_split = tl.cdiv(keys_end - keys_start, num_splits)
+        keys_per_split = tl.cdiv(keys_per_split, BLOCK_KEYS) * BLOCK_KEYS
+        keys_start += split * keys_per_split
+        keys_end = tl.minimum(keys_start + keys_per_split, keys_end)
 
-    # A finite start keeps a row that has seen no key yet free of NaN.
-    best = tl.full([BLOCK_ROWS], -1e30, tl.float32)
-    total = tl.zeros([BLOCK_ROWS], tl.float32)
-    weighted = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
-    for start in range(begin, end, BLOCK_KEYS):
-        index = start + tl.arange(0, BLOCK_KEYS)
-        block = tl.load(table + index // PAGE, mask=index < end, other=0).to(tl.int64)
-        at = kv + (block * block_stride + (kv_head * PAGE + index % PAGE) * SIZE)[:, None] + column[None, :]
-        # Slots past the end may hold anything, NaN included, so they are never read.
-        present = (index < end)[:, None] & (column < SIZE)[None, :]
-        key = tl.load(at, mask=present, other=0.0)
-        value = tl.load(at + KV_HEADS * PAGE * SIZE, mask=present, other=0.0)
-        if kv.dtype.element_ty == tl.uint8:
-            key, value = from_fp8(key, query.dtype), from_fp8(value, query.dtype)
+    # The maximum starts finite, so that a row that has seen no key yet does not become NaN.
+    max_score = tl.full([BLOCK_ROWS], -1e30, tl.float32)
+    exp_sum = tl.zeros([BLOCK_ROWS], tl.float32)
+    accumulator = tl.zeros([BLOCK_ROWS, PADDED_HEAD_SIZE], tl.float32)
+    for start in range(keys_start, keys_end, BLOCK_KEYS):
+        key_positions = start + tl.arange(0, BLOCK_KEYS)
+        is_key = key_positions < keys_end
+        table_ptrs = block_table_ptr + key_positions // TOKENS_PER_BLOCK
+        block_ids = tl.load(table_ptrs, mask=is_key, other=0).to(tl.int64)
+        block_offsets = block_ids * kv_block_stride
+        rows_in_block = kv_head * TOKENS_PER_BLOCK + key_positions % TOKENS_PER_BLOCK
+        key_offsets = block_offsets + rows_in_block * HEAD_SIZE
+        key_ptrs = kv_ptr + key_offsets[:, None] + dims[None, :]
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        distance = position[:, None] - index[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_best[:, None])
-        decay = tl.exp2(best - new_best)
-        total = total * decay + tl.sum(weights, axis=1)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
-        best = new_best
+        # Slots past the sequence's end may hold anything, NaN included, so they are never read.
+        kv_mask = is_key[:, None] & (dims < HEAD_SIZE)[None, :]
+        key = tl.load(key_ptrs, mask=kv_mask, other=0.0)
+        value_ptrs = key_ptrs + NUM_KV_HEADS * TOKENS_PER_BLOCK * HEAD_SIZE
+        value = tl.load(value_ptrs, mask=kv_mask, other=0.0)
+        if kv_ptr.dtype.element_ty == tl.uint8:
+            key = from_fp8(key, query.dtype)
+            value = from_fp8(value, query.dtype)
 
-    total = tl.where(total == 0, 1.0, total)
-    target = token * KV_HEADS * GROUP + head
-    if log_sums is not None:
-        target = target * parts + part
-        tl.store(log_sums + target, best + tl.log2(total), mask=row < GROUP)
-    tl.store(out + target[:, None] * SIZE + column[None, :], weighted / total[:, None], mask=real)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
+        distance = query_positions[:, None] - key_positions[None, :]
+        is_visible = (distance >= 0) & (distance < window)
+        scores = tl.where(is_visible, scores, float("-inf"))
+
+        new_max_score = tl.maximum(max_score, tl.max(scores, axis=1))
+        probs = tl.exp2(scores - new_max_score[:, None])
+        rescale = tl.exp2(max_score - new_max_score)
+        exp_sum = exp_sum * rescale + tl.sum(probs, axis=1)
+        accumulator = tl.dot(
+            probs.to(value.dtype),
+            value,
+            accumulator * rescale[:, None],
+            input_precision="ieee",
+        )
+        max_score = new_max_score
+
+    # A row that saw no key (padding, or an empty split) gives zeros.
+    exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)
+    out_rows = tokens * NUM_KV_HEADS * QUERIES_PER_KV + heads
+    if IS_SPLIT_KV:
+        out_rows = out_rows * num_splits + split
+        row_mask = rows < QUERIES_PER_KV
+        tl.store(lse_ptr + out_rows, max_score + tl.log2(exp_sum), mask=row_mask)
+    out_ptrs = out_ptr + out_rows[:, None] * HEAD_SIZE + dims[None, :]
+    tl.store(out_ptrs, accumulator / exp_sum[:, None], mask=query_mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    partial, log_sums, out, splits, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, SPLITS: tl.constexpr
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_splits_kernel(
+    partial_out_ptr,
+    lse_ptr,
+    out_ptr,
+    num_splits,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ):
-    head = tl.program_id(0)
-    split = tl.arange(0, SPLITS)
-    column = tl.arange(0, BLOCK_SIZE)
-    log_sum = tl.load(log_sums + head * splits + split, mask=split < splits, other=float("-inf"))
-    at = partial + (head * splits + split)[:, None] * SIZE + column[None, :]
-    values = tl.load(at, mask=(split < splits)[:, None] & (column < SIZE)[None, :], other=0.0)
-    weights = tl.exp2(log_sum - tl.max(log_sum))
-    merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
-    tl.store(out + head * SIZE + column, merged, mask=column < SIZE)
+    """Averages the partial results of split-KV, each weighted by its part of the softmax's sum.
+
+    `partial_out_ptr` is [row, split, head_size], `lse_ptr` is [row, split], and `out_ptr` is
+    [row, head_size]. A row is one head of one decode, and a program merges one row.
+    """
+    row = tl.program_id(0)
+    splits = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, PADDED_HEAD_SIZE)
+
+    is_split = splits < num_splits
+    lse = tl.load(lse_ptr + row * num_splits + splits, mask=is_split, other=float("-inf"))
+    partial_rows = row * num_splits + splits
+    partial_ptrs = partial_out_ptr + partial_rows[:, None] * HEAD_SIZE + dims[None, :]
+    partial_mask = is_split[:, None] & (dims < HEAD_SIZE)[None, :]
+    partial_out = tl.load(partial_ptrs, mask=partial_mask, other=0.0)
+
+    weights = tl.exp2(lse - tl.max(lse))
+    merged = tl.sum(partial_out * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out_ptr + row * HEAD_SIZE + dims, merged, mask=dims < HEAD_SIZE)
 
 
 def attend(
-    qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor, multiprocessors: int
+    qkv: Tensor,
+    kv: Tensor,
+    batch: Batch,
+    window: int | None,
+    scale: float,
+    out: Tensor,
+    multiprocessors: int,
 ) -> None:
-    _, _, kv_heads, page, size = kv.shape
-    heads = out.shape[1] // size
-    group = heads // kv_heads
-    block_size = max(triton.next_power_of_2(size), 16)
-    # Tiles shrink as a head's bytes grow, to stay within 99 KiB of shared memory.
-    block_keys = max(min(64, 16384 // (block_size * qkv.element_size())), 16)
+    """Writes the attention of each chunk's queries over its sequence's KV blocks to `out`."""
+    _, _, num_kv_heads, tokens_per_block, head_size = kv.shape
+    num_heads = out.shape[1] // head_size
+    queries_per_kv = num_heads // num_kv_heads
+    num_decodes = batch.decodes
+    num_prefills = len(batch.counts) - num_decodes
+
+    padded_head_size = max(triton.next_power_of_2(head_size), _MIN_DOT_SIZE)
+    head_bytes = padded_head_size * qkv.element_size()
+    block_keys = min(_MAX_BLOCK_KEYS_BYTES // head_bytes, _MAX_BLOCK_KEYS)
+    block_keys = max(block_keys, _MIN_DOT_SIZE)
 
     def launch(
-        grid: tuple[int, int, int], first_chunk: int, rows: int, into: Tensor, log_sums: Tensor | None
+        grid: tuple[int, int, int],
+        first_chunk: int,
+        block_rows: int,
+        output: Tensor,
+        lse: Tensor | None,
     ) -> None:
-        _attend[grid](
-            *(qkv, kv, into, log_sums),
-            *(batch.last_rows, batch.counts, batch.lengths, batch.table_starts, batch.block_tables),
-            *(first_chunk, window or _NO_WINDOW, math.log2(math.e) * scale, qkv.stride(0), kv.stride(0)),
-            *(kv_heads, group, size, page, block_size, rows, block_keys),
-            num_warps=8 if rows > 64 else 4,
+        _paged_attention_kernel[grid](
+            qkv_ptr=qkv,
+            kv_ptr=kv,
+            out_ptr=output,
+            lse_ptr=lse,
+            last_rows_ptr=batch.last_rows,
+            query_lens_ptr=batch.counts,
+            seq_lens_ptr=batch.lengths,
+            table_starts_ptr=batch.table_starts,
+            block_tables_ptr=batch.block_tables,
+            first_chunk=first_chunk,
+            window=window or _NO_WINDOW,
+            scale_log2=math.log2(math.e) * scale,
+            qkv_stride=qkv.stride(0),
+            kv_block_stride=kv.stride(0),
+            NUM_KV_HEADS=num_kv_heads,
+            QUERIES_PER_KV=queries_per_kv,
+            HEAD_SIZE=head_size,
+            TOKENS_PER_BLOCK=tokens_per_block,
+            PADDED_HEAD_SIZE=padded_head_size,
+            BLOCK_ROWS=block_rows,
+            BLOCK_KEYS=block_keys,
+            num_warps=8 if block_rows > 64 else 4,
             num_stages=2,
         )
 
-    if decodes := batch.decodes:
-        splits = min(triton.cdiv(2 * multiprocessors, decodes * kv_heads), _MAX_SPLITS)
-        partial = out.new_empty((decodes, heads, splits, size), dtype=torch.float32)
-        log_sums = out.new_empty((decodes, heads, splits), dtype=torch.float32)
-        launch((splits, kv_heads, decodes), 0, max(triton.next_power_of_2(group), 16), partial, log_sums)
-        _merge[(decodes * heads,)](partial, log_sums, out, splits, size, block_size, _MAX_SPLITS)
-    if prefills := len(batch.counts) - decodes:
-        rows = 2 * block_keys
-        launch((triton.cdiv(batch.longest * group, rows), kv_heads, prefills), decodes, rows, out, None)
+    if num_decodes:
+        # Split the keys until there are two programs for each multiprocessor.
+        num_splits = triton.cdiv(2 * multiprocessors, num_decodes * num_kv_heads)
+        num_splits = min(num_splits, _MAX_KV_SPLITS)
+        splits_shape = (num_decodes, num_heads, num_splits)
+        partial_out = out.new_empty((*splits_shape, head_size), dtype=torch.float32)
+        lse = out.new_empty(splits_shape, dtype=torch.float32)
+        launch(
+            grid=(num_splits, num_kv_heads, num_decodes),
+            first_chunk=0,
+            block_rows=max(triton.next_power_of_2(queries_per_kv), _MIN_DOT_SIZE),
+            output=partial_out,
+            lse=lse,
+        )
+        _merge_splits_kernel[(num_decodes * num_heads,)](
+            partial_out_ptr=partial_out,
+            lse_ptr=lse,
+            out_ptr=out,
+            num_splits=num_splits,
+            HEAD_SIZE=head_size,
+            PADDED_HEAD_SIZE=padded_head_size,
+            MAX_SPLITS=_MAX_KV_SPLITS,
+        )
+
+    if num_prefills:
+        block_rows = 2 * block_keys
+        num_row_blocks = triton.cdiv(batch.longest * queries_per_kv, block_rows)
+        launch(
+            grid=(num_row_blocks, num_kv_heads, num_prefills),
+            first_chunk=num_decodes,
+            block_rows=block_rows,
+            output=out,
+            lse=None,
+        )

@@ -1,37 +1,63 @@
-"""Kernels that read or write pinned host memory directly.
+"""Copies that read or write pinned host memory from a kernel (CUDA's mapped, or zero-copy, memory).
 
 A copy engine serves its queue in order, so a step's small inputs would wait behind whole tiles of weights.
-A kernel's own loads share the link with those copies instead.
+A kernel's own loads share the PCIe link with those copies instead.
 
-Layout: every tensor is contiguous, and tables are [row, width].
+Every tensor here is contiguous.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 1024
+_BLOCK_SIZE = 1024
 
 
-@triton.jit(do_not_specialize=["count"])
-def _move(source, out, count, BLOCK: tl.constexpr):
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + index, tl.load(source + index, mask=index < count), mask=index < count)
+@triton.jit(do_not_specialize=["num_elements"])
+def _copy_kernel(source_ptr, out_ptr, num_elements, BLOCK_SIZE: tl.constexpr):
+    """Copies a flat tensor. A program copies BLOCK_SIZE elements."""
+    offsets = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    mask = offsets < num_elements
+    out_ptrs = out_ptr + offsets
+    values = tl.load(source_ptr + offsets, mask=mask)
+    tl.store(out_ptrs, values, mask=mask)
 
 
 def move(source: Tensor, out: Tensor) -> None:
-    _move[(triton.cdiv(source.numel(), _BLOCK),)](source, out, source.numel(), _BLOCK)
+    """Copies `source` to `out`. Either may be in pinned host memory."""
+    num_elements = source.numel()
+    _copy_kernel[(triton.cdiv(num_elements, _BLOCK_SIZE),)](
+        source_ptr=source,
+        out_ptr=out,
+        num_elements=num_elements,
+        BLOCK_SIZE=_BLOCK_SIZE,
+    )
 
 
 @triton.jit
-def _gather_rows(table, rows, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    index = tl.program_id(0)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(rows + index).to(tl.int64)
-    values = tl.load(table + row * WIDTH + column, mask=column < WIDTH)
-    tl.store(out + index * WIDTH + column, values, mask=column < WIDTH)
+def _gather_rows_kernel(
+    table_ptr,
+    rows_ptr,
+    out_ptr,
+    NUM_COLUMNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Computes out[i] = table[rows[i]]. A program copies BLOCK_SIZE columns of one row."""
+    out_row = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    table_row = tl.load(rows_ptr + out_row).to(tl.int64)
+    mask = columns < NUM_COLUMNS
+    values = tl.load(table_ptr + table_row * NUM_COLUMNS + columns, mask=mask)
+    tl.store(out_ptr + out_row * NUM_COLUMNS + columns, values, mask=mask)
 
 
 def gather_rows(table: Tensor, rows: Tensor, out: Tensor) -> None:
-    count, width = out.shape
-    _gather_rows[(count, triton.cdiv(width, _BLOCK))](table, rows, out, width, _BLOCK)
+    """Writes table[rows] to `out`, as an embedding lookup does. The table may be in pinned host memory."""
+    num_rows, num_columns = out.shape
+    _gather_rows_kernel[(num_rows, triton.cdiv(num_columns, _BLOCK_SIZE))](
+        table_ptr=table,
+        rows_ptr=rows,
+        out_ptr=out,
+        NUM_COLUMNS=num_columns,
+        BLOCK_SIZE=_BLOCK_SIZE,
+    )

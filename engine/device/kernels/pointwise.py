@@ -1,7 +1,6 @@
-"""The residual add with its RMS norm, and the gates.
+"""The fused residual add and RMS norm, the MLP's activation, and the gated RMS norm.
 
-Layout: contiguous [token, width]. The residual and branch are float32, and so is all arithmetic.
-`gate_up` is [token, 2 * width], gates first. The gates of a gated-delta layer have their own row stride.
+All arithmetic is in float32, whatever the types of the tensors.
 """
 
 import triton
@@ -10,61 +9,149 @@ from torch import Tensor
 
 from engine.core.spec import Activation
 
-_GATE_BLOCK = 1024
+_ACTIVATION_BLOCK_COLUMNS = 1024
+_GATED_NORM_BLOCK_HEADS = 8
 
 
 @triton.jit
-def _add_norm(residual, branch, scale, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    at = tl.program_id(0) * WIDTH + column
-    weight = tl.load(scale + column, mask=inside).to(tl.float32)
-    x = tl.load(residual + at, mask=inside, other=0.0)
-    if branch is not None:
-        x += tl.load(branch + at, mask=inside, other=0.0)
-        tl.store(residual + at, x, mask=inside)
-    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight, mask=inside)
+def _add_rms_norm_kernel(
+    residual_ptr,
+    branch_ptr,
+    weight_ptr,
+    out_ptr,
+    epsilon,
+    HIDDEN_SIZE: tl.constexpr,
+    PADDED_HIDDEN_SIZE: tl.constexpr,
+):
+    """Adds the branch to the residual in place, and writes the sum's RMS norm. A program handles one token.
+
+    The residual, the branch and the output are contiguous [num_tokens, HIDDEN_SIZE]. The first two are
+    float32. The branch is the output of an attention or MLP block, or None if there is nothing to add.
+    """
+    columns = tl.arange(0, PADDED_HIDDEN_SIZE)
+    mask = columns < HIDDEN_SIZE
+    offsets = tl.program_id(0) * HIDDEN_SIZE + columns
+
+    weight = tl.load(weight_ptr + columns, mask=mask).to(tl.float32)
+    x = tl.load(residual_ptr + offsets, mask=mask, other=0.0)
+    if branch_ptr is not None:
+        x += tl.load(branch_ptr + offsets, mask=mask, other=0.0)
+        tl.store(residual_ptr + offsets, x, mask=mask)
+
+    out_ptrs = out_ptr + offsets
+    inverse_rms = tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + epsilon)
+    tl.store(out_ptrs, x * inverse_rms * weight, mask=mask)
 
 
-def add_norm(residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor) -> None:
-    tokens, width = residual.shape
-    block = triton.next_power_of_2(width)
-    _add_norm[(tokens,)](
-        residual, branch, scale, out, epsilon, width, block, num_warps=16 if block > 2048 else 4
+def add_norm(
+    residual: Tensor,
+    branch: Tensor | None,
+    scale: Tensor,
+    epsilon: float,
+    out: Tensor,
+) -> None:
+    """Adds `branch` to `residual`, and writes the sum's RMS norm times `scale` to `out`."""
+    num_tokens, hidden_size = residual.shape
+    padded_hidden_size = triton.next_power_of_2(hidden_size)
+    _add_rms_norm_kernel[(num_tokens,)](
+        residual_ptr=residual,
+        branch_ptr=branch,
+        weight_ptr=scale,
+        out_ptr=out,
+        epsilon=epsilon,
+        HIDDEN_SIZE=hidden_size,
+        PADDED_HIDDEN_SIZE=padded_hidden_size,
+        num_warps=16 if padded_hidden_size > 2048 else 4,
     )
 
 
 @triton.jit
-def _gate(gate_up, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at = gate_up + tl.program_id(0).to(tl.int64) * 2 * WIDTH + column
-    x = tl.load(at, mask=column < WIDTH).to(tl.float32)
-    up = tl.load(at + WIDTH, mask=column < WIDTH).to(tl.float32)
-    # (1 + tanh(y)) / 2 is the sigmoid of 2y.
-    opening = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x
-    tl.store(at, x * tl.sigmoid(opening) * up, mask=column < WIDTH)
+def _gelu(x):
+    """Returns GELU in its tanh form: x * (1 + tanh(y)) / 2, with y = sqrt(2 / pi) * (x + 0.044715 * x**3).
 
-
-def gate(gate_up: Tensor, activation: Activation) -> None:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    _gate[(tokens, triton.cdiv(width, _GATE_BLOCK))](gate_up, activation == "gelu", width, _GATE_BLOCK)
+    That equals x * sigmoid(2 * y). The first constant below is 2 * sqrt(2 / pi).
+    """
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
 
 
 @triton.jit
-def _norm_and_gate(
-    heads, gates, scale, stride, epsilon, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+def _act_and_mul_kernel(
+    gate_up_ptr,
+    IS_GELU: tl.constexpr,
+    INTERMEDIATE_SIZE: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ):
-    token, head = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    column = tl.arange(0, SIZE)[None, :]
-    at = heads + (token * HEADS + head) * SIZE + column
-    x = tl.load(at, mask=head < HEADS, other=0.0).to(tl.float32)
-    opening = tl.load(gates + token * stride + head * SIZE + column, mask=head < HEADS).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / SIZE + epsilon) * tl.load(scale + column)
-    tl.store(at, x * opening * tl.sigmoid(opening), mask=head < HEADS)
+    """Overwrites the gate with activation(gate) * up. A program handles BLOCK_COLUMNS of one token.
+
+    `gate_up_ptr` is contiguous [num_tokens, 2 * INTERMEDIATE_SIZE], with the gate in the first half.
+    """
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    token = tl.program_id(0).to(tl.int64)
+    gate_ptrs = gate_up_ptr + token * 2 * INTERMEDIATE_SIZE + columns
+    mask = columns < INTERMEDIATE_SIZE
+
+    x = tl.load(gate_ptrs, mask=mask).to(tl.float32)
+    up = tl.load(gate_ptrs + INTERMEDIATE_SIZE, mask=mask).to(tl.float32)
+    activated = _gelu(x) if IS_GELU else x * tl.sigmoid(x)
+    tl.store(gate_ptrs, activated * up, mask=mask)
+
+
+def gate(gate_up: Tensor, activation: Activation) -> None:
+    """Replaces the first half of each row with activation(first half) * second half."""
+    num_tokens = len(gate_up)
+    intermediate_size = gate_up.shape[1] // 2
+    grid = (num_tokens, triton.cdiv(intermediate_size, _ACTIVATION_BLOCK_COLUMNS))
+    _act_and_mul_kernel[grid](
+        gate_up_ptr=gate_up,
+        IS_GELU=activation == "gelu",
+        INTERMEDIATE_SIZE=intermediate_size,
+        BLOCK_COLUMNS=_ACTIVATION_BLOCK_COLUMNS,
+    )
+
+
+@triton.jit
+def _gated_rms_norm_kernel(
+    x_ptr,
+    gates_ptr,
+    weight_ptr,
+    gates_stride,
+    epsilon,
+    NUM_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+):
+    """Overwrites each head with rms_norm(head) * silu(gates). A program handles BLOCK_HEADS of one token.
+
+    `x_ptr` is contiguous [num_tokens, NUM_HEADS, HEAD_SIZE]. The gates have the same shape, and their own
+    stride between tokens.
+    """
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, HEAD_SIZE)[None, :]
+    x_ptrs = x_ptr + (token * NUM_HEADS + heads) * HEAD_SIZE + dims
+    mask = heads < NUM_HEADS
+
+    x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
+    gate_ptrs = gates_ptr + token * gates_stride + heads * HEAD_SIZE + dims
+    gates = tl.load(gate_ptrs, mask=mask).to(tl.float32)
+
+    mean_square = tl.sum(x * x, axis=1, keep_dims=True) / HEAD_SIZE
+    x *= tl.rsqrt(mean_square + epsilon) * tl.load(weight_ptr + dims)
+    tl.store(x_ptrs, x * gates * tl.sigmoid(gates), mask=mask)
 
 
 def norm_and_gate(x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
-    heads = x.shape[1] // len(scale)
-    _norm_and_gate[(len(x), triton.cdiv(heads, 8))](
-        x, gates, scale, gates.stride(0), epsilon, heads, len(scale), 8
+    """Replaces each head of `x` with its RMS norm times silu(gates), as a gated delta layer ends."""
+    head_size = len(scale)
+    num_heads = x.shape[1] // head_size
+    grid = (len(x), triton.cdiv(num_heads, _GATED_NORM_BLOCK_HEADS))
+    _gated_rms_norm_kernel[grid](
+        x_ptr=x,
+        gates_ptr=gates,
+        weight_ptr=scale,
+        gates_stride=gates.stride(0),
+        epsilon=epsilon,
+        NUM_HEADS=num_heads,
+        HEAD_SIZE=head_size,
+        BLOCK_HEADS=_GATED_NORM_BLOCK_HEADS,
     )

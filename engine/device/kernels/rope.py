@@ -1,9 +1,15 @@
-"""Head norms, RoPE and the write to the KV cache, in one launch.
+"""QK norm, RoPE and the write to the KV cache, in one launch.
 
-Layout: `qkv` is [token, query heads + key heads + value heads, size] with its own stride between tokens, and
-`rotations` [token, 2, half]. Element i of a head pairs with element i + half, and those from 2 * half on do
-not turn. `kv` is [block, 2, KV head, PAGE, size], contiguous but for the stride between blocks. A program
-handles a few heads of one token.
+Shapes:
+    qkv        [num_tokens, query heads + key heads + value heads, head_size], with its own token stride
+    rotations  [num_tokens, 2, num_pairs]: the cosines, then the sines
+    norms      [2, head_size]: the weights of the query norm, then those of the key norm. Or None.
+    slots      [num_tokens]: each token's slot in the KV cache, or -1 for padding
+    kv         [num_blocks, 2, num_kv_heads, tokens_per_block, head_size], contiguous but for the stride
+               between blocks. If it holds bytes, they are float8 e4m3.
+
+The rotation is in the NeoX style: element i of a head pairs with element i + num_pairs. With partial RoPE,
+a head ends in a tail that is not rotated.
 """
 
 import triton
@@ -16,83 +22,120 @@ _HEADS_PER_PROGRAM = 8
 
 
 @triton.jit
-def _rotate_and_store(
-    qkv,
-    rotations,
-    norms,
-    slots,
-    kv,
+def _rope_and_cache_kernel(
+    qkv_ptr,
+    cos_sin_ptr,
+    norm_weights_ptr,
+    slots_ptr,
+    kv_ptr,
     epsilon,
     qkv_stride,
-    block_stride,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    HALF: tl.constexpr,
-    PAGE: tl.constexpr,
+    kv_block_stride,
+    NUM_QUERY_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    NUM_PAIRS: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-    BLOCK_REST: tl.constexpr,
+    PADDED_NUM_PAIRS: tl.constexpr,
+    PADDED_TAIL_SIZE: tl.constexpr,
 ):
+    """Norms and rotates queries and keys. Queries are written in place, and keys and values to the cache.
+
+    A program handles BLOCK_HEADS consecutive heads of one token, which may be of any of the three kinds.
+    """
     token = tl.program_id(0)
-    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    pair = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
-    is_query = head < HEADS
-    is_value = head >= HEADS + KV_HEADS
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    pairs = tl.arange(0, PADDED_NUM_PAIRS)[None, :]
+    is_head = heads < NUM_QUERY_HEADS + 2 * NUM_KV_HEADS
+    is_pair = pairs < NUM_PAIRS
+    pair_mask = is_head & is_pair
+    is_query = heads < NUM_QUERY_HEADS
+    is_value = heads >= NUM_QUERY_HEADS + NUM_KV_HEADS
+    tail_dims = 2 * NUM_PAIRS + tl.arange(0, PADDED_TAIL_SIZE)[None, :]
+    tail_mask = is_head & (tail_dims < HEAD_SIZE)
 
-    rest_at = 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
-    in_rest = (head < HEADS + 2 * KV_HEADS) & (rest_at < SIZE)
+    # Load each head in three parts: the first and second elements of its pairs, and its tail.
+    head_ptrs = qkv_ptr + token * qkv_stride + heads * HEAD_SIZE
+    pair_ptrs = head_ptrs + pairs
+    tail = tl.load(head_ptrs + tail_dims, mask=tail_mask, other=0.0).to(tl.float32)
+    first = tl.load(pair_ptrs, mask=pair_mask, other=0.0).to(tl.float32)
+    second = tl.load(pair_ptrs + NUM_PAIRS, mask=pair_mask, other=0.0).to(tl.float32)
+    cos_ptr = cos_sin_ptr + token * 2 * NUM_PAIRS
+    cos = tl.load(cos_ptr + pairs, mask=is_pair)
+    sin = tl.load(cos_ptr + NUM_PAIRS + pairs, mask=is_pair)
+    # Queries are not cached, so they get the slot of padding.
+    slot = tl.where(is_query, -1, tl.load(slots_ptr + token)).to(tl.int64)
 
-    line = qkv + token * qkv_stride + head * SIZE
-    source = line + pair
-    rest = tl.load(line + rest_at, mask=in_rest, other=0.0).to(tl.float32)
-    low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
-    cos = tl.load(rotations + token * 2 * HALF + pair, mask=pair < HALF)
-    sin = tl.load(rotations + token * 2 * HALF + HALF + pair, mask=pair < HALF)
-    slot = tl.where(is_query, -1, tl.load(slots + token)).to(tl.int64)
+    # Norm and rotate every head, but keep the values as they were.
+    x1 = first
+    x2 = second
+    if norm_weights_ptr is not None:
+        square_sum = tl.sum(x1 * x1 + x2 * x2, axis=1, keep_dims=True)
+        square_sum += tl.sum(tail * tail, axis=1, keep_dims=True)
+        inverse_rms = tl.rsqrt(square_sum / HEAD_SIZE + epsilon)
+        weight_ptrs = norm_weights_ptr + tl.where(is_query, 0, HEAD_SIZE)
+        x1 *= inverse_rms
+        x1 *= tl.load(weight_ptrs + pairs, mask=pair_mask).to(tl.float32)
+        x2 *= inverse_rms
+        x2 *= tl.load(weight_ptrs + NUM_PAIRS + pairs, mask=pair_mask).to(tl.float32)
+        normed_tail = tail * inverse_rms
+        normed_tail *= tl.load(weight_ptrs + tail_dims, mask=tail_mask).to(tl.float32)
+        tail = tl.where(is_value, tail, normed_tail)
+    first = tl.where(is_value, first, x1 * cos - x2 * sin)
+    second = tl.where(is_value, second, x2 * cos + x1 * sin)
 
-    x, y = low, high
-    if norms is not None:
-        squares = tl.sum(x * x + y * y, axis=1, keep_dims=True) + tl.sum(rest * rest, axis=1, keep_dims=True)
-        inverse = tl.rsqrt(squares / SIZE + epsilon)
-        scale = norms + tl.where(is_query, 0, SIZE)
-        x = x * inverse * tl.load(scale + pair, mask=inside).to(tl.float32)
-        y = y * inverse * tl.load(scale + HALF + pair, mask=inside).to(tl.float32)
-        rest = tl.where(
-            is_value, rest, rest * inverse * tl.load(scale + rest_at, mask=in_rest).to(tl.float32)
-        )
-    low = tl.where(is_value, low, x * cos - y * sin)
-    high = tl.where(is_value, high, y * cos + x * sin)
+    # Write the queries in place.
+    tl.store(pair_ptrs, first, mask=pair_mask & is_query)
+    tl.store(pair_ptrs + NUM_PAIRS, second, mask=pair_mask & is_query)
+    tl.store(head_ptrs + tail_dims, tail, mask=tail_mask & is_query)
 
-    tl.store(source, low, mask=inside & is_query)
-    tl.store(source + HALF, high, mask=inside & is_query)
-    tl.store(line + rest_at, rest, mask=in_rest & is_query)
-    # Keys then values lie in the same order in a block as in `qkv`.
-    target = kv + slot // PAGE * block_stride + ((head - HEADS) * PAGE + slot % PAGE) * SIZE
-    if kv.dtype.element_ty == tl.uint8:
-        low, high, rest = to_fp8(low), to_fp8(high), to_fp8(rest)
-    stored = inside & (slot >= 0)
-    tl.store(target + pair, low, mask=stored)
-    tl.store(target + HALF + pair, high, mask=stored)
-    tl.store(target + rest_at, rest, mask=in_rest & (slot >= 0))
+    # Write the keys and values to the cache. A block has their heads in the same order as `qkv`.
+    block_ptrs = kv_ptr + slot // TOKENS_PER_BLOCK * kv_block_stride
+    rows_in_block = (heads - NUM_QUERY_HEADS) * TOKENS_PER_BLOCK + slot % TOKENS_PER_BLOCK
+    cache_ptrs = block_ptrs + rows_in_block * HEAD_SIZE
+    if kv_ptr.dtype.element_ty == tl.uint8:
+        first = to_fp8(first)
+        second = to_fp8(second)
+        tail = to_fp8(tail)
+    is_cached = slot >= 0
+    cache_mask = pair_mask & is_cached
+    tl.store(cache_ptrs + pairs, first, mask=cache_mask)
+    tl.store(cache_ptrs + NUM_PAIRS + pairs, second, mask=cache_mask)
+    tl.store(cache_ptrs + tail_dims, tail, mask=tail_mask & is_cached)
 
 
 def rotate_and_store(
-    qkv: Tensor, rotations: Tensor, norms: Tensor | None, epsilon: float, slots: Tensor, kv: Tensor
+    qkv: Tensor,
+    rotations: Tensor,
+    norms: Tensor | None,
+    epsilon: float,
+    slots: Tensor,
+    kv: Tensor,
 ) -> None:
-    _, _, kv_heads, page, size = kv.shape
-    all_heads, half = qkv.shape[1] // size, rotations.shape[2]
-    _rotate_and_store[(len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM))](
-        *(qkv, rotations, norms, slots, kv, epsilon, qkv.stride(0), kv.stride(0)),
-        HEADS=all_heads - 2 * kv_heads,
-        KV_HEADS=kv_heads,
-        SIZE=size,
-        HALF=half,
-        PAGE=page,
+    """Applies QK norm and RoPE, and writes the keys and values to their slots in `kv`."""
+    _, _, num_kv_heads, tokens_per_block, head_size = kv.shape
+    num_qkv_heads = qkv.shape[1] // head_size
+    num_pairs = rotations.shape[2]
+    tail_size = head_size - 2 * num_pairs
+
+    grid = (len(qkv), triton.cdiv(num_qkv_heads, _HEADS_PER_PROGRAM))
+    _rope_and_cache_kernel[grid](
+        qkv_ptr=qkv,
+        cos_sin_ptr=rotations,
+        norm_weights_ptr=norms,
+        slots_ptr=slots,
+        kv_ptr=kv,
+        epsilon=epsilon,
+        qkv_stride=qkv.stride(0),
+        kv_block_stride=kv.stride(0),
+        NUM_QUERY_HEADS=num_qkv_heads - 2 * num_kv_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        HEAD_SIZE=head_size,
+        NUM_PAIRS=num_pairs,
+        TOKENS_PER_BLOCK=tokens_per_block,
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
-        BLOCK_HALF=triton.next_power_of_2(half),
-        BLOCK_REST=triton.next_power_of_2(max(size - 2 * half, 1)),
+        PADDED_NUM_PAIRS=triton.next_power_of_2(num_pairs),
+        PADDED_TAIL_SIZE=triton.next_power_of_2(max(tail_size, 1)),
         num_warps=2,
     )

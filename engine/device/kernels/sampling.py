@@ -1,9 +1,12 @@
-"""Sampling without a sort or a sync. Each row is handled alone, so its token never depends on the batch.
+"""Grammar masks, and sampling with no sort and no sync with the host.
 
-Layout: `logits` is contiguous float32 [row, vocabulary]; `controls` and `keys` are as in
-`SamplingMetadata`. `masks` is int32 [masked row, word], with a bit for each token.
-One kernel finds the lowest logit that a row's filters keep. The next holds the Gumbel race within each
-block of the vocabulary, and the last picks among the blocks' winners.
+`logits` is contiguous float32 [num_rows, vocab_size]. Each row is handled alone, so its token never depends
+on the rest of the batch. `SamplingMetadata` describes each row's parameters and noise key.
+
+Sampling uses the Gumbel-max trick, in three kernels:
+1. Find each row's cutoff: the lowest logit that top-k, top-p and min-p keep.
+2. In each slice of the vocabulary, find the kept token with the highest logit + temperature * noise.
+3. Pick the best of the slices.
 """
 
 import torch
@@ -13,132 +16,280 @@ from torch import Tensor
 
 from engine.device.batch import SamplingMetadata
 
-_RACE_BLOCK, _SEARCH_BLOCK = 2048, 8192
+_SLICE_SIZE = 2048
+_CUTOFF_BLOCK_SIZE = 8192
+
+_NUM_PARAMS = tl.constexpr(4)  # of each row: temperature, top-k, top-p and log(min-p)
+_NUM_KEY_WORDS = tl.constexpr(2)
+_BITS_PER_WORD = tl.constexpr(32)
+_LOWEST_FINITE_LOGIT = tl.constexpr(-3e38)
 
 
-@triton.jit(do_not_specialize=["words"])
-def _forbid(logits, rows, masks, words, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
-    index = tl.program_id(0)
-    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    word = tl.load(masks + index * words + token // 32, mask=token < 32 * words, other=0)
-    forbidden = (token < VOCABULARY) & (((word >> (token % 32)) & 1) == 0)
-    tl.store(logits + tl.load(rows + index).to(tl.int64) * VOCABULARY + token, float("-inf"), mask=forbidden)
+@triton.jit(do_not_specialize=["num_words"])
+def _grammar_mask_kernel(
+    logits_ptr,
+    rows_ptr,
+    bitmasks_ptr,
+    num_words,
+    VOCAB_SIZE: tl.constexpr,
+    SLICE_SIZE: tl.constexpr,
+):
+    """Sets a logit to -inf if its bit in the mask is clear, or lies past the mask's end.
+
+    `bitmasks_ptr` is int32 [num_masks, num_words], and `rows_ptr` gives each mask's row of logits. A
+    program applies one mask to one slice of the vocabulary.
+    """
+    mask_index = tl.program_id(0)
+    token_ids = tl.program_id(1) * SLICE_SIZE + tl.arange(0, SLICE_SIZE)
+
+    has_bit = token_ids < _BITS_PER_WORD * num_words
+    word_ptrs = bitmasks_ptr + mask_index * num_words + token_ids // _BITS_PER_WORD
+    words = tl.load(word_ptrs, mask=has_bit, other=0)
+    in_vocab = token_ids < VOCAB_SIZE
+    bits = (words >> (token_ids % _BITS_PER_WORD)) & 1
+    is_forbidden = in_vocab & (bits == 0)
+
+    row = tl.load(rows_ptr + mask_index).to(tl.int64)
+    tl.store(logits_ptr + row * VOCAB_SIZE + token_ids, float("-inf"), mask=is_forbidden)
 
 
 def apply_grammar_mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-    vocabulary = logits.shape[1]
-    grid = (len(rows), triton.cdiv(vocabulary, _RACE_BLOCK))
-    _forbid[grid](logits, rows, masks, masks.shape[1], vocabulary, _RACE_BLOCK)
+    """In each of these rows, sets to -inf the logits of the tokens that its bitmask does not allow."""
+    vocab_size = logits.shape[1]
+    grid = (len(rows), triton.cdiv(vocab_size, _SLICE_SIZE))
+    _grammar_mask_kernel[grid](
+        logits_ptr=logits,
+        rows_ptr=rows,
+        bitmasks_ptr=masks,
+        num_words=masks.shape[1],
+        VOCAB_SIZE=vocab_size,
+        SLICE_SIZE=_SLICE_SIZE,
+    )
 
 
 @triton.jit
-def _split(
-    row, pivot, best, temperature, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr
+def _scan_row(
+    row_ptr,
+    pivot,
+    max_logit,
+    temperature,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BY_MASS: tl.constexpr,
 ):
-    """The count or probability mass of logits from `pivot` up, and the nearest logit on either side."""
-    amount = tl.zeros([BLOCK], tl.float32)
-    above = tl.full([BLOCK], float("inf"), tl.float32)
-    below = tl.full([BLOCK], float("-inf"), tl.float32)
-    rate = 1.0 / temperature
-    for start in range(0, VOCABULARY, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        x = tl.load(row + token, mask=token < VOCABULARY, other=float("-inf"))
-        kept = x >= pivot
-        amount += tl.where(kept, tl.exp((x - best) * rate) if BY_MASS else 1.0, 0.0)
-        above = tl.minimum(above, tl.where(kept, x, float("inf")))
-        below = tl.maximum(below, tl.where(kept, float("-inf"), x))
-    return tl.sum(amount), tl.min(above), tl.max(below)
+    """Reads a row once, keeping the logits that are at least `pivot`.
+
+    Returns how much is kept, the lowest kept logit, and the highest dropped logit. The amount is a number
+    of tokens or, with BY_MASS, their unnormalised probability. Only the latter uses `max_logit`.
+    """
+    amount = tl.zeros([BLOCK_SIZE], tl.float32)
+    lowest_kept = tl.full([BLOCK_SIZE], float("inf"), tl.float32)
+    highest_dropped = tl.full([BLOCK_SIZE], float("-inf"), tl.float32)
+    inverse_temperature = 1.0 / temperature
+
+    for start in range(0, VOCAB_SIZE, BLOCK_SIZE):
+        token_ids = start + tl.arange(0, BLOCK_SIZE)
+        logits = tl.load(row_ptr + token_ids, mask=token_ids < VOCAB_SIZE, other=float("-inf"))
+        is_kept = logits >= pivot
+        if BY_MASS:
+            amount += tl.where(is_kept, tl.exp((logits - max_logit) * inverse_temperature), 0.0)
+        else:
+            amount += tl.where(is_kept, 1.0, 0.0)
+        lowest_kept = tl.minimum(lowest_kept, tl.where(is_kept, logits, float("inf")))
+        highest_dropped = tl.maximum(highest_dropped, tl.where(is_kept, float("-inf"), logits))
+    return tl.sum(amount), tl.min(lowest_kept), tl.max(highest_dropped)
 
 
 @triton.jit
-def _search(
-    row, low, best, wanted, temperature, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr
+def _bisect_cutoff(
+    row_ptr,
+    low,
+    max_logit,
+    target,
+    temperature,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BY_MASS: tl.constexpr,
 ):
-    """The highest logit with at least `wanted` from it up. Each round moves a bound onto a real logit."""
-    high = best
+    """Returns the highest cutoff, from `low` up, that keeps at least `target` tokens or probability mass.
+
+    Each round moves one bound onto a logit of the row, so the bounds meet exactly.
+    """
+    high = max_logit
     while low < high:
         pivot = 0.5 * low + 0.5 * high
+        # The midpoint of two neighbouring floats can round onto the lower one.
         pivot = tl.where((pivot > low) & (pivot <= high), pivot, high)
-        amount, above, below = _split(row, pivot, best, temperature, VOCABULARY, BLOCK, BY_MASS)
-        low = tl.where(amount >= wanted, above, low)
-        high = tl.where(amount >= wanted, high, tl.where(below < high, below, low))
+        amount, lowest_kept, highest_dropped = _scan_row(
+            row_ptr, pivot, max_logit, temperature, VOCAB_SIZE, BLOCK_SIZE, BY_MASS
+        )
+        keeps_enough = amount >= target
+        low = tl.where(keeps_enough, lowest_kept, low)
+        # If the upper bound cannot fall, as with NaN in the row, it joins the lower and the search ends.
+        lowered_high = tl.where(highest_dropped < high, highest_dropped, low)
+        high = tl.where(keeps_enough, high, lowered_high)
     return low
 
 
 @triton.jit
-def _find_cutoffs(logits, controls, cutoffs, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
-    index = tl.program_id(0)
-    row = logits + index.to(tl.int64) * VOCABULARY
-    temperature = tl.load(controls + 4 * index)
-    top_k = tl.load(controls + 4 * index + 1)
-    top_p = tl.load(controls + 4 * index + 2)
+def _find_cutoffs_kernel(
+    logits_ptr,
+    params_ptr,
+    cutoffs_ptr,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Writes the lowest logit that top-k, then top-p, then min-p keep. A program handles one row."""
+    row = tl.program_id(0)
+    row_ptr = logits_ptr + row.to(tl.int64) * VOCAB_SIZE
+    row_params_ptr = params_ptr + _NUM_PARAMS * row
+    temperature = tl.load(row_params_ptr)
+    top_k = tl.load(row_params_ptr + 1)
+    top_p = tl.load(row_params_ptr + 2)
+
     cutoff = tl.full([], float("-inf"), tl.float32)
     if temperature > 0:
-        _, _, best = _split(row, float("inf"), 0.0, temperature, VOCABULARY, BLOCK, False)
-        _, cutoff, _ = _split(row, -3e38, 0.0, temperature, VOCABULARY, BLOCK, False)
-        if top_k < VOCABULARY:
-            cutoff = _search(row, cutoff, best, top_k, temperature, VOCABULARY, BLOCK, False)
+        # A scan that drops everything finds the highest logit, and one that keeps everything the lowest.
+        _, _, max_logit = _scan_row(
+            row_ptr, float("inf"), 0.0, temperature, VOCAB_SIZE, BLOCK_SIZE, BY_MASS=False
+        )
+        _, cutoff, _ = _scan_row(
+            row_ptr, _LOWEST_FINITE_LOGIT, 0.0, temperature, VOCAB_SIZE, BLOCK_SIZE, BY_MASS=False
+        )
+
+        if top_k < VOCAB_SIZE:
+            cutoff = _bisect_cutoff(
+                row_ptr, cutoff, max_logit, top_k, temperature, VOCAB_SIZE, BLOCK_SIZE, BY_MASS=False
+            )
+
         if top_p < 1:
-            mass, _, _ = _split(row, cutoff, best, temperature, VOCABULARY, BLOCK, True)
-            cutoff = _search(row, cutoff, best, top_p * mass, temperature, VOCABULARY, BLOCK, True)
-        cutoff = tl.maximum(cutoff, best + temperature * tl.load(controls + 4 * index + 3))
-    tl.store(cutoffs + index, cutoff)
+            mass, _, _ = _scan_row(
+                row_ptr, cutoff, max_logit, temperature, VOCAB_SIZE, BLOCK_SIZE, BY_MASS=True
+            )
+            cutoff = _bisect_cutoff(
+                row_ptr, cutoff, max_logit, top_p * mass, temperature, VOCAB_SIZE, BLOCK_SIZE, BY_MASS=True
+            )
+
+        log_min_p = tl.load(row_params_ptr + 3)
+        cutoff = tl.maximum(cutoff, max_logit + temperature * log_min_p)
+    tl.store(cutoffs_ptr + row, cutoff)
 
 
 @triton.jit
-def _gumbel_noise(key, token):
-    bits = token.to(tl.uint32)
-    for word in tl.static_range(2):
-        bits ^= tl.load(key + word).to(tl.uint32, bitcast=True)
+def _gumbel_noise(key_ptr, token_ids):
+    """Returns Gumbel noise that depends only on the row's 64-bit key and on each token id."""
+    bits = token_ids.to(tl.uint32)
+    for word in tl.static_range(_NUM_KEY_WORDS):
+        bits ^= tl.load(key_ptr + word).to(tl.uint32, bitcast=True)
+        # This is MurmurHash3's 32-bit finaliser.
         bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
         bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
         bits ^= bits >> 16
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # The winners come from the smallest uniforms, which 1 - uniform would round away.
+
+    # The noise is -log(-log(1 - uniform)). The largest noise comes from the smallest uniforms, which
+    # 1 - uniform would round away, so those use the Taylor series of the inner logarithm.
     series = uniform * (1 + uniform * (0.5 + uniform / 3))
-    return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
+    exponential = tl.where(uniform < 0.01, series, -tl.log(1 - uniform))
+    return -tl.log(exponential)
 
 
 @triton.jit
-def _race(logits, controls, keys, cutoffs, scores, winners, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
-    index, block = tl.program_id(0), tl.program_id(1)
-    token = block * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(
-        logits + index.to(tl.int64) * VOCABULARY + token, mask=token < VOCABULARY, other=float("-inf")
-    )
-    score = x
-    temperature = tl.load(controls + 4 * index)
+def _gumbel_max_kernel(
+    logits_ptr,
+    params_ptr,
+    keys_ptr,
+    cutoffs_ptr,
+    slice_scores_ptr,
+    slice_tokens_ptr,
+    VOCAB_SIZE: tl.constexpr,
+    SLICE_SIZE: tl.constexpr,
+):
+    """Writes the best noisy score and its token, both as [num_rows, num_slices].
+
+    A program handles one slice of one row. `cutoffs_ptr` is None if no row has a filter.
+    """
+    row = tl.program_id(0)
+    slice_index = tl.program_id(1)
+    token_ids = slice_index * SLICE_SIZE + tl.arange(0, SLICE_SIZE)
+    in_vocab = token_ids < VOCAB_SIZE
+    row_ptr = logits_ptr + row.to(tl.int64) * VOCAB_SIZE
+    logits = tl.load(row_ptr + token_ids, mask=in_vocab, other=float("-inf"))
+
+    scores = logits
+    temperature = tl.load(params_ptr + _NUM_PARAMS * row)
     if temperature > 0:
-        score = x + temperature * _gumbel_noise(keys + 2 * index, token)
-        if cutoffs is not None:
-            score = tl.where(x >= tl.load(cutoffs + index), score, float("-inf"))
-    score = tl.where(x < float("inf"), score, float("inf"))  # NaN wins as +inf, to be noticed below
-    at = index * tl.num_programs(1) + block
-    tl.store(scores + at, tl.max(score))
-    tl.store(winners + at, block * BLOCK + tl.argmax(score, axis=0))
+        noise = _gumbel_noise(keys_ptr + _NUM_KEY_WORDS * row, token_ids)
+        scores = logits + temperature * noise
+        if cutoffs_ptr is not None:
+            cutoff = tl.load(cutoffs_ptr + row)
+            scores = tl.where(logits >= cutoff, scores, float("-inf"))
+    # A NaN logit scores +inf, so that it wins and the next kernel notices it.
+    scores = tl.where(logits < float("inf"), scores, float("inf"))
+
+    out_offset = row * tl.num_programs(1) + slice_index
+    tl.store(slice_scores_ptr + out_offset, tl.max(scores))
+    tl.store(slice_tokens_ptr + out_offset, slice_index * SLICE_SIZE + tl.argmax(scores, axis=0))
 
 
 @triton.jit
-def _pick(scores, winners, tokens, BLOCKS: tl.constexpr, PADDED: tl.constexpr):
-    index = tl.program_id(0)
-    block = tl.arange(0, PADDED)
-    score = tl.load(scores + index * BLOCKS + block, mask=block < BLOCKS, other=float("-inf"))
-    winner = tl.load(winners + index * BLOCKS + tl.argmax(score, axis=0))
-    tl.store(tokens + index, tl.where(tl.max(score) < float("inf"), winner, -1))
-
-
-def sample(logits: Tensor, draws: SamplingMetadata) -> Tensor:
-    rows, vocabulary = logits.shape
-    cutoffs = None
-    if draws.filtered:
-        cutoffs = logits.new_empty(rows)
-        _find_cutoffs[(rows,)](logits, draws.controls, cutoffs, vocabulary, _SEARCH_BLOCK, num_warps=32)
-    blocks = triton.cdiv(vocabulary, _RACE_BLOCK)
-    scores = logits.new_empty((rows, blocks))
-    winners = logits.new_empty((rows, blocks), dtype=torch.int32)
-    tokens = logits.new_empty(rows, dtype=torch.int64)
-    _race[(rows, blocks)](
-        logits, draws.controls, draws.keys, cutoffs, scores, winners, vocabulary, _RACE_BLOCK
+def _pick_best_slice_kernel(
+    slice_scores_ptr,
+    slice_tokens_ptr,
+    tokens_ptr,
+    NUM_SLICES: tl.constexpr,
+    PADDED_NUM_SLICES: tl.constexpr,
+):
+    """Writes the token of the best slice, or -1 if the row holds NaN or +inf. A program handles one row."""
+    row = tl.program_id(0)
+    slices = tl.arange(0, PADDED_NUM_SLICES)
+    scores = tl.load(
+        slice_scores_ptr + row * NUM_SLICES + slices,
+        mask=slices < NUM_SLICES,
+        other=float("-inf"),
     )
-    _pick[(rows,)](scores, winners, tokens, blocks, triton.next_power_of_2(blocks))
+    token = tl.load(slice_tokens_ptr + row * NUM_SLICES + tl.argmax(scores, axis=0))
+    token_ptr = tokens_ptr + row
+    is_valid = tl.max(scores) < float("inf")
+    tl.store(token_ptr, tl.where(is_valid, token, -1))
+
+
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+    """Returns each row's token as int64, or -1 if the row holds NaN or +inf."""
+    num_rows, vocab_size = logits.shape
+
+    cutoffs = None
+    if metadata.filtered:
+        cutoffs = logits.new_empty(num_rows)
+        _find_cutoffs_kernel[(num_rows,)](
+            logits_ptr=logits,
+            params_ptr=metadata.controls,
+            cutoffs_ptr=cutoffs,
+            VOCAB_SIZE=vocab_size,
+            BLOCK_SIZE=_CUTOFF_BLOCK_SIZE,
+            num_warps=32,
+        )
+
+    num_slices = triton.cdiv(vocab_size, _SLICE_SIZE)
+    slice_scores = logits.new_empty((num_rows, num_slices))
+    slice_tokens = logits.new_empty((num_rows, num_slices), dtype=torch.int32)
+    _gumbel_max_kernel[(num_rows, num_slices)](
+        logits_ptr=logits,
+        params_ptr=metadata.controls,
+        keys_ptr=metadata.keys,
+        cutoffs_ptr=cutoffs,
+        slice_scores_ptr=slice_scores,
+        slice_tokens_ptr=slice_tokens,
+        VOCAB_SIZE=vocab_size,
+        SLICE_SIZE=_SLICE_SIZE,
+    )
+
+    tokens = logits.new_empty(num_rows, dtype=torch.int64)
+    _pick_best_slice_kernel[(num_rows,)](
+        slice_scores_ptr=slice_scores,
+        slice_tokens_ptr=slice_tokens,
+        tokens_ptr=tokens,
+        NUM_SLICES=num_slices,
+        PADDED_NUM_SLICES=triton.next_power_of_2(num_slices),
+    )
     return tokens
