@@ -45,7 +45,8 @@ def main(shape: str, chats: float, longs: float, reply: float, span_s: float, *t
         (unchunked(plan, settings), {"Off": None}),
         (
             plan,
-            {f"{plan.step_tokens:,} tokens": None} | {f"`--max-itl {s * 1000:g}ms`": s for s in targets_s},
+            {f"{plan.max_step_tokens:,} tokens": None}
+            | {f"`--max-itl {s * 1000:g}ms`": s for s in targets_s},
         ),
     ):
         engine = load_engine(settings, each, partial(tqdm, disable=True))

@@ -78,8 +78,10 @@ def main(model: str, folder: str, vram: str = "15.5GiB") -> None:
     plan, on_disk, logits = run(fields | {"host_ram": cap_bytes, "disk_cache": folder})
     sleep(1)
     ways = (1, 64), (4, 16), (8, 4), (32, 1)
-    rates = {f"{n} x {size} MiB": direct_bytes_per_s(path_of(plan), n, size * MiB) for n, size in ways}
-    path_of(plan).unlink()
+    rates = {
+        f"{n} x {size} MiB": direct_bytes_per_s(path_of(plan.base_level), n, size * MiB) for n, size in ways
+    }
+    path_of(plan.base_level).unlink()
     on_disk |= {"cap_bytes": cap_bytes, "bytes_per_s": plan.disk_bytes / on_disk["pass_s"]}
     result = {
         "from_disk": on_disk,

@@ -95,7 +95,7 @@ def main(model: str, vram: str = "15.5GiB", tokens: str = "256") -> None:
     result: dict[str, Any] = {"device": plan.hardware.name, "load_s": load_s, "link_bytes_per_s": link}
     result |= {"slots": cache.slots, "experts": cache.count, "resident_compute_ms": 1000 * compute_s}
     result["cached"] = decode(engine, experts, int(tokens), link, compute_s)
-    result["prefill"] = prefill(engine, min(plan.step_tokens, 2048), link)
+    result["prefill"] = prefill(engine, min(plan.max_step_tokens, 2048), link)
 
     route = experts.device.ops.route
     with patch.object(experts.device.ops, "route", lambda scores, *rest: route(scores.normal_(), *rest)):

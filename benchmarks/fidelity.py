@@ -127,7 +127,7 @@ def main(model: str = _MODEL, *flags: str) -> None:
     print(json.dumps(result))
 
     plan = plan_here(engine_settings(model, flags))
-    if not (totals["streamed_bytes"] and any(tile.packed for tile in plan.tiles)):
+    if not (totals["streamed_bytes"] and any(tile.packed for tile in plan.base_level.tiles)):
         sys.exit("With these settings on this device, the weights are not both packed and streamed.")
     if ours.max_behind > theirs.max_behind or ours.mean_logprob_error > theirs.mean_logprob_error:
         sys.exit("Headrace is further from the reference than transformers in bfloat16 is.")

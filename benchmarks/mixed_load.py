@@ -1,7 +1,7 @@
 """Short chats that keep streams running, with a long prompt among them now and then."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from random import Random
 
@@ -78,4 +78,5 @@ def unchunked(plan: Plan, settings: EngineSettings) -> Plan:
             None,
         )
     )
-    return replace(builder.build(plan.tiles, plan.kv_blocks), host_blocks=plan.host_blocks)
+    level = builder.build(plan.base_level.tiles, plan.base_level.num_kv_blocks)
+    return Plan(levels=(level,), num_host_blocks=plan.num_host_blocks)

@@ -60,7 +60,7 @@ def load(shape: str, **settings: Any) -> Engine:
     engine = load_engine(checked, plan_here(checked), partial(tqdm, disable=True))
     for level in cast(Runner, engine.runner).levels:
         if level.drafter:
-            level.speculator = Replayed.as_recorded(level.exact.plan, level.drafter)
+            level.speculator = Replayed.as_recorded(level.plan, level.drafter)
     gc.freeze()  # the reports kept here would otherwise set off collections of the whole heap
     return engine
 
@@ -129,7 +129,7 @@ def first_tokens(engine: Engine, link_bytes_per_s: float) -> dict[str, Any]:
         *((ask(prefix, _PREFIX_TOKENS, whole), ask(prefix, _PREFIX_TOKENS, none)) for prefix in prefixes),
         strict=True,
     )
-    link_s = _PREFIX_TOKENS * engine.plan.kv_bytes_per_token / link_bytes_per_s
+    link_s = _PREFIX_TOKENS * engine.plan.base_level.kv_bytes_per_token / link_bytes_per_s
     times_s = {
         "recomputed": recomputed_s,
         "in VRAM, which is one pass": stayed_s,

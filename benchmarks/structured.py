@@ -99,7 +99,7 @@ def main(shape: str, tokenizer: str, reply_tokens: str, *flags: str) -> None:
         grammar_tokenizer = TextProcessor(folder).grammar_tokenizer(plan.spec.vocabulary)
     with MemoryPeaks(find_device(settings.device), lambda: [psutil.Process()]) as peaks:
         rates = _measure(load_engine(settings, plan, grammar_tokenizer=grammar_tokenizer), int(reply_tokens))
-    sizes = {"logit_rows": plan.logit_rows, "peak_vram_bytes": peaks.vram_bytes}
+    sizes = {"logit_rows": plan.base_level.num_logit_rows, "peak_vram_bytes": peaks.vram_bytes}
     print(json.dumps({"device": plan.hardware.name, **sizes, "tokens_per_s": rates}))
 
 

@@ -103,8 +103,8 @@ def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Itera
     text_processor_for(config.model, config.tokenizer)
     if not config.synthetic:
         Checkpoint(config.model, plan.spec)
-        if config.draft_model and plan.draft:
-            Checkpoint(config.draft_model, plan.draft.spec)
+        if config.draft_model and plan.base_level.draft:
+            Checkpoint(config.draft_model, plan.base_level.draft.spec)
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Ray would give each worker one thread.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // most, 1)))

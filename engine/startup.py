@@ -62,7 +62,7 @@ def load_engine(
     """The engine's plan differs from the one given if the weights are not as the config suggests."""
     check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
     where = find_device(settings.device)
-    draft = plan.draft.spec if plan.draft and settings.draft_model else None
+    draft = plan.base_level.draft.spec if plan.base_level.draft and settings.draft_model else None
     if settings.synthetic:
         device = open_device(where, plan.hardware)
         draft_source = SyntheticWeights(where) if draft else None
@@ -78,7 +78,13 @@ def load_engine(
         if stored_spec != plan.spec or stored_draft != draft:
             plan = _plan_as_stored(plan, stored_spec, settings, stored_draft)
         device = open_device(where, plan.hardware)
-        if any(tile.packed for tile in (*plan.tiles, *(plan.experts.tiles if plan.experts else ()))):
+        if any(
+            tile.packed
+            for tile in (
+                *plan.base_level.tiles,
+                *(plan.base_level.experts.tiles if plan.base_level.experts else ()),
+            )
+        ):
             plan = _revise(plan, settings, stored_draft, survey(plan, checkpoint, where, progress))
             device.release()
         return Engine(plan, Runner(plan, device, checkpoint, progress, draft_checkpoint), grammar_tokenizer)

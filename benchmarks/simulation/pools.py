@@ -99,13 +99,13 @@ def _compare(model: str, share: float) -> list[str]:
     spec, card = read_spec(model), preset(_CARD)
     settings = EngineSettings(model=model, speculation="off", kv_tokens=20480, host_kv=8 * 2**30)
     plan, prefill = (make_plan(spec, card, settings, prefill_only=only) for only in (False, True))
-    long_s = LONG_TOKENS / plan.step_tokens * pass_time_s(plan, 0, 0, plan.step_tokens)
+    long_s = LONG_TOKENS / plan.max_step_tokens * pass_time_s(plan.base_level, 0, 0, plan.max_step_tokens)
     rates = _STREAMS / (_REPLY_TOKENS * pass_time_s(plan)), share * _CARDS / long_s
     prefillers, target_s = 1 if share < 1 / _CARDS else 2, _MAX_ITL_S[model]
     rows = []
     for name, plans, max_itl_s in (
         ("Chunking off", [unchunked(plan, settings)] * _CARDS, None),
-        (f"Chunks of {plan.step_tokens:,}", [plan] * _CARDS, None),
+        (f"Chunks of {plan.max_step_tokens:,}", [plan] * _CARDS, None),
         (f"`--max-itl {target_s * 1000:g}ms`", [plan] * _CARDS, target_s),
         (f"`--prefill-replicas {prefillers}`", [plan] * (_CARDS - prefillers) + [prefill] * prefillers, None),
     ):

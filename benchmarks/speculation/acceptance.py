@@ -23,7 +23,7 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from benchmarks.speculation.prompts import PROMPTS
-from engine.core.plan import Plan
+from engine.core.plan import Level
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
 from engine.core.step import Chunk
@@ -67,7 +67,7 @@ class UnpackOnce(Ops):
 
 
 class Recorder(Speculator):
-    def __init__(self, plan: Plan, drafter: Drafter) -> None:
+    def __init__(self, plan: Level, drafter: Drafter) -> None:
         super().__init__(plan, drafter)
         self.marks: dict[str, str] = defaultdict(str)
         self._seconds: dict[tuple[str, int], int] = {}
@@ -96,17 +96,24 @@ def record(model: str, bits: float, temperature: float) -> dict[str, Any]:
         model=model, device="cpu", dtype="float32", kv_tokens=4608, speculation="planes", draft_tokens=DEPTH
     )
     plan = plan_here(settings)
-    assert plan.speculation and plan.draft and plan.speculation.rows >= len(PROMPTS) * (DEPTH + 1)
-    low_bytes = int(sum(tile.weights * (tile.bits - bits) / 8 for tile in plan.tiles))
-    tiles = top_planes(stream_planes(plan.tiles, {tile.matrix for tile in plan.tiles}, low_bytes))
+    level = plan.base_level
+    assert (
+        level.speculation
+        and level.draft
+        and level.speculation.max_verified_rows >= len(PROMPTS) * (DEPTH + 1)
+    )
+    low_bytes = int(sum(tile.weights * (tile.bits - bits) / 8 for tile in level.tiles))
+    tiles = top_planes(stream_planes(level.tiles, {tile.matrix for tile in level.tiles}, low_bytes))
     assert tiles is not None
     # A plan that overlaps drafts one token more than it verifies, so every position gets a mark.
-    speculation = replace(plan.speculation, draft=replace(plan.draft, tiles=tiles), overlaps=True)
-    plan, device = replace(plan, speculation=speculation), CpuDevice()
+    speculation = replace(
+        level.speculation, draft=replace(level.draft, tiles=tiles), drafts_while_verifying=True
+    )
+    plan, device = plan.replace_in_levels(speculation=speculation), CpuDevice()
     device.ops = UnpackOnce()
     runner = Runner(plan, device, Checkpoint(model, plan.spec), partial(tqdm, disable=True))
     assert runner.level.drafter is not None
-    recorder = runner.level.speculator = Recorder(plan, runner.level.drafter)
+    recorder = runner.level.speculator = Recorder(plan.base_level, runner.level.drafter)
     engine, tokenizer = Engine(plan, runner), AutoTokenizer.from_pretrained(model)
     params = SamplingParams(temperature=temperature, max_tokens=REPLY_TOKENS)
     for index, text in enumerate(PROMPTS):

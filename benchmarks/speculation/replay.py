@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.core.events import PassTimes, Token
-from engine.core.plan import Plan
+from engine.core.plan import Level, Plan
 from engine.core.step import Step, StepResult
 from engine.planning.summary import summarise
 from engine.runner.drafter import Drafter
@@ -27,16 +27,16 @@ def recorded(bits: float) -> tuple[float, str]:
 class Replayed(Speculator):
     """Drafts and verifies as ever. Then each sample is made to equal its guess or not, as the record says."""
 
-    def __init__(self, plan: Plan, drafter: Drafter | None, marks: str) -> None:
+    def __init__(self, plan: Level, drafter: Drafter | None, marks: str) -> None:
         super().__init__(plan, drafter)
         self._marks = marks
 
     @classmethod
-    def as_recorded(cls, plan: Plan, drafter: Drafter | None) -> Speculator:
+    def as_recorded(cls, plan: Level, drafter: Drafter | None) -> Speculator:
         """With the record for the width of the plan's draft. Drafts from elsewhere have no record."""
         if plan.speculation is None or plan.speculation.source != "planes":
             return Speculator(plan, drafter)
-        return cls(plan, drafter, recorded(summarise(plan)["speculation"]["draft_bits"])[1])
+        return cls(plan, drafter, recorded(summarise(Plan(levels=(plan,)))["speculation"]["draft_bits"])[1])
 
     def settle(self, step: Step, sampled: Sequence[Sampled], times: PassTimes) -> StepResult:
         rows, first = list(sampled), 0

@@ -11,7 +11,7 @@ import torch
 
 from deployments.bench.peaks import MemoryPeaks
 from deployments.bench.workloads import Timing, Workload, time_passes
-from engine.core.plan import Plan
+from engine.core.plan import Level, Plan
 from engine.core.settings import EngineSettings
 from engine.device import probe
 from engine.device.discovery import find_device, open_device
@@ -56,10 +56,10 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
 
 
 def _row(
-    plan: Plan, workload: Workload, timing: Timing, link_bytes_per_s: float, vram_bytes_per_s: float
+    plan: Level, workload: Workload, timing: Timing, link_bytes_per_s: float, vram_bytes_per_s: float
 ) -> dict[str, Any]:
     link_s = timing.streamed_bytes / link_bytes_per_s
-    vram_s = plan.weight_bytes / vram_bytes_per_s
+    vram_s = plan.active_weight_bytes / vram_bytes_per_s
     # The prediction keeps the rated VRAM bandwidth, of which its kernel efficiency is a share.
     plan = replace(plan, hardware=replace(plan.hardware, link_bytes_per_s=link_bytes_per_s))
     context = workload.prompt_tokens + workload.output_tokens // 2

@@ -26,10 +26,12 @@ class Workload:
         length = self.prompt_tokens + self.output_tokens
         if self.streams > plan.max_sequences or length > plan.max_model_len:
             return -1
-        spare_blocks = plan.burst.kv_blocks - self.streams * (blocks_for(length) + plan.state_blocks)
+        spare_blocks = plan.burst_level.num_kv_blocks - self.streams * (
+            blocks_for(length) + plan.num_state_blocks
+        )
         return min(
-            max(spare_blocks - plan.state_blocks, min(spare_blocks, 0)) * BLOCK_TOKENS,
-            plan.step_tokens - self.streams if self.streams < plan.max_sequences else 0,
+            max(spare_blocks - plan.num_state_blocks, min(spare_blocks, 0)) * BLOCK_TOKENS,
+            plan.max_step_tokens - self.streams if self.streams < plan.max_sequences else 0,
             plan.max_model_len - 1,
         )
 
@@ -37,8 +39,9 @@ class Workload:
         if self.prefill_tokens > self.prefill_room(plan):
             raise PlanError(
                 f"{self.streams} streams of {self.prompt_tokens} + {self.output_tokens} tokens and a chunk "
-                f"of {self.prefill_tokens} do not fit: the plan has {plan.burst.kv_tokens} tokens of KV, a "
-                f"context of {plan.max_model_len}, and passes of {plan.step_tokens} tokens and "
+                f"of {self.prefill_tokens} do not fit: the plan has "
+                f"{plan.burst_level.kv_tokens} tokens of KV, a "
+                f"context of {plan.max_model_len}, and passes of {plan.max_step_tokens} tokens and "
                 f"{plan.max_sequences} sequences. Raise --kv-tokens, or lower --streams or --prefill-tokens."
             )
 

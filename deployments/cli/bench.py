@@ -107,7 +107,9 @@ def _bench_engine(
     plan = plan_here(settings)
     print_plan(summarise(plan))
     # With speculation, a short reply may take too few passes to time.
-    output_tokens = min(128, plan.max_model_len - shape["prompt_tokens"]) if plan.speculation else 0
+    output_tokens = (
+        min(128, plan.max_model_len - shape["prompt_tokens"]) if plan.base_level.speculation else 0
+    )
     one = Workload(1, **(shape | {"output_tokens": shape["output_tokens"] or max(output_tokens, 32)}))
     workloads = [replace(one, streams=count) for count in sorted(streams or _STREAMS)]
     if not streams:

@@ -68,7 +68,7 @@ def plan(
         overlap=hardware.overlap and not no_overlap,
     )
     made = plan_for(settings, hardware, prefill_only)
-    if prefill_only and made.state_blocks:
+    if prefill_only and made.num_state_blocks:
         raise BadParameter("a hybrid model cannot have a prefill pool", param_hint="--prefill-only")
     if prompt_tokens and prompt_tokens >= made.max_model_len:
         problem = f"leaves no room for a reply in the plan's context of {made.max_model_len:,}"

@@ -73,11 +73,11 @@ def _load(config: ServeConfig, name: str, prefill_only: bool, host_bytes: int | 
     hardware = hardware_here(config.device, config.gpu_fraction, _replicas_here(config))
     plan = plan_here(config, replace(hardware, host_bytes=host_bytes or hardware.host_bytes), prefill_only)
     plan = for_pools(config, plan)
-    most = f", up to {plan.levels[-1].kv_tokens:,}," if plan.higher_levels else ""
+    most = f", up to {plan.top_level.kv_tokens:,}," if len(plan.levels) > 1 else ""
     print(
         f"{'Prefill replica' if prefill_only else 'Replica'} {name} on {plan.hardware.name}"
         f"{f', near CPUs {cpus}' if cpus else ''}: {format_size(plan.streamed_bytes)} streamed a pass, "
-        f"{plan.kv_tokens:,} tokens of KV{most} and {plan.host_blocks * BLOCK_TOKENS:,} in host RAM.",
+        f"{plan.kv_tokens:,} tokens of KV{most} and {plan.num_host_blocks * BLOCK_TOKENS:,} in host RAM.",
         *plan.notes,
     )
     return load_engine(

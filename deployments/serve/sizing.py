@@ -42,11 +42,11 @@ def max_replicas(config: ServeConfig) -> int:
 
 def for_pools(config: ServeConfig, plan: Plan) -> Plan:
     """Prompts are handed over through the host tier. Refuses a plan that has none, and notes a small one."""
-    if config.prefill_replicas and plan.state_blocks:
+    if config.prefill_replicas and plan.num_state_blocks:
         raise PlanError(
             "--prefill-replicas hand over only KV, and a hybrid model needs its recurrent state too."
         )
-    tokens = plan.host_blocks * BLOCK_TOKENS
+    tokens = plan.num_host_blocks * BLOCK_TOKENS
     if not config.prefill_replicas or tokens >= plan.max_model_len:
         return plan
     if not tokens:

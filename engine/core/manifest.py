@@ -1,26 +1,31 @@
-"""Where weights lie in host RAM and on disk."""
+"""The layout of the weights that are kept in host RAM and on disk."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 DISK_STAGING = tuple(f"staging {index}" for index in range(8))
+"""The manifest's entries for the pinned buffers that tiles pass through from disk to VRAM."""
 
 
 def experts_entry(layer: int) -> str:
+    """Returns the name of the manifest's entry for one layer's experts."""
     return f"{layer}.experts"
 
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """The layout of a host arena, flat and page-aligned."""
+    """The layout of a host arena: one flat mapping whose entries start on page boundaries."""
 
     entries: Mapping[str, range]
-    """The embedding, each layer's experts, the disk's staging buffers, and what any level streams of each
-    tile. A level that streams less takes the end."""
+    """Byte ranges by name: the embedding, each layer's experts, the disk's staging buffers,
+    and each streamed tile. A tile's entry has all the planes that the top level streams. A
+    level that streams fewer planes reads the end of the entry."""
     regions: tuple[range, ...]
     """Byte ranges that cover the arena and are pinned one by one. No entry spans two."""
-    filed: Mapping[str, range] = field(default_factory=dict)
-    """The tiles that stream from disk instead, with their places in the file."""
+    on_disk: Mapping[str, range] = field(default_factory=dict)
+    """The tiles that stream from disk instead, with their byte ranges in the tile file."""
+    disk_folder: str | None = None
+    """The folder of the tile file. None means the user's cache folder."""
 
     @property
     def nbytes(self) -> int:

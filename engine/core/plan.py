@@ -1,8 +1,13 @@
-"""The plan: the one memory budget, and where every weight lives."""
+"""The planner's result: how VRAM is divided, and where every weight lives.
+
+A `Plan` is a list of levels. A `Level` is one split of VRAM between weights and KV
+cache. A `DraftPlan` is the cheaper model that proposes tokens for a level. Levels and
+drafts are both a `PassPlan`, which has all that is needed to run a forward pass.
+"""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from engine.core.buffers import Buffer
 from engine.core.expert_cache import ExpertCache
@@ -14,64 +19,84 @@ from engine.core.state import StateLayout
 from engine.core.tile import Tile
 
 BLOCK_TOKENS = 16
+"""The number of tokens in one KV block."""
+
 SAMPLING_SLICE_ROWS = 8
-"""Work that needs a copy of the logits takes this many rows at a time."""
+"""Sampling that needs a copy of the logits copies this many rows at a time."""
+
 MAX_DRAFT_TOKENS = 31
-"""The most drafted tokens that one pass verifies for a sequence."""
+"""The most draft tokens that one forward pass verifies for a sequence."""
+
 RUN_FIELDS = 5
-"""The width of `Batch.runs`."""
+"""The number of integers that describe each sequence to the recurrent layers' kernel."""
 
 DraftSource = Literal["planes", "ngram", "draft"]
 KvDType = DType | Literal["fp8"]
 
+# An input array's length is a multiple of this, so that each starts on a 16-byte boundary.
+_INPUT_ALIGNMENT = 4
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+
+def blocks_for(num_tokens: int) -> int:
+    """Returns the number of KV blocks that hold this many tokens."""
+    return round_up(num_tokens, BLOCK_TOKENS) // BLOCK_TOKENS
 
 
-def input_sizes(tokens: int, sequences: int, context: int, state_blocks: int) -> list[int]:
-    """The lengths of a step's input arrays. Multiples of four keep each aligned to 16 bytes."""
-    rows, tables = round_up(sequences, 4), sequences * (blocks_for(context) + state_blocks)
-    return [round_up(tokens, 4)] * 3 + [rows] * 4 + [rows * RUN_FIELDS * bool(state_blocks), tables]
+def input_sizes(num_tokens: int, num_sequences: int, max_model_len: int, num_state_blocks: int) -> list[int]:
+    """Returns the lengths of the int32 arrays that are uploaded for a forward pass.
+
+    Three arrays have an entry for each token, and four have one for each sequence. The
+    last two are the recurrent layers' descriptions of the sequences, and the block tables.
+    """
+    per_token = round_up(num_tokens, _INPUT_ALIGNMENT)
+    per_sequence = round_up(num_sequences, _INPUT_ALIGNMENT)
+    runs = per_sequence * RUN_FIELDS if num_state_blocks else 0
+    block_tables = num_sequences * (blocks_for(max_model_len) + num_state_blocks)
+    return [per_token] * 3 + [per_sequence] * 4 + [runs, block_tables]
 
 
 @dataclass(frozen=True, slots=True)
 class PassShape:
-    tokens: int
-    decodes: int
-    prefills: int = 0
+    """The size of a forward pass's batch."""
+
+    num_tokens: int
+    num_decodes: int
+    """Chunks of one token."""
+    num_prefills: int = 0
     """Chunks of more than one token."""
 
-    def holds(self, other: "PassShape") -> bool:
+    @property
+    def num_prefill_tokens(self) -> int:
+        return self.num_tokens - self.num_decodes
+
+    def can_hold(self, other: "PassShape") -> bool:
+        """Returns whether a batch of the other shape can be padded to this one."""
         return (
-            bool(self.prefills) == bool(other.prefills)
-            and self.decodes >= other.decodes
-            and self.prefills >= other.prefills
-            and self.tokens - self.decodes >= other.tokens - other.decodes
+            bool(self.num_prefills) == bool(other.num_prefills)
+            and self.num_decodes >= other.num_decodes
+            and self.num_prefills >= other.num_prefills
+            and self.num_prefill_tokens >= other.num_prefill_tokens
         )
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryMap:
-    """Device memory by use. All but the last two are carved from one arena."""
+    """Device memory by use. Everything but scratch and runtime is cut from one arena."""
 
     resident_bytes: int = 0
+    """The weights that stay in VRAM, apart from experts."""
     expert_bytes: int = 0
     ring_bytes: int = 0
     kv_bytes: int = 0
-    """With a draft model's KV and any recurrent states, which lie in the same blocks."""
+    """The KV cache. Its blocks also hold a draft model's KV and any recurrent states."""
     activation_bytes: int = 0
-    """With the logits."""
+    """The forward pass's buffers, including the logits."""
     draft_bytes: int = 0
-    """The draft's buffers, with a draft model's weights."""
+    """The draft's buffers, and a draft model's weights."""
     scratch_bytes: int = 0
     """Short-lived tensors that ops and sampling allocate."""
     runtime_bytes: int = 0
-    """The CUDA context, loaded kernels, cuBLAS and graphs."""
-
-    @property
-    def total_bytes(self) -> int:
-        return sum(astuple(self))
+    """The CUDA context, loaded kernels, cuBLAS workspaces and CUDA graphs."""
 
     @property
     def weight_bytes(self) -> int:
@@ -79,133 +104,238 @@ class MemoryMap:
 
     @property
     def arena_bytes(self) -> int:
-        return self.total_bytes - self.scratch_bytes - self.runtime_bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Speculation:
-    source: DraftSource
-    depth: int | None
-    """How many tokens to draft for each pass. None adapts."""
-    rows: int
-    """The most chunks in a pass that verifies drafts. Each drafted token is one."""
-    draft: "Plan | None" = None
-    """How the draft runs, unless it is n-grams. Top planes use the weights and KV of the plan above them."""
-    overlaps: bool = False
-    """Whether drafting goes on while a pass waits for the link."""
+        buffer_bytes = self.ring_bytes + self.activation_bytes + self.draft_bytes
+        return self.weight_bytes + self.kv_bytes + buffer_bytes
 
     @property
-    def lookahead_tokens(self) -> int:
-        """How far beyond its last token a sequence may store KV."""
-        return 2 * MAX_DRAFT_TOKENS + 1 if self.overlaps else MAX_DRAFT_TOKENS
+    def total_bytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes + self.runtime_bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """One split of the device's memory. The plan that an engine loads is the lowest level of a ladder."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PassPlan:
+    """What one model's forward pass holds in memory, and the batches that it can run."""
 
     spec: ModelSpec
     hardware: Hardware
     dtype: DType
     kv_dtype: KvDType
-    budget_bytes: int
     memory: MemoryMap
     tiles: tuple[Tile, ...]
-    """Every matrix's tiles, in the order of a pass."""
+    """Every matrix's tiles, in the order in which the forward pass uses them."""
     manifest: Manifest
+    """The layout of the weights that are kept in host RAM or on disk."""
     buffers: Mapping[str, Buffer]
-    ring_slots: int
-    kv_blocks: int
+    """The activation buffers, by name."""
+    num_ring_slots: int
     max_model_len: int
-    """What the highest level holds."""
-    step_tokens: int
-    """The most tokens in one pass, drafts aside, and so the longest prefill chunk."""
+    max_step_tokens: int
+    """The token budget of a step, and so the longest prefill chunk. Draft tokens are extra."""
     max_sequences: int
-    shapes: tuple[PassShape, ...]
-    """A pass is padded to the first that holds it, with or without graphs, so that both round alike."""
-    graphs: bool
-    """Whether those passes are captured."""
+    padded_shapes: tuple[PassShape, ...]
+    """A batch is padded to the first shape that can hold it. That is done even without
+    CUDA graphs, so that results round the same way with and without them."""
+    uses_cuda_graphs: bool
+    """Whether the padded shapes are captured as CUDA graphs."""
     experts: ExpertCache | None = None
     state: StateLayout | None = None
-    state_blocks: int = 0
-    """What each sequence takes from the pool for its recurrent state, with a draft model's."""
+    """The layout of a sequence's recurrent state, if the model has recurrent layers."""
+    num_state_blocks: int = 0
+    """The KV blocks that each sequence takes for recurrent state, a draft model's included."""
+
+    @property
+    def streamed_bytes(self) -> int:
+        """The weights that cross the PCIe link in each forward pass, apart from experts."""
+        return sum(tile.streamed_bytes for tile in self.tiles)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The part of `streamed_bytes` that is read from disk."""
+        return sum(len(place) for place in self.manifest.on_disk.values())
+
+    @property
+    def active_weight_bytes(self) -> int:
+        """The weights that one token is multiplied by, whether resident or streamed."""
+        nbytes = sum(tile.nbytes for tile in self.tiles)
+        if experts := self.experts:
+            nbytes += len(experts.layers) * experts.active * experts.record_bytes
+        return nbytes
+
+    @property
+    def max_pass_tokens(self) -> int:
+        """The most tokens in one forward pass, including draft tokens."""
+        return self.buffers["residual"].shape[0]
+
+    @property
+    def num_logit_rows(self) -> int:
+        """The most chunks in one forward pass. Each draft token is a chunk."""
+        return self.buffers["logits"].shape[0]
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.spec.kv_values_per_token * ITEM_BYTES[self.kv_dtype]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DraftPlan(PassPlan):
+    """The forward pass that proposes tokens. It never streams weights."""
+
+    is_separate_model: bool
+    """True for a draft model, which has its own weights and KV. False for a draft that
+    reads the top planes of the target model's weights and shares its KV."""
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    """How a level does speculative decoding."""
+
+    source: DraftSource
+    num_draft_tokens: int | None
+    """The fixed number of tokens to propose for each step. None means that it adapts."""
+    max_verified_rows: int
+    """The most chunks in a forward pass that verifies drafts. Each draft token is a chunk."""
+    draft: DraftPlan | None = None
+    """None if proposing tokens needs no forward pass, as with n-grams."""
+    drafts_while_verifying: bool = False
+    """Whether the draft keeps running while the target's forward pass waits for the link."""
+
+    @property
+    def lookahead_tokens(self) -> int:
+        """How far beyond its last token a sequence may store KV."""
+        if self.drafts_while_verifying:
+            return 2 * MAX_DRAFT_TOKENS + 1
+        return MAX_DRAFT_TOKENS
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Level(PassPlan):
+    """One split of VRAM between the target model's weights and the KV cache."""
+
+    budget_bytes: int
+    num_kv_blocks: int
     speculation: Speculation | None = None
-    higher_levels: tuple["Plan", ...] = ()
-    """The levels above. Each streams more of the same tiles or caches fewer experts, to hold more KV."""
-    burst_level: int = 0
-    """The highest level that many requests may call for. Above it, making some wait serves more tokens."""
-    disk_folder: str | None = None
-    """Where the file of the tiles on disk belongs, if not in the user's cache."""
-    host_blocks: int = 0
-    """The size of the KV tier in host RAM."""
+
+    @property
+    def draft(self) -> DraftPlan | None:
+        return self.speculation.draft if self.speculation else None
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of a KV block, including a draft model's KV."""
+        return self.memory.kv_bytes // self.num_kv_blocks
+
+    @property
+    def kv_tokens(self) -> int:
+        """The number of tokens that the KV cache holds if one sequence has all of it."""
+        return (self.num_kv_blocks - self.num_state_blocks) * BLOCK_TOKENS
+
+    @property
+    def host_weight_bytes(self) -> int:
+        """The pinned host RAM that weights take, including a draft model's embedding."""
+        draft_bytes = self.draft.manifest.nbytes if self.draft else 0
+        return self.manifest.nbytes + draft_bytes
+
+    def count_sequences_held(self, tokens_per_sequence: int) -> float:
+        """Returns how many sequences of this length the KV cache holds."""
+        state_tokens = self.num_state_blocks * BLOCK_TOKENS
+        return self.num_kv_blocks * BLOCK_TOKENS / (tokens_per_sequence + state_tokens)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """All that an engine allocates. The engine moves between the levels as its load changes."""
+
+    levels: tuple[Level, ...]
+    """From the smallest KV cache to the largest. Each level streams more of the same tiles
+    than the one before, or caches fewer experts. All share the same buffers and manifest."""
+    burst_level_index: int = 0
+    """The highest level that is used to admit more requests at once. Above it, throughput
+    is better if some requests wait, so only a long sequence goes higher."""
+    num_host_blocks: int = 0
+    """The size of the KV cache's tier in host RAM."""
     prefill_only: bool = False
-    """Whether it is for a replica that hands every reply over after its first token."""
+    """Whether this is for a prefill replica, which hands each request on after its first token."""
     notes: tuple[str, ...] = ()
     """What a user should know before relying on this plan."""
 
-    @property
-    def levels(self) -> tuple["Plan", ...]:
-        return (self, *self.higher_levels)
+    def replace_in_levels(self, **changes: Any) -> "Plan":
+        """Returns a copy in which every level has these fields changed."""
+        return replace(self, levels=tuple(replace(level, **changes) for level in self.levels))
 
     @property
-    def burst(self) -> "Plan":
-        return self.levels[self.burst_level]
+    def base_level(self) -> Level:
+        """The level at which an engine starts. It has the most resident weights."""
+        return self.levels[0]
+
+    @property
+    def burst_level(self) -> Level:
+        return self.levels[self.burst_level_index]
+
+    @property
+    def top_level(self) -> Level:
+        return self.levels[-1]
+
+    @property
+    def kv_tokens(self) -> int:
+        """The size of the KV cache at the base level."""
+        return self.base_level.kv_tokens
+
+    @property
+    def streamed_bytes(self) -> int:
+        """The weights that cross the link in each forward pass at the base level."""
+        return self.base_level.streamed_bytes
 
     @property
     def arena_bytes(self) -> int:
         return max(level.memory.arena_bytes for level in self.levels)
 
     @property
-    def streamed_bytes(self) -> int:
-        """What crosses the link in each pass, experts aside."""
-        return sum(tile.streamed_bytes for tile in self.tiles)
+    def host_bytes(self) -> int:
+        """All the pinned host RAM: weights and the KV cache's host tier."""
+        return self.base_level.host_weight_bytes + self.num_host_blocks * self.block_bytes
+
+    # The remaining properties are the same at every level.
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.base_level.spec
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.base_level.hardware
+
+    @property
+    def dtype(self) -> DType:
+        return self.base_level.dtype
+
+    @property
+    def kv_dtype(self) -> KvDType:
+        return self.base_level.kv_dtype
+
+    @property
+    def budget_bytes(self) -> int:
+        return self.base_level.budget_bytes
 
     @property
     def disk_bytes(self) -> int:
-        """What of that is read from disk."""
-        return sum(map(len, self.manifest.filed.values()))
-
-    @property
-    def weight_bytes(self) -> int:
-        """What a pass of one token multiplies by, wherever it lives."""
-        experts = self.experts
-        active_bytes = len(experts.layers) * experts.active * experts.record_bytes if experts else 0
-        return sum(tile.nbytes for tile in self.tiles) + active_bytes
-
-    @property
-    def host_bytes(self) -> int:
-        """All that is pinned."""
-        draft_bytes = self.draft.host_bytes if self.draft else 0
-        return self.manifest.nbytes + draft_bytes + self.host_blocks * self.block_bytes
-
-    @property
-    def draft(self) -> "Plan | None":
-        return self.speculation.draft if self.speculation else None
-
-    @property
-    def pass_tokens(self) -> int:
-        """The most tokens in one pass, with drafts."""
-        return self.buffers["residual"].shape[0]
-
-    @property
-    def logit_rows(self) -> int:
-        """The most chunks in one pass, with drafts."""
-        return self.buffers["logits"].shape[0]
-
-    @property
-    def kv_tokens(self) -> int:
-        """For one sequence."""
-        return (self.kv_blocks - self.state_blocks) * BLOCK_TOKENS
-
-    def sequences_of(self, tokens: int) -> float:
-        """How many of this length the pool holds."""
-        return self.kv_blocks * BLOCK_TOKENS / (tokens + self.state_blocks * BLOCK_TOKENS)
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return self.spec.kv_values_per_token * ITEM_BYTES[self.kv_dtype]
+        return self.base_level.disk_bytes
 
     @property
     def block_bytes(self) -> int:
-        """With a draft model's KV."""
-        return self.memory.kv_bytes // self.kv_blocks
+        return self.base_level.block_bytes
+
+    @property
+    def max_model_len(self) -> int:
+        return self.base_level.max_model_len
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.base_level.max_step_tokens
+
+    @property
+    def max_sequences(self) -> int:
+        return self.base_level.max_sequences
+
+    @property
+    def num_state_blocks(self) -> int:
+        return self.base_level.num_state_blocks

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from engine.core.plan import Plan
+from engine.core.plan import PassPlan
 from engine.core.spec import HEAD
 from engine.device.batch import Batch
 from engine.device.delta import DeltaLayer
@@ -21,7 +21,7 @@ Scorer = Callable[[int, Tensor], None]
 class Decoder:
     def __init__(
         self,
-        plan: Plan,
+        plan: PassPlan,
         ops: Ops,
         weights: WeightStore,
         buffers: Mapping[str, Tensor],

@@ -1,6 +1,6 @@
 """Everything that follows from a placement, a KV size and a source of drafts, whether it fits or not."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from engine.core.expert_cache import ExpertCache
 from engine.core.hardware import Hardware
@@ -8,10 +8,12 @@ from engine.core.manifest import Manifest
 from engine.core.plan import (
     BLOCK_TOKENS,
     MAX_DRAFT_TOKENS,
+    DraftPlan,
     DraftSource,
     KvDType,
+    Level,
     MemoryMap,
-    Plan,
+    PassPlan,
     Speculation,
     blocks_for,
 )
@@ -115,7 +117,7 @@ class Builder:
         min_tokens = 2 if self.reach else self.settings.max_model_len or 2
         return blocks_for(self.settings.kv_tokens or max(useful_tokens, min_tokens)) + self.state_blocks
 
-    def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
+    def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Level:
         """The plan does not speculate if its source is planes and too few of them are resident."""
         state_blocks, hidden = self.state_blocks, self._hides_launches(tiles)
         kv_tokens = (kv_blocks - state_blocks) * BLOCK_TOKENS
@@ -131,13 +133,15 @@ class Builder:
         context = min(self.context, max_tokens)
         return self._whole(tiles, _Sizes(kv_blocks, context, step_tokens, sequences, verified, not hidden))
 
-    def build_above(self, foot: Plan, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
+    def build_above(self, foot: Level, tiles: tuple[Tile, ...], kv_blocks: int) -> Level:
         """A level that works in the buffers of `foot`."""
-        verified, graphs = foot.pass_tokens - foot.step_tokens, not self._hides_launches(tiles)
-        sizes = _Sizes(kv_blocks, foot.max_model_len, foot.step_tokens, foot.max_sequences, verified, graphs)
+        verified, graphs = foot.max_pass_tokens - foot.max_step_tokens, not self._hides_launches(tiles)
+        sizes = _Sizes(
+            kv_blocks, foot.max_model_len, foot.max_step_tokens, foot.max_sequences, verified, graphs
+        )
         return self._whole(tiles, sizes)
 
-    def _whole(self, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Plan:
+    def _whole(self, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Level:
         plan = self._speculating(self._one_model(self.spec, tiles, sizes), sizes)
         shared = self.reach.shared if self.reach else MemoryMap()
         memory = replace(
@@ -148,7 +152,7 @@ class Builder:
         )
         return replace(plan, memory=memory, budget_bytes=self.budget_bytes or memory.total_bytes)
 
-    def _speculating(self, plan: Plan, sizes: "_Sizes") -> Plan:
+    def _speculating(self, plan: Level, sizes: "_Sizes") -> Level:
         if self.source is None:
             return plan
         speculation = Speculation(self.source, self.settings.draft_tokens, sizes.verified)
@@ -157,7 +161,7 @@ class Builder:
         if self.draft_spec is not None:
             tiles = cut_tiles(self.draft_spec, ITEM_BYTES[self.dtype], self.tile_bytes)
             draft = self._one_model(self.draft_spec, tiles, replace(sizes, verified=0, graphs=True))
-            return self._with_draft(plan, speculation, draft)
+            return self._with_draft(plan, speculation, _as_draft(draft, True))
         if tops := top_planes(plan.tiles):
             return self._with_draft(plan, speculation, self._planes_draft(plan, tops, sizes.verified))
         return plan
@@ -177,7 +181,7 @@ class Builder:
     def _hides_launches(self, tiles: tuple[Tile, ...]) -> bool:
         return self._link_s(tiles) >= len(self.spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
 
-    def _one_model(self, spec: ModelSpec, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Plan:
+    def _one_model(self, spec: ModelSpec, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Level:
         hardware, dtype = self.hardware, self.dtype
         # Verified tokens have room of their own, so that prompts never crowd them out.
         tokens, rows = sizes.step_tokens + sizes.verified, max(sizes.sequences, sizes.verified)
@@ -196,7 +200,7 @@ class Builder:
             scratch_bytes=footprint.scratch_bytes(spec, hardware, dtype, all_tiles, tokens, sizes.context),
             runtime_bytes=footprint.runtime_bytes(hardware, tiles, graphs * len(shapes)),
         )
-        return Plan(
+        return Level(
             spec=spec,
             hardware=hardware,
             dtype=dtype,
@@ -206,39 +210,41 @@ class Builder:
             tiles=tiles,
             manifest=lay_out_host(spec, ITEM_BYTES[dtype], tiles, experts),
             buffers=buffers,
-            ring_slots=self.ring_slots if slot_bytes else 0,
-            kv_blocks=sizes.kv_blocks,
+            num_ring_slots=self.ring_slots if slot_bytes else 0,
+            num_kv_blocks=sizes.kv_blocks,
             max_model_len=sizes.context,
-            step_tokens=sizes.step_tokens,
+            max_step_tokens=sizes.step_tokens,
             max_sequences=sizes.sequences,
-            shapes=shapes,
-            graphs=graphs,
+            padded_shapes=shapes,
+            uses_cuda_graphs=graphs,
             experts=experts,
             state=self._state(spec),
-            state_blocks=self.state_blocks,
+            num_state_blocks=self.state_blocks,
         )
 
-    def _planes_draft(self, plan: Plan, tiles: tuple[Tile, ...], verified: int) -> Plan:
+    def _planes_draft(self, plan: Level, tiles: tuple[Tile, ...], verified: int) -> DraftPlan:
         """It shares the weights and KV. Its buffers are its own, so that it can run during an exact pass."""
         hardware, dtype = self.hardware, self.dtype
         rows = max(min(plan.max_sequences, MAX_PADDED_DECODES, verified // 2), 1)
-        buffers = footprint.step_buffers(plan.spec, dtype, rows, rows, plan.max_model_len, plan.state_blocks)
+        buffers = footprint.step_buffers(
+            plan.spec, dtype, rows, rows, plan.max_model_len, plan.num_state_blocks
+        )
         unfused = [t for t in tiles if not (hardware.fused and fuses(rows, t.columns, ITEM_BYTES[dtype]))]
         buffers["unpacked"] = footprint.unpacking_buffer(unfused, dtype)
         return replace(
-            plan,
+            _as_draft(plan, False),
             memory=MemoryMap(activation_bytes=footprint.activation_bytes(buffers)),
             tiles=tiles,
             manifest=Manifest({}, (range(0),)),
             buffers=buffers,
-            ring_slots=0,
-            step_tokens=rows,
+            num_ring_slots=0,
+            max_step_tokens=rows,
             max_sequences=rows,
-            shapes=decode_shapes(hardware, rows),
-            graphs=hardware.fused,
+            padded_shapes=decode_shapes(hardware, rows),
+            uses_cuda_graphs=hardware.fused,
         )
 
-    def _with_draft(self, plan: Plan, speculation: Speculation, draft: Plan) -> Plan:
+    def _with_draft(self, plan: Level, speculation: Speculation, draft: DraftPlan) -> Level:
         memory = replace(
             plan.memory,
             draft_bytes=draft.memory.arena_bytes,
@@ -246,8 +252,12 @@ class Builder:
         )
         # The link must leave the device idle for long enough to be worth the extra step that this takes.
         overlaps = self.hardware.overlap and self._link_s(plan.tiles) > 4 * pass_time_s(draft)
-        overlaps &= not plan.state_blocks  # a draft that ran ahead would write over the tape
-        return replace(plan, memory=memory, speculation=replace(speculation, draft=draft, overlaps=overlaps))
+        overlaps &= not plan.num_state_blocks  # a draft that ran ahead would write over the tape
+        return replace(
+            plan,
+            memory=memory,
+            speculation=replace(speculation, draft=draft, drafts_while_verifying=overlaps),
+        )
 
     def _logit_rows(self, wanted: int) -> int:
         """Within a 32nd of the budget, and a power of two so that any batch has room for its padding."""
@@ -285,3 +295,8 @@ class _Sizes:
     verified: int
     """The most rows of a pass that verifies drafts."""
     graphs: bool
+
+
+def _as_draft(level: Level, is_separate_model: bool) -> DraftPlan:
+    values = {each.name: getattr(level, each.name) for each in fields(PassPlan)}
+    return DraftPlan(**values, is_separate_model=is_separate_model)

@@ -109,6 +109,10 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
             f"LongRoPE's long factors apply to every request; transformers uses the short ones up to "
             f"{spec.exact_context} tokens. Leave out --max-model-len to match it."
         )
-    if (speculation := plan.speculation) and (speculation.depth or 0) >= speculation.rows:
-        notes.append(f"This budget has logits for a --draft-tokens of only {speculation.rows - 1}.")
+    if (speculation := plan.base_level.speculation) and (
+        speculation.num_draft_tokens or 0
+    ) >= speculation.max_verified_rows:
+        notes.append(
+            f"This budget has logits for a --draft-tokens of only {speculation.max_verified_rows - 1}."
+        )
     return tuple(notes)

@@ -5,7 +5,7 @@ from math import ceil
 
 from engine.core.capacity import PassCosts
 from engine.core.hardware import Hardware
-from engine.core.plan import Plan
+from engine.core.plan import PassPlan
 from engine.core.planes import fuses
 from engine.core.quantisation import fuses_quantised
 from engine.core.sizes import ITEM_BYTES, DType
@@ -48,7 +48,7 @@ def unpack_time_s(hardware: Hardware, dtype: DType, tile: Tile) -> float:
     return read_time_s(hardware, tile.nbytes + tile.weights * written_bytes)
 
 
-def compute_bound_tokens(plan: Plan) -> float:
+def compute_bound_tokens(plan: PassPlan) -> float:
     """The size of pass from which multiplying by the weights takes longer than reading them."""
     return read_time_s(plan.hardware, ITEM_BYTES[plan.dtype]) / matrix_time_s(plan.hardware, plan.dtype, 1, 1)
 
@@ -66,7 +66,7 @@ def _product_time_s(hardware: Hardware, dtype: DType, tile: Tile, tokens: int) -
 
 
 def tile_times_s(
-    plan: Plan,
+    plan: PassPlan,
     streams: int = 1,
     context: int = 0,
     prefill_tokens: int = 0,
@@ -93,7 +93,7 @@ def tile_times_s(
 
 
 def pass_time_s(
-    plan: Plan,
+    plan: PassPlan,
     streams: int = 1,
     context: int = 0,
     prefill_tokens: int = 0,
@@ -119,15 +119,15 @@ def pass_time_s(
     return max(time_s, plan.disk_bytes / hardware.disk_bytes_per_s)
 
 
-def _ring_time_s(plan: Plan, compute_s: list[float]) -> float:
+def _ring_time_s(plan: PassPlan, compute_s: list[float]) -> float:
     hardware = plan.hardware
-    if not (hardware.overlap and plan.ring_slots):
+    if not (hardware.overlap and plan.num_ring_slots):
         return sum(compute_s) + plan.streamed_bytes / hardware.link_bytes_per_s
 
     # The first passes only bring the ring to its steady state.
     copies_s = [tile.streamed_bytes / hardware.link_bytes_per_s for tile in plan.tiles]
     now_s = link_s = start_s = 0.0
-    freed_s = deque([0.0] * plan.ring_slots)
+    freed_s = deque([0.0] * plan.num_ring_slots)
     for _ in range(3):
         start_s = now_s
         for copy_s, work_s in zip(copies_s, compute_s, strict=True):
@@ -140,6 +140,6 @@ def _ring_time_s(plan: Plan, compute_s: list[float]) -> float:
     return now_s - start_s
 
 
-def predicted_costs(plan: Plan) -> PassCosts:
-    sizes = (*(2**n for n in range((plan.pass_tokens - 1).bit_length())), plan.pass_tokens)
+def predicted_costs(plan: PassPlan) -> PassCosts:
+    sizes = (*(2**n for n in range((plan.max_pass_tokens - 1).bit_length())), plan.max_pass_tokens)
     return PassCosts(sizes, tuple(pass_time_s(plan, 0, 0, size) for size in sizes))

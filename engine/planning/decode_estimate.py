@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import sqrt
 
-from engine.core.plan import MAX_DRAFT_TOKENS, Plan, Speculation
+from engine.core.plan import MAX_DRAFT_TOKENS, Level, Speculation
 from engine.planning.cost import pass_time_s, tile_times_s
 
 # How often a draft picks another token than the model, by the bits that it reads; see docs/speculation.md.
@@ -36,7 +36,7 @@ def expected_tokens(acceptance: float, depth: int) -> float:
     return depth + 1 if acceptance >= 1 else (1 - acceptance ** (depth + 1)) / (1 - acceptance)
 
 
-def estimate_decode(plan: Plan, streams: int, context: int) -> DecodeEstimate:
+def estimate_decode(plan: Level, streams: int, context: int) -> DecodeEstimate:
     """The steady speed at the best depth, or at the one that was set."""
     plain = DecodeEstimate(streams / pass_time_s(plan, streams, context), 0, 1)
     speculation = plan.speculation
@@ -46,7 +46,7 @@ def estimate_decode(plan: Plan, streams: int, context: int) -> DecodeEstimate:
 
     def at(depth: int) -> DecodeEstimate:
         pass_s, steps = pass_time_s(plan, streams, context, depth=depth), float(depth)
-        if speculation.overlaps:
+        if speculation.drafts_while_verifying:
             # Steps drafted during the last pass count if that pass accepted everything.
             ahead = (pass_s - sum(tile_times_s(plan, streams, context, depth=depth))) // step_s
             steps += 1 - min(ahead, depth + 1) * acceptance ** (streams * (depth + 1))
@@ -55,9 +55,9 @@ def estimate_decode(plan: Plan, streams: int, context: int) -> DecodeEstimate:
         tokens = expected_tokens(acceptance, depth)
         return DecodeEstimate(streams * tokens / (pass_s + steps * step_s), depth, tokens)
 
-    most = min(max(speculation.rows // streams - 1, 0), MAX_DRAFT_TOKENS)
-    if speculation.depth is not None:
-        return at(min(speculation.depth, most)) if most else plain
+    most = min(max(speculation.max_verified_rows // streams - 1, 0), MAX_DRAFT_TOKENS)
+    if speculation.num_draft_tokens is not None:
+        return at(min(speculation.num_draft_tokens, most)) if most else plain
     return max(
         [plain if speculation.source == "planes" else at(0), *map(at, range(1, most + 1))],
         key=lambda each: each.tokens_per_s,

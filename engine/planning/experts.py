@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from engine.core.errors import PlanError
 from engine.core.expert_cache import ExpertCache
-from engine.core.plan import Plan, blocks_for
+from engine.core.plan import Level, Plan, blocks_for
 from engine.core.planes import BAND_ROWS, fuses, packed_bits
 from engine.core.sizes import ITEM_BYTES, format_size
 from engine.planning.builder import MIN_KV_TOKENS, Builder, LevelBudget
@@ -54,7 +54,7 @@ def sized(least: ExpertCache, nbytes: int) -> ExpertCache:
     return all_resident(least) if slots >= least.count else replace(least, slots=slots)
 
 
-def share_with_kv(builder: Builder, roomiest: Plan) -> Plan:
+def share_with_kv(builder: Builder, roomiest: Level) -> Plan:
     """The cache gets what KV does not need, on levels that each double KV. `roomiest` has the least cache."""
     least, tiles, wanted_tokens = builder.experts, roomiest.tiles, roomiest.kv_tokens
     assert least is not None
@@ -62,14 +62,14 @@ def share_with_kv(builder: Builder, roomiest: Plan) -> Plan:
     if not builder.settings.kv_tokens:
         reach_tokens = max(wanted_reach(builder, roomiest, MIN_KV_TOKENS), builder.ample_tokens)
         sizes = [min(wanted_tokens, reach_tokens)]
-        while sizes[0] // 2 >= max(MIN_KV_TOKENS * 3 // 4, roomiest.step_tokens):
+        while sizes[0] // 2 >= max(MIN_KV_TOKENS * 3 // 4, roomiest.max_step_tokens):
             sizes.insert(0, sizes[0] // 2)
     source = roomiest.speculation.source if roomiest.speculation else None
-    builder = replace(builder, source=source, reach=LevelBudget(sizes[-1], roomiest.step_tokens))
-    foot = builder.build(tiles, blocks_for(sizes[0]) + roomiest.state_blocks)
+    builder = replace(builder, source=source, reach=LevelBudget(sizes[-1], roomiest.max_step_tokens))
+    foot = builder.build(tiles, blocks_for(sizes[0]) + roomiest.num_state_blocks)
 
-    def level(tokens: int) -> Plan:
-        blocks = blocks_for(tokens) + foot.state_blocks
+    def level(tokens: int) -> Level:
+        blocks = blocks_for(tokens) + foot.num_state_blocks
         spare_bytes = foot.budget_bytes - builder.build_above(foot, tiles, blocks).memory.total_bytes
         cache = replace(least, slots=min(least.slots + spare_bytes // least.record_bytes, least.count))
         return replace(builder, experts=cache).build_above(foot, tiles, blocks)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from engine.core.buffers import SHARING_BUFFERS, Buffer, index_buffers, vector_buffer
 from engine.core.expert_cache import ExpertCache, slot_table_buffers
 from engine.core.hardware import Hardware
-from engine.core.plan import SAMPLING_SLICE_ROWS, Plan, input_sizes
+from engine.core.plan import SAMPLING_SLICE_ROWS, DraftPlan, input_sizes
 from engine.core.planes import slice_weights
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
@@ -114,5 +114,5 @@ def runtime_bytes(hardware: Hardware, tiles: tuple[Tile, ...], captures: int) ->
     return 0 if hardware.is_cpu else _CUDA_RUNTIME_BYTES + graphs * _GRAPH_BYTES
 
 
-def draft_runtime_bytes(draft: Plan) -> int:
-    return 0 if draft.hardware.is_cpu else _DRAFT_STREAM_BYTES + len(draft.shapes) * _DRAFT_GRAPH_BYTES
+def draft_runtime_bytes(draft: DraftPlan) -> int:
+    return 0 if draft.hardware.is_cpu else _DRAFT_STREAM_BYTES + len(draft.padded_shapes) * _DRAFT_GRAPH_BYTES

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from engine.core.errors import PlanError
-from engine.core.plan import Plan
+from engine.core.plan import Level, Plan
 from engine.core.quantisation import GROUP_COLUMNS, Quantisation, scheme_for
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB, format_size
@@ -64,7 +64,7 @@ def host_share_bytes(usable_bytes: int, on_cpu: bool, replicas: int = 0) -> int:
 def host_need_bytes(plan: Plan, replicas: int = 0) -> int:
     """The RAM for a server with so many replicas or, with none, for an engine in this process."""
     on_cpu = plan.hardware.is_cpu
-    engine_bytes = plan.host_bytes + on_cpu * plan.memory.total_bytes
+    engine_bytes = plan.host_bytes + on_cpu * plan.base_level.memory.total_bytes
     return max(replicas, 1) * engine_bytes + _process_bytes(on_cpu, replicas)
 
 
@@ -76,7 +76,7 @@ def _process_bytes(on_cpu: bool, replicas: int) -> int:
     )
 
 
-def pinnable_bytes(plan: Plan, share: float = _LEVELS_SHARE) -> float:
+def pinnable_bytes(plan: Level, share: float = _LEVELS_SHARE) -> float:
     """As far as what a plan could do without may take its pinned memory."""
     hardware, limit_bytes = plan.hardware, plan.hardware.pin_limit_bytes or inf
     if hardware.host_bytes is None:
@@ -87,9 +87,9 @@ def pinnable_bytes(plan: Plan, share: float = _LEVELS_SHARE) -> float:
 def excess_bytes(plan: Plan, settings: EngineSettings) -> int:
     """How much less the weights must pin, for --host-ram or for the machine. The plan has no host KV yet."""
     needed_bytes, limit_bytes = plan.host_bytes + (settings.host_kv or 0), settings.host_ram
-    if limit_bytes is None and plan.host_bytes > pinnable_bytes(plan, share=1):
+    if limit_bytes is None and plan.host_bytes > pinnable_bytes(plan.base_level, share=1):
         # Whole steps, so that the file on disk still serves when the next start finds a little less free.
-        limit_bytes = int(pinnable_bytes(plan))
+        limit_bytes = int(pinnable_bytes(plan.base_level))
         limit_bytes -= limit_bytes % GiB if limit_bytes > 8 * GiB else 0
     return 0 if limit_bytes is None else max(needed_bytes - limit_bytes, 0)
 
@@ -99,8 +99,8 @@ def within_host_memory(plan: Plan, settings: EngineSettings) -> Plan:
     if not (nbytes := excess_bytes(plan, settings)):
         return plan
     spilt = plan
-    if settings.disk_cache != "off" and not plan.higher_levels:
-        spilt = replace(plan, manifest=spill_to_disk(plan, nbytes), disk_folder=settings.disk_cache)
+    if settings.disk_cache != "off" and len(plan.levels) == 1:
+        spilt = spill_to_disk(plan, nbytes, settings.disk_cache)
     if spilt.host_bytes <= plan.host_bytes - nbytes:
         return spilt
     if settings.host_ram is None:
@@ -116,7 +116,7 @@ def within_host_memory(plan: Plan, settings: EngineSettings) -> Plan:
 
 
 def _expert_advice(plan: Plan) -> str | None:
-    experts, spec = plan.experts, plan.spec
+    experts, spec = plan.base_level.experts, plan.spec
     if experts is None or experts.resident or spec.quantisation == "int4" or spec.quant_config:
         return None
     sizes, kinds = [], list[Quantisation](("int8", "int4"))
@@ -144,9 +144,10 @@ def host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
         return wanted_bytes // plan.block_bytes
     if plan.hardware.host_bytes is None:
         return 0
-    max_bytes = min(_MAX_HOST_KV_BYTES, _MAX_HOST_KV_POOLS * plan.levels[-1].memory.kv_bytes)
+    max_bytes = min(_MAX_HOST_KV_BYTES, _MAX_HOST_KV_POOLS * plan.top_level.memory.kv_bytes)
     return int(
-        max(min(pinnable_bytes(plan, _HOST_KV_SHARE) - plan.host_bytes, max_bytes), 0) // plan.block_bytes
+        max(min(pinnable_bytes(plan.base_level, _HOST_KV_SHARE) - plan.host_bytes, max_bytes), 0)
+        // plan.block_bytes
     )
 
 
@@ -156,7 +157,7 @@ def check_host_memory(plan: Plan, usable_bytes: int, bound: str, *, replicas: in
     if plan.hardware.is_cpu:
         advice = "On the CPU the device pool is RAM too: lower --kv-tokens or use a 16-bit --dtype"
     advice = _expert_advice(plan) or advice
-    if needed_bytes - max(replicas, 1) * plan.host_blocks * plan.block_bytes <= usable_bytes:
+    if needed_bytes - max(replicas, 1) * plan.num_host_blocks * plan.block_bytes <= usable_bytes:
         advice = "Lower --host-kv"
     each = f" for --replicas {replicas}" if replicas > 1 else ""
     if needed_bytes > usable_bytes:

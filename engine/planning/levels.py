@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.core.capacity import Capacity, LevelCapacity
-from engine.core.plan import BLOCK_TOKENS, DraftSource, MemoryMap, Plan, blocks_for
+from engine.core.plan import BLOCK_TOKENS, DraftSource, Level, MemoryMap, Plan, blocks_for
 from engine.core.tile import Tile
 from engine.planning.builder import Builder, LevelBudget
 from engine.planning.cost import predicted_costs
@@ -19,12 +19,12 @@ _STRIDE_TOKENS = 2048
 _BURST_TOKENS, _BURST_LOSS = 1024, 0.1
 
 
-def wanted_reach(builder: Builder, fixed: Plan, spare_tokens: int) -> int:
+def wanted_reach(builder: Builder, fixed: Level, spare_tokens: int) -> int:
     """The whole context, with some KV to spare for other requests.
 
     The reference ops need scratch for the longest context at every level, so with them it may be less.
     """
-    token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed.pass_tokens)
+    token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed.max_pass_tokens)
     affordable = max(fixed.budget_bytes // 32 // token_bytes, fixed.max_model_len)
     return (
         builder.context + spare_tokens
@@ -33,7 +33,7 @@ def wanted_reach(builder: Builder, fixed: Plan, spare_tokens: int) -> int:
     )
 
 
-def sources_beside(builder: Builder, plan: Plan) -> list[DraftSource | None]:
+def sources_beside(builder: Builder, plan: Level) -> list[DraftSource | None]:
     """Where drafts could come from in another split of the plan's memory."""
     source = plan.speculation.source if plan.speculation else None
     chooses = builder.settings.speculation == "auto" and source in ("ngram", "planes")
@@ -41,47 +41,53 @@ def sources_beside(builder: Builder, plan: Plan) -> list[DraftSource | None]:
     return ["ngram", "planes"] if chooses and builder.hardware.fused else [source]
 
 
-def climb(builder: Builder, foot: Plan, wanted_tokens: int, strict: bool) -> list[Plan]:
+def climb(builder: Builder, foot: Level, wanted_tokens: int, strict: bool) -> list[Level]:
     """`foot` and the levels above it, until KV, the weights, host RAM or planes that were asked for run out.
 
     If `strict`, every level has just as much of the shared memory as the foot has set aside.
     """
     if strict:
-        builder = replace(builder, reach=LevelBudget(wanted_tokens, foot.step_tokens, foot.memory))
+        builder = replace(builder, reach=LevelBudget(wanted_tokens, foot.max_step_tokens, foot.memory))
     max_bytes = pinnable_bytes(foot) - (builder.settings.host_kv or 0)
     levels, stride = [foot], min(foot.kv_tokens, _STRIDE_TOKENS)
     while (tokens := levels[-1].kv_tokens) < wanted_tokens and _resident(levels[-1].tiles):
         tokens += max(stride, tokens // 4, BLOCK_TOKENS)
-        blocks = blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens) + foot.state_blocks
+        blocks = (
+            blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens) + foot.num_state_blocks
+        )
         level = _level(builder, foot, levels[-1].tiles, blocks, strict)
         lacks_planes = builder.settings.speculation == "planes" and level.speculation is None
-        if level.kv_blocks <= levels[-1].kv_blocks or level.host_bytes > max_bytes or lacks_planes:
+        if (
+            level.num_kv_blocks <= levels[-1].num_kv_blocks
+            or level.host_weight_bytes > max_bytes
+            or lacks_planes
+        ):
             break
         levels.append(level)
     return levels
 
 
-def shared_memory(levels: Sequence[Plan]) -> MemoryMap:
+def shared_memory(levels: Sequence[Level]) -> MemoryMap:
     return MemoryMap(
         draft_bytes=max(level.memory.draft_bytes for level in levels),
         runtime_bytes=max(level.memory.runtime_bytes for level in levels),
     )
 
 
-def join_levels(levels: Sequence[Plan]) -> Plan:
+def join_levels(levels: Sequence[Level]) -> Plan:
     """All get the top's context, and its layout of host RAM."""
     top = levels[-1]
     context = min(top.max_model_len, top.kv_tokens)
     foot, *roomier = (replace(level, max_model_len=context, manifest=top.manifest) for level in levels)
     rates = [_burst_tokens_per_s(level) for level in levels]
     burst_level = max(n for n, rate in enumerate(rates) if rate >= (1 - _BURST_LOSS) * max(rates))
-    return replace(foot, higher_levels=tuple(roomier), burst_level=burst_level)
+    return Plan(levels=(foot, *roomier), burst_level_index=burst_level)
 
 
 def capacity_of(plan: Plan) -> Capacity:
     levels = tuple(
         LevelCapacity(
-            level.kv_blocks,
+            level.num_kv_blocks,
             level.speculation.lookahead_tokens if level.speculation else 0,
             predicted_costs(level),
             estimate_decode(level, 1, 0).tokens_per_s,
@@ -89,8 +95,13 @@ def capacity_of(plan: Plan) -> Capacity:
         for level in plan.levels
     )
     return Capacity(
-        *(levels, plan.burst_level, plan.host_blocks, plan.block_bytes / plan.hardware.link_bytes_per_s),
-        *(plan.max_model_len, plan.step_tokens, plan.max_sequences, plan.state_blocks),
+        *(
+            levels,
+            plan.burst_level_index,
+            plan.num_host_blocks,
+            plan.block_bytes / plan.hardware.link_bytes_per_s,
+        ),
+        *(plan.max_model_len, plan.max_step_tokens, plan.max_sequences, plan.num_state_blocks),
     )
 
 
@@ -98,17 +109,17 @@ def _resident(tiles: tuple[Tile, ...]) -> bool:
     return any(tile.resident_planes for tile in tiles)
 
 
-def _level(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Plan:
+def _level(builder: Builder, foot: Level, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Level:
     """Evicts for so many blocks, or all that is left, and gives KV whatever that frees."""
     level = _fastest(builder, foot, tiles, blocks, strict)
     while (over_bytes := level.memory.total_bytes - level.budget_bytes) > 0 and _resident(level.tiles):
         level = _fastest(builder, foot, evict_planes(level.tiles, over_bytes), blocks, strict)
     blocks += -over_bytes // builder.block_bytes
     memory = replace(level.memory, kv_bytes=blocks * builder.block_bytes)
-    return replace(level, kv_blocks=blocks, memory=memory)
+    return replace(level, num_kv_blocks=blocks, memory=memory)
 
 
-def _fastest(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Plan:
+def _fastest(builder: Builder, foot: Level, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Level:
     sources = sources_beside(builder, foot)
     plans = [replace(builder, source=source).build_above(foot, tiles, blocks) for source in sources]
     if strict:
@@ -120,16 +131,18 @@ def _fastest(builder: Builder, foot: Plan, tiles: tuple[Tile, ...], blocks: int,
     return max(plans, key=lambda plan: estimate_decode(plan, 1, 0).tokens_per_s)
 
 
-def _within(level: Plan, memory: MemoryMap) -> Plan:
+def _within(level: Level, memory: MemoryMap) -> Level:
     """Graphs that the foot has left no room for are not captured."""
     if level.memory.runtime_bytes <= memory.runtime_bytes:
         return level
-    return replace(level, graphs=False, memory=replace(level.memory, runtime_bytes=memory.runtime_bytes))
+    return replace(
+        level, uses_cuda_graphs=False, memory=replace(level.memory, runtime_bytes=memory.runtime_bytes)
+    )
 
 
-def _burst_tokens_per_s(level: Plan) -> float:
+def _burst_tokens_per_s(level: Level) -> float:
     """With the pool full."""
     length = min(_BURST_TOKENS, level.max_model_len // 4 or 1)
-    streams = min(level.sequences_of(length), level.max_sequences)
+    streams = min(level.count_sequences_held(length), level.max_sequences)
     whole = max(int(streams), 1)
     return estimate_decode(level, whole, length).tokens_per_s * streams / whole

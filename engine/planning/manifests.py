@@ -1,6 +1,7 @@
 """Lays out what is not resident: in host RAM and, where that is short, on disk."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from math import lcm
 
 from engine.core.expert_cache import ExpertCache
@@ -47,12 +48,14 @@ def lay_out_host(
     return Manifest(entries, tuple(map(range, starts, [*starts[1:], end])), filed)
 
 
-def spill_to_disk(plan: Plan, nbytes: int) -> Manifest:
+def spill_to_disk(plan: Plan, nbytes: int, folder: str | None) -> Plan:
     """A layout that pins at least `nbytes` less, or else as little as it can.
 
     The disk gets a steady share of the bytes passed so far, so that it never waits for a run from RAM.
     """
-    tiles = [tile for tile in plan.tiles if tile.streamed and not _is_in_embedding(plan.spec, tile)]
+    tiles = [
+        tile for tile in plan.base_level.tiles if tile.streamed and not _is_in_embedding(plan.spec, tile)
+    ]
     sizes = [round_up(tile.streamed_bytes, PAGE_BYTES) for tile in tiles]
     total_bytes, wanted_bytes = sum(sizes), nbytes + len(DISK_STAGING) * max(sizes, default=0)
     on_disk, passed_bytes, chosen_bytes = set(), 0, 0
@@ -61,7 +64,10 @@ def spill_to_disk(plan: Plan, nbytes: int) -> Manifest:
         if chosen_bytes * total_bytes < wanted_bytes * passed_bytes:
             chosen_bytes += own_bytes
             on_disk.add(tile.name)
-    return lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], plan.tiles, plan.experts, on_disk)
+    manifest = lay_out_host(
+        plan.spec, ITEM_BYTES[plan.dtype], plan.base_level.tiles, plan.base_level.experts, on_disk
+    )
+    return plan.replace_in_levels(manifest=replace(manifest, disk_folder=folder))
 
 
 def lay_out_blocks(count: int, block_bytes: int) -> Manifest:

@@ -6,7 +6,7 @@ from math import inf
 
 from engine.core.errors import PlanError
 from engine.core.hardware import Hardware
-from engine.core.plan import Plan
+from engine.core.plan import Level, Plan
 from engine.core.planes import MIN_DRAFT_BITS, packed_bits
 from engine.core.quantisation import GROUP_COLUMNS, scheme_for
 from engine.core.settings import EngineSettings
@@ -54,12 +54,12 @@ def make_plan(
     )
     plan = _with_experts(builder) if spec.moe else _with_levels(builder)
     if excess_bytes(plan, settings):
-        plan = _short_of_ram(replace(builder, experts=plan.levels[-1].experts), plan)
-    plan = replace(plan, host_blocks=host_kv_blocks(plan, settings.host_kv), prefill_only=prefill_only)
+        plan = _short_of_ram(replace(builder, experts=plan.top_level.experts), plan)
+    plan = replace(plan, num_host_blocks=host_kv_blocks(plan, settings.host_kv), prefill_only=prefill_only)
     return replace(plan, notes=notes_on(plan, settings))
 
 
-def _fixed(builder: Builder) -> Plan:
+def _fixed(builder: Builder) -> Level:
     if not _serves(builder, plan := _best(builder)):
         raise _refusal(builder, plan)
     return plan
@@ -68,7 +68,7 @@ def _fixed(builder: Builder) -> Plan:
 def _with_levels(builder: Builder) -> Plan:
     plan, settings = _fixed(builder), builder.settings
     if settings.kv_tokens or settings.resident_layers is not None or builder.budget_bytes is None:
-        return plan
+        return Plan(levels=(plan,))
     return _adaptive(builder, plan)
 
 
@@ -76,9 +76,10 @@ def _short_of_ram(builder: Builder, plan: Plan) -> Plan:
     """Less KV, if that keeps the weights in RAM. Otherwise the disk."""
     if not plan.streamed_bytes:
         return within_host_memory(plan, builder.settings)
-    plan = _fixed(replace(builder, roomy_tokens=builder.with_states(_DISK_KV_TOKENS, _DISK_SEQUENCES)))
+    roomy_tokens = builder.with_states(_DISK_KV_TOKENS, _DISK_SEQUENCES)
+    plan = Plan(levels=(_fixed(replace(builder, roomy_tokens=roomy_tokens)),))
     if excess_bytes(plan, builder.settings):
-        smaller = _fixed(replace(builder, roomy_tokens=MIN_KV_TOKENS))
+        smaller = Plan(levels=(_fixed(replace(builder, roomy_tokens=MIN_KV_TOKENS)),))
         if builder.settings.disk_cache == "off" or not excess_bytes(smaller, builder.settings):
             plan = smaller
     return within_host_memory(plan, builder.settings)
@@ -90,7 +91,7 @@ def _with_experts(builder: Builder) -> Plan:
     if settings.expert_cache is not None:
         return _with_levels(replace(builder, experts=sized(caches[-1], settings.expert_cache)))
 
-    def has_room(plan: Plan) -> bool:
+    def has_room(plan: Level) -> bool:
         return _fits(plan) and (settings.resident_layers is not None or not plan.streamed_bytes)
 
     for cache in caches:
@@ -101,27 +102,27 @@ def _with_experts(builder: Builder) -> Plan:
     return share_with_kv(builder, plan) if has_room(plan := _best(builder)) else _with_levels(builder)
 
 
-def _adaptive(builder: Builder, fixed: Plan) -> Plan:
+def _adaptive(builder: Builder, fixed: Level) -> Plan:
     """The fixed plan's packing and chunk at little KV, with levels above that hold at least as much.
 
     Returns the fixed plan if it needs no more, or if host RAM would not hold the levels.
     """
     ample_tokens = builder.ample_tokens
     if not fixed.streamed_bytes and fixed.kv_tokens >= max(builder.context, ample_tokens):
-        return fixed
+        return Plan(levels=(fixed,))
     wanted_tokens = max(wanted_reach(builder, fixed, MIN_KV_TOKENS), ample_tokens, fixed.kv_tokens)
-    reach = LevelBudget(wanted_tokens, fixed.step_tokens)
+    reach = LevelBudget(wanted_tokens, fixed.max_step_tokens)
     # The first ladder shows what the levels need of the memory that they share. The second leaves them that.
     for final in (False, True):
         if (foot := _foot(replace(builder, reach=reach), fixed)) is None:
-            return fixed
+            return Plan(levels=(fixed,))
         levels = climb(replace(builder, reach=reach), foot, wanted_tokens, strict=final)
         reach = replace(reach, shared=shared_memory(levels))
     plan = join_levels(levels)
-    return plan if plan.higher_levels and levels[-1].kv_tokens >= fixed.kv_tokens else fixed
+    return plan if len(levels) > 1 and levels[-1].kv_tokens >= fixed.kv_tokens else Plan(levels=(fixed,))
 
 
-def _foot(builder: Builder, fixed: Plan) -> Plan | None:
+def _foot(builder: Builder, fixed: Level) -> Level | None:
     raw = cut_tiles(builder.spec, ITEM_BYTES[builder.dtype], builder.tile_bytes)
     bits = {tile.matrix: tile.bits for tile in fixed.tiles if tile.packed}
     if fixed.streamed_bytes:
@@ -130,7 +131,7 @@ def _foot(builder: Builder, fixed: Plan) -> Plan | None:
         rivals = [builder := replace(builder, source=fixed.speculation.source if fixed.speculation else None)]
         # The levels' graphs take some of its KV, which packing a little more gives back.
         if bits and builder.source != "planes":
-            plan = _pack_fewest(builder, raw, _packable(builder), fixed.kv_blocks)
+            plan = _pack_fewest(builder, raw, _packable(builder), fixed.num_kv_blocks)
             bits = {tile.matrix: tile.bits for tile in plan.tiles if tile.packed}
     plans = (plan for each in rivals if _serves(each, plan := _place(each, pack_tiles(raw, bits))))
     return max(plans, key=_speed, default=None)
@@ -141,7 +142,7 @@ def _packable(builder: Builder) -> dict[str, int]:
     return {each.name: bits for each in spec.matrices if (bits := packed_bits(spec, each, builder.dtype))}
 
 
-def _best(builder: Builder) -> Plan:
+def _best(builder: Builder) -> Level:
     """The best plan that fits, or else one that shows what is missing."""
     spec, settings = builder.spec, builder.settings
     tiles = cut_tiles(spec, ITEM_BYTES[builder.dtype], builder.tile_bytes)
@@ -162,7 +163,9 @@ def _best(builder: Builder) -> Plan:
     if settings.packing == "auto" and builder.hardware.fused and bits:
         rivals.append(plan := _place(builder, packed))
         if not plan.streamed_bytes and _fits(plan):
-            plan = _pack_fewest(builder, tiles, bits, min(plan.kv_blocks, builder.kv_blocks(AMPLE_KV_TOKENS)))
+            plan = _pack_fewest(
+                builder, tiles, bits, min(plan.num_kv_blocks, builder.kv_blocks(AMPLE_KV_TOKENS))
+            )
             if _MIN_GAIN * _speed(plan) >= _speed(best):
                 return plan
         if settings.speculation == "auto" and builder.source == "ngram" and builder.drafts_from_planes:
@@ -176,11 +179,11 @@ def _best(builder: Builder) -> Plan:
     return best
 
 
-def _speed(plan: Plan) -> float:
+def _speed(plan: Level) -> float:
     return estimate_decode(plan, 1, 0).tokens_per_s if _fits(plan) else 0
 
 
-def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
+def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Level:
     """The plan that streams the least of these tiles for the KV wanted, or else the smallest."""
     budget_bytes, token_bytes = builder.budget_bytes, builder.kv_bytes_per_token
     if budget_bytes is None:
@@ -205,14 +208,14 @@ def _place(builder: Builder, tiles: tuple[Tile, ...]) -> Plan:
     return plan
 
 
-def _fill_with_kv(builder: Builder, plan: Plan) -> Plan:
+def _fill_with_kv(builder: Builder, plan: Level) -> Level:
     """What the weights leave goes to KV, as far as it could ever be used."""
-    counts = range(plan.kv_blocks, builder.kv_blocks(builder.useful_tokens) + 1)
+    counts = range(plan.num_kv_blocks, builder.kv_blocks(builder.useful_tokens) + 1)
     fitting = bisect_left(counts, True, key=lambda n: not _fits(builder.build(plan.tiles, n)))
     return builder.build(plan.tiles, counts[fitting - 1])
 
 
-def _stream_until_it_fits(builder: Builder, tiles: tuple[Tile, ...], kv_blocks: int) -> Plan:
+def _stream_until_it_fits(builder: Builder, tiles: tuple[Tile, ...], kv_blocks: int) -> Level:
     """Streaming adds a ring and lengthens the chunk, so the shortfall is met in a few rounds."""
     by_layers = builder.settings.resident_layers is not None
     movable = {HEAD} if by_layers else {matrix.name for matrix in builder.spec.matrices}
@@ -226,12 +229,12 @@ def _stream_until_it_fits(builder: Builder, tiles: tuple[Tile, ...], kv_blocks: 
     return plan
 
 
-def _pack_fewest(builder: Builder, tiles: tuple[Tile, ...], bits: dict[str, int], blocks: int) -> Plan:
+def _pack_fewest(builder: Builder, tiles: tuple[Tile, ...], bits: dict[str, int], blocks: int) -> Level:
     """A large pass must unpack whatever is packed, so pack only enough to be resident beside this KV."""
     size_of = {matrix.name: matrix.rows * matrix.columns for matrix in builder.spec.matrices}
     names = sorted(bits, key=lambda name: -size_of[name])
 
-    def with_packed(count: int) -> Plan:
+    def with_packed(count: int) -> Level:
         return builder.build(pack_tiles(tiles, {name: bits[name] for name in names[:count]}), blocks)
 
     count = bisect_left(range(len(names)), True, key=lambda n: _fits(with_packed(n)))
@@ -239,16 +242,16 @@ def _pack_fewest(builder: Builder, tiles: tuple[Tile, ...], bits: dict[str, int]
     return _fill_with_kv(builder, plan) if _fits(plan) else plan
 
 
-def _fits(plan: Plan) -> bool:
+def _fits(plan: Level) -> bool:
     return plan.memory.total_bytes <= plan.budget_bytes
 
 
-def _serves(builder: Builder, plan: Plan) -> bool:
+def _serves(builder: Builder, plan: Level) -> bool:
     """Whether the plan fits, and drafts from planes if that was asked for."""
     return _fits(plan) and (plan.speculation is not None or builder.source != "planes")
 
 
-def _refusal(builder: Builder, refused: Plan) -> PlanError:
+def _refusal(builder: Builder, refused: Level) -> PlanError:
     settings, plan = builder.settings, refused
     while not _serves(builder, plan):  # defaults grow with the budget, so search for one that is enough
         enough_bytes = plan.memory.total_bytes

@@ -5,7 +5,7 @@ from itertools import accumulate, product
 from math import inf, log, prod
 
 from engine.core.capacity import FREE_STRETCH
-from engine.core.plan import MAX_DRAFT_TOKENS, Plan
+from engine.core.plan import MAX_DRAFT_TOKENS, Level
 from engine.core.step import Step
 from engine.planning.cost import predicted_costs
 from engine.planning.decode_estimate import expected_tokens
@@ -20,7 +20,7 @@ _PROBING_SHARE = 0.02
 
 
 class DraftLengthPolicy:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Level) -> None:
         assert plan.speculation is not None
         costs = predicted_costs(plan)
         self.passes = CostMeter(costs)
@@ -28,9 +28,9 @@ class DraftLengthPolicy:
         self.overlaps = False
         """Whether to draft during this step's pass. A guess must then reach a token beyond what the pass
         verifies, or both would write one slot of KV."""
-        self._may_overlap = plan.speculation.overlaps
-        self._rows = plan.speculation.rows
-        self._fixed = plan.speculation.depth
+        self._may_overlap = plan.speculation.drafts_while_verifying
+        self._rows = plan.speculation.max_verified_rows
+        self._fixed = plan.speculation.num_draft_tokens
         self._undrafted_s = 0.0
 
     def steps(self, step: Step, guesses: Sequence[Draft]) -> int:

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from engine.core.plan import PassShape, Plan
+from engine.core.plan import PassPlan, PassShape
 from engine.core.step import Chunk
 from engine.device.base import Work
 from engine.device.batch import Batch
@@ -18,7 +18,7 @@ class Forward:
     """Use it while its device is active."""
 
     def __init__(
-        self, plan: Plan, weights: WeightStore, buffers: Mapping[str, Tensor], kv: Tensor, blocks: Tensor
+        self, plan: PassPlan, weights: WeightStore, buffers: Mapping[str, Tensor], kv: Tensor, blocks: Tensor
     ) -> None:
         self.plan = plan
         self.weights = weights
@@ -39,30 +39,32 @@ class Forward:
         counts = [len(chunk.tokens) for chunk in chunks]
         decodes = counts.count(1)
         exact = PassShape(sum(counts), decodes, len(chunks) - decodes)
-        shape = next((each for each in self.plan.shapes if each.holds(exact) and not scorer), exact)
+        shape = next((each for each in self.plan.padded_shapes if each.can_hold(exact) and not scorer), exact)
         self._inputs.upload(chunks, shape)
         if shape in self._compiled and not scorer:
             self._replay(shape)()
             meanwhile()
         else:
             meanwhile()
-            padded = self.plan.graphs and shape in self.plan.shapes and not scorer
+            padded = self.plan.uses_cuda_graphs and shape in self.plan.padded_shapes and not scorer
             self._decoder.forward(
                 self._batch(shape) if padded else self._inputs.batch(shape, max(counts)), scorer
             )
             self._compiled.update([shape] * padded)
-        if exact.prefills and shape.decodes > decodes:
+        if exact.num_prefills and shape.num_decodes > decodes:
             # Close the gap that the padded decodes left, so that row i belongs to chunk i.
-            for offset in range(exact.prefills):
-                self.device.ops.move(self.logits[shape.decodes + offset], self.logits[decodes + offset])
+            for offset in range(exact.num_prefills):
+                self.device.ops.move(self.logits[shape.num_decodes + offset], self.logits[decodes + offset])
         return self.logits[: len(chunks)]
 
     def prepare_shapes(self, capture: bool) -> None:
         """Compile what each padded shape needs. Graphs that are not captured now are when next needed."""
-        plan, ring, capture = self.plan, self.weights.ring, capture and self.plan.graphs
+        plan, ring, capture = self.plan, self.weights.ring, capture and self.plan.uses_cuda_graphs
         # Kernels choose their variant by a pass's size. These sizes of decode meet every variant.
-        sizes = (1, 2, 16, 32, max((shape.decodes for shape in plan.shapes), default=0))
-        for shape in plan.shapes if capture else [s for s in plan.shapes if s.tokens in sizes]:
+        sizes = (1, 2, 16, 32, max((shape.num_decodes for shape in plan.padded_shapes), default=0))
+        for shape in (
+            plan.padded_shapes if capture else [s for s in plan.padded_shapes if s.num_tokens in sizes]
+        ):
             # First a pass of nothing but padding, since nothing may be compiled during a capture.
             self._inputs.upload([], shape)
             ring.begin_pass()
@@ -84,4 +86,4 @@ class Forward:
 
     def _batch(self, shape: PassShape) -> Batch:
         """For any chunks that the shape holds."""
-        return self._inputs.batch(shape, max(shape.tokens - shape.decodes, 1))
+        return self._inputs.batch(shape, max(shape.num_tokens - shape.num_decodes, 1))

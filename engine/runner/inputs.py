@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from engine.core.plan import BLOCK_TOKENS, RUN_FIELDS, PassShape, Plan, input_sizes
+from engine.core.plan import BLOCK_TOKENS, RUN_FIELDS, PassPlan, PassShape, input_sizes
 from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.device.batch import Batch
@@ -19,11 +19,11 @@ class StepInputs:
     block tables.
     """
 
-    def __init__(self, plan: Plan, device: Device, buffer: Tensor) -> None:
+    def __init__(self, plan: PassPlan, device: Device, buffer: Tensor) -> None:
         self._device = device
         self._buffer = buffer
         self._host = np.zeros(len(buffer), np.int32)
-        sizes = input_sizes(plan.pass_tokens, plan.logit_rows, 0, plan.state_blocks)
+        sizes = input_sizes(plan.max_pass_tokens, plan.num_logit_rows, 0, plan.num_state_blocks)
         starts = list(accumulate(sizes[:-1]))
         self._fields = buffer.tensor_split(starts)
         self._host_fields = np.split(self._host, starts)
@@ -32,7 +32,7 @@ class StepInputs:
 
     def batch(self, shape: PassShape, longest: int) -> Batch:
         """A view of whatever was, or will be, uploaded."""
-        tokens, chunks, decodes = shape.tokens, shape.decodes + shape.prefills, shape.decodes
+        tokens, chunks, decodes = shape.num_tokens, shape.num_decodes + shape.num_prefills, shape.num_decodes
         token_ids, positions, slots, last_rows, counts, lengths, table_starts, runs, block_tables = (
             self._fields
         )
@@ -48,7 +48,11 @@ class StepInputs:
         tokens, positions, slots, last_rows, counts, lengths, table_starts, runs, block_tables = (
             self._host_fields
         )
-        decodes, rows, places = shape.decodes, slice(shape.tokens), slice(shape.decodes + shape.prefills)
+        decodes, rows, places = (
+            shape.num_decodes,
+            slice(shape.num_tokens),
+            slice(shape.num_decodes + shape.num_prefills),
+        )
         tokens[rows], positions[rows], slots[rows] = 0, 0, -1
         last_rows[places], counts[places], lengths[places] = 0, 0, 0
         last_rows[:decodes], counts[:decodes] = np.arange(decodes), 1

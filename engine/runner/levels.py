@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from engine.core.buffers import SHARING_BUFFERS
-from engine.core.plan import BLOCK_TOKENS, Plan
+from engine.core.plan import BLOCK_TOKENS, Level, PassPlan, Plan
 from engine.core.sizes import ITEM_BYTES
 from engine.device.base import Device
 from engine.runner.drafter import Drafter
@@ -27,6 +27,7 @@ from engine.weights.source import Progress, WeightSource
 
 @dataclass(slots=True)
 class LoadedLevel:
+    plan: Level
     exact: Forward
     drafter: Drafter | None
     speculator: Speculator | None
@@ -59,41 +60,44 @@ def load_levels(
     plan: Plan, device: Device, source: WeightSource, draft_source: WeightSource | None, progress: Progress
 ) -> Loaded:
     """The weights are resident as the lowest level has them. No level has been entered."""
+    base = plan.base_level
     arena, beside = DeviceArena(device.allocate(plan.arena_bytes)), device.side_stream()
-    draft_bytes = arena.take_bytes(plan.memory.draft_bytes)
-    buffers = _take_buffers(plan, arena)
+    draft_bytes = arena.take_bytes(base.memory.draft_bytes)
+    buffers = _take_buffers(base, arena)
     moving = arena.take_bytes(arena.free_bytes)
-    resident = DeviceArena(moving[len(moving) - plan.memory.weight_bytes :])
-    weights = [load_weights(plan, source, device, resident, buffers["unpacked"], progress)]
+    resident = DeviceArena(moving[len(moving) - base.memory.weight_bytes :])
+    weights = [load_weights(plan.levels, source, device, resident, buffers["unpacked"], progress)]
     assert resident.free_bytes == 0, "the plan and the loader disagree"
-    blocks = moving[: plan.levels[-1].memory.kv_bytes].view(-1, plan.block_bytes)
-    kv = _kv_in(blocks, plan)
+    blocks = moving[: plan.top_level.memory.kv_bytes].view(-1, plan.block_bytes)
+    kv = _kv_in(blocks, base)
 
     draft_model = None
-    if plan.draft and draft_source:
+    if base.draft and draft_source:
         own = DeviceArena(draft_bytes)
-        own_buffers = _take_buffers(plan.draft, own)
-        weights.append(load_weights(plan.draft, draft_source, beside, own, own_buffers["unpacked"], progress))
-        own_kv = _kv_in(blocks[:, BLOCK_TOKENS * plan.kv_bytes_per_token :], plan.draft)
-        draft_model = Forward(plan.draft, weights[1].store(plan.draft, []), own_buffers, own_kv, blocks)
+        own_buffers = _take_buffers(base.draft, own)
+        weights.append(
+            load_weights([base.draft], draft_source, beside, own, own_buffers["unpacked"], progress)
+        )
+        own_kv = _kv_in(blocks[:, BLOCK_TOKENS * base.kv_bytes_per_token :], base.draft)
+        draft_model = Forward(base.draft, weights[1].store(base.draft, []), own_buffers, own_kv, blocks)
 
-    def make(level: Plan) -> LoadedLevel:
+    def make(level: Level) -> LoadedLevel:
         memory = level.memory
         assert memory.kv_bytes + memory.ring_bytes + memory.weight_bytes <= len(moving)
         ring = moving[memory.kv_bytes :][: memory.ring_bytes]
-        store = weights[0].store(level, ring.chunk(level.ring_slots) if level.ring_slots else [])
+        store = weights[0].store(level, ring.chunk(level.num_ring_slots) if level.num_ring_slots else [])
         drafter = Drafter(draft_model, own_kv=True) if draft_model else None
         if level.draft and not draft_model:
             own_buffers = _take_buffers(level.draft, DeviceArena(draft_bytes))
             tops = store.top_planes(level.draft.tiles, beside, own_buffers["unpacked"])
             drafter = Drafter(Forward(level.draft, tops, own_buffers, kv, blocks), own_kv=False)
         speculator = Speculator(level, drafter) if level.speculation else None
-        return LoadedLevel(Forward(level, store, buffers, kv, blocks), drafter, speculator)
+        return LoadedLevel(level, Forward(level, store, buffers, kv, blocks), drafter, speculator)
 
     return Loaded([make(level) for level in plan.levels], weights, blocks)
 
 
-def _take_buffers(plan: Plan, arena: DeviceArena) -> dict[str, Tensor]:
+def _take_buffers(plan: PassPlan, arena: DeviceArena) -> dict[str, Tensor]:
     shared = arena.take_bytes(
         max(each.nbytes for name, each in plan.buffers.items() if name in SHARING_BUFFERS)
     )
@@ -103,7 +107,7 @@ def _take_buffers(plan: Plan, arena: DeviceArena) -> dict[str, Tensor]:
     }
 
 
-def _kv_in(blocks: Tensor, plan: Plan) -> Tensor:
+def _kv_in(blocks: Tensor, plan: PassPlan) -> Tensor:
     """A model's KV, at the start of each block's bytes."""
     shape = (plan.spec.attention_layers, 2, plan.spec.kv_heads, BLOCK_TOKENS, plan.spec.head_size)
     dtype = torch.uint8 if plan.kv_dtype == "fp8" else getattr(torch, plan.kv_dtype)

@@ -43,13 +43,13 @@ class Runner:
             self.level = self.levels[0]
             self.level.enter()
             device.download()  # the draft's queue does not wait for this one
-        self._copier = Copier(device, loaded.blocks, plan.host_blocks)
+        self._copier = Copier(device, loaded.blocks, plan.num_host_blocks)
         self.host_memory = self._copier.host_memory
         self._failure: str | None = None
         self.model_digest = model_digest(plan.spec, source.revision)
         digests = [self.model_digest]
-        if plan.draft and draft_source:
-            digests.append(model_digest(plan.draft.spec, draft_source.revision))
+        if plan.base_level.draft and draft_source:
+            digests.append(model_digest(plan.base_level.draft.spec, draft_source.revision))
         self.kv_fingerprint = kv_fingerprint(plan, digests)
         device.release()
         if plan.hardware.fused:
@@ -110,7 +110,7 @@ class Runner:
         return kind, len(copies) * self._block_bytes, len(copies) * BLOCK_TOKENS
 
     def _resize(self, level: int) -> tuple[MoveKind, int, int]:
-        old, new = self.level.exact.plan, self.levels[level].exact.plan
+        old, new = self.level.plan, self.levels[level].plan
         gained_bytes = new.memory.weight_bytes - old.memory.weight_bytes
         with self._device.active():
             self.level.leave()
@@ -155,7 +155,7 @@ class Runner:
 def _warm_up(model: Forward, capture: bool) -> None:
     plan, ring = model.plan, model.weights.ring
     everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
-    longest = min(plan.step_tokens, plan.max_model_len)
+    longest = min(plan.max_step_tokens, plan.max_model_len)
     with model.device.active():
         model.prepare_shapes(capture)
         for length, params in (
@@ -164,7 +164,7 @@ def _warm_up(model: Forward, capture: bool) -> None:
             (1, SamplingParams()),
         ):
             request, blocks = Request("warm-up", [0] * length, params, 0), list(range(blocks_for(length)))
-            state = range(len(blocks), len(blocks) + plan.state_blocks)
+            state = range(len(blocks), len(blocks) + plan.num_state_blocks)
             boundary = (length - 1) // BLOCK_TOKENS * BLOCK_TOKENS
             chunks = [Chunk(request, 0, request.prompt, blocks, [], state=state, boundary=boundary)]
             ring.begin_pass()

@@ -11,7 +11,7 @@ from itertools import islice
 from time import perf_counter, time
 
 from engine.core.events import DraftStats, PassTimes, Token
-from engine.core.plan import Plan
+from engine.core.plan import Level
 from engine.core.step import Chunk, Step, StepResult
 from engine.device.base import Work
 from engine.planning.decode_estimate import expected_acceptance
@@ -26,11 +26,11 @@ Sampled = list[Token] | None
 class Speculator:
     """Call `propose`, run its chunks with `draft_ahead` called whenever the host waits, then `settle`."""
 
-    def __init__(self, plan: Plan, drafter: Drafter | None) -> None:
+    def __init__(self, plan: Level, drafter: Drafter | None) -> None:
         assert plan.speculation is not None
         self.guesses: dict[str, Draft] = {}
         self._plan, self._drafter, self._depths = plan, drafter, DraftLengthPolicy(plan)
-        self._rows = plan.speculation.rows
+        self._rows = plan.speculation.max_verified_rows
         self._priors = {0: expected_acceptance(plan.speculation)} | MATCH_PRIORS
         self._tallies: dict[int, AcceptanceStats] = defaultdict(AcceptanceStats)
         self._start_s = self._drafted_s = self._ahead_until_s = 0.0

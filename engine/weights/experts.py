@@ -11,7 +11,7 @@ from engine.core.errors import PlanError
 from engine.core.events import ExpertUse
 from engine.core.expert_cache import ExpertCache, slot_table_buffers
 from engine.core.manifest import experts_entry
-from engine.core.plan import Plan
+from engine.core.plan import PassPlan
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, format_size, round_up
 from engine.core.spec import Weight
 from engine.core.tile import Tile
@@ -87,7 +87,7 @@ class Experts:
 
 
 def load_experts(
-    plan: Plan,
+    plan: PassPlan,
     device: Device,
     host: HostArena,
     arena: DeviceArena,

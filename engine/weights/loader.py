@@ -1,5 +1,6 @@
 """Puts each tensor where the plan says, a tile at a time, with no second copy of the model."""
 
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from engine.core.buffers import Buffer, vector_buffer
 from engine.core.hashing import model_digest
 from engine.core.manifest import DISK_STAGING
-from engine.core.plan import Plan
+from engine.core.plan import PassPlan
 from engine.core.planes import stored_dtype
 from engine.core.spec import EMBEDDING, HEAD, Weight
 from engine.core.tile import Tile
@@ -25,14 +26,20 @@ from engine.weights.tile_file import TileFile
 
 
 def load_weights(
-    plan: Plan, source: WeightSource, device: Device, arena: DeviceArena, unpacked: Tensor, progress: Progress
+    levels: Sequence[PassPlan],
+    source: WeightSource,
+    device: Device,
+    arena: DeviceArena,
+    unpacked: Tensor,
+    progress: Progress,
 ) -> Residency:
     """`unpacked` is the plan's buffer of that name, through which packed weights also pass as they load."""
+    plan = levels[0]
     spec, dtype = plan.spec, getattr(torch, plan.dtype)
     stored = getattr(torch, stored_dtype(spec, plan.dtype) or plan.dtype)
     host = HostArena(device, plan.manifest, "host weights")
     embedding = view_as(host.bytes_of(EMBEDDING), Buffer(spec.embedding.shape, plan.dtype))
-    tiles_of, at_top = tiles_by_matrix(plan), tiles_by_matrix(plan.levels[-1])
+    tiles_of, at_top = tiles_by_matrix(plan), tiles_by_matrix(levels[-1])
     staging = [host.bytes_of(name) for name in DISK_STAGING] if plan.disk_bytes else []
     file = TileFile(plan, model_digest(spec, source.revision)) if staging else None
     steps = len(plan.tiles) + len(tiles_of[HEAD]) + len(spec.experts) // 2
@@ -42,7 +49,7 @@ def load_weights(
         return Filler(source, weight, packed, arena, unpacked, stored)
 
     def load_tile(filler: Filler, tile: Tile, top: Tile, resident: tuple[Tensor, ...]) -> None:
-        if file and tile.name in plan.manifest.filed:
+        if file and tile.name in plan.manifest.on_disk:
             if tile.packed or not file.is_whole:  # a packed tile's index is resident, so it is packed anew
                 filler.fill(tile, resident + planes_in(tile, staging[0], dtype, len(resident)))
                 file.write(tile.name, staging[0])
@@ -71,9 +78,9 @@ def load_weights(
         )
 
     # What the levels give up must come first, next to KV.
-    cache_shrinks = plan.levels[-1].memory.expert_bytes < plan.memory.expert_bytes
+    cache_shrinks = levels[-1].memory.expert_bytes < plan.memory.expert_bytes
     slots = arena.take_bytes(plan.memory.expert_bytes) if cache_shrinks else None
-    planes_of = _take_planes(plan, arena)
+    planes_of = _take_planes(levels, arena)
     slots = arena.take_bytes(plan.memory.expert_bytes) if slots is None else slots
     vectors = {vector.name: arena.take(vector_buffer(vector, plan.dtype)) for vector in spec.vectors}
     with closing(bar), file.checked_or_rebuilt(staging[0]) if file else nullcontext():
@@ -90,12 +97,12 @@ def load_weights(
     store = WeightStore(
         device, host, Ring(device, host, [], []), embedding, matrices, vectors, unpacked, stored, experts
     )
-    return Residency(store, DiskReader(file, list(plan.manifest.filed), staging) if file else None)
+    return Residency(store, DiskReader(file, list(plan.manifest.on_disk), staging) if file else None)
 
 
-def _take_planes(plan: Plan, arena: DeviceArena) -> dict[str, list[Tensor]]:
+def _take_planes(plans: Sequence[PassPlan], arena: DeviceArena) -> dict[str, list[Tensor]]:
     """What is resident of each matrix's planes. They lie in the order in which the levels evict them."""
-    levels = [tiles_by_matrix(level) for level in plan.levels]
+    levels = [tiles_by_matrix(level) for level in plans]
     counts = [
         {name: max(t.resident_planes for t in tiles) for name, tiles in each.items()} for each in levels
     ]
@@ -104,7 +111,7 @@ def _take_planes(plan: Plan, arena: DeviceArena) -> dict[str, list[Tensor]]:
     for name, number in sorted(wanted, key=lambda plane: sum(each[plane[0]] > plane[1] for each in counts)):
         holders = [tile for tile in levels[0][name] if tile.resident_planes > number]
         rows = sum(tile.rows for tile in holders)
-        taken[name, number] = arena.take(plane_buffer(holders[0], number, rows, plan.dtype))
+        taken[name, number] = arena.take(plane_buffer(holders[0], number, rows, plans[0].dtype))
     return {name: [taken[name, number] for number in range(count)] for name, count in counts[0].items()}
 
 

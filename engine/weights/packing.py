@@ -19,7 +19,7 @@ def survey(
 ) -> dict[str, int | None]:
     """The fewest bits that hold each matrix with room for its escapes, or None. Reads every weight."""
     weights = (*plan.spec.matrices, *plan.spec.experts)
-    size = max(tile.cut_weights for tile in plan.tiles)
+    size = max(tile.cut_weights for tile in plan.base_level.tiles)
     size = max(size, *(BAND_ROWS * weight.columns for weight in weights))
     staging = torch.empty(size, dtype=getattr(torch, plan.dtype), device=where)
     stored = getattr(torch, stored_dtype(plan.spec, plan.dtype) or plan.dtype)

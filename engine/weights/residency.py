@@ -9,7 +9,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-from engine.core.plan import Plan
+from engine.core.plan import PassPlan
 from engine.core.tile import Tile
 from engine.weights.arena import planes_in
 from engine.weights.disk import DiskReader
@@ -17,7 +17,7 @@ from engine.weights.ring import Ring
 from engine.weights.store import WeightStore
 
 
-def tiles_by_matrix(plan: Plan) -> dict[str, list[Tile]]:
+def tiles_by_matrix(plan: PassPlan) -> dict[str, list[Tile]]:
     return {name: list(tiles) for name, tiles in groupby(plan.tiles, key=lambda tile: tile.matrix)}
 
 
@@ -27,7 +27,7 @@ class Residency:
     """As the lowest level has them, but with every matrix's tiles listed and no ring. It runs no pass."""
     disk: DiskReader | None
 
-    def store(self, level: Plan, slots: Sequence[Tensor]) -> WeightStore:
+    def store(self, level: PassPlan, slots: Sequence[Tensor]) -> WeightStore:
         loaded, matrices = self.loaded, {}
         for name, tiles in tiles_by_matrix(level).items():
             matrix = loaded.matrices[name]
@@ -45,7 +45,7 @@ class Residency:
             self.disk.close()
         self.loaded.host.close()
 
-    def bring_back(self, upper: Plan, lower: Plan) -> None:
+    def bring_back(self, upper: PassPlan, lower: PassPlan) -> None:
         """Copy in the planes that are resident at the lower level only. Nothing may be using their bytes."""
         loaded = self.loaded
         homes = (planes for matrix in loaded.matrices.values() for _, planes in matrix.tiles)

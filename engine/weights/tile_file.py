@@ -24,7 +24,7 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from engine.core.errors import GenerationError, PlanError
-from engine.core.plan import Plan
+from engine.core.plan import PassPlan
 from engine.core.sizes import PAGE_BYTES, MiB, format_size, round_up
 from engine.weights.private_files import FOLDER_MODE, is_private, open_lock, open_private
 
@@ -35,14 +35,14 @@ VERSION = 2
 _PIECE_BYTES = 4 * MiB
 
 
-def path_of(plan: Plan) -> Path:
+def path_of(plan: PassPlan) -> Path:
     """A model has one file, so that stale ones do not pile up."""
     name = plan.spec.name
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
     whole = str(Path(name).resolve()) if Path(name).is_dir() else name
     label = re.sub(r"[^\w.-]", "_", Path(whole).name)[:64]
     digest = blake2b(os.fsencode(whole), digest_size=4).hexdigest()
-    return Path(plan.disk_folder or default).expanduser() / f"{label}-{digest}.tiles"
+    return Path(plan.manifest.disk_folder or default).expanduser() / f"{label}-{digest}.tiles"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +62,9 @@ class Piece:
 class TileFile:
     """Tiles bypass the page cache, so their memory must be page-aligned and have room for whole pages."""
 
-    def __init__(self, plan: Plan, model_digest: str) -> None:
+    def __init__(self, plan: PassPlan, model_digest: str) -> None:
         self.path = path_of(plan)
-        self.places = plan.manifest.filed
+        self.places = plan.manifest.on_disk
         self.is_whole = False
         numbers = count()
         self.pieces = {name: list(_cut(place, numbers)) for name, place in self.places.items()}
@@ -76,7 +76,7 @@ class TileFile:
         self._identity = MAGIC + struct.pack("<I", VERSION) + blake2b(repr(facts).encode()).digest()
         self._header_bytes = round_up(len(self._identity) + self._table.size, PAGE_BYTES)
         self._nbytes = self._header_bytes + round_up(self.places[tiles[-1].name].stop, PAGE_BYTES)
-        self._is_in_default_folder = not plan.disk_folder
+        self._is_in_default_folder = not plan.manifest.disk_folder
         self._descriptors: list[int] = []
         self.close = weakref.finalize(self, _close, self._descriptors)
 

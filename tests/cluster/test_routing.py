@@ -179,7 +179,7 @@ def test_the_queue_alternates_between_clients_and_puts_a_resumed_reply_first():
 
 
 def test_costs_follow_measurements_and_ignore_one_outlier():
-    meter = CostMeter(predicted_costs(plan_for("qwen2.5-7b")))
+    meter = CostMeter(predicted_costs(plan_for("qwen2.5-7b").base_level))
     predicted = meter.costs
     for factor in (50, 2, 2, 2):
         meter.record(200, factor * predicted.time_s(200))
@@ -229,7 +229,7 @@ def test_the_predicted_transfer_follows_measured_ones_and_recovers_from_a_bad_sp
 def test_the_router_foresees_that_only_a_long_request_grows_the_pool_past_its_burst_level():
     plan = default_plan("qwen2.5-7b", "h100")
     cluster = Cluster(1, plan=plan)
-    assert plan.burst_level == 0 and cluster.ask("first", [1] * 15000, max_tokens=900)
+    assert plan.burst_level_index == 0 and cluster.ask("first", [1] * 15000, max_tokens=900)
     cluster.clock.run(until=lambda: "first" in cluster.first_token_s)
     assert cluster.ask("second", [2] * 8000) is None
     assert cluster.ask("long", [3] * (plan.kv_tokens + 100)).replica == "0"

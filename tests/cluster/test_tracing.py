@@ -4,7 +4,6 @@ import os
 import socket
 import threading
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -139,7 +138,7 @@ def test_experts_states_and_the_disk_show_in_spans_metrics_and_the_doctor(tmp_pa
     )
 
     def spilt(plan):
-        return replace(plan, manifest=spill_to_disk(plan, 1), disk_folder=str(tmp_path))
+        return spill_to_disk(plan, 1, str(tmp_path))
 
     settings = {"expert_cache": "1MiB", "kv_tokens": 2048, "tile_bytes": 16384, "adjust": spilt}
     with serve(folder, exporters=[exporter], engine=settings) as served:

@@ -96,7 +96,7 @@ def test_a_prefix_is_fetched_once_for_all_who_want_it_and_gives_the_same_reply(t
     with only_r0_has_the_prompt_and_is_full(tiny_chat, exporters=[exporter]) as served:
         reply = complete(served.url, **ASK | {"prompt": [PROMPT, PROMPT], "max_tokens": 12})
         assert tokens_of(reply) == expected and cached(reply) == 2 * CACHEABLE
-        nbytes = CACHEABLE * served.r0.engine.plan.kv_bytes_per_token
+        nbytes = CACHEABLE * served.r0.engine.plan.base_level.kv_bytes_per_token
         (transfer,) = spans(served, exporter, "kv_transfer")
         facts = {"purpose": "fetch", "source": "r0", "replica": "r1", "tokens": CACHEABLE, "bytes": nbytes}
         assert transfer.items() >= facts.items() and "failure" not in transfer
@@ -263,9 +263,9 @@ def test_resizes_swaps_and_restores_show_in_traces_metrics_and_the_doctor(tiny_c
     monkeypatch.setattr("engine.scheduling.level_policy._TRIP_S", 0)
     monkeypatch.setattr("engine.scheduling.scheduler.REST_S", 0.1)
     exporter, engine = InMemorySpanExporter(), HOST | {"kv_tokens": 192, "reach": 400, "resident_layers": 3}
-    engine |= {"tile_bytes": 2**14, "adjust": lambda plan: replace(plan, burst_level=0)}
+    engine |= {"tile_bytes": 2**14, "adjust": lambda plan: replace(plan, burst_level_index=0)}
     with serve(tiny_chat, exporters=[exporter], engine=engine) as served:
-        top = served.r0.engine.plan.levels[-1].kv_tokens
+        top = served.r0.engine.plan.top_level.kv_tokens
         assert [model.max_model_len for model in served.client.models.list()] == [400]
         complete(served.url, prompt=[[5] * 20, [6] * 20], max_tokens=170)
         complete(served.url, prompt=[7] * 390, max_tokens=5)

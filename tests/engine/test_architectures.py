@@ -1,7 +1,6 @@
 """Hybrids, mixtures, Gemma and Phi against transformers, in every way that a pass can run."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -94,7 +93,9 @@ def test_resident_logits_match_transformers_and_streamed_ones_are_the_same_bits(
 
 def test_chunked_prompts_batched_with_decodes_match_transformers(folder):
     engine = streamed(
-        folder, kv_tokens=2048, adjust=lambda plan: replace(plan, step_tokens=23, max_sequences=8)
+        folder,
+        kv_tokens=2048,
+        adjust=lambda plan: plan.replace_in_levels(max_step_tokens=23, max_sequences=8),
     )
     requests = [request(str(n), prompt(n, n), max_tokens=20, logprobs=5) for n in (1, 16, 33, 90)]
     assert_matches_transformers(engine, oracle(folder), *requests)

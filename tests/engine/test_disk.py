@@ -71,16 +71,14 @@ def test_under_a_cap_of_half_the_model_logits_are_identical_and_reads_are_direct
 @pytest.mark.parametrize("form", [{}, {"resident_bits": 6}, {"quantization": "int8"}], ids=str)
 def test_every_form_streams_from_a_new_file_and_a_kept_one_in_any_order_allowed(folder, tmp_path, slow, form):
     def spilt(plan):
-        return replace(
-            plan, manifest=spill_to_disk(plan, plan.streamed_bytes // 2), disk_folder=str(tmp_path)
-        )
+        return spill_to_disk(plan, plan.streamed_bytes // 2, str(tmp_path))
 
     settings = form if "resident_bits" in form else form | {"resident_layers": 0}
     expected, files = logits_of_every_step(load(folder, on=HostileDevice(slow), **settings), ONE), set()
     for _ in range(2):
         engine = load(folder, on=HostileDevice(slow), adjust=spilt, **settings)
         assert torch.equal(logits_of_every_step(engine, ONE), expected)
-        status = tile_file.path_of(engine.plan).stat()
+        status = tile_file.path_of(engine.plan.base_level).stat()
         files.add((status.st_ino, status.st_mtime_ns))
     assert len(files) == 1
 
@@ -110,7 +108,7 @@ def mark_as_version_1(path):
 )
 def test_a_damaged_file_is_rebuilt(folder, tmp_path, expected, caplog, harm, cause):
     (first := capped(folder, tmp_path)).close()
-    whole = (path := tile_file.path_of(first.plan)).read_bytes()
+    whole = (path := tile_file.path_of(first.plan.base_level)).read_bytes()
     harm(path)
     assert torch.equal(logits_of_every_step(capped(folder, tmp_path), ONE), expected)
     assert f"{cause}, and is being rebuilt" in caplog.text and path.read_bytes() == whole
@@ -155,8 +153,7 @@ def test_weights_that_change_but_keep_their_size_and_time_replace_the_file(folde
 
 def test_a_config_that_reads_the_same_bytes_otherwise_replaces_the_file(tiny, tmp_path):
     def spill(plan):
-        manifest = spill_to_disk(plan, plan.streamed_bytes // 2)
-        return replace(plan, manifest=manifest, disk_folder=str(tmp_path))
+        return spill_to_disk(plan, plan.streamed_bytes // 2, str(tmp_path))
 
     model, _ = publish(tiny, tmp_path, "gptq")
     load(model, resident_layers=0, adjust=spill).close()
@@ -187,7 +184,7 @@ def test_damage_while_serving_is_an_error_and_the_next_start_repairs_it(
 ):
     monkeypatch.setattr(tile_file, "_PIECE_BYTES", piece_bytes)
     engine = capped(folder, tmp_path)
-    path = tile_file.path_of(engine.plan)
+    path = tile_file.path_of(engine.plan.base_level)
     with path.open("r+b") as file:
         file.seek(path.stat().st_size // 2)
         file.write(bytes(64 * KiB))
@@ -225,7 +222,7 @@ def test_a_default_folder_that_others_can_read_is_made_private(folder, tmp_path,
 
 
 def test_a_link_in_place_of_the_lock_is_not_followed(folder, tmp_path):
-    lock = tile_file.path_of(capped(folder, tmp_path).plan).with_suffix(".lock")
+    lock = tile_file.path_of(capped(folder, tmp_path).plan.base_level).with_suffix(".lock")
     notes = tmp_path / "notes"
     notes.write_text("kept")
     lock.unlink()
@@ -258,7 +255,7 @@ def test_replicas_that_start_together_share_one_file(folder, tmp_path, expected,
 
 def test_a_file_cut_short_while_serving_is_a_clear_error(folder, tmp_path):
     engine = capped(folder, tmp_path)
-    os.truncate(tile_file.path_of(engine.plan), PAGE_BYTES)
+    os.truncate(tile_file.path_of(engine.plan.base_level), PAGE_BYTES)
     with pytest.raises(GenerationError, match="cut short"):
         logits_of_every_step(engine, ONE)
 
@@ -280,5 +277,7 @@ def test_32b_in_bfloat16_runs_with_32_gb_of_ram_and_no_flag():
     check_host_memory(plan, 29 * GiB, "this machine", replicas=1)
     assert plan.max_model_len == 8192 and 9 * GiB < plan.disk_bytes < 12 * GiB
     # The disk has work all through a pass.
-    places = [n for n, tile in enumerate(plan.tiles) if tile.name in plan.manifest.filed]
-    assert max(torch.tensor([0, *places, len(plan.tiles)]).diff()) <= 8
+    places = [
+        n for n, tile in enumerate(plan.base_level.tiles) if tile.name in plan.base_level.manifest.on_disk
+    ]
+    assert max(torch.tensor([0, *places, len(plan.base_level.tiles)]).diff()) <= 8

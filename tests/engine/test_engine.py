@@ -11,7 +11,7 @@ from tests.support.models import VOCABULARY, generate, load, oracle_logits, prom
 def test_batched_chunked_replies_equal_transformers_greedy_ones(tiny):
     engine = load(tiny, resident_layers=1, kv_tokens=8192)
     lengths = (1, 16, 17, 300, 1900, 2000, 1000)
-    assert sum(lengths) > engine.plan.step_tokens
+    assert sum(lengths) > engine.plan.max_step_tokens
     requests = [request(str(n), prompt(n, seed=n), max_tokens=6) for n in lengths]
     for each, reply in zip(requests, generate(engine, *requests), strict=True):
         assert oracle_logits(tiny, each.prompt + reply).argmax(1)[-7:-1].tolist() == reply

@@ -52,7 +52,9 @@ def test_cached_experts_give_the_bits_of_resident_ones_in_any_order_that_the_mar
         load(folder, on=HostileDevice(slow, captures=True), expert_cache=nbytes)
         for nbytes in (None, slots * RECORD_BYTES)
     )
-    assert resident.plan.experts.resident and cached.plan.experts.slots == (slots or 2 * EXPERTS)
+    assert resident.plan.base_level.experts.resident and cached.plan.base_level.experts.slots == (
+        slots or 2 * EXPERTS
+    )
     assert torch.equal(logits_of_every_step(cached, *requests()), logits_of_every_step(resident, *requests()))
 
 
@@ -60,11 +62,13 @@ def test_packed_experts_give_the_bits_of_resident_ones(wide):
     device = {} if WHERE.type == "cuda" else {"on": HostileDevice("copies", captures=True)}
     settings = {"speculation": "off", "packing": "auto"}
     cached = load(wide, expert_cache="6MiB", **settings, **device)
-    experts = cached.plan.experts
+    experts = cached.plan.base_level.experts
     assert experts.record_bytes == 3 * 256 * 256 * 12 // 8 and experts.slots < experts.count
     logits = logits_of_every_step(cached, *requests())
     packed = load(wide, expert_cache="1GiB", **settings, **device)
-    assert packed.plan.experts.resident and torch.equal(logits, logits_of_every_step(packed, *requests()))
+    assert packed.plan.base_level.experts.resident and torch.equal(
+        logits, logits_of_every_step(packed, *requests())
+    )
     raw = logits_of_every_step(load(wide, **device), *requests())
     assert (logits[:2] - raw[:2]).norm() / raw[:2].norm() <= 0.03 * (WHERE.type == "cuda")
 
@@ -101,11 +105,16 @@ def test_a_prompt_fetches_each_missing_expert_once_and_leaves_the_cache_useful(f
 
 def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
     def with_a_level(plan):
-        memory, taken = plan.memory, 9 * RECORD_BYTES
-        blocks = plan.kv_blocks + taken // plan.block_bytes
+        memory, taken = plan.base_level.memory, 9 * RECORD_BYTES
+        blocks = plan.base_level.num_kv_blocks + taken // plan.block_bytes
         memory = replace(memory, kv_bytes=blocks * plan.block_bytes, expert_bytes=memory.expert_bytes - taken)
-        level = replace(plan, memory=memory, kv_blocks=blocks, experts=replace(plan.experts, slots=18))
-        return replace(plan, higher_levels=(level,), burst_level=1)
+        level = replace(
+            plan.base_level,
+            memory=memory,
+            num_kv_blocks=blocks,
+            experts=replace(plan.base_level.experts, slots=18),
+        )
+        return replace(plan, levels=(plan.base_level, level), burst_level_index=1)
 
     engine = load(folder, kv_tokens=128, expert_cache=27 * RECORD_BYTES, adjust=with_a_level)
     burst = [request(str(n), prompt(80, n), max_tokens=20) for n in range(4)]
@@ -146,7 +155,7 @@ def test_experts_that_pack_badly_stay_raw(tmp_path):
     settings = EngineSettings(model=str(folder), kv_tokens=256, expert_cache=0, speculation="off")
     plan = plan_here(settings, replace(plan_of(folder).hardware, fused=True))
     engine = load_engine(settings, plan)
-    assert plan.experts.tiles[0].packed and engine.plan.experts.tiles[0].raw
+    assert plan.base_level.experts.tiles[0].packed and engine.plan.base_level.experts.tiles[0].raw
     assert len(generate(engine, request("a", prompt(9)))[0]) == 8
 
 
@@ -159,9 +168,9 @@ def test_30b_keeps_attention_resident_and_gives_the_rest_to_experts_until_kv_nee
     plan = plan_30b(58 * GiB)
     assert plan.max_model_len == 40960 and not any(level.streamed_bytes for level in plan.levels)
     slots = [level.experts.slots for level in plan.levels]
-    assert slots == sorted(set(slots), reverse=True) and 0.25 < plan.experts.hit_rate < 0.3
+    assert slots == sorted(set(slots), reverse=True) and 0.25 < plan.base_level.experts.hit_rate < 0.3
     for level in plan.levels:
-        assert 0 <= level.budget_bytes - level.memory.total_bytes < level.experts.record_bytes
+        assert 0 <= plan.budget_bytes - level.memory.total_bytes < level.experts.record_bytes
     check_host_memory(plan, 60 * GiB, "this machine", replicas=1)
 
 

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 
-from engine.core.plan import BLOCK_TOKENS, PassShape, blocks_for
+from engine.core.plan import BLOCK_TOKENS, PassShape, Plan, blocks_for
 from engine.core.planes import widths_of
 from engine.device.batch import Batch, SamplingMetadata
 from engine.device.packed import pack
@@ -284,7 +284,7 @@ def test_a_whole_pass_through_the_kernels_matches_the_reference(tmp_path, family
         fields["layer_types"], settings["expert_cache"] = fields["layer_types"][1:3], 0
     folder = save_tiny_model(tmp_path, family, **fields)
     results = []
-    padded = partial(replace, shapes=(PassShape(40, 4, 2),))
+    padded = partial(Plan.replace_in_levels, padded_shapes=(PassShape(40, 4, 2),))
     for ops, adjust in ((FUSED, padded), (REFERENCE, replace)):
         device = CpuDevice()
         device.ops, device.captures = ops, False

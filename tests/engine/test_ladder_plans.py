@@ -52,33 +52,37 @@ def test_every_level_fits_the_same_arena_and_only_gives_weights_up(model, card, 
         made = plan(model, card, ram_gib, **chosen)
     except PlanError:
         assume(False)
-    assert made.max_model_len == (chosen["max_model_len"] or made.max_model_len) <= made.levels[-1].kv_tokens
+    assert made.max_model_len == (chosen["max_model_len"] or made.max_model_len) <= made.top_level.kv_tokens
     for level in made.levels:
         assert level.memory.total_bytes <= made.budget_bytes
-        assert (level.buffers, level.shapes, level.manifest) == (made.buffers, made.shapes, made.manifest)
+        assert (level.buffers, level.padded_shapes, level.manifest) == (
+            made.base_level.buffers,
+            made.base_level.padded_shapes,
+            made.base_level.manifest,
+        )
         moving = {"resident_bytes": 0, "ring_bytes": 0, "kv_bytes": 0}
-        assert replace(level.memory, **moving) == replace(made.memory, **moving)
+        assert replace(level.memory, **moving) == replace(made.base_level.memory, **moving)
         assert chosen["speculation"] != "planes" or level.speculation.source == "planes"
     for lower, upper in pairwise(made.levels):
-        assert upper.kv_blocks > lower.kv_blocks
+        assert upper.num_kv_blocks > lower.num_kv_blocks
         for old, new in zip(lower.tiles, upper.tiles, strict=True):
             assert replace(new, resident_planes=old.resident_planes) == old
             assert new.resident_planes <= old.resident_planes
-    if made.higher_levels and ram_gib:
+    if len(made.levels) > 1 and ram_gib:
         assert made.host_bytes <= 0.9 * ram_gib * GiB
 
 
 def test_by_default_one_stream_is_near_the_best_and_the_whole_context_is_in_reach():
     made = plan()
-    assert made.max_model_len == 32768 and made.speculation.source == "planes"
+    assert made.max_model_len == 32768 and made.base_level.speculation.source == "planes"
     for tokens in (1024, 8192, 16000, 32768):
         assert speed_at(made, tokens) >= 0.85 * speed_at(plan(kv_tokens=tokens), tokens)
-    assert made.levels[made.burst_level].draft and not made.levels[-1].draft
+    assert made.levels[made.burst_level_index].draft and not made.top_level.draft
 
 
 @pytest.mark.parametrize("pin", [{"kv_tokens": 4096}, {"resident_layers": 20}])
 def test_a_given_pool_or_placement_is_kept(pin):
-    assert plan(**pin).higher_levels == ()
+    assert len(plan(**pin).levels) == 1
 
 
 def test_a_model_that_is_resident_when_packed_stays_so_for_ample_kv_or_the_context_asked_for():
@@ -88,20 +92,20 @@ def test_a_model_that_is_resident_when_packed_stays_so_for_ample_kv_or_the_conte
 
 
 def test_a_short_context_still_leaves_a_burst_ample_kv():
-    assert plan(max_model_len=512, vram="8GiB").levels[-1].kv_tokens >= 16384
+    assert plan(max_model_len=512, vram="8GiB").top_level.kv_tokens >= 16384
 
 
 def test_weights_take_host_ram_first_and_kv_what_is_left():
     plans = [plan(ram_gib=gib) for gib in (13, 24, 200)]
     assert plans[0].max_model_len < plans[1].max_model_len == plans[2].max_model_len == 32768
-    tiers_gib = [each.host_blocks * each.block_bytes / GiB for each in plans]
+    tiers_gib = [each.num_host_blocks * each.block_bytes / GiB for each in plans]
     assert tiers_gib[0] == 0 and 4 < tiers_gib[1] < 6 and 15.9 < tiers_gib[2] <= 16
 
 
 def test_a_given_host_tier_is_kept_and_refused_by_name_if_it_cannot_be():
     made = plan(ram_gib=24, host_kv="9GiB")
-    assert made.host_blocks * made.block_bytes == 9 * GiB and made.max_model_len < 32768
-    assert plan(ram_gib=200, host_kv="0").host_blocks == 0
+    assert made.num_host_blocks * made.block_bytes == 9 * GiB and made.max_model_len < 32768
+    assert plan(ram_gib=200, host_kv="0").num_host_blocks == 0
     with pytest.raises(PlanError, match="Lower --host-kv"):
         check_host_memory(made, 20 * GiB, "this machine")
     with pytest.raises(PlanError, match=r"--host-kv is 1.0 MiB, but one block takes 3.0 MiB"):
@@ -111,8 +115,8 @@ def test_a_given_host_tier_is_kept_and_refused_by_name_if_it_cannot_be():
 def test_a_prefill_replica_has_its_own_plan_with_the_same_blocks_and_context():
     for model, longer in (("qwen2.5-7b", True), ("qwen2.5-14b", False)):
         decode, prefill = (plan(model, ram_gib=24, prefill_only=only) for only in (False, True))
-        assert decode.speculation and not prefill.speculation
-        assert (prefill.step_tokens > decode.step_tokens) == longer
+        assert decode.base_level.speculation and not prefill.base_level.speculation
+        assert (prefill.max_step_tokens > decode.max_step_tokens) == longer
         assert (prefill.block_bytes, prefill.max_model_len) == (decode.block_bytes, decode.max_model_len)
 
 

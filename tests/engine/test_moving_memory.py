@@ -83,7 +83,7 @@ def test_swapped_replies_equal_undisturbed_ones(tiny, slow, monkeypatch):
 def test_every_level_gives_the_same_logits_on_the_way_up_and_down(wide, slow, placement):
     engine = load(wide, on=device(slow), kv_tokens=128, reach=2048, host_kv="8MiB", **placement)
     plan = engine.plan
-    assert len(plan.levels) > 4 and plan.levels[-1].streamed_bytes > 2 * plan.streamed_bytes
+    assert len(plan.levels) > 4 and plan.top_level.streamed_bytes > 2 * plan.streamed_bytes
 
     def logits_at(level):
         engine.scheduler.resize(level)

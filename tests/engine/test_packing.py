@@ -93,7 +93,7 @@ def test_packed_logits_equal_raw_ones_wherever_the_planes_live(tmp_path, checkpo
     raw = workload(load(folder, dtype=dtype))
     for bits in (12, 10, 7, 0):
         engine = load(folder, dtype=dtype, resident_bits=bits)
-        assert all(tile.packed for tile in engine.plan.tiles)
+        assert all(tile.packed for tile in engine.plan.base_level.tiles)
         if WHERE.type == "cuda" and bits == 12:  # there the raw product is another kernel
             torch.testing.assert_close(packed := workload(engine), raw, atol=0.2, rtol=0)
             raw = packed
@@ -107,7 +107,7 @@ def test_packed_logits_equal_raw_ones_wherever_the_planes_live(tmp_path, checkpo
 def test_low_planes_go_through_the_ring_in_any_order_of_events(tmp_path, slow):
     folder = save_tiny_model(tmp_path, "qwen2", torch.bfloat16)
     engine = load(folder, on=HostileDevice(slow), resident_bits=7, tile_bytes=2**14)
-    assert any(tile.rows > tile.cut_rows for tile in engine.plan.tiles)  # neighbours share a copy
+    assert any(tile.rows > tile.cut_rows for tile in engine.plan.base_level.tiles)  # neighbours share a copy
     assert torch.equal(workload(engine), workload(load(folder, on=HostileDevice(slow))))
 
 
@@ -117,7 +117,7 @@ def started(folder, **flags):
 
 
 def bits_of(engine):
-    return {tile.matrix: tile.bits for tile in engine.plan.tiles}
+    return {tile.matrix: tile.bits for tile in engine.plan.base_level.tiles}
 
 
 def test_a_matrix_that_packs_badly_stays_raw(tmp_path, caplog):

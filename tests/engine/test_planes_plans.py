@@ -30,15 +30,15 @@ def plan_of(model, card="h100", vram="15.5GiB", **flags):
 @pytest.mark.parametrize("card", CARDS)
 def test_14b_keeps_eight_bits_resident_and_streams_under_7_8_gb(card):
     plan = plan_of("qwen2.5-14b", card, kv_tokens=4096)
-    assert plan.streamed_bytes <= 7.8e9 and plan.speculation.source == "planes"
-    assert {tile.bits for tile in plan.draft.tiles} == {8}
+    assert plan.streamed_bytes <= 7.8e9 and plan.base_level.speculation.source == "planes"
+    assert {tile.bits for tile in plan.base_level.draft.tiles} == {8}
 
 
 def test_more_kv_narrows_the_top_plane_and_then_ends_it_without_a_cliff():
     plans = [plan_of("qwen2.5-14b", kv_tokens=tokens) for tokens in (4096, 10240, 16384, 21000, 24000)]
     *bits, last = [summarise(plan)["speculation"]["draft_bits"] for plan in plans]
     assert bits == sorted(set(bits), reverse=True) and bits[-1] >= 6 and last is None
-    assert plans[-1].speculation.source == "ngram"
+    assert plans[-1].base_level.speculation.source == "ngram"
     raw = plan_of("qwen2.5-14b", kv_tokens=24000, packing="off")
     assert plans[-1].streamed_bytes < 0.65 * raw.streamed_bytes
 
@@ -62,7 +62,7 @@ def test_8b_packs_just_enough_to_stream_nothing(card, kv_tokens):
     ],
 )
 def test_nothing_is_packed_where_that_gains_nothing(model, card, flags):
-    assert not any(tile.packed for tile in plan_of(model, card, **flags).tiles)
+    assert not any(tile.packed for tile in plan_of(model, card, **flags).base_level.tiles)
 
 
 @settings(max_examples=25)
@@ -70,17 +70,17 @@ def test_nothing_is_packed_where_that_gains_nothing(model, card, flags):
 def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vram):
     plan = plan_of(model, card, vram, kv_tokens=2048)
     plain = plan_of(model, card, vram, kv_tokens=2048, packing="off", speculation="off")
-    assert plan.memory.total_bytes <= vram and (
-        not plan.streamed_bytes or vram - plan.memory.total_bytes < 256 * MiB
+    assert plan.base_level.memory.total_bytes <= vram and (
+        not plan.streamed_bytes or vram - plan.base_level.memory.total_bytes < 256 * MiB
     )
     for streams in (1, 8):
         assert (
-            estimate_decode(plan, streams, 128).tokens_per_s
-            >= 0.95 * estimate_decode(plain, streams, 128).tokens_per_s
+            estimate_decode(plan.base_level, streams, 128).tokens_per_s
+            >= 0.95 * estimate_decode(plain.base_level, streams, 128).tokens_per_s
         )
-    if not all(tile.streamed for tile in plan.tiles) and plan.streamed_bytes:
-        share = plan.streamed_bytes / sum(tile.weights for tile in plan.tiles)
-        lead = accumulate(tile.streamed_bytes - share * tile.weights for tile in plan.tiles)
+    if not all(tile.streamed for tile in plan.base_level.tiles) and plan.streamed_bytes:
+        share = plan.streamed_bytes / sum(tile.weights for tile in plan.base_level.tiles)
+        lead = accumulate(tile.streamed_bytes - share * tile.weights for tile in plan.base_level.tiles)
         assert max(map(abs, lead)) <= 2 * 64 * MiB
 
 
@@ -90,8 +90,8 @@ def test_planes_may_cost_a_pool_that_cannot_grow_some_kv_but_never_leave_under_4
         plan_for(EngineSettings(model="qwen2.5-14b", vram=vram), replace(GPUS["h100"], host_bytes=ram * GiB))
         for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("12GiB", 13)]
     ]
-    assert not any(plan.higher_levels or plan.disk_bytes for plan in plans)
-    assert [plan.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
+    assert not any(plan.levels[1:] or plan.disk_bytes for plan in plans)
+    assert [plan.base_level.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
     assert plans[0].kv_tokens > 8192 < plans[2].kv_tokens and plans[1].kv_tokens == 4096
 
 
@@ -100,8 +100,8 @@ def test_auto_gives_up_ngrams_where_their_buffers_would_not_fit():
     with pytest.raises(PlanError) as refusal:
         plan_of(vram="1MiB", speculation="off", **flags)
     least = int(str(refusal.value).split("--vram to ")[1].split("MiB")[0]) * MiB
-    tight = plan_of(vram=least, speculation="off", **flags).memory.total_bytes
-    assert plan_of(vram=tight, **flags).memory.total_bytes <= tight
+    tight = plan_of(vram=least, speculation="off", **flags).base_level.memory.total_bytes
+    assert plan_of(vram=tight, **flags).base_level.memory.total_bytes <= tight
 
 
 def test_a_draft_model_is_resident_and_counted():
@@ -109,10 +109,15 @@ def test_a_draft_model_is_resident_and_counted():
         plan_of("qwen2.5-32b", kv_tokens=1024),
         plan_of("qwen2.5-32b", kv_tokens=1024, vram="30GiB", draft_model="qwen2.5-7b"),
     )
-    assert helped.speculation.source == "draft" and helped.draft.streamed_bytes == 0
-    assert helped.memory.draft_bytes > 13 * GiB and helped.memory.total_bytes <= 30 * GiB
-    assert helped.host_bytes > helped.manifest.nbytes + GiB
-    assert estimate_decode(helped, 1, 128).tokens_per_s > 3 * estimate_decode(alone, 1, 128).tokens_per_s
+    assert helped.base_level.speculation.source == "draft" and helped.base_level.draft.streamed_bytes == 0
+    assert (
+        helped.base_level.memory.draft_bytes > 13 * GiB and helped.base_level.memory.total_bytes <= 30 * GiB
+    )
+    assert helped.host_bytes > helped.base_level.manifest.nbytes + GiB
+    assert (
+        estimate_decode(helped.base_level, 1, 128).tokens_per_s
+        > 3 * estimate_decode(alone.base_level, 1, 128).tokens_per_s
+    )
 
 
 @pytest.mark.parametrize(

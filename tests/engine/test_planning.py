@@ -30,16 +30,16 @@ def plan_for(model, hardware=CARD, **flags):
 def test_the_cost_model_reproduces_published_rtx_5060_ti_figures(resident_layers, published_tokens_per_s):
     hardware = replace(CARD, link_bytes_per_s=14.7e9, overlap=False, kernel_efficiency=1)
     plan = plan_for("qwen2.5-7b", hardware, dtype="float16", resident_layers=resident_layers)
-    assert 1 / pass_time_s(plan, 1, 128) == pytest.approx(published_tokens_per_s, rel=0.05)
+    assert 1 / pass_time_s(plan.base_level, 1, 128) == pytest.approx(published_tokens_per_s, rel=0.05)
 
 
 def test_with_overlap_a_pass_costs_the_larger_of_link_and_compute():
     streaming, resident = plan_for("qwen2.5-14b"), plan_for("qwen2.5-7b")
     link_s = streaming.streamed_bytes / CARD.link_bytes_per_s
-    assert pass_time_s(streaming, 32, 96) == pytest.approx(link_s, rel=0.01)
-    assert pass_time_s(streaming, 0, 0, 4096) > 3 * link_s
-    read_s = resident.memory.resident_bytes / CARD.vram_bytes_per_s / CARD.kernel_efficiency
-    assert pass_time_s(resident) == pytest.approx(read_s, rel=0.01)
+    assert pass_time_s(streaming.base_level, 32, 96) == pytest.approx(link_s, rel=0.01)
+    assert pass_time_s(streaming.base_level, 0, 0, 4096) > 3 * link_s
+    read_s = resident.base_level.memory.resident_bytes / CARD.vram_bytes_per_s / CARD.kernel_efficiency
+    assert pass_time_s(resident.base_level) == pytest.approx(read_s, rel=0.01)
 
 
 @pytest.mark.parametrize("card", ["rtx-5060-ti", "h100"])
@@ -56,12 +56,12 @@ def test_7b_streams_nothing_and_14b_under_15_gb_on_a_16_gb_card(card):
 def test_a_plan_fits_its_budget_wastes_little_and_spreads_its_streaming(model, vram, kv_tokens):
     vram += GiB if spec_of(model).moe else 0  # two layers' experts are always in VRAM
     plan = plan_for(model, GPUS["h100"], vram=vram, kv_tokens=kv_tokens)
-    assert plan.memory.total_bytes <= vram
-    assert (kv_tokens or 0) <= plan.kv_tokens <= plan.levels[-1].kv_tokens >= plan.max_model_len
+    assert plan.base_level.memory.total_bytes <= vram
+    assert (kv_tokens or 0) <= plan.kv_tokens <= plan.top_level.kv_tokens >= plan.max_model_len
     if plan.streamed_bytes or kv_tokens is None:
-        assert vram - plan.memory.total_bytes < 256 * MiB
-    share = plan.streamed_bytes / sum(tile.nbytes for tile in plan.tiles)
-    lead = accumulate(tile.nbytes * (tile.streamed - share) for tile in plan.tiles)
+        assert vram - plan.base_level.memory.total_bytes < 256 * MiB
+    share = plan.streamed_bytes / sum(tile.nbytes for tile in plan.base_level.tiles)
+    lead = accumulate(tile.nbytes * (tile.streamed - share) for tile in plan.base_level.tiles)
     assert max(map(abs, lead)) <= 2 * 64 * MiB
 
 
@@ -69,7 +69,7 @@ def test_a_mixture_without_room_for_two_layers_experts_is_told_a_budget_that_ser
     with pytest.raises(PlanError, match=r"Raise --vram to \d+MiB") as refusal:
         plan_for("qwen3-30b-a3b", GPUS["h100"], vram="3GiB")
     advised = parse_size(str(refusal.value).split()[-1].rstrip("."))
-    assert plan_for("qwen3-30b-a3b", GPUS["h100"], vram=advised).experts.slots == 2 * 128
+    assert plan_for("qwen3-30b-a3b", GPUS["h100"], vram=advised).base_level.experts.slots == 2 * 128
 
 
 def test_the_tiles_do_not_depend_on_the_budget():
@@ -79,24 +79,27 @@ def test_the_tiles_do_not_depend_on_the_budget():
 
 def test_resident_layers_streams_whole_layers_evenly_even_when_all_would_fit():
     plan = plan_for("qwen2.5-7b", resident_layers=24)
-    assert {tile.layer for tile in plan.tiles if tile.streamed} == {3, 10, 17, 24}
-    assert all(tile.streamed for tile in plan.tiles if tile.layer in (3, 10, 17, 24))
+    assert {tile.layer for tile in plan.base_level.tiles if tile.streamed} == {3, 10, 17, 24}
+    assert all(tile.streamed for tile in plan.base_level.tiles if tile.layer in (3, 10, 17, 24))
 
 
 def test_the_prefill_chunk_grows_with_the_time_that_the_link_leaves_free():
     slow_link = replace(CARD, link_bytes_per_s=CARD.link_bytes_per_s / 4)
-    assert plan_for("qwen2.5-14b", slow_link).step_tokens == 4 * plan_for("qwen2.5-14b").step_tokens
+    assert plan_for("qwen2.5-14b", slow_link).max_step_tokens == 4 * plan_for("qwen2.5-14b").max_step_tokens
 
 
 def test_graphs_are_captured_unless_the_link_hides_every_launch():
-    assert plan_for("qwen2.5-7b").graphs and plan_for("qwen2.5-7b", resident_layers=26).graphs
-    assert not plan_for("qwen2.5-14b").graphs
-    assert plan_for("qwen2.5-14b").shapes == plan_for("qwen2.5-7b").shapes
+    assert (
+        plan_for("qwen2.5-7b").base_level.uses_cuda_graphs
+        and plan_for("qwen2.5-7b", resident_layers=26).base_level.uses_cuda_graphs
+    )
+    assert not plan_for("qwen2.5-14b").base_level.uses_cuda_graphs
+    assert plan_for("qwen2.5-14b").base_level.padded_shapes == plan_for("qwen2.5-7b").base_level.padded_shapes
 
 
 def test_the_cpu_defaults_to_the_whole_model_and_a_modest_kv_pool():
     plan = plan_for("qwen2.5-7b", CPU)
-    assert plan.streamed_bytes == 0 and plan.memory.kv_bytes <= GiB
+    assert plan.streamed_bytes == 0 and plan.base_level.memory.kv_bytes <= GiB
     assert plan_for("qwen2.5-7b", CPU, max_model_len=30_000).kv_tokens == 30_000
 
 
@@ -186,6 +189,6 @@ def test_sizes_parse(text, nbytes):
 def test_prompts_are_padded_only_on_a_card_that_computes_faster_than_python_launches():
     def padded_tokens(gpu):
         plan = make_plan(read_spec("qwen2.5-7b"), GPUS[gpu], EngineSettings(model="qwen2.5-7b"))
-        return {shape.tokens for shape in plan.shapes if shape.prefills}
+        return {shape.num_tokens for shape in plan.base_level.padded_shapes if shape.num_prefills}
 
     assert padded_tokens("h100") == {128, 256, 512} and padded_tokens("rtx-5060-ti") == set()

@@ -86,7 +86,7 @@ def test_quantised_tiles_stream_and_return_in_any_order_that_the_marks_allow(tin
     one = request("a", prompt(100))
     engine = load(tiny, on=HostileDevice(slow), quantization="int4", kv_tokens=64, reach=128)
     resident = load(tiny, on=HostileDevice(slow), quantization="int4")
-    assert engine.plan.higher_levels
+    assert len(engine.plan.levels) > 1
     torch.testing.assert_close(logits_of_every_step(engine, one), logits_of_every_step(resident, one))
 
 
@@ -174,7 +174,10 @@ def publish(folder, tmp_path, name, spared=lambda key: False):
 def test_published_checkpoints_match_transformers_on_the_values_that_they_stand_for(folder, tmp_path, name):
     coded, plain = publish(folder, tmp_path, name)
     engine = load(coded, resident_layers=1)
-    assert sum(bool(tile.scheme) for tile in engine.plan.tiles) > len(engine.plan.tiles) / 3
+    assert (
+        sum(bool(tile.scheme) for tile in engine.plan.base_level.tiles)
+        > len(engine.plan.base_level.tiles) / 3
+    )
     torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(30)), atol=2e-4, rtol=2e-4)
 
 
@@ -183,7 +186,9 @@ def test_matrices_that_the_config_fails_to_list_as_unquantised_stay_exact(folder
     coded, plain = publish(folder, tmp_path, name, spared=lambda key: "o_proj" in key or "k_proj" in key)
     settings = EngineSettings(model=str(coded), kv_tokens=512, speculation="off")
     engine = load_engine(settings, plan_here(settings))
-    assert not any(tile.scheme for tile in engine.plan.tiles if tile.matrix.endswith((".out", ".qkv")))
+    assert not any(
+        tile.scheme for tile in engine.plan.base_level.tiles if tile.matrix.endswith((".out", ".qkv"))
+    )
     torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(30)), atol=2e-4, rtol=2e-4)
 
 

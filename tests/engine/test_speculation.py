@@ -44,7 +44,9 @@ def sources(target, tmp_path_factory):
 
 
 def overlapping(plan):
-    return replace(plan, speculation=replace(plan.speculation, overlaps=True))
+    return plan.replace_in_levels(
+        speculation=replace(plan.base_level.speculation, drafts_while_verifying=True)
+    )
 
 
 def never_run_out_of_time(engine, monkeypatch):
@@ -119,7 +121,7 @@ def test_fused_drafts_that_run_beside_the_pass_leave_its_logits_exact(tmp_path, 
     folder = save_tiny_model(tmp_path, "qwen2", torch.bfloat16, spread=0.04, **shape)
     settings = {"dtype": "float16", "speculation": "planes", "draft_tokens": 5, "tile_bytes": 2**19}
     engine = load(folder, resident_bits=7, adjust=overlapping, **settings)
-    assert engine.plan.streamed_bytes and engine.plan.draft.buffers["unpacked"].nbytes == 0
+    assert engine.plan.streamed_bytes and engine.plan.base_level.draft.buffers["unpacked"].nbytes == 0
     never_run_out_of_time(engine, monkeypatch)
     requests = [request(str(n), prompt(n, seed=n), max_tokens=100, logprobs=0) for n in (3, 70)]
     updates = run(engine, *requests)
@@ -139,7 +141,7 @@ def test_preempted_requests_give_the_replies_they_give_alone(target, sources, so
     assert_same_replies(engine, load(target, dtype="float32"), requests)
     totals = engine.stats().totals
     assert totals.preemptions > 0 and totals.accepted_tokens > 0
-    assert engine.scheduler.pool.available == engine.plan.kv_blocks
+    assert engine.scheduler.pool.available == engine.plan.base_level.num_kv_blocks
 
 
 @pytest.mark.slow
@@ -193,7 +195,7 @@ def test_a_wider_top_plane_is_accepted_more_often(target):
     def acceptance(bits):
         settings = {"dtype": "float32", "speculation": "planes", "draft_tokens": 4}
         engine = load(target, resident_bits=bits, **settings)
-        assert {tile.bits for tile in engine.plan.draft.tiles} == {bits}
+        assert {tile.bits for tile in engine.plan.base_level.draft.tiles} == {bits}
         generate(engine, *(request(str(n), prompt(8, seed=n), max_tokens=50) for n in range(6)))
         return engine.stats().totals.accepted_tokens / engine.stats().totals.draft_tokens
 

@@ -99,7 +99,7 @@ def hybrid(tmp_path_factory):
 @pytest.mark.parametrize("host_kv", [0, "4MiB"])
 def test_preempted_and_resumed_replies_are_those_of_a_fresh_engine(hybrid, host_kv):
     def cheap_link(plan):
-        return replace(plan, hardware=replace(plan.hardware, link_bytes_per_s=1e15))
+        return plan.replace_in_levels(hardware=replace(plan.hardware, link_bytes_per_s=1e15))
 
     engine = load(hybrid, kv_tokens=560, host_kv=host_kv, adjust=cheap_link)
     burst = [request(str(n), prompt(20, n), max_tokens=200) for n in range(2)]
@@ -114,7 +114,7 @@ def test_preempted_and_resumed_replies_are_those_of_a_fresh_engine(hybrid, host_
 
 def test_ctrl_c_between_layers_restarts_the_state(hybrid, monkeypatch):
     one = request("a", prompt(100))
-    engine = load(hybrid, adjust=lambda plan: replace(plan, step_tokens=40))
+    engine = load(hybrid, adjust=lambda plan: plan.replace_in_levels(max_step_tokens=40))
     ops, calls = engine.runner.level.exact.device.ops, iter(range(1000))
 
     def gated_delta_rule(*arguments, **more):
@@ -134,7 +134,7 @@ def test_ctrl_c_between_layers_restarts_the_state(hybrid, monkeypatch):
 def test_a_short_context_leaves_a_27b_hybrid_room_for_many_states():
     settings = EngineSettings(model="qwen3.5-27b", max_model_len=4096)
     plan = make_plan(read_spec(settings.model), preset("rtx-4080"), settings)
-    assert plan.max_sequences >= 32 and plan.levels[-1].sequences_of(512) >= 32
-    assert plan.state_blocks * plan.block_bytes == 178 * 2**20
+    assert plan.max_sequences >= 32 and plan.top_level.count_sequences_held(512) >= 32
+    assert plan.num_state_blocks * plan.block_bytes == 178 * 2**20
     with pytest.raises(PlanError, match="recurrent state"):
         for_pools(ServeConfig(model=settings.model, prefill_replicas=1), plan)

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -42,13 +41,19 @@ def streaming(count):
     """Rewrites a plan that has a ring so that `count` tiles stream, the head's last among them."""
 
     def adjust(plan):
-        chosen = {plan.tiles[-1], *plan.tiles[:: len(plan.tiles) // count][: count - 1]}
-        tiles = tuple(replace(tile, resident_planes=int(tile not in chosen)) for tile in plan.tiles)
-        resident = plan.memory.resident_bytes + plan.streamed_bytes - sum(tile.nbytes for tile in chosen)
-        return replace(
-            plan,
+        chosen = {
+            plan.base_level.tiles[-1],
+            *plan.base_level.tiles[:: len(plan.base_level.tiles) // count][: count - 1],
+        }
+        tiles = tuple(
+            replace(tile, resident_planes=int(tile not in chosen)) for tile in plan.base_level.tiles
+        )
+        resident = (
+            plan.base_level.memory.resident_bytes + plan.streamed_bytes - sum(tile.nbytes for tile in chosen)
+        )
+        return plan.replace_in_levels(
             tiles=tiles,
-            memory=replace(plan.memory, resident_bytes=resident),
+            memory=replace(plan.base_level.memory, resident_bytes=resident),
             manifest=manifests.lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], tiles, None),
         )
 
@@ -60,7 +65,11 @@ def streaming(count):
 def test_streamed_logits_equal_resident_ones(tmp_path, dtype, tied):
     folder = save_tiny_model(tmp_path, "qwen2", tie_word_embeddings=tied)
     resident = workload(load(folder, dtype=dtype))
-    for adjust in (lambda plan: plan, lambda plan: replace(plan, graphs=False), streaming(7)):
+    for adjust in (
+        lambda plan: plan,
+        lambda plan: plan.replace_in_levels(uses_cuda_graphs=False),
+        streaming(7),
+    ):
         engine = load(folder, dtype=dtype, resident_layers=0, adjust=adjust)
         assert torch.equal(workload(engine), resident)
         totals = engine.stats().totals
@@ -72,7 +81,7 @@ def test_streamed_logits_equal_resident_ones(tmp_path, dtype, tied):
 @pytest.mark.parametrize("tiles", [1, 5, 7])
 def test_the_ring_is_exact_for_any_count_of_tiles_and_slots(tiny, slow, slots, tiles):
     engine = load(tiny, on=cpu(slow), resident_layers=0, ring_slots=slots, adjust=streaming(tiles))
-    assert sum(tile.streamed for tile in engine.plan.tiles) == tiles
+    assert sum(tile.streamed for tile in engine.plan.base_level.tiles) == tiles
     assert torch.equal(workload(engine), workload(load(tiny, on=cpu())))
 
 
@@ -95,7 +104,13 @@ def test_the_hostile_device_exposes_a_missing_wait(tiny, faulty):
 @pytest.mark.parametrize("graphs", [False, True])
 def test_passes_are_padded_with_or_without_graphs_and_that_changes_no_logits(tiny, graphs, monkeypatch):
     device = cpu("copies", captures=True)
-    engine = load(tiny, on=device, resident_layers=1, kv_tokens=1024, adjust=partial(replace, graphs=graphs))
+    engine = load(
+        tiny,
+        on=device,
+        resident_layers=1,
+        kv_tokens=1024,
+        adjust=lambda plan: plan.replace_in_levels(uses_cuda_graphs=graphs),
+    )
     gate, heights = device.ops.gate, set()
     monkeypatch.setattr(device.ops, "gate", lambda x, activation: heights.add(len(x)) or gate(x, activation))
     plain = load(tiny, on=cpu())
@@ -121,7 +136,9 @@ def test_weights_that_cannot_be_pinned_go_through_staging(tiny, slow, pinnable_b
 def test_replayed_passes_that_mix_prompts_and_decodes_equal_plain_ones(tiny):
     replayed = staggered(load(tiny))
     assert torch.equal(staggered(load(tiny, resident_layers=1)), replayed)
-    assert torch.equal(staggered(load(tiny, adjust=lambda plan: replace(plan, graphs=False))), replayed)
+    assert torch.equal(
+        staggered(load(tiny, adjust=lambda plan: plan.replace_in_levels(uses_cuda_graphs=False))), replayed
+    )
     torch.testing.assert_close(replayed, staggered(load(tiny, on=cpu())), atol=1e-4, rtol=1e-4)
 
 
@@ -146,7 +163,7 @@ def test_a_step_reports_each_transfer_in_wall_time(tiny):
     engine.step()
     times = engine.step().times
     assert [(each.tile, each.nbytes) for each in times.transfers] == [
-        (tile.name, tile.nbytes) for tile in engine.plan.tiles if tile.streamed
+        (tile.name, tile.nbytes) for tile in engine.plan.base_level.tiles if tile.streamed
     ]
     for each in times.transfers:
         assert began_s < each.start_s < each.start_s + each.duration_s <= each.used_s + 1e-5

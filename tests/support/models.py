@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from engine.core.plan import MemoryMap
+from engine.core.plan import MemoryMap, Plan
 from engine.core.planes import packed_bits
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
@@ -85,7 +85,7 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
     spec = plan.spec
     if resident_bits is None and reach is None:
         return plan
-    tiles = plan.tiles
+    tiles = plan.base_level.tiles
     if resident_bits is not None:
         bits = {each.name: n for each in spec.matrices if (n := packed_bits(spec, each, plan.dtype))}
         tiles = pack_tiles(cut_tiles(spec, ITEM_BYTES[plan.dtype], tile_bytes), bits)
@@ -93,23 +93,30 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
         tiles = stream_planes(tiles, bits, nbytes)
     builder = Builder(
         *(spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft),
-        experts=plan.experts,
+        experts=plan.base_level.experts,
         reach=reach
-        and LevelBudget(reach, plan.step_tokens, MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)),
+        and LevelBudget(
+            reach, plan.max_step_tokens, MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)
+        ),
     )
-    foot = builder.build(tiles, plan.kv_blocks)
+    foot = builder.build(tiles, plan.base_level.num_kv_blocks)
+    levels = (foot,)
     if reach is not None:
         chosen = settings.model_copy(update={"speculation": "auto"})  # so that levels may give up planes
         builder = replace(builder, budget_bytes=foot.budget_bytes, settings=chosen)
-        foot = join_levels(climb(builder, foot, reach, strict=True))
-    return replace(foot, burst_level=len(foot.higher_levels), host_blocks=plan.host_blocks)
+        levels = join_levels(climb(builder, foot, reach, strict=True)).levels
+    return Plan(levels=levels, burst_level_index=len(levels) - 1, num_host_blocks=plan.num_host_blocks)
 
 
 def load(folder, *, on=None, adjust=lambda plan: plan, grammar_tokenizer=None, **settings):
     """An engine on the device `on`, or on this machine's own. `adjust` may rewrite the plan."""
     plan = adjust(plan_of(folder, on=on, **settings))
     device = on or open_device(WHERE, plan.hardware)
-    draft = Checkpoint(plan.draft.spec.name, plan.draft.spec) if "draft_model" in settings else None
+    draft = (
+        Checkpoint(plan.base_level.draft.spec.name, plan.base_level.draft.spec)
+        if "draft_model" in settings
+        else None
+    )
     runner = Runner(plan, device, Checkpoint(str(folder), plan.spec), partial(tqdm, disable=True), draft)
     return Engine(plan, runner, grammar_tokenizer)
 
