@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from math import prod
 
-from engine.core.planes import escape_capacity
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
 from engine.core.spec import Weight
 
@@ -26,8 +25,3 @@ SHARING_BUFFERS = ("delta_in", "gate_up", "expert_gate_up", "logits")
 
 def vector_buffer(vector: Weight, dtype: DType) -> Buffer:
     return Buffer(vector.shape, "float32" if vector.sensitive else dtype)
-
-
-def index_buffers(rows: int, columns: int) -> tuple[Buffer, Buffer]:
-    """A packed matrix's row index and escapes, which are always resident."""
-    return Buffer((rows + 1,), "int32"), Buffer((escape_capacity(rows, columns),), "int32")

@@ -21,7 +21,7 @@ def least_caches(builder: Builder) -> list[ExpertCache]:
     spec, mixture, item_bytes = builder.spec, builder.spec.moe, ITEM_BYTES[builder.dtype]
     assert mixture is not None
     first, second = (
-        replace(tile, rows=rows, cut_rows=min(tile.cut_rows, rows))
+        replace(tile, rows=rows, matmul_rows=min(tile.cut_rows, rows))
         for stack in spec.experts[:2]
         for tile, rows in [(next(cut(stack, item_bytes, builder.tile_bytes)), stack.rows // mixture.experts)]
     )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from engine.core.buffers import SHARING_BUFFERS, Buffer, index_buffers, vector_buffer
+from engine.core.buffers import SHARING_BUFFERS, Buffer, vector_buffer
 from engine.core.expert_cache import ExpertCache, slot_table_buffers
 from engine.core.hardware import Hardware
 from engine.core.plan import SAMPLING_SLICE_ROWS, DraftPlan, input_sizes
-from engine.core.planes import slice_weights
+from engine.core.planes import index_buffers, slice_weights
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
 from engine.core.state import REPLAY_BUFFER_TOKENS, StateLayout

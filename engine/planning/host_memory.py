@@ -123,7 +123,7 @@ def _expert_advice(plan: Plan) -> str | None:
     for kind in kinds[bool(spec.quantisation) :]:
         schemes = [scheme_for(kind, GROUP_COLUMNS[kind], tile.columns) for tile in experts.tiles]
         if all(schemes):
-            nbytes = sum(replace(t, scheme=s).nbytes for t, s in zip(experts.tiles, schemes, strict=True))
+            nbytes = sum(t.with_format(s).nbytes for t, s in zip(experts.tiles, schemes, strict=True) if s)
             sizes.append(f"{format_size(experts.count * nbytes)} with --quantization {kind}")
     if not sizes:
         return None

@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
-from engine.core.planes import MAX_DRAFT_BITS, MIN_DRAFT_BITS, NARROW_BITS, widths_of
+from engine.core.formats.packed import PackedFormat
+from engine.core.formats.raw import RawFormat
+from engine.core.planes import MAX_DRAFT_BITS, MIN_DRAFT_BITS, NARROW_BITS
 from engine.core.sizes import MiB, round_up
 from engine.core.spec import HEAD, ModelSpec, Weight
 from engine.core.tile import Tile
@@ -34,18 +36,16 @@ def cut(matrix: Weight, item_bytes: int, limit_bytes: int) -> Iterator[Tile]:
         max_rows = max(limit_bytes // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
         pieces = -(-rows // max_rows)
         rows = round_up(-(-rows // pieces), _ROW_MULTIPLE)
-    widths = (scheme.bits if scheme else 8 * item_bytes,)
     for first in range(0, matrix.rows, rows):
         shape = min(rows, matrix.rows - first), matrix.columns
-        yield Tile(matrix.name, matrix.layer, first, *shape, rows, widths, 1, scheme)
+        yield Tile(matrix.name, matrix.layer, first, *shape, rows, scheme or RawFormat(item_bytes), 1)
 
 
 def pack_tiles(tiles: tuple[Tile, ...], bits: Mapping[str, int]) -> tuple[Tile, ...]:
     """Pack the raw tiles of these matrices into so many bits, where they are."""
 
     def packed(tile: Tile) -> Tile:
-        widths = widths_of(bits[tile.matrix])
-        return replace(tile, widths=widths, resident_planes=0 if tile.streamed else len(widths))
+        return tile.with_format(PackedFormat(bits[tile.matrix]))
 
     return tuple(packed(tile) if tile.matrix in bits else tile for tile in tiles)
 
@@ -53,7 +53,7 @@ def pack_tiles(tiles: tuple[Tile, ...], bits: Mapping[str, int]) -> tuple[Tile, 
 def stream_layers(tiles: tuple[Tile, ...], layers: int, streamed: int) -> tuple[Tile, ...]:
     """Stream whole layers, evenly spaced."""
     chosen = {(2 * index + 1) * layers // (2 * streamed) for index in range(streamed)}
-    return tuple(replace(tile, resident_planes=0) if tile.layer in chosen else tile for tile in tiles)
+    return tuple(replace(tile, num_resident_planes=0) if tile.layer in chosen else tile for tile in tiles)
 
 
 def stream_planes(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int) -> tuple[Tile, ...]:
@@ -83,7 +83,7 @@ def _lower(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int, by_matr
         narrows_draft = MIN_DRAFT_BITS <= bits < MAX_DRAFT_BITS
         for index in _fewest_matrices(due, nbytes) if narrows_draft else _evenly(due, nbytes, by_matrix):
             nbytes -= _lowest_bytes(placed[index])
-            placed[index] = replace(placed[index], resident_planes=placed[index].resident_planes - 1)
+            placed[index] = replace(placed[index], num_resident_planes=placed[index].resident_planes - 1)
     return placed
 
 
@@ -140,10 +140,9 @@ def top_planes(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
     drafts = []
     for _, group in groupby(tiles, key=lambda tile: tile.matrix):
         each = list(group)
-        bits = min(tile.resident_bits for tile in each)
-        if bits < MIN_DRAFT_BITS:
+        draft = each[0].format.draft_format(min(tile.num_resident_planes for tile in each))
+        if draft is None:
             return None
-        widths = widths_of(min(bits, MAX_DRAFT_BITS)) if each[0].packed else each[0].widths
         rows = sum(tile.rows for tile in each)
-        drafts.append(replace(each[0], rows=rows, widths=widths, resident_planes=len(widths)))
+        drafts.append(replace(each[0], rows=rows, format=draft, num_resident_planes=draft.num_planes))
     return tuple(drafts) if any(tile.packed for tile in drafts) else None

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.core.buffers import index_buffers
 from engine.core.errors import ModelError
-from engine.core.planes import slice_weights
+from engine.core.planes import index_buffers, slice_weights
 from engine.core.quantisation import QuantScheme
 from engine.core.spec import Weight
 from engine.core.tile import Tile
