@@ -2,6 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# tests/conftest.py groups the tests for the two workers, and starts the longest groups first.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: serve test test-slow lint dev
 
@@ -9,10 +11,10 @@ serve: $(VENV)/.installed
 	exec $(BIN)/headrace serve "$(MODEL)" $(ARGS)
 
 test: dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: dev
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

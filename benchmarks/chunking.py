@@ -1,64 +1,85 @@
-"""Latency under a mix of long prompts and streams, with chunking off and on, on synthetic weights.
+"""Measures latency under chats and long prompts, with chunked prefill off and on. Weights are synthetic.
 
-Usage: python -m benchmarks.chunking SHAPE CHATS_PER_S LONG_PER_S REPLY_TOKENS SECONDS [MAX_ITL_S]
+Usage: python -m benchmarks.chunking SHAPE CHATS_PER_S LONG_PER_S OUTPUT_TOKENS SECONDS [MAX_ITL_S...]
 """
 
 import gc
-import sys
 from collections import deque
 from dataclasses import replace
 from functools import partial
 from time import perf_counter, sleep
+from typing import Annotated
 
+import typer
 from tqdm import tqdm
 
-from benchmarks.mixed_load import Latencies, arrivals, unchunked
+from benchmarks.markdown import table_row
+from benchmarks.mixed_load import Arrival, Latencies, make_arrivals, unchunked_plan
+from benchmarks.served import synthetic_settings
 from cluster.replica.worker import Worker
-from engine.core.request import Request
-from engine.core.settings import EngineSettings
+from engine.core.plan import Plan
 from engine.engine import Engine
 from engine.startup import load_engine, plan_here
 
+_FLAGS = ("--vram", "15.5GiB", "--kv-tokens", "20480", "--host-kv", "0", "--speculation", "off")
 
-def measure(engine: Engine, due: deque[tuple[float, Request]], max_itl_s: float | None) -> list[str]:
-    worker, latencies, began_s = Worker(engine, max_itl_s), Latencies(), perf_counter()
-    while due or engine.has_work:
-        while due and due[0][0] <= perf_counter() - began_s:
-            due_s, request = due.popleft()
-            engine.add(request)
-            latencies.sent(request, began_s + due_s)
+
+def _measure(engine: Engine, arrivals: list[Arrival], max_itl_s: float | None, cache_salt: str) -> Latencies:
+    """Each run needs its own `cache_salt`, or it would hit the prefixes of the run before."""
+    worker = Worker(engine, max_itl_s)
+    latencies = Latencies()
+    pending = deque(arrivals)
+    start_s = perf_counter()
+
+    while pending or engine.has_work:
+        while pending and start_s + pending[0].time_s <= perf_counter():
+            arrival = pending.popleft()
+            engine.add(replace(arrival.request, cache_salt=cache_salt))
+            latencies.record_sent(arrival.request, start_s + arrival.time_s)
         if not engine.has_work:
             sleep(0.001)
             continue
-        worker.step(lambda: None)
+
+        worker.submit()
+        worker.collect()
         now_s = perf_counter()
-        for update in worker.take_report().outputs:
-            latencies.heard(update, now_s)
-    return latencies.cells()
+        for output in worker.take_report().outputs:
+            latencies.record_output(output, now_s)
+    return latencies
 
 
-def main(shape: str, chats: float, longs: float, reply: float, span_s: float, *targets_s: float) -> None:
-    fields = {"vram": "15.5GiB", "kv_tokens": 20480, "host_kv": 0, "speculation": "off"}
-    settings = EngineSettings.model_validate({"model": shape, "synthetic": True} | fields)
-    plan = plan_here(settings)
-    for each, variants in (
-        (unchunked(plan, settings), {"Off": None}),
-        (
-            plan,
-            {f"{plan.max_step_tokens:,} tokens": None}
-            | {f"`--max-itl {s * 1000:g}ms`": s for s in targets_s},
-        ),
-    ):
-        engine = load_engine(settings, each, partial(tqdm, disable=True))
+def main(
+    shape: str,
+    chats_per_s: float,
+    long_prompts_per_s: float,
+    chat_output_tokens: int,
+    duration_s: float,
+    itl_targets_s: Annotated[list[float] | None, typer.Argument()] = None,
+) -> None:
+    settings = synthetic_settings(shape, _FLAGS)
+    arrivals = make_arrivals(
+        chats_per_s=chats_per_s,
+        long_prompts_per_s=long_prompts_per_s,
+        chat_output_tokens=chat_output_tokens,
+        duration_s=duration_s,
+    )
+
+    def print_rows(plan: Plan, max_itl_s_by_label: dict[str, float | None]) -> None:
+        engine = load_engine(settings, plan, progress=partial(tqdm, disable=True))
         gc.freeze()
-        for name, target_s in variants.items():
-            due = [
-                (at_s, replace(r, cache_salt=name))
-                for at_s, r in arrivals((chats, longs), int(reply), span_s)
-            ]
-            print(f"| {' | '.join([shape, name, *measure(engine, deque(due), target_s)])} |", flush=True)
+        for label, max_itl_s in max_itl_s_by_label.items():
+            latencies = _measure(engine, arrivals, max_itl_s, cache_salt=label)
+            print(table_row([shape, label, *latencies.cells()]), flush=True)
         engine.close()
+
+    chunked_plan = plan_here(settings)
+    print_rows(unchunked_plan(chunked_plan, settings), {"Off": None})
+
+    chunked_runs: dict[str, float | None] = {f"{chunked_plan.max_step_tokens:,} tokens": None}
+    for max_step_s in itl_targets_s or ():
+        chunked_runs[f"`--max-itl {max_step_s * 1000:g}ms`"] = max_step_s
+    print_rows(chunked_plan, chunked_runs)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(float, sys.argv[2:]))
+    typer.run(main)

@@ -1,4 +1,4 @@
-"""A model with synthetic weights, first from host RAM and then under a cap of half its size.
+"""Times a model with synthetic weights: first from host RAM, and then with --host-ram at half its size.
 
 Usage: python -m benchmarks.disk MODEL FOLDER [VRAM]
 """
@@ -7,88 +7,124 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from time import perf_counter, sleep
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from benchmarks.served import synthetic_settings
 from engine.core.plan import Plan
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
-from engine.core.sizes import MiB
+from engine.core.sizes import ITEM_BYTES, MiB
 from engine.device import probe
 from engine.device.base import host_bytes
 from engine.device.discovery import find_device, open_device
 from engine.models.config import read_spec
 from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
-from engine.weights.tile_file import path_of
+from engine.weights.tile_file import tile_file_path
 
-_SETTLING_PASSES, _TIMED_PASSES = 2, 4
-
-
-def direct_bytes_per_s(path: Path, threads: int, piece_bytes: int) -> float:
-    """Reads the whole file, and does nothing with it."""
-    descriptor, size = os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size
-    buffers = host_bytes(threads * piece_bytes).zero_().split(piece_bytes)  # in huge pages, like the engine's
-
-    def read(first: int) -> int:
-        memory = buffers[first].numpy().data
-        return sum(os.preadv(descriptor, [memory], at) for at in range(0, size, piece_bytes)[first::threads])
-
-    began_s = perf_counter()
-    with ThreadPoolExecutor(threads) as pool:
-        rate = sum(pool.map(read, range(threads))) / (perf_counter() - began_s)
-    os.close(descriptor)
-    return rate
+_WARM_UP_PASSES = 2
+_TIMED_PASSES = 4
+_THREADS_AND_READ_MIB = ((1, 64), (4, 16), (8, 4), (32, 1))
 
 
-def run(fields: dict[str, Any]) -> tuple[Plan, dict[str, float], Tensor]:
-    settings = EngineSettings.model_validate(fields)
-    began_s, engine = perf_counter(), load_engine(settings, plan_here(settings))
-    load_s, logits, times_s = perf_counter() - began_s, [], []
-    params = SamplingParams(max_tokens=_SETTLING_PASSES + _TIMED_PASSES, temperature=0)
-    engine.add(Request("one", list(range(64)), params, seed=0))
+@dataclass(frozen=True, slots=True)
+class _Run:
+    plan: Plan
+    load_s: float
+    pass_s: float
+    logits: Tensor
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "load_s": self.load_s,
+            "pass_s": self.pass_s,
+            "pinned_bytes": self.plan.host_bytes,
+            "streamed_bytes": self.plan.streamed_bytes,
+            "disk_bytes": self.plan.disk_bytes,
+        }
+
+
+def _run_engine(settings: EngineSettings) -> _Run:
+    start_s = perf_counter()
+    engine = load_engine(settings, plan_here(settings))
+    load_s = perf_counter() - start_s
+    # A step that runs ahead would overwrite the logits before they are read.
+    engine.runs_ahead = False
+    assert isinstance(engine.runner, Runner)
+
+    sampling = SamplingParams(max_tokens=_WARM_UP_PASSES + _TIMED_PASSES, temperature=0)
+    engine.add(Request("one", list(range(64)), sampling, seed=0))
+    logits = []
+    end_times_s = []
     while engine.has_work:
         engine.step()
-        logits.append(cast(Runner, engine.runner).last_logits(1))
-        times_s.append(perf_counter())
+        logits.append(engine.runner.last_logits(1))
+        end_times_s.append(perf_counter())
     engine.close()
-    plan, pass_s = engine.plan, (times_s[-1] - times_s[_SETTLING_PASSES - 1]) / _TIMED_PASSES
-    sizes = {
-        "pinned_bytes": plan.host_bytes,
-        "streamed_bytes": plan.streamed_bytes,
-        "disk_bytes": plan.disk_bytes,
-    }
-    return plan, {"load_s": load_s, "pass_s": pass_s, **sizes}, torch.cat(logits)
+
+    timed_s = end_times_s[-1] - end_times_s[_WARM_UP_PASSES - 1]
+    return _Run(plan=engine.plan, load_s=load_s, pass_s=timed_s / _TIMED_PASSES, logits=torch.cat(logits))
+
+
+def _direct_read_bytes_per_s(path: Path, num_threads: int, read_bytes: int) -> float:
+    """Reads the whole file with direct I/O, and does nothing with it."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    offsets = range(0, path.stat().st_size, read_bytes)
+    # Like the engine's buffers, these lie in huge pages.
+    buffers = host_bytes(num_threads * read_bytes).zero_().split(read_bytes)
+
+    def read_share(thread_index: int) -> int:
+        buffer = buffers[thread_index].numpy().data
+        own_offsets = offsets[thread_index::num_threads]
+        return sum(os.preadv(descriptor, [buffer], offset) for offset in own_offsets)
+
+    start_s = perf_counter()
+    with ThreadPoolExecutor(num_threads) as pool:
+        nbytes = sum(pool.map(read_share, range(num_threads)))
+        duration_s = perf_counter() - start_s
+    os.close(descriptor)
+    return nbytes / duration_s
 
 
 def main(model: str, folder: str, vram: str = "15.5GiB") -> None:
-    fields = {"model": model, "vram": vram, "synthetic": True, "speculation": "off"}
-    fields |= {"kv_tokens": 4096, "host_kv": 0}
-    cap_bytes = sum(prod(weight.shape) for weight in read_spec(model).weights)  # two bytes each, halved
-    plan, in_ram, expected = run(fields)
-    link = probe.link_bytes_per_s(open_device(find_device("auto"), plan.hardware))
-    in_ram |= {"link_bytes_per_s": link, "pass_over_link": in_ram["pass_s"] * link / plan.streamed_bytes}
-    print(json.dumps({"device": plan.hardware.name, "from_ram": in_ram}, indent=2), flush=True)
+    flags = ["--vram", vram, "--speculation", "off", "--kv-tokens", "4096", "--host-kv", "0"]
 
-    plan, on_disk, logits = run(fields | {"host_ram": cap_bytes, "disk_cache": folder})
+    from_ram = _run_engine(synthetic_settings(model, flags))
+    hardware = from_ram.plan.hardware
+    link_bytes_per_s = probe.link_bytes_per_s(open_device(find_device("auto"), hardware))
+    link_s = from_ram.plan.streamed_bytes / link_bytes_per_s
+    ram_summary = from_ram.summary()
+    ram_summary["link_bytes_per_s"] = link_bytes_per_s
+    ram_summary["pass_over_link"] = from_ram.pass_s / link_s
+    print(json.dumps({"device": hardware.name, "from_ram": ram_summary}, indent=2), flush=True)
+
+    num_weights = sum(prod(weight.shape) for weight in read_spec(model).weights)
+    host_ram_bytes = num_weights * ITEM_BYTES["bfloat16"] // 2
+    disk_flags = ["--host-ram", str(host_ram_bytes), "--disk-cache", folder]
+    from_disk = _run_engine(synthetic_settings(model, flags + disk_flags))
+    engine_bytes_per_s = from_disk.plan.disk_bytes / from_disk.pass_s
+
     sleep(1)
-    ways = (1, 64), (4, 16), (8, 4), (32, 1)
-    rates = {
-        f"{n} x {size} MiB": direct_bytes_per_s(path_of(plan.base_level), n, size * MiB) for n, size in ways
-    }
-    path_of(plan.base_level).unlink()
-    on_disk |= {"cap_bytes": cap_bytes, "bytes_per_s": plan.disk_bytes / on_disk["pass_s"]}
+    path = tile_file_path(from_disk.plan.base_level)
+    direct_bytes_per_s = {}
+    for num_threads, read_mib in _THREADS_AND_READ_MIB:
+        label = f"{num_threads} x {read_mib} MiB"
+        direct_bytes_per_s[label] = _direct_read_bytes_per_s(path, num_threads, read_mib * MiB)
+    path.unlink()
+
     result = {
-        "from_disk": on_disk,
-        "direct_bytes_per_s": rates,
-        "identical_logits": torch.equal(logits, expected),
+        "from_disk": from_disk.summary() | {"cap_bytes": host_ram_bytes, "bytes_per_s": engine_bytes_per_s},
+        "direct_bytes_per_s": direct_bytes_per_s,
+        "identical_logits": torch.equal(from_disk.logits, from_ram.logits),
+        "share_of_the_best": engine_bytes_per_s / max(direct_bytes_per_s.values()),
     }
-    print(json.dumps(result | {"share_of_the_best": on_disk["bytes_per_s"] / max(rates.values())}, indent=2))
+    print(json.dumps(result, indent=2))
 
 
 if __name__ == "__main__":

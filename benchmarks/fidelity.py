@@ -7,7 +7,6 @@ bfloat16 is scored in the same way, and the command fails if Headrace is further
 """
 
 import json
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -22,6 +21,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from benchmarks.served import engine_settings, serving
 from benchmarks.speculation.prompts import PROMPTS
+from deployments.doctor.readings import Readings, read_metrics
 from engine.device.discovery import find_device
 from engine.startup import plan_here
 
@@ -43,11 +43,11 @@ class Score:
     first_choice: float
     """The share of tokens that are the reference's likeliest."""
     max_behind: float
-    """How far a token's logprob is below that of the likeliest, both by the reference."""
+    """The most by which a token's logprob is below the likeliest token's, according to the reference."""
     mean_logprob_error: float
 
 
-def _respond(url: str, tokenizer: Any, prompt: str) -> Response:
+def _request_chat(url: str, tokenizer: Any, prompt: str) -> Response:
     messages = [{"role": "user", "content": prompt}]
     body = {
         "messages": messages,
@@ -57,7 +57,9 @@ def _respond(url: str, tokenizer: Any, prompt: str) -> Response:
         "stream": True,
     }
     request = Request(
-        f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        f"{url}/chat/completions",
+        data=json.dumps(body).encode(),
+        headers={"Content-Type": "application/json"},
     )
     entries = []
     with urlopen(request, timeout=_TIMEOUT_S) as events:
@@ -69,7 +71,9 @@ def _respond(url: str, tokenizer: Any, prompt: str) -> Response:
 
     # The API gives a token's bytes, and a byte-level vocabulary has a character for each byte.
     characters = bytes_to_unicode()
-    tokens = ["".join(characters[byte] for byte in entry["bytes"]) for entry in entries]
+    tokens = []
+    for entry in entries:
+        tokens.append("".join(characters[byte] for byte in entry["bytes"]))
     return Response(
         prompt_ids=tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False),
         token_ids=tokenizer.convert_tokens_to_ids(tokens),
@@ -77,16 +81,9 @@ def _respond(url: str, tokenizer: Any, prompt: str) -> Response:
     )
 
 
-def _totals(url: str, *names: str) -> dict[str, float]:
-    with urlopen(f"{url.removesuffix('/v1')}/metrics", timeout=_TIMEOUT_S) as page:
-        text = page.read().decode()
-    series = {name: re.findall(rf"^headrace_{name}_total{{.*}} (\S+)$", text, re.MULTILINE) for name in names}
-    return {name: sum(map(float, values)) for name, values in series.items()}
-
-
 @torch.inference_mode()
 def _transformers_logprobs(model: str, dtype: torch.dtype, responses: list[Response]) -> Tensor:
-    """A row for each token of the responses, given the text before it."""
+    """Returns a row for each token of the responses, given the text before it."""
     device = find_device("auto")
     network: torch.nn.Module = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     network.to(device)
@@ -112,10 +109,11 @@ def main(model: str = _MODEL, *flags: str) -> None:
     flags = flags or _FLAGS
     tokenizer = AutoTokenizer.from_pretrained(model)
     with serving([model, *flags]) as url, ThreadPoolExecutor(len(PROMPTS)) as pool:
-        respond = partial(_respond, url, tokenizer)
-        # Alone and then together, which takes other kernels and finds the prompts in the cache.
-        responses = [*map(respond, PROMPTS), *pool.map(respond, PROMPTS)]
-        totals = _totals(url, "streamed_bytes", "spec_decode_num_accepted_tokens")
+        request_chat = partial(_request_chat, url, tokenizer)
+        responses = [request_chat(prompt) for prompt in PROMPTS]
+        # As a batch, the prompts run on other kernels and hit the prefix cache.
+        responses += pool.map(request_chat, PROMPTS)
+        metrics = Readings(before={}, after=read_metrics(url, api_key=None), window_s=0)
 
     reference = _transformers_logprobs(model, torch.float32, responses)
     token_ids = torch.tensor([token for response in responses for token in response.token_ids])
@@ -123,11 +121,20 @@ def main(model: str = _MODEL, *flags: str) -> None:
     ours = _score(token_ids, logprobs, reference)
     likeliest = _transformers_logprobs(model, torch.bfloat16, responses).max(1)
     theirs = _score(likeliest.indices, likeliest.values, reference)
-    result = {"tokens": len(token_ids), **totals, "headrace": asdict(ours), "transformers": asdict(theirs)}
+
+    streamed_bytes = metrics.level("streamed_bytes_total")
+    result = {
+        "tokens": len(token_ids),
+        "streamed_bytes": streamed_bytes,
+        "spec_decode_num_accepted_tokens": metrics.level("spec_decode_num_accepted_tokens_total"),
+        "headrace": asdict(ours),
+        "transformers": asdict(theirs),
+    }
     print(json.dumps(result))
 
     plan = plan_here(engine_settings(model, flags))
-    if not (totals["streamed_bytes"] and any(tile.packed for tile in plan.base_level.tiles)):
+    is_packed = any(tile.format.is_packed for tile in plan.base_level.tiles)
+    if not streamed_bytes or not is_packed:
         sys.exit("With these settings on this device, the weights are not both packed and streamed.")
     if ours.max_behind > theirs.max_behind or ours.mean_logprob_error > theirs.mean_logprob_error:
         sys.exit("Headrace is further from the reference than transformers in bfloat16 is.")

@@ -1,4 +1,4 @@
-"""How the cost of preparing a request grows with its size, and what large ones do to another's stream.
+"""Measures the cost of preparing large requests, and how much they delay another client's stream.
 
 Usage: python -m benchmarks.large_requests SHAPE TOKENIZER [FLAG...]
 """
@@ -8,7 +8,7 @@ import json
 import sys
 import tracemalloc
 from collections.abc import Callable
-from itertools import count, pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -34,94 +34,128 @@ _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
 _QUESTION = [{"role": "user", "content": "Tell a long story."}]
 
 
-def agent_request(schema: type[GenerationBody], scale: int) -> bytes:
-    """At a scale of 1, about 100 KB: 40 tools, and 20 turns that each call one."""
-    schema_key = "input_schema" if schema is MessagesBody else "parameters"
-    functions = [
-        {"name": f"f{n}", "description": _TEXT[:600], schema_key: _PARAMETERS} for n in range(40 * scale)
+def agent_request(body_class: type[GenerationBody], scale: int) -> bytes:
+    """Returns a body like an agent's. At a scale of 1, it has 40 tools and 20 calls in about 100 KB."""
+    tools = [_tool_definition(body_class, name=f"f{index}") for index in range(40 * scale)]
+    history: list[Json] = [{"role": "user", "content": _TEXT}]
+    for index in range(20 * scale):
+        history += _tool_call_and_result(body_class, call_id=str(index))
+    history_field = "input" if body_class is ResponsesBody else "messages"
+    return json.dumps({history_field: history, "tools": tools}).encode()
+
+
+def _tool_definition(body_class: type[GenerationBody], name: str) -> Json:
+    description = _TEXT[:600]
+    if body_class is ChatBody:
+        return {"function": {"name": name, "description": description, "parameters": _PARAMETERS}}
+    if body_class is ResponsesBody:
+        return {"name": name, "description": description, "parameters": _PARAMETERS}
+    return {"name": name, "description": description, "input_schema": _PARAMETERS}
+
+
+def _tool_call_and_result(body_class: type[GenerationBody], call_id: str) -> list[Json]:
+    if body_class is ChatBody:
+        return [
+            {"role": "assistant", "tool_calls": [{"id": call_id, "function": {"name": "f0"}}]},
+            {"role": "tool", "tool_call_id": call_id, "content": _TEXT},
+        ]
+    if body_class is ResponsesBody:
+        return [
+            {"type": "function_call", "call_id": call_id, "name": "f0"},
+            {"type": "function_call_output", "call_id": call_id, "output": _TEXT},
+        ]
+    return [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": call_id, "name": "f0"}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": _TEXT}]},
     ]
-    turns: list[Json] = [{"role": "user", "content": _TEXT}]
-    for name in map(str, range(20 * scale)):
-        if schema is ChatBody:
-            turns.append({"role": "assistant", "tool_calls": [{"id": name, "function": {"name": "f0"}}]})
-            turns.append({"role": "tool", "tool_call_id": name, "content": _TEXT})
-        elif schema is ResponsesBody:
-            turns.append({"type": "function_call", "call_id": name, "name": "f0"})
-            turns.append({"type": "function_call_output", "call_id": name, "output": _TEXT})
-        else:
-            turns.append({"role": "assistant", "content": [{"type": "tool_use", "id": name, "name": "f0"}]})
-            turns.append(
-                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": name, "content": _TEXT}]}
-            )
-    tools = [{"function": each} for each in functions] if schema is ChatBody else functions
-    return json.dumps({"input" if schema is ResponsesBody else "messages": turns, "tools": tools}).encode()
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    """Of Python's own allocations."""
+    """Returns the peak of Python's own allocations while `work` runs."""
     tracemalloc.start()
     try:
         work()
-        return tracemalloc.get_traced_memory()[1]
+        _, nbytes = tracemalloc.get_traced_memory()
+        return nbytes
     finally:
         tracemalloc.stop()
 
 
-def _preparation(prompter: Prompter, schema: type[GenerationBody], scale: int) -> Json:
-    raw, times_s = agent_request(schema, scale), []
+def _measure_preparation(prompter: Prompter, body_class: type[GenerationBody], scale: int) -> Json:
+    """Measures parsing, rendering and tokenizing one request."""
+    body = agent_request(body_class, scale)
+
+    def prepare() -> None:
+        body_class.parse(body).prepare(prompter, "")
+
+    times_s = []
     for _ in range(5):
-        began_s = perf_counter()
-        schema.parse(raw).begin(prompter, "")
-        times_s.append(perf_counter() - began_s)
-    nbytes = peak_bytes(lambda: schema.parse(raw).begin(prompter, ""))
-    return {"body_bytes": len(raw), "time_s": round(median(times_s), 4), "peak_bytes": nbytes}
+        start_s = perf_counter()
+        prepare()
+        times_s.append(perf_counter() - start_s)
+    return {"body_bytes": len(body), "time_s": round(median(times_s), 4), "peak_bytes": peak_bytes(prepare)}
 
 
-def _costly_schema(number: int) -> Json:
-    """It takes the compiler all the time that it may have."""
-    schema = {"type": "object", "properties": {f"p{number}_{n}": {"type": "string"} for n in range(8000)}}
-    return {
+def _huge_prompt_body() -> bytes:
+    body = {"messages": [{"role": "user", "content": _TEXT * 4300}], "max_tokens": 1}
+    return json.dumps(body).encode()
+
+
+def _costly_schema_body(number: int) -> bytes:
+    """Returns a request whose schema takes all the time that the grammar compiler may spend."""
+    properties = {f"p{number}_{index}": {"type": "string"} for index in range(8000)}
+    schema = {"type": "object", "properties": properties}
+    body = {
         "messages": _QUESTION,
         "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "max_tokens": 1,
+    }
+    return json.dumps(body).encode()
+
+
+async def _measure_stream(url: str, background_bodies: list[bytes]) -> Json:
+    """Measures the gaps between a stream's chunks, while another client sends these bodies in a loop."""
+    background_statuses = []
+
+    async def send_background_requests() -> None:
+        async with aiohttp.ClientSession() as session:
+            for body in cycle(background_bodies):
+                async with session.post(f"{url}/chat/completions", data=body) as response:
+                    background_statuses.append(response.status)
+
+    client = ChatClient(url, api_key=None)
+    background_task = asyncio.create_task(send_background_requests())
+    result = await client.chat(_QUESTION, max_tokens=1500, ignore_eos=True, seed=0)
+    background_task.cancel()
+    await client.aclose()
+    assert result.error is None, result.error
+
+    gaps_s = [round(later_s - earlier_s, 4) for earlier_s, later_s in pairwise(result.chunk_times_s)]
+    return {
+        "median_gap_s": median(gaps_s),
+        "longest_gap_s": max(gaps_s),
+        "total_s": round(sum(gaps_s), 2),
+        "others": len(background_statuses),
+        "their_statuses": sorted(set(background_statuses)),
     }
 
 
-_NUISANCES: dict[str, Callable[[int], Json] | None] = {
-    "alone": None,
-    "15 MB prompts": lambda _: {"messages": [{"role": "user", "content": _TEXT * 4300}]},
-    "costly schemas": _costly_schema,
-}
-
-
-async def _gaps(url: str, nuisance: Callable[[int], Json] | None) -> Json:
-    """Between a stream's chunks, while another client sends such requests one after another."""
-    client, statuses = ChatClient(url, None), []
-    bodies = [json.dumps(nuisance(n) | {"max_tokens": 1}).encode() for n in range(8)] if nuisance else []
-
-    async def pester() -> None:
-        async with aiohttp.ClientSession() as session:
-            for number in count() if bodies else ():
-                async with session.post(f"{url}/chat/completions", data=bodies[number % 8]) as response:
-                    statuses.append(response.status)
-
-    pestering = asyncio.create_task(pester())
-    outcome = await client.chat(_QUESTION, max_tokens=1500, ignore_eos=True, seed=0)
-    pestering.cancel()
-    await client.aclose()
-    assert outcome.error is None, outcome.error
-    gaps_s = [round(later - earlier, 4) for earlier, later in pairwise(outcome.chunk_times_s)]
-    timing = {"median_gap_s": median(gaps_s), "longest_gap_s": max(gaps_s), "total_s": round(sum(gaps_s), 2)}
-    return timing | {"others": len(statuses), "their_statuses": sorted(set(statuses))}
-
-
 def main(shape: str, tokenizer: str, *flags: str) -> None:
-    prompter, result = Prompter(TextProcessor(tokenizer), Limits(10**6, 10**6)), dict[str, Any]()
-    for schema in (ChatBody, ResponsesBody, MessagesBody):
-        result[schema.__name__] = [_preparation(prompter, schema, scale) for scale in (1, 10)]
+    result: dict[str, Any] = {}
+    prompter = Prompter(TextProcessor(tokenizer), Limits(max_model_len=10**6, vocabulary=10**6))
+    for body_class in (ChatBody, ResponsesBody, MessagesBody):
+        result[body_class.__name__] = [_measure_preparation(prompter, body_class, scale) for scale in (1, 10)]
+
+    background_loads = {
+        "alone": [],
+        "15 MB prompts": [_huge_prompt_body()],
+        "costly schemas": [_costly_schema_body(number) for number in range(8)],
+    }
     with TemporaryDirectory() as folder:
         write_full_tokenizer(tokenizer, read_spec(shape).vocabulary, Path(folder))
         with serving([shape, "--synthetic", "--tokenizer", folder, "--replicas", "1", *flags]) as url:
-            result |= {name: asyncio.run(_gaps(url, nuisance)) for name, nuisance in _NUISANCES.items()}
+            for label, bodies in background_loads.items():
+                result[label] = asyncio.run(_measure_stream(url, bodies))
     print(json.dumps(result))
 
 

@@ -1,9 +1,8 @@
-"""Short chats that keep streams running, with a long prompt among them now and then."""
+"""A load of short chats with an occasional long prompt, and the latencies that it sees."""
 
-from collections import defaultdict
 from dataclasses import dataclass
-from itertools import count
 from random import Random
+from typing import Literal, NamedTuple
 
 from deployments.bench.load import percentiles
 from engine.core.events import RequestOutput
@@ -11,72 +10,106 @@ from engine.core.plan import Plan
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
 from engine.core.tile import Tile
-from engine.planning.builder import Builder
-from engine.planning.placement import TILE_BYTES
-from engine.planning.planner import RING_SLOTS
+from engine.planning.builder import LevelBuilder
 
-SHORT_TOKENS, LONG_TOKENS = 128, 8000
-_LONG_REPLY_TOKENS = 8
+CHAT_PROMPT_TOKENS = 128
+LONG_PROMPT_TOKENS = 8000
+_LONG_PROMPT_OUTPUT_TOKENS = 8
+
+_LatencyKind = Literal["chat_first_token", "long_first_token", "inter_token"]
 
 
-def arrivals(rates: tuple[float, float], reply_tokens: int, span_s: float) -> list[tuple[float, Request]]:
-    """At random, at so many short and long prompts a second. No two share a block."""
-    random, names, due = Random(0), count(), []
-    for rate, tokens, reply in zip(
-        rates, (SHORT_TOKENS, LONG_TOKENS), (reply_tokens, _LONG_REPLY_TOKENS), strict=True
-    ):
-        for _ in range(round(rate * span_s)):
-            name, params = next(names), SamplingParams(max_tokens=reply, temperature=0)
-            prompt = [name, *random.choices(range(1000), k=tokens - 1)]
-            due.append((random.uniform(0, span_s), Request(str(name), prompt, params, seed=0)))
-    return sorted(due, key=lambda each: each[0])
+class Arrival(NamedTuple):
+    time_s: float
+    request: Request
+
+
+def make_arrivals(
+    *, chats_per_s: float, long_prompts_per_s: float, chat_output_tokens: int, duration_s: float
+) -> list[Arrival]:
+    """Returns requests at random times, in order of time."""
+    random = Random(0)
+    arrivals: list[Arrival] = []
+
+    def add_arrival(num_prompt_tokens: int, max_tokens: int) -> None:
+        # Each prompt starts with its own number, so no two share a cached block.
+        number = len(arrivals)
+        prompt = [number, *random.choices(range(1000), k=num_prompt_tokens - 1)]
+        request = Request(str(number), prompt, SamplingParams(max_tokens=max_tokens, temperature=0), seed=0)
+        arrivals.append(Arrival(random.uniform(0, duration_s), request))
+
+    for _ in range(round(chats_per_s * duration_s)):
+        add_arrival(CHAT_PROMPT_TOKENS, chat_output_tokens)
+    for _ in range(round(long_prompts_per_s * duration_s)):
+        add_arrival(LONG_PROMPT_TOKENS, _LONG_PROMPT_OUTPUT_TOKENS)
+    return sorted(arrivals, key=lambda arrival: arrival.time_s)
+
+
+class _Wait(NamedTuple):
+    """A request's wait for its next token."""
+
+    kind: _LatencyKind
+    start_s: float
 
 
 class Latencies:
     def __init__(self) -> None:
-        self.unfinished: dict[str, tuple[str, float]] = {}
-        self.rejected = 0
-        self._times_s: dict[str, list[float]] = defaultdict(list)
+        self.num_rejected = 0
+        self._wait_by_request_id: dict[str, _Wait] = {}
+        self._times_s: dict[_LatencyKind, list[float]] = {
+            "chat_first_token": [],
+            "long_first_token": [],
+            "inter_token": [],
+        }
 
-    def sent(self, request: Request, now_s: float) -> None:
-        self.unfinished[request.id] = "long" if len(request.prompt) == LONG_TOKENS else "short", now_s
+    @property
+    def has_unfinished(self) -> bool:
+        return bool(self._wait_by_request_id)
 
-    def heard(self, update: RequestOutput, now_s: float) -> None:
-        if update.tokens:
-            kind, since_s = self.unfinished[update.request_id]
-            self._times_s[kind].append(now_s - since_s)
-            self.unfinished[update.request_id] = "gap", now_s
-        if update.is_last:
-            self.rejected += update.error is not None
-            del self.unfinished[update.request_id]
+    def record_sent(self, request: Request, now_s: float) -> None:
+        if len(request.prompt) == LONG_PROMPT_TOKENS:
+            self._wait_by_request_id[request.id] = _Wait("long_first_token", now_s)
+        else:
+            self._wait_by_request_id[request.id] = _Wait("chat_first_token", now_s)
+
+    def record_output(self, output: RequestOutput, now_s: float) -> None:
+        if output.tokens:
+            wait = self._wait_by_request_id[output.request_id]
+            self._times_s[wait.kind].append(now_s - wait.start_s)
+            self._wait_by_request_id[output.request_id] = _Wait("inter_token", now_s)
+        if output.error is not None:
+            self.num_rejected += 1
+        if output.is_last:
+            del self._wait_by_request_id[output.request_id]
 
     def cells(self) -> list[str]:
-        """In ms: p95 to short and long prompts' first tokens; p95, p99 and the most between tokens."""
-        short, long, gaps = (percentiles(self._times_s[kind]) for kind in ("short", "long", "gap"))
-        times_s = short["p95"], long["p95"], gaps["p95"], gaps["p99"], max(self._times_s["gap"])
-        return [f"{1000 * each:,.0f}" for each in times_s]
+        """Returns the cells of a table row, in milliseconds."""
+        inter_token_s = self._times_s["inter_token"]
+        times_s = [
+            percentiles(self._times_s["chat_first_token"])["p95"],
+            percentiles(self._times_s["long_first_token"])["p95"],
+            percentiles(inter_token_s)["p95"],
+            percentiles(inter_token_s)["p99"],
+            max(inter_token_s),
+        ]
+        return [f"{1000 * time_s:,.0f}" for time_s in times_s]
 
 
-@dataclass(frozen=True, slots=True)
-class _Unchunked(Builder):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _UnchunkedBuilder(LevelBuilder):
     def _step_tokens(self, tiles: tuple[Tile, ...]) -> int:
-        return LONG_TOKENS + 4 * SHORT_TOKENS
+        return LONG_PROMPT_TOKENS + 4 * CHAT_PROMPT_TOKENS
 
 
-def unchunked(plan: Plan, settings: EngineSettings) -> Plan:
-    """The same weights and KV, with passes that take a long prompt whole. Its buffers exceed the budget."""
-    builder = _Unchunked(
-        *(
-            plan.spec,
-            plan.hardware,
-            settings,
-            plan.dtype,
-            plan.budget_bytes,
-            TILE_BYTES,
-            RING_SLOTS,
-            None,
-            None,
-        )
+def unchunked_plan(plan: Plan, settings: EngineSettings) -> Plan:
+    """Returns the plan with passes that take a long prompt whole. Its buffers exceed the VRAM budget."""
+    builder = _UnchunkedBuilder(
+        spec=plan.spec,
+        draft_spec=None,
+        hardware=plan.hardware,
+        settings=settings,
+        dtype=plan.dtype,
+        budget_bytes=plan.budget_bytes,
     )
     level = builder.build(plan.base_level.tiles, plan.base_level.num_kv_blocks)
     return Plan(levels=(level,), num_host_blocks=plan.num_host_blocks)

@@ -1,11 +1,11 @@
-"""A server to measure, with a collector on loopback that keeps its spans."""
+"""Runs `headrace serve` for a benchmark, and a collector on loopback that keeps its spans."""
 
 import json
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,54 +17,73 @@ from transformers import AutoTokenizer
 
 from engine.core.settings import EngineSettings
 
+# A byte-level vocabulary writes a space as this character.
+_BYTE_LEVEL_SPACE = "\u0120"
+
 
 def engine_settings(model: str, flags: Sequence[str]) -> EngineSettings:
-    """From flags of `headrace serve`, each followed by its value."""
-    given = {flag[2:].replace("-", "_"): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
-    return EngineSettings.model_validate({"model": model} | given)
+    """Returns the settings for flags of `headrace serve`. Each flag must be followed by its value."""
+    values = {"model": model}
+    for flag, value in zip(flags[::2], flags[1::2], strict=True):
+        name = flag.removeprefix("--").replace("-", "_")
+        values[name] = value
+    return EngineSettings.model_validate(values)
 
 
 def synthetic_settings(shape: str, flags: Sequence[str]) -> EngineSettings:
     return engine_settings(shape, [*flags, "--synthetic", "true"])
 
 
-def write_full_tokenizer(source: str, vocabulary: int, folder: Path) -> None:
-    """Gives every id a word, since a token without text would cost the server no event."""
+def write_full_tokenizer(source: str, vocabulary_size: int, folder: Path) -> None:
+    """Saves the `source` tokenizer with a word for every id. A token without text would send no event."""
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    words = tokenizer["model"]["vocab"]
-    taken = {*words.values(), *(added["id"] for added in tokenizer["added_tokens"])}
-    words |= {f"\u0120w{index}": index for index in range(vocabulary) if index not in taken}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+
+    id_by_word = tokenizer["model"]["vocab"]
+    used_ids = set(id_by_word.values())
+    used_ids.update(token["id"] for token in tokenizer["added_tokens"])
+    for token_id in range(vocabulary_size):
+        if token_id not in used_ids:
+            id_by_word[f"{_BYTE_LEVEL_SPACE}w{token_id}"] = token_id
+    path.write_text(json.dumps(tokenizer))
 
 
 @contextmanager
 def serving(
-    arguments: list[str], collector: str | None = None, variables: dict[str, str] | None = None
+    arguments: list[str], collector_url: str | None = None, env_vars: dict[str, str] | None = None
 ) -> Iterator[str]:
-    """Yields the base URL, which ends in /v1."""
+    """Runs a server on a free port, and yields its base URL, which ends in /v1."""
     command = [sys.executable, "-m", "headrace", "serve", *arguments, "--port", "0"]
-    environment = os.environ | ({"OTEL_EXPORTER_OTLP_ENDPOINT": collector} if collector else {})
-    environment |= variables or {}
+    environment = dict(os.environ)
+    if collector_url:
+        environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector_url
+    environment.update(env_vars or {})
+
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             assert server.stdout is not None
-            for line in server.stdout:
-                print(line, end="", file=sys.stderr)
-                if found := re.match(r"Serving .* at (\S+)", line):
-                    break
-            else:
-                sys.exit("The server did not start.")
+            url = _wait_for_url(server.stdout)
+            # The server's output goes to stderr, which leaves stdout for the benchmark's results.
             Thread(target=sys.stderr.writelines, args=(server.stdout,), daemon=True).start()
-            yield found[1]
+            yield url
         finally:
             server.terminate()
             server.wait()
 
 
+def _wait_for_url(server_output: Iterable[str]) -> str:
+    for line in server_output:
+        print(line, end="", file=sys.stderr)
+        match = re.match(r"Serving .* at (\S+)", line)
+        if match:
+            return match[1]
+    sys.exit("The server did not start.")
+
+
 @contextmanager
-def collecting() -> Iterator[tuple[str, list[bytes]]]:
-    """Yields an OTLP endpoint, and the list to which it adds each export."""
+def collecting_traces() -> Iterator[tuple[str, list[bytes]]]:
+    """Yields the URL of an OTLP endpoint, and the list to which it appends each export."""
     exports: list[bytes] = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -81,8 +100,10 @@ def collecting() -> Iterator[tuple[str, list[bytes]]]:
             collector.shutdown()
 
 
-def spans_in(exports: list[bytes]) -> list[Span]:
-    requests = map(ExportTraceServiceRequest.FromString, exports)
-    return [
-        s for each in requests for r in each.resource_spans for scope in r.scope_spans for s in scope.spans
-    ]
+def parse_spans(exports: list[bytes]) -> list[Span]:
+    spans: list[Span] = []
+    for export in exports:
+        for resource_spans in ExportTraceServiceRequest.FromString(export).resource_spans:
+            for scope_spans in resource_spans.scope_spans:
+                spans += scope_spans.spans
+    return spans

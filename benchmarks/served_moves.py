@@ -1,8 +1,8 @@
-"""Takes one server through a stream, a long prompt, 32 streams and a stream again, and shows what moved.
+"""Shows how a server moves KV and weights under one stream, a long prompt, 32 streams and one again.
 
 Usage: python -m benchmarks.served_moves LONG_TOKENS MODEL [FLAG...]
 
-The long prompt is sent again at the end. By then it has left the pool.
+The long prompt is sent again at the end. By then its KV has been evicted from VRAM.
 """
 
 import json
@@ -12,7 +12,7 @@ from functools import partial
 from itertools import pairwise
 from random import Random
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import Request, urlopen
 
 import psutil
@@ -26,43 +26,80 @@ from engine.device.discovery import find_device
 _OUTPUT_TOKENS = 16
 
 
-def _stream(url: str, tokens: int, seed: int) -> list[float]:
-    """The time to the first token, and the gaps that follow."""
-    prompt = Random(seed).choices(range(1000, 30000), k=tokens)
-    # With logprobs, even a token that has no text is sent at once.
-    body = {"prompt": prompt, "max_tokens": _OUTPUT_TOKENS, "ignore_eos": True, "logprobs": 0, "stream": True}
-    times_s = [perf_counter()]
-    request = Request(f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urlopen(request, timeout=300) as events:
-        for line in events:
+class _Phase(NamedTuple):
+    num_streams: int
+    prompt_tokens: int
+    first_seed: int
+    """Each stream takes the next seed. Equal seeds give equal prompts."""
+
+
+class _StreamTiming(NamedTuple):
+    first_token_s: float
+    longest_gap_s: float
+
+
+def _time_stream(url: str, num_prompt_tokens: int, seed: int) -> _StreamTiming:
+    body = {
+        "prompt": Random(seed).choices(range(1000, 30000), k=num_prompt_tokens),
+        "max_tokens": _OUTPUT_TOKENS,
+        "ignore_eos": True,
+        # With logprobs, even a token that has no text is sent at once.
+        "logprobs": 0,
+        "stream": True,
+    }
+    start_s = perf_counter()
+    request = Request(
+        f"{url}/completions",
+        data=json.dumps(body).encode(),
+        headers={"Content-Type": "application/json"},
+    )
+
+    event_times_s = []
+    with urlopen(request, timeout=300) as response:
+        for line in response:
             assert not line.startswith(b'data: {"error"'), line
-            times_s += [perf_counter()] * line.startswith(b"data: {")
-    return [later - earlier for earlier, later in pairwise(times_s)]
+            if line.startswith(b"data: {"):
+                event_times_s.append(perf_counter())
+
+    gaps_s = [later_s - earlier_s for earlier_s, later_s in pairwise(event_times_s)]
+    return _StreamTiming(first_token_s=event_times_s[0] - start_s, longest_gap_s=max(gaps_s))
 
 
-def _phase(url: str, streams: int, tokens: int, seed: int) -> dict[str, Any]:
-    before = read_metrics(url, None)
-    with ThreadPoolExecutor(streams) as pool:
-        waits_s = list(pool.map(partial(_stream, url, tokens), range(seed, seed + streams)))
-    readings = Readings(before, read_metrics(url, None), 0)
-    replicas = readings.values_of("replica", "passes_total")
+def _run_phase(url: str, phase: _Phase) -> dict[str, Any]:
+    before = read_metrics(url, api_key=None)
+    seeds = range(phase.first_seed, phase.first_seed + phase.num_streams)
+    with ThreadPoolExecutor(phase.num_streams) as pool:
+        timings = list(pool.map(partial(_time_stream, url, phase.prompt_tokens), seeds))
+    readings = Readings(before, after=read_metrics(url, api_key=None), window_s=0)
+
+    moves: list[str] = []
+    for replica_name in readings.values_of("replica", "passes_total"):
+        moves += describe_moves(readings, replica_name)
     return {
-        "streams": streams,
-        "prompt_tokens": tokens,
-        "last_first_token_s": round(max(each[0] for each in waits_s), 2),
-        "longest_gap_s": round(max(max(each[1:]) for each in waits_s), 2),
-        "moves": [line for name in replicas for line in describe_moves(readings, name)],
+        "streams": phase.num_streams,
+        "prompt_tokens": phase.prompt_tokens,
+        "last_first_token_s": round(max(timing.first_token_s for timing in timings), 2),
+        "longest_gap_s": round(max(timing.longest_gap_s for timing in timings), 2),
+        "moves": moves,
     }
 
 
-def main(long_tokens: int, arguments: list[str]) -> None:
-    phases = (1, 64, 0), (1, long_tokens, 1), (32, 256, 100), (1, 64, 2), (1, long_tokens, 1)
+def main(long_prompt_tokens: int, serve_arguments: list[str]) -> None:
+    long_prompt = _Phase(num_streams=1, prompt_tokens=long_prompt_tokens, first_seed=1)
+    phases = [
+        _Phase(num_streams=1, prompt_tokens=64, first_seed=0),
+        long_prompt,
+        _Phase(num_streams=32, prompt_tokens=256, first_seed=100),
+        _Phase(num_streams=1, prompt_tokens=64, first_seed=2),
+        long_prompt,
+    ]
+    list_server_processes = partial(psutil.Process().children, recursive=True)
     with (
-        MemoryPeaks(find_device("auto"), partial(psutil.Process().children, recursive=True)) as peaks,
-        serving([*arguments, "--replicas", "1"]) as url,
+        MemoryPeaks(find_device("auto"), list_server_processes) as peaks,
+        serving([*serve_arguments, "--replicas", "1"]) as url,
     ):
         for phase in phases:
-            print(json.dumps(_phase(url, *phase)), flush=True)
+            print(json.dumps(_run_phase(url, phase)), flush=True)
     print(json.dumps({"peak_vram_bytes": peaks.vram_bytes, "peak_host_bytes": peaks.host_bytes}))
 
 

@@ -1,4 +1,4 @@
-"""A transformers model that holds the same synthetic weights as Headrace's engine."""
+"""Builds a transformers model that holds the same synthetic weights as Headrace's engine."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +17,15 @@ def empty_model(name: str, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_config(read_config(name), dtype=dtype).eval()
 
 
-def fill(model: Any, where: torch.device, place: Callable[[str], torch.device]) -> None:
-    """Generate each parameter on `where`, and keep it where `place` says for its name."""
-    source, state = SyntheticWeights(where), {}
+def load_synthetic_weights(
+    model: Any, generator_device: torch.device, choose_device: Callable[[str], torch.device]
+) -> None:
+    """Generates each parameter, and keeps it on the device that `choose_device` gives for its name."""
+    source = SyntheticWeights(generator_device)
+    state = {}
     for name, parameter in model.named_parameters():
-        state[name] = torch.empty_like(parameter, device=place(name))
-        source.read(Part(name, tuple(parameter.shape)), 0, state[name])
+        tensor = torch.empty_like(parameter, device=choose_device(name))
+        source.read(Part(name, tuple(parameter.shape)), first_row=0, out=tensor)
+        state[name] = tensor
     model.load_state_dict(state, assign=True, strict=False)
     model.tie_weights()

@@ -1,10 +1,10 @@
-"""Why a valid request was not served."""
+"""The errors for a valid request that could not be served."""
 
 from engine.core.errors import GenerationError, HeadraceError
 
 
 class Rejected(HeadraceError):
-    """The request never began, so the client may send it again."""
+    """The request never started, so the client may retry it."""
 
     def __init__(self, message: str, retry_after_s: int) -> None:
         super().__init__(message, retry_after_s)
@@ -15,12 +15,12 @@ class Rejected(HeadraceError):
 
 
 class Overloaded(Rejected):
-    """The replicas work, but are full."""
+    """The replicas are running, but have no room for the request."""
 
 
 class Unavailable(Rejected):
-    """No replica works."""
+    """No replica is running."""
 
 
 class SchemaViolation(GenerationError):
-    """A finished response breaks a demand that its grammar could not enforce. Another try may not."""
+    """A finished response violates a constraint that its grammar could not enforce."""

@@ -1,38 +1,42 @@
-"""The limits on requests. Each lies well above what agents send, and docs/access.md states them."""
+"""The limits on requests. Each lies well above what agents send. docs/access.md lists them."""
 
 from engine.core.sizes import KiB, MiB
 
-BODY_BYTES = 16 * MiB
-MEMBERS = 2**19
-"""Opening brackets and colons, which bound the objects that parsing makes while it holds the GIL."""
-NESTING = 96
-"""Levels of JSON. llguidance reads 128, of which a grammar takes a few for itself."""
-MESSAGES = 10_000
-TOOLS = 512
-SCHEMA_BYTES = 256 * KiB
-GRAMMAR_BYTES = 4 * MiB
-COMPILE_CPU_S, COMPILE_BYTES = 2, 512 * MiB
-CHOICES = 128
-REPLIES = 2048
-"""Prompts times choices."""
-ECHOED_ENTRIES = 2**21
-"""Prompt tokens times choices, with their alternatives."""
-STOP_STRINGS, STOP_CHARACTERS, STOP_IDS = 64, 1024, 1024
-BIASES = 4096
-LABEL_CHARACTERS = 1024
-"""Of a salt, a user's name or an id."""
-COUNTED_TOKENS = 2**18
-"""What may be tokenized just to be counted, if twice the context is less."""
+# These limits apply to one request.
+MAX_BODY_BYTES = 16 * MiB
+MAX_JSON_MEMBERS = 2**19
+"""Counts opening brackets and colons, to bound how long the JSON parser holds the GIL."""
+MAX_JSON_DEPTH = 96
+"""llguidance reads 128 levels, and a grammar needs a few of them for itself."""
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 256 * KiB
+MAX_GRAMMAR_BYTES = 4 * MiB
+MAX_COMPILE_CPU_S = 2
+MAX_COMPILE_BYTES = 512 * MiB
+MAX_CHOICES = 128
+MAX_RESPONSES = 2048
+"""Bounds the number of prompts times `n`."""
+MAX_ECHOED_LOGPROBS = 2**21
+"""Bounds the echoed prompt tokens of all choices, together with their top logprobs."""
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_LOGIT_BIASES = 4096
+MAX_SHORT_STRING_CHARACTERS = 1024
+"""Applies to strings such as a cache salt, a user's name or an id."""
+MAX_COUNTED_TOKENS = 2**18
+"""The routes that only tokenize accept this many tokens, or twice the context if that is more."""
 
-# The limits on connections, and on all requests together.
-HEADER_BYTES = 64 * KiB
-"""With the request line."""
-HEADER_FIELDS = 256
+# These limits apply to connections, and to all requests together.
+MAX_HEADER_BYTES = 64 * KiB
+"""Includes the request line."""
+MAX_HEADER_FIELDS = 256
 HEADER_TIMEOUT_S = 10
 BODY_TIMEOUT_S = 60
 SEND_TIMEOUT_S = 60
-"""How long a client may read nothing of a response that waits for it."""
-TOTAL_BODY_BYTES = 128 * MiB
-"""Of the bodies that one process is receiving or parsing."""
-CONNECTIONS = 4096
-"""At each HTTP proxy."""
+"""A connection is closed if its client reads none of a pending response for this long."""
+MAX_TOTAL_BODY_BYTES = 128 * MiB
+"""Bounds all the bodies that one process is receiving or parsing."""
+MAX_CONNECTIONS = 4096
+"""Applies to each HTTP proxy."""

@@ -32,7 +32,7 @@ from engine.scheduling.pinned_blocks import KVPayload
 class PinBlocks:
     """Asks a replica to keep host KV blocks from eviction during a transfer.
 
-    The replica answers in `Report.pin_grants`.
+    This is not the pinning of host RAM for CUDA. The replica answers in `Report.pin_grants`.
     """
 
     pin_id: str
@@ -95,7 +95,7 @@ class ReplicaInfo:
     """The size of the KV pool at each level."""
     burst_blocks: int
     """The size to which the pool grows for concurrency. Only a longer request grows it further."""
-    host_blocks: int
+    host_capacity_blocks: int
     """The size of the KV tier in host RAM."""
     step_tokens: int
     """The most tokens in one step."""
@@ -147,7 +147,7 @@ class ReplicaLoad:
     """Whether the replica refuses all offers until a reserved request fits."""
     held_host_blocks: int
     """Host blocks that cannot be evicted: swapped out, about to be restored, or pinned."""
-    chunk_tokens: int
+    token_budget: int
     """The token budget of a step, which --max-itl can lower."""
     costs: PassCosts
     time_breakdown: TimeBreakdown

@@ -1,7 +1,8 @@
-"""A tenant is the holder of one API key.
+"""Keeps the caches of tenants apart. A tenant is the holder of one API key.
 
-A cache hit shows in a response's timing or usage, so a shared cache would let one tenant test a guess at what
-another has sent. Every cache of what clients send therefore has the tenant in its keys.
+A cache hit shows in a response's timing or usage, so a shared cache would let one tenant
+test a guess at what another has sent. Every cache of client input therefore includes
+the tenant in its keys.
 """
 
 from collections.abc import Iterator
@@ -12,8 +13,8 @@ _tenant: ContextVar[str] = ContextVar("tenant", default="")
 
 
 @contextmanager
-def preparing_for(tenant: str) -> Iterator[None]:
-    """`tenant` is empty on a server with no keys."""
+def tenant_context(tenant: str) -> Iterator[None]:
+    """Sets the current tenant. `tenant` is empty on a server that has no API keys."""
     token = _tenant.set(tenant)
     try:
         yield
@@ -22,5 +23,8 @@ def preparing_for(tenant: str) -> Iterator[None]:
 
 
 def tenant_key(key: str) -> str:
-    """The cache key of the tenant whose request this thread prepares. Tenants' names have one length."""
+    """Returns the key with the current tenant in front.
+
+    All tenant ids have the same length, so two tenants never get the same result.
+    """
     return _tenant.get() + key

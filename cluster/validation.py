@@ -1,4 +1,4 @@
-"""The base of everything that a client sends."""
+"""Parses JSON from clients, and defines the pydantic base classes that validate it."""
 
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Self
@@ -10,91 +10,122 @@ from cluster import limits
 from engine.core.errors import InvalidRequest
 
 Json = dict[str, Any]
-Label = Annotated[str, Field(max_length=limits.LABEL_CHARACTERS)]
+ShortString = Annotated[str, Field(max_length=limits.MAX_SHORT_STRING_CHARACTERS)]
 
 
-class Checked(BaseModel):
-    """Types are strict, null means absent, and a fault is reported by its field's path."""
+class StrictModel(BaseModel):
+    """A model that converts no types, and that treats a null field as an absent one."""
 
     model_config = ConfigDict(strict=True)
 
-    misplaced: ClassVar[dict[str, str]] = {}
-    """Names that clients take from another API, each with ours. One is refused unless ours is there too."""
+    misplaced_fields: ClassVar[dict[str, str]] = {}
+    """Maps another API's name for a field to ours. That name is refused unless ours is set too."""
 
     @classmethod
     def check(cls, data: Json) -> Self:
+        """Validates the data. Raises InvalidRequest with the path of the first bad field."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-            path = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.40}" for key in first["loc"])
-            if isinstance(cause := first.get("ctx", {}).get("error"), InvalidRequest):
-                raise InvalidRequest(
-                    f"{path}.{cause.field}"[1:].rstrip("."), cause.problem, cause.code
-                ) from None
-            raise InvalidRequest(path[1:] or "body", first["msg"].removeprefix("Value error, ")) from None
+            raise _to_invalid_request(error) from None
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_misplaced(cls, data: Any) -> Any:
-        for name, own_name in cls.misplaced.items():
-            if isinstance(data, dict) and data.get(name) and not data.get(own_name):
+    def _refuse_misplaced_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name, own_name in cls.misplaced_fields.items():
+            if data.get(name) and not data.get(own_name):
                 raise unsupported(name, f"is not read here; use {own_name}")
         return data
 
 
-def _list_types(schema: Json, model: Any) -> None:
-    schema["properties"]["type"]["enum"] = list(model.read)
+def _to_invalid_request(error: ValidationError) -> InvalidRequest:
+    first_error = error.errors(include_url=False, include_input=False)[0]
+    path = ""
+    for key in first_error["loc"]:
+        path += f"[{key}]" if isinstance(key, int) else f".{key:.40}"
+
+    cause = first_error.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidRequest):
+        # One of our validators raised it, with a field that is relative to the path.
+        field = f"{path}.{cause.field}".strip(".")
+        return InvalidRequest(field, cause.problem, cause.code)
+
+    field = path.removeprefix(".") or "body"
+    return InvalidRequest(field, first_error["msg"].removeprefix("Value error, "))
 
 
-class Typed(Checked):
-    """A block, an item or a tool. A type that is neither read nor passed over is refused by name."""
+def _add_types_to_json_schema(schema: Json, model: Any) -> None:
+    schema["properties"]["type"]["enum"] = list(model.supported_types)
 
-    model_config = ConfigDict(json_schema_extra=_list_types)
 
-    read: ClassVar[tuple[str, ...]]
-    passed_over: ClassVar[tuple[str, ...]] = ()
-    """Patterns of the types that hold nothing for the model. Only the type of such a one is kept."""
+class TypedModel(StrictModel):
+    """A block, an item or a tool with a `type` field. An unknown type is refused by name."""
+
+    model_config = ConfigDict(json_schema_extra=_add_types_to_json_schema)
+
+    supported_types: ClassVar[tuple[str, ...]]
+    ignored_types: ClassVar[tuple[str, ...]] = ()
+    """Glob patterns for types that hold nothing for the model. Only their `type` is kept."""
 
     @model_validator(mode="before")
     @classmethod
-    def _only_what_is_read(cls, data: Any) -> Any:
-        kind = data.get("type") if isinstance(data, dict) else None
-        if not isinstance(kind, str) or kind in cls.read:
+    def _check_type(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
             return data
-        if any(fnmatchcase(kind, pattern) for pattern in cls.passed_over):
-            return {"type": kind}
-        raise unsupported("type", f"{kind!r:.40} is not supported")
+        type_name = data.get("type")
+        if not isinstance(type_name, str) or type_name in cls.supported_types:
+            return data
+        if any(fnmatchcase(type_name, pattern) for pattern in cls.ignored_types):
+            return {"type": type_name}
+        raise unsupported("type", f"{type_name!r:.40} is not supported")
 
 
 def unsupported(field: str, problem: str = "is not supported") -> InvalidRequest:
-    """Inside a validator, `field` is relative to what is being validated, and may be empty."""
+    """Returns the error for an unsupported field.
+
+    Inside a validator, `field` is relative to the value being validated, and may be empty.
+    """
     return InvalidRequest(field, problem, code="unsupported_parameter")
 
 
-def parse_json(text: str | bytes | bytearray, allow_nan: bool = False) -> Any:
-    """Raises ValueError with what is wrong."""
+def parse_json(text: str, allow_nan: bool = False) -> Any:
+    """Raises ValueError if the text is not JSON or is nested too deeply."""
+    too_deep = f"is nested more than {limits.MAX_JSON_DEPTH} levels deep"
     try:
         value = from_json(text, allow_inf_nan=allow_nan)
     except ValueError as error:
-        if "recursion limit" not in str(error):
-            raise ValueError(f"is not valid JSON: {error}") from None
-    else:
-        level: list[Any] = [[value]]
-        for _ in range(limits.NESTING + 1):
-            members = (each.values() if isinstance(each, dict) else each for each in level)
-            if not (level := [each for group in members for each in group if isinstance(each, dict | list)]):
-                return value
-    raise ValueError(f"is nested more than {limits.NESTING} levels deep")
+        if "recursion limit" in str(error):
+            raise ValueError(too_deep) from None
+        raise ValueError(f"is not valid JSON: {error}") from None
+    if _nesting_depth(value) > limits.MAX_JSON_DEPTH:
+        raise ValueError(too_deep)
+    return value
 
 
-def json_object(text: str) -> Json | None:
-    """The object that the text holds, if it holds one."""
+def _nesting_depth(value: Any) -> int:
+    """Returns how many levels of arrays and objects a JSON value has."""
+    depth = 0
+    containers = [value] if isinstance(value, dict | list) else []
+    while containers:
+        depth += 1
+        children: list[Any] = []
+        for container in containers:
+            children += container.values() if isinstance(container, dict) else container
+        containers = [child for child in children if isinstance(child, dict | list)]
+    return depth
+
+
+def parse_json_object(text: str) -> Json | None:
+    """Returns None if the text is not a JSON object."""
     try:
         value = parse_json(text)
     except ValueError:

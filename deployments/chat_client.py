@@ -1,8 +1,9 @@
-"""Streams chats from any OpenAI server, and times their chunks."""
+"""A streaming Chat Completions client for any OpenAI-compatible server, which times each chunk."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from time import perf_counter
 from typing import Any
 
@@ -10,97 +11,147 @@ import aiohttp
 
 from engine.core.errors import HeadraceError
 
-# Not every server takes these. Without the first, replies are as long as the model makes them.
-_EXTENSIONS: tuple[dict[str, Any], ...] = (
+# Fields that help a benchmark but that some servers refuse, in the order in which they
+# are tried. Without `ignore_eos`, the model decides how long a response is.
+_EXTRA_BODY_CANDIDATES: tuple[dict[str, Any], ...] = (
     {"ignore_eos": True, "stream_options": {"include_usage": True}},
     {"stream_options": {"include_usage": True}},
     {},
 )
-_SILENCE_S = 600
+_CONNECT_TIMEOUT_S = 10
+_READ_TIMEOUT_S = 600
 
-Listener = Callable[[str, bool], None]
-"""Gets each piece of a reply, and whether it is reasoning."""
+Message = dict[str, str]
+
+TextCallback = Callable[[str, bool], None]
+"""Takes a piece of a response's text, and whether that piece is reasoning."""
 
 
 @dataclass(slots=True)
-class Outcome:
+class ChatResult:
+    """What a client saw of one request."""
+
     status: int = 0
+    """The HTTP status, or 0 if no response came."""
     error: str | None = None
+    is_rejected: bool = False
+    """Whether the server was overloaded. It says so with a 429, or with an error event
+    if it had already begun to send heartbeats."""
     text: str = ""
     chunk_times_s: list[float] = field(default_factory=list)
-    """Since the request was sent, for each chunk that had text."""
+    """When each chunk with text arrived, counted from the start of the request."""
+    finish_reason: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
-    rejected: bool = False
-    """For lack of room: by a 429, or by an event if heartbeats had begun."""
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return int(self.usage.get("prompt_tokens", 0))
+
+    @property
+    def num_cached_tokens(self) -> int:
+        details = self.usage.get("prompt_tokens_details") or {}
+        return details.get("cached_tokens") or 0
+
+    @property
+    def num_output_tokens(self) -> int:
+        """If the server reports no usage, each chunk counts as one token."""
+        return int(self.usage.get("completion_tokens", len(self.chunk_times_s)))
 
 
 class ChatClient:
-    """Create it on a running event loop, and close it."""
+    """Create it while an event loop runs, and close it with `aclose`."""
 
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None) -> None:
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_S),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            connector=aiohttp.TCPConnector(limit=0),  # 0 means no limit on connections.
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=_READ_TIMEOUT_S),
         )
-        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self.model = ""
-        self.extensions: dict[str, Any] = {}
+        self.extra_body: dict[str, Any] = {}
+        """Fields that are added to every request."""
 
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def connect(self, model: str | None) -> None:
-        """Find the model's name, and which extensions the server takes."""
-        self.model = model or await self.first_model()
-        for self.extensions in _EXTENSIONS:
-            outcome = await self.chat([{"role": "user", "content": "Hello"}], max_tokens=2)
-            if outcome.status not in (400, 422):
+    async def fetch_first_model(self) -> str:
+        """Returns the name of the first model that the server lists."""
+        try:
+            async with self._session.get(f"{self._base_url}/models", raise_for_status=True) as response:
+                listing = await response.json()
+                return str(listing["data"][0]["id"])
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            raise HeadraceError(f"Cannot list the models at {self._base_url}: {error}") from error
+
+    async def negotiate_extra_body(self) -> None:
+        """Sends trial requests, and sets `extra_body` to the most that the server accepts."""
+        for candidate in _EXTRA_BODY_CANDIDATES:
+            self.extra_body = candidate
+            result = await self.chat([{"role": "user", "content": "Hello"}], max_tokens=2)
+            if result.status not in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
                 break
-        if outcome.error:
-            raise HeadraceError(f"A trial chat with {self._base} failed: {outcome.error}")
+        if result.error:
+            raise HeadraceError(f"A trial chat with {self._base_url} failed: {result.error}")
 
     async def chat(
-        self, messages: list[dict[str, str]], listener: Listener | None = None, /, **settings: Any
-    ) -> Outcome:
-        body = {"model": self.model, "messages": messages, "stream": True} | self.extensions | settings
-        outcome, began_s = Outcome(), perf_counter()
+        self, messages: list[Message], on_text: TextCallback | None = None, /, **fields: Any
+    ) -> ChatResult:
+        """Sends one request with `fields` in its body. A failure is returned, not raised."""
+        body = {"model": self.model, "messages": messages, "stream": True} | self.extra_body | fields
+        result = ChatResult()
+        start_s = perf_counter()
         try:
-            async with self._session.post(f"{self._base}/chat/completions", json=body) as response:
-                outcome.status, outcome.rejected = response.status, response.status == 429
-                if response.status != 200:
-                    outcome.error = f"HTTP {response.status}: {await response.text():.300}"
-                    return outcome
-                finished = False
-                async for line in response.content:
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        finished |= _take(json.loads(line[5:]), outcome, perf_counter() - began_s, listener)
-                if not finished:
-                    outcome.error = outcome.error or "the stream ended without a finish reason"
+            async with self._session.post(f"{self._base_url}/chat/completions", json=body) as response:
+                result.status = response.status
+                if response.status == HTTPStatus.OK:
+                    await _read_stream(response, result, start_s, on_text)
+                else:
+                    result.is_rejected = response.status == HTTPStatus.TOO_MANY_REQUESTS
+                    result.error = f"HTTP {response.status}: {await response.text():.300}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            outcome.error = str(error) or type(error).__name__
-        return outcome
-
-    async def first_model(self) -> str:
-        try:
-            async with self._session.get(f"{self._base}/models", raise_for_status=True) as response:
-                return str((await response.json())["data"][0]["id"])
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            raise HeadraceError(f"Cannot list the models at {self._base}: {error}") from error
+            result.error = str(error) or type(error).__name__
+        return result
 
 
-def _take(event: dict[str, Any], outcome: Outcome, time_s: float, listener: Listener | None) -> bool:
-    """Whether the event finishes the reply."""
-    if event.get("error"):
-        outcome.error = f"error event: {event['error']!s:.300}"
-        outcome.rejected = isinstance(event["error"], dict) and event["error"].get("code") == "overloaded"
-    outcome.usage = event.get("usage") or outcome.usage
-    choice = (event.get("choices") or [{}])[0]
+async def _read_stream(
+    response: aiohttp.ClientResponse, result: ChatResult, start_s: float, on_text: TextCallback | None
+) -> None:
+    """Reads the response's server-sent events into `result`."""
+    async for line in response.content:
+        if not line.startswith(b"data:"):
+            continue
+        data = line.removeprefix(b"data:").strip()
+        if data != b"[DONE]":
+            _record_event(json.loads(data), result, perf_counter() - start_s, on_text)
+
+    if not result.finish_reason and not result.error:
+        result.error = "the stream ended without a finish reason"
+
+
+def _record_event(
+    event: dict[str, Any], result: ChatResult, elapsed_s: float, on_text: TextCallback | None
+) -> None:
+    error = event.get("error")
+    if error:
+        result.error = f"error event: {error!s:.300}"
+        result.is_rejected = isinstance(error, dict) and error.get("code") == "overloaded"
+    if event.get("usage"):
+        result.usage = event["usage"]
+    if not event.get("choices"):
+        return
+
+    choice = event["choices"][0]
+    if choice.get("finish_reason"):
+        result.finish_reason = choice["finish_reason"]
+
     delta = choice.get("delta") or {}
-    text, reasoning = delta.get("content") or "", delta.get("reasoning") or delta.get("reasoning_content")
-    if text or reasoning:
-        outcome.text += text
-        outcome.chunk_times_s.append(time_s)
-        if listener:
-            listener(text or str(reasoning), not text)
-    return bool(choice.get("finish_reason"))
+    reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+    text = delta.get("content") or ""
+    if reasoning or text:
+        result.text += text
+        result.chunk_times_s.append(elapsed_s)
+    if on_text and reasoning:
+        on_text(str(reasoning), True)
+    if on_text and text:
+        on_text(text, False)

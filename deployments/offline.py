@@ -1,20 +1,21 @@
-"""Generation inside the caller's own process, with no Ray and no server."""
+"""`LLM`, which generates in the caller's own process, with no Ray and no server."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from cluster.chat.conversation import Conversation, ResponseFormat
 from cluster.generation.prompts import Prompter
 from cluster.generation.response import ResponseBuilder
 from deployments.text_processor import text_processor_for
+from engine.core.base_settings import describe_unknown_setting
 from engine.core.errors import HeadraceError, InvalidRequest
 from engine.core.events import FinishReason, Token
+from engine.core.interrupts import uninterrupted
 from engine.core.request import SamplingParams
 from engine.core.settings import EngineSettings
-from engine.core.spelling import not_a_setting
 from engine.engine import Engine
 from engine.startup import load_engine, plan_here
 
@@ -27,15 +28,15 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 class Completion:
     text: str
     tokens: list[Token]
-    """Each has an `id` and, if asked for, a `logprob` and the `top` alternatives."""
+    """Each token has an `id` and, if requested, a `logprob` and the `top` alternatives."""
     finish_reason: FinishReason
     prompt_token_ids: list[int]
     cached_tokens: int
     reasoning: str
     tool_calls: list[dict[str, Any]]
-    """As in Chat Completions."""
+    """The calls have the same form as in Chat Completions."""
     prompt_logprobs: list[Token]
-    """If asked for: the prompt's tokens from its second on."""
+    """If requested, these are the prompt's tokens from the second on, with their logprobs."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -48,7 +49,7 @@ class BatchError(HeadraceError):
     def __init__(self, problems: dict[int, str], completions: list[Completion]) -> None:
         super().__init__(problems, completions)
         self.problems = problems
-        """By the index of the prompt."""
+        """What is wrong with each failed response, by the index of its prompt."""
         self.completions = completions
 
     def __str__(self) -> str:
@@ -61,12 +62,14 @@ class LLM:
     """A loaded model, for use from one thread. Settings are the flags of `headrace serve`."""
 
     def __init__(self, model: str, *, tokenizer: str | None = None, **settings: Any) -> None:
-        checked = EngineSettings(model=str(model), **settings)
-        plan = plan_here(checked)
-        text_processor = text_processor_for(checked.model, str(tokenizer) if tokenizer else None)
-        self._engine: Engine | None = load_engine(
-            checked, plan, grammar_tokenizer=text_processor.grammar_tokenizer(plan.spec.vocabulary)
-        )
+        # The model and the tokenizer may also be given as Paths.
+        engine_settings = EngineSettings(model=str(model), **settings)
+        tokenizer_name = str(tokenizer) if tokenizer else None
+
+        plan = plan_here(engine_settings)
+        text_processor = text_processor_for(engine_settings.model, tokenizer_name)
+        grammar_tokenizer = text_processor.grammar_tokenizer(plan.spec.vocabulary)
+        self._engine: Engine | None = load_engine(engine_settings, plan, grammar_tokenizer=grammar_tokenizer)
         self.plan = self._engine.plan
         self._prompter = Prompter(text_processor, self._engine.limits)
 
@@ -77,28 +80,37 @@ class LLM:
         *,
         response_format: dict[str, Any] | None = None,
     ) -> list[Completion]:
-        """Continue one prompt or a batch. `sampling` is for all, or a list with one for each."""
-        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        batch = [_plain(each) for each in ([prompts] if single else prompts)]
-        wanted = ResponseFormat.check(response_format or {}).wanted
-        pairs = zip(batch, _one_each(sampling, len(batch)), strict=True)
-        return self._run(self._prompter.complete([prompt], own, wanted=wanted)[0] for prompt, own in pairs)
+        """Continues one prompt or a batch. `sampling` applies to all, or is a list with one for each."""
+        batch = _as_prompt_batch(prompts)
+        schema = ResponseFormat.check(response_format or {}).output_schema
+        samplings = _sampling_for_each(sampling, len(batch))
+
+        responses = []
+        for prompt, prompt_sampling in zip(batch, samplings, strict=True):
+            responses += self._prompter.complete([prompt], prompt_sampling, output_schema=schema)
+        return self._run(responses)
 
     def chat(
         self, conversations: Messages | Sequence[Messages], sampling: Sampling = None, **fields: Any
     ) -> list[Completion]:
-        """Answer one list of messages or a batch of them. `fields` are a chat's, such as `tools`."""
-        for name in fields.keys() - (known := Conversation.model_fields.keys() - {"messages"}):
-            raise TypeError(not_a_setting(name, list(known)))
-        single = len(conversations) > 0 and isinstance(conversations[0], Mapping)
-        batch = [
-            Conversation.check({"messages": each, **fields})
-            for each in ([conversations] if single else conversations)
-        ]
-        return self._run(map(self._prompter.chat, batch, _one_each(sampling, len(batch))))
+        """Responds to one list of messages or a batch. `fields` are a chat request's, such as `tools`."""
+        known_fields = Conversation.model_fields.keys() - {"messages"}
+        for name in fields:
+            if name not in known_fields:
+                raise TypeError(describe_unknown_setting(name, known_fields))
+
+        is_single = len(conversations) > 0 and isinstance(conversations[0], Mapping)
+        message_lists = [conversations] if is_single else conversations
+        batch = [Conversation.check({"messages": messages, **fields}) for messages in message_lists]
+        samplings = _sampling_for_each(sampling, len(batch))
+
+        responses = []
+        for conversation, conversation_sampling in zip(batch, samplings, strict=True):
+            responses.append(self._prompter.chat(conversation, conversation_sampling))
+        return self._run(responses)
 
     def close(self) -> None:
-        """Free the model's memory."""
+        """Frees the model's memory."""
         if self._engine is not None:
             self._engine.close()
             self._engine = None
@@ -106,71 +118,102 @@ class LLM:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _run(self, batch: Iterable[ResponseBuilder]) -> list[Completion]:
-        engine = self._engine
-        if engine is None:
+    def _run(self, responses: list[ResponseBuilder]) -> list[Completion]:
+        if self._engine is None:
             raise HeadraceError("This LLM is closed.")
-        replies = {reply.request.id: reply for reply in batch}
         try:
-            for reply in replies.values():
-                engine.add(reply.request)
-            while engine.has_work:
-                for update in engine.step().updates:
-                    reply = replies[update.request_id]
-                    delta = reply.advance(update)
-                    if delta.finish or delta.redirects:
-                        engine.abort(update.request_id)
-                    if delta.redirects:
-                        engine.add(replace(reply.request, output=reply.output))
+            _run_to_completion(self._engine, responses)
         finally:
-            for request_id in replies:
-                engine.abort(request_id)
-        return _checked_completions(list(replies.values()))
+            _abort_and_drain(self._engine, responses)
+
+        completions = [_build_completion(response) for response in responses]
+        problems = _find_schema_violations(responses)
+        if problems:
+            raise BatchError(problems, completions)
+        return completions
 
 
-def _checked_completions(replies: list[ResponseBuilder]) -> list[Completion]:
-    completions = list(map(_completion, replies))
+def _run_to_completion(engine: Engine, responses: list[ResponseBuilder]) -> None:
+    response_by_id = {response.request.id: response for response in responses}
+    for response in responses:
+        engine.add(response.request)
+
+    while engine.has_work:
+        for output in engine.step().outputs:
+            response = response_by_id[output.request_id]
+            delta = response.advance(output)
+            if delta.finish or delta.needs_resubmit:
+                engine.abort(output.request_id)
+            if delta.needs_resubmit:
+                engine.add(replace(response.request, output=response.output))
+
+
+def _abort_and_drain(engine: Engine, responses: list[ResponseBuilder]) -> None:
+    """Leaves the engine idle, even after an error or Ctrl-C, so that it can be used again or closed."""
+    with uninterrupted():
+        for response in responses:
+            engine.abort(response.request.id)
+    # The engine submits a step ahead, so one may still be running on the device.
+    while engine.has_work:
+        engine.step()
+
+
+def _find_schema_violations(responses: list[ResponseBuilder]) -> dict[int, str]:
     problems = {}
-    for index, reply in enumerate(replies):
+    for index, response in enumerate(responses):
+        if not response.needs_check:
+            continue
         try:
-            if reply.needs_check:
-                reply.check()
+            response.check()
         except HeadraceError as error:
             problems[index] = str(error)
-    if problems:
-        raise BatchError(problems, completions)
-    return completions
+    return problems
 
 
-def _completion(reply: ResponseBuilder) -> Completion:
-    whole = reply.whole
+def _build_completion(response: ResponseBuilder) -> Completion:
+    assert response.finish is not None
+    whole = response.whole
     return Completion(
         text=whole.text,
-        tokens=reply.tokens,
-        finish_reason=cast(FinishReason, reply.finish),
-        prompt_token_ids=reply.request.prompt,
-        cached_tokens=reply.cached_tokens,
+        tokens=response.tokens,
+        finish_reason=response.finish,
+        prompt_token_ids=response.request.prompt,
+        cached_tokens=response.cached_tokens,
         reasoning=whole.joined("reasoning"),
         tool_calls=[part.as_tool_call() for part in whole.parts if part.call],
-        prompt_logprobs=[reply.scores[at] for at in sorted(reply.scores)],
+        prompt_logprobs=[response.prompt_logprobs[position] for position in sorted(response.prompt_logprobs)],
     )
 
 
-def _plain(prompt: Any) -> str | list[int]:
-    """Ids may also come as a NumPy array."""
+def _as_prompt_batch(prompts: Prompt | Sequence[Prompt]) -> list[str | list[int]]:
+    is_token_ids = len(prompts) > 0 and isinstance(prompts[0], Integral)
+    if isinstance(prompts, str) or is_token_ids:
+        return [_normalize_prompt(prompts)]
+    return [_normalize_prompt(prompt) for prompt in prompts]
+
+
+def _normalize_prompt(prompt: Any) -> str | list[int]:
+    """Returns text as it is, and token ids as a list of ints. They may come as a NumPy array."""
+    if isinstance(prompt, str):
+        return prompt
     try:
-        return prompt if isinstance(prompt, str) else list(map(operator.index, prompt))
+        return [operator.index(token_id) for token_id in prompt]
     except TypeError:
         raise InvalidRequest("prompt", f"must be text or token ids, not {prompt!r:.40}") from None
 
 
-def _one_each(sampling: Sampling, count: int) -> Sequence[SamplingParams]:
-    each = sampling if isinstance(sampling, Sequence) else [sampling or SamplingParams()] * count
-    if len(each) != count or not all(isinstance(params, SamplingParams) for params in each):
-        raise InvalidRequest(
-            "sampling", f"must be one SamplingParams, or one for each of the {count} prompts"
-        )
-    return each
+def _sampling_for_each(sampling: Sampling, num_prompts: int) -> Sequence[SamplingParams]:
+    if isinstance(sampling, Sequence):
+        samplings = sampling
+    else:
+        shared = sampling or SamplingParams()
+        samplings = [shared] * num_prompts
+
+    are_all_valid = all(isinstance(params, SamplingParams) for params in samplings)
+    if len(samplings) != num_prompts or not are_all_valid:
+        problem = f"must be one SamplingParams, or one for each of the {num_prompts} prompts"
+        raise InvalidRequest("sampling", problem)
+    return samplings

@@ -1,194 +1,267 @@
-"""Keeps the application deployed while a block runs, on a private Ray or on a cluster that it joins."""
+"""Runs the Serve application for the length of a block, on a private Ray or on an existing cluster."""
 
 import logging
 import os
-import re
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from deployments.local_ray import TRANSPORT, joined_ray, local_ray, serve_address, start_serve
+from deployments.local_ray import (
+    REPLICA_ENV_VARS,
+    check_local_ray_is_alive,
+    find_serve_address,
+    join_ray_cluster,
+    start_local_ray,
+    start_serve,
+)
 from deployments.ray_folder import check_temp_folder
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import (
-    for_pools,
-    max_replicas,
-    min_replicas,
+    check_kv_handover,
+    max_total_replicas,
+    min_total_replicas,
     refuse_numbered_device,
     replicas_that_fit,
-    settle,
+    resolve_config,
 )
 from deployments.signals import interrupt_on_stop_signals
 from deployments.text_processor import text_processor_for
 from engine.core.errors import HeadraceError, PlanError
 from engine.core.plan import Plan
 from engine.device.discovery import find_device, gpus_named
-from engine.planning.host_memory import check_host_memory, usable_host_memory
+from engine.planning.free_ram import usable_host_memory
+from engine.planning.host_memory import check_host_memory
 from engine.startup import hardware_here, plan_here
 from engine.weights.checkpoint import Checkpoint
 
-if TYPE_CHECKING:
-    from ray.serve import Application
-
 logger = logging.getLogger(__name__)
 
-_NAME = "headrace"
-_HOST, _PORT = "127.0.0.1", 8000
-_LEAVING_S = 30  # a replica that is still starting takes over 10 s to stop
-_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+_APPLICATION_NAME = "headrace"
+_DEFAULT_HOST = "127.0.0.1"
+_DEFAULT_PORT = 8000
+# A replica that is still starting takes over 10 s to stop.
+_REMOVAL_TIMEOUT_S = 30
+_LOGGING_CONFIG = {"log_level": "WARNING", "enable_access_log": False}
 
 
 @dataclass(frozen=True, slots=True)
 class Server:
     host: str
     port: int
-    replicas: int
+    num_replicas: int
     check_alive: Callable[[], None]
-    """Raises once the server can no longer answer."""
+    """Raises once the server can no longer respond."""
+
+    @property
+    def url(self) -> str:
+        is_ipv6 = ":" in self.host
+        host = f"[{self.host}]" if is_ipv6 else self.host
+        return f"http://{host}:{self.port}"
 
     def drain(self, timeout_s: float = inf) -> bool:
-        """Take no more requests, and wait for the last reply to end. Returns whether it has."""
+        """Stops taking requests, and waits for the last response. Returns False on a timeout."""
         from ray import serve
 
-        serve.delete(_NAME, _blocking=False)
+        serve.delete(_APPLICATION_NAME, _blocking=False)
         deadline_s = time.monotonic() + timeout_s
-        while (deployed := _NAME in serve.status().applications) and time.monotonic() < deadline_s:
+        while _is_deployed():
+            if time.monotonic() >= deadline_s:
+                return False
             time.sleep(0.1)
-        return not deployed
+        return True
 
 
-def free_address(host: str | None, port: int | None) -> tuple[str, int]:
-    """Where to serve, once it is known to be free. Port 0 picks one."""
-    host, port = host or _HOST, _PORT if port is None else port
+def find_free_address(host: str | None, port: int | None) -> tuple[str, int]:
+    """Returns the host and port to listen on, after checking that they are free. Port 0 picks one."""
+    host = host or _DEFAULT_HOST
+    if port is None:
+        port = _DEFAULT_PORT
     try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.create_server((host, port), family=family) as probe:
             return host, int(probe.getsockname()[1])
     except (OSError, UnicodeError) as error:
-        raise HeadraceError(
-            f"Cannot listen on {host} port {port}: {error}. Change --host or --port."
-        ) from error
+        message = f"Cannot listen on {host} port {port}: {error}. Change --host or --port."
+        raise HeadraceError(message) from error
 
 
-def plan_replica_here(config: ServeConfig) -> Plan:
-    """For the first card, with its share of the RAM. Each replica makes its own."""
-    most = max_replicas(settle(config, gpus_named(config.device)))
-    return for_pools(config, plan_here(config, hardware_here(config.device, config.gpu_fraction, most)))
+def plan_local_replica(config: ServeConfig) -> Plan:
+    """Returns the plan of a replica on this machine's first GPU. Each replica later makes its own."""
+    resolved_config = resolve_config(config, gpus_named(config.device))
+    hardware = hardware_here(config.device, config.gpu_fraction, replicas=max_total_replicas(resolved_config))
+    return check_kv_handover(config, plan_here(config, hardware))
 
 
 @contextmanager
-def serving_here(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[Server]:
-    """`plan` is from `plan_replica_here`."""
-    where, gpus = find_device(config.device), gpus_named(config.device)
+def serve_locally(config: ServeConfig, plan: Plan, host: str, port: int) -> Iterator[Server]:
+    """Serves on a private Ray instance. `plan` comes from `plan_local_replica`."""
+    torch_device = find_device(config.device)
+    num_gpus = gpus_named(config.device)
     if ":" in config.device:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[where.index] if visible else str(where.index)
-    config = settle(config, gpus)
-    most = max_replicas(config)
-    if gpus and most > replicas_that_fit(config, gpus):
+        _hide_other_gpus(torch_device.index)
+    config = resolve_config(config, num_gpus)
+    max_replicas = max_total_replicas(config)
+
+    if num_gpus and max_replicas > replicas_that_fit(config, num_gpus):
+        noun = "GPU" if num_gpus == 1 else "GPUs"
         raise PlanError(
-            f"{most} replicas do not fit on {gpus} GPU{'s' * (gpus > 1)}. "
+            f"{max_replicas} replicas do not fit on {num_gpus} {noun}. "
             "Ask for fewer, or let them share a card with --gpu-fraction."
         )
-    check_host_memory(plan, *usable_host_memory(), replicas=most)
+    check_host_memory(plan, *usable_host_memory(), replicas=max_replicas)
     check_temp_folder()
-    # Download and check everything here, where progress bars and errors reach the user directly.
-    text_processor_for(config.model, config.tokenizer)
-    if not config.synthetic:
-        Checkpoint(config.model, plan.spec)
-        if config.draft_model and plan.base_level.draft:
-            Checkpoint(config.draft_model, plan.base_level.draft.spec)
+
+    _download_and_check_models(config, plan)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    # Ray would give each worker one thread.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // most, 1)))
+    # By default, Ray gives each worker one thread.
+    threads_per_replica = max(torch.get_num_threads() // max_replicas, 1)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_replica))
 
-    with local_ray(gpus) as check_alive:
-        interrupt_on_stop_signals()  # Ray has replaced a handler
-        from deployments.serve.application import bind_application
+    with start_local_ray(num_gpus):
+        # Ray has replaced one of the signal handlers.
+        interrupt_on_stop_signals()
+        _start_serve_quietly(host, port)
+        _deploy(config, env_vars={}, host_bytes=plan.hardware.host_bytes)
+        yield Server(host, port, min_total_replicas(config), check_alive=check_local_ray_is_alive)
 
-        _start_serve(host, port)
-        _run(bind_application(config, {}, plan.hardware.host_bytes))
-        yield Server(host, port, min_replicas(config), check_alive)
+
+def _hide_other_gpus(gpu_index: int) -> None:
+    """Makes this GPU the only one that Ray sees. The index counts the GPUs that are visible now."""
+    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus.split(",")[gpu_index]
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu_index)
+
+
+def _download_and_check_models(config: ServeConfig, plan: Plan) -> None:
+    """Fetches the files in this process, whose progress bars and errors reach the user directly."""
+    text_processor_for(config.model, config.tokenizer)
+    if config.synthetic:
+        return
+    Checkpoint(config.model, plan.spec)
+    if config.draft_model and plan.base_level.draft:
+        Checkpoint(config.draft_model, plan.base_level.draft.spec)
 
 
 @contextmanager
-def serving_on(address: str, config: ServeConfig, host: str | None, port: int | None) -> Iterator[Server]:
-    """HTTP is on the cluster's head, unless Serve already runs there. The cluster is left as it was found."""
+def serve_on_cluster(
+    address: str, config: ServeConfig, host: str | None, port: int | None
+) -> Iterator[Server]:
+    """Serves on the Ray cluster at `address`, and afterwards leaves it as it was.
+
+    If Serve does not run there yet, it is started with an HTTP proxy on the head node.
+    """
     refuse_numbered_device(config)
-    folders = {"model": config.model, "tokenizer": config.tokenizer, "draft_model": config.draft_model}
-    absolute = {
-        key: str(Path(name).resolve()) for key, name in folders.items() if name and Path(name).is_dir()
-    }
-    config = config.model_copy(update=absolute | {"served_model_name": config.model_name})
-    with joined_ray(address):
+    config = _with_absolute_paths(config)
+
+    with join_ray_cluster(address):
+        # Ray has replaced one of the signal handlers.
         interrupt_on_stop_signals()
-        import ray
         from ray import serve
 
-        from deployments.serve.application import bind_application
+        from deployments.serve.application import count_cluster_gpus
 
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        config = settle(config, gpus)
-        if config.device == "cuda" and min_replicas(config) > replicas_that_fit(config, gpus):
-            logger.warning("The cluster has %d GPUs, which is too few. Waiting for more to join.", gpus)
-        running = serve_address()
-        if running is None:
-            host, port = free_address(host, 0) if port == 0 else (host or _HOST, port or _PORT)
-            _start_serve(host, port)
-        elif host not in (None, running[0]) or port not in (None, 0, running[1]):
-            raise HeadraceError(
-                f"Serve already listens on {running[0]} port {running[1]} there. Leave out --host and --port."
-            )
-        elif _NAME in serve.status().applications:
-            raise HeadraceError(
-                f"The cluster already runs an application named {_NAME}. Stop that one first."
-            )
+        num_gpus = count_cluster_gpus()
+        config = resolve_config(config, num_gpus)
+        if config.device == "cuda" and min_total_replicas(config) > replicas_that_fit(config, num_gpus):
+            logger.warning("The cluster has %d GPUs, which is too few. Waiting for more to join.", num_gpus)
+
+        existing_address = find_serve_address()
+        if existing_address is None:
+            host, port = _choose_head_address(host, port)
+            _start_serve_quietly(host, port)
         else:
-            host, port = running
-            config.refuse_open_server(host)
-        tracing = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-        server = Server(host, port, min_replicas(config), _check_deployed)
+            _check_can_share_serve(config, existing_address, host, port)
+            host, port = existing_address
+
+        tracing_env_vars = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+        server = Server(host, port, min_total_replicas(config), check_alive=_check_is_deployed)
         try:
-            _run(bind_application(config, TRANSPORT | tracing))
+            _deploy(config, env_vars=REPLICA_ENV_VARS | tracing_env_vars)
             yield server
         finally:
-            if not server.drain(_LEAVING_S):
+            is_removed = server.drain(_REMOVAL_TIMEOUT_S)
+            if not is_removed:
                 logger.warning("The cluster will remove the application when its replies have ended.")
-            elif running is None and not serve.status().applications:
+            elif existing_address is None and not serve.status().applications:
                 serve.shutdown()
 
 
-def _check_deployed() -> None:
+def _with_absolute_paths(config: ServeConfig) -> ServeConfig:
+    """Resolves the config's folders, because the replicas have another working directory."""
+    # Clients still use the name that the user typed.
+    update = {"served_model_name": config.model_name}
+    for setting in ("model", "tokenizer", "draft_model"):
+        value = getattr(config, setting)
+        if value and Path(value).is_dir():
+            update[setting] = str(Path(value).resolve())
+    return config.model_copy(update=update)
+
+
+def _choose_head_address(host: str | None, port: int | None) -> tuple[str, int]:
+    """Fills in the defaults. A given port is not checked, because the head may be another machine."""
+    if port == 0:
+        return find_free_address(host, port)
+    return host or _DEFAULT_HOST, port or _DEFAULT_PORT
+
+
+def _check_can_share_serve(
+    config: ServeConfig, existing_address: tuple[str, int], host: str | None, port: int | None
+) -> None:
+    existing_host, existing_port = existing_address
+    if host not in (None, existing_host) or port not in (None, 0, existing_port):
+        raise HeadraceError(
+            f"Serve already listens on {existing_host} port {existing_port} there. "
+            "Leave out --host and --port."
+        )
+    if _is_deployed():
+        raise HeadraceError(
+            f"The cluster already runs an application named {_APPLICATION_NAME}. Stop that one first."
+        )
+    config.refuse_open_server(existing_host)
+
+
+def _is_deployed() -> bool:
     from ray import serve
 
-    if _NAME not in serve.status().applications:
+    return _APPLICATION_NAME in serve.status().applications
+
+
+def _check_is_deployed() -> None:
+    if not _is_deployed():
         raise HeadraceError("The application is no longer on the cluster, so the server has stopped.")
 
 
-def _start_serve(host: str, port: int) -> None:
+def _start_serve_quietly(host: str, port: int) -> None:
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    start_serve(host, port, _LOGGING)
+    start_serve(host, port, _LOGGING_CONFIG)
 
 
-def _run(application: "Application") -> None:
+def _deploy(config: ServeConfig, env_vars: Mapping[str, str], host_bytes: int | None = None) -> None:
+    """Deploys the application, and waits until all its replicas have started."""
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
+    from deployments.serve.application import bind_application
+    from deployments.serve.application_store import ApplicationStore
+
+    store = ApplicationStore()
+    application = bind_application(config, store, env_vars=env_vars, host_bytes=host_bytes)
     try:
-        serve.run(application, name=_NAME, logging_config=_LOGGING)
-    except RayServeException as error:  # such as another application on the same route
-        raise HeadraceError(f"Serve refused the application: {str(error).splitlines()[-1]}") from error
+        serve.run(application, name=_APPLICATION_NAME, logging_config=_LOGGING_CONFIG)
+    except RayServeException as error:
+        # For example, another application may already have the same route.
+        reason = str(error).splitlines()[-1]
+        raise HeadraceError(f"Serve refused the application: {reason}") from error
     except RuntimeError as error:
-        # Serve reports a constructor's failure only as the text of its traceback.
-        deployments = serve.status().applications[_NAME].deployments.values()
-        messages = "\n".join(each.message for each in deployments)
-        if known := re.findall(r"^engine\.core\.errors\.\w+: (.*)$", messages, re.MULTILINE):
-            raise HeadraceError(known[-1]) from error
-        raise
+        startup_error = store.read_startup_error()
+        if startup_error is None:
+            raise
+        raise HeadraceError(startup_error) from error

@@ -1,39 +1,47 @@
-"""How the signals that stop a server reach its main thread."""
+"""Turns the signals that stop a server into exceptions on its main thread."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_UNDER_NOHUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+# `nohup` starts a process with SIGHUP ignored. This is read before any handler is set.
+_IS_UNDER_NOHUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which asks for an orderly end where Ctrl-C asks for a quick one."""
+    """Raised on SIGTERM, which lets responses finish. Ctrl-C stops the server at once."""
 
 
 def interrupt_on_stop_signals() -> None:
-    """The first signal raises KeyboardInterrupt. Later ones are ignored, so that the clean-up finishes."""
+    """Makes the next stop signal raise KeyboardInterrupt, or `Terminated` for SIGTERM.
 
-    def interrupt(number: int, _: object) -> None:
-        ignore_stop_signals()
-        raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    Any signals after that one are ignored, so that they cannot interrupt the clean-up.
+    """
+    for signal_number in _STOP_SIGNALS:
+        if signal_number == signal.SIGHUP and _IS_UNDER_NOHUP:
+            continue
+        signal.signal(signal_number, _raise_interrupt)
 
-    for each in _STOP_SIGNALS:
-        if each != signal.SIGHUP or not _UNDER_NOHUP:
-            signal.signal(each, interrupt)
+
+def _raise_interrupt(signal_number: int, frame: FrameType | None) -> None:
+    ignore_stop_signals()
+    if signal_number == signal.SIGTERM:
+        raise Terminated
+    raise KeyboardInterrupt
 
 
 def ignore_stop_signals() -> None:
-    for each in _STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)
+    for signal_number in _STOP_SIGNALS:
+        signal.signal(signal_number, signal.SIG_IGN)
 
 
 @contextmanager
 def sigterm_blocked() -> Iterator[None]:
-    """Processes that the block starts keep it blocked for life, as do those that they start."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    """Blocks SIGTERM. Processes started meanwhile, and their children, keep it blocked for life."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

@@ -1,4 +1,4 @@
-"""From settings to a plan, and from a plan to a loaded engine."""
+"""Turns settings into a plan, and a plan into a loaded engine."""
 
 import logging
 from contextlib import closing
@@ -8,9 +8,9 @@ from llguidance import LLTokenizer
 from tqdm import tqdm
 
 from engine.core.errors import ModelError
+from engine.core.formats.packed import choose_packed_format
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan
-from engine.core.planes import packed_bits
 from engine.core.settings import EngineSettings
 from engine.core.sizes import format_size
 from engine.core.spec import ModelSpec
@@ -18,31 +18,33 @@ from engine.device.discovery import describe, find_device, open_device
 from engine.device.requirements import check_triton_can_build
 from engine.engine import Engine
 from engine.models.config import is_shape, read_spec
-from engine.planning.host_memory import check_host_memory, host_share_bytes, usable_host_memory
+from engine.planning.free_ram import usable_host_memory
+from engine.planning.host_memory import check_host_memory, host_share_bytes
 from engine.planning.planner import make_plan
 from engine.runner.runner import Runner
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.packing import survey
 from engine.weights.source import Progress
+from engine.weights.survey import survey
 from engine.weights.synthetic import SyntheticWeights
 
 logger = logging.getLogger(__name__)
 
 
 def plan_for(settings: EngineSettings, hardware: Hardware, prefill_only: bool = False) -> Plan:
-    """Reads only config.json."""
+    """Plans for any hardware. It reads only the models' config.json."""
     draft = None if settings.draft_model is None else read_spec(settings.draft_model)
     return make_plan(read_spec(settings.model), hardware, settings, draft, prefill_only=prefill_only)
 
 
 def hardware_here(device: str, card_share: float = 1, replicas: int = 0) -> Hardware:
-    """For one of so many replicas on this machine or, with none, for an engine in this process."""
+    """Describes this machine to one of its `replicas`. With 0, the engine runs in this process."""
     hardware = describe(find_device(device), card_share)
-    return replace(hardware, host_bytes=host_share_bytes(usable_host_memory()[0], hardware.is_cpu, replicas))
+    usable_bytes, _ = usable_host_memory()
+    return replace(hardware, host_bytes=host_share_bytes(usable_bytes, hardware.is_cpu, replicas))
 
 
 def plan_here(settings: EngineSettings, hardware: Hardware | None = None, prefill_only: bool = False) -> Plan:
-    """The plan for this machine. Refuses what cannot load."""
+    """Plans for this machine, and raises if the model could not load here."""
     for model in (settings.model, settings.draft_model):
         if model and is_shape(model) and not settings.synthetic:
             raise ModelError(f"{model} is a built-in shape with no weights; add --synthetic.")
@@ -59,39 +61,47 @@ def load_engine(
     progress: Progress = tqdm,
     grammar_tokenizer: LLTokenizer | None = None,
 ) -> Engine:
-    """The engine's plan differs from the one given if the weights are not as the config suggests."""
-    check_host_memory(plan, *usable_host_memory())  # again, since a download may lie between plan and load
+    """Loads the model. It plans again if the tensors turn out to differ from what the config says."""
+    # Free RAM may have changed since the plan was made.
+    check_host_memory(plan, *usable_host_memory())
     where = find_device(settings.device)
-    draft = plan.base_level.draft.spec if plan.base_level.draft and settings.draft_model else None
+    draft_spec = None
+    if plan.base_level.draft and settings.draft_model:
+        draft_spec = plan.base_level.draft.spec
+
     if settings.synthetic:
         device = open_device(where, plan.hardware)
-        draft_source = SyntheticWeights(where) if draft else None
-        return Engine(
-            plan, Runner(plan, device, SyntheticWeights(where), progress, draft_source), grammar_tokenizer
-        )
+        draft_weights = SyntheticWeights(where) if draft_spec else None
+        runner = Runner(plan, device, SyntheticWeights(where), progress, draft_weights)
+        return Engine(plan, runner, grammar_tokenizer)
 
     checkpoint = Checkpoint(plan.spec.name, plan.spec)
-    draft_checkpoint = Checkpoint(draft.name, draft) if draft else None
-    with closing(checkpoint.digest):  # it is computed beside all that follows
+    draft_checkpoint = Checkpoint(draft_spec.name, draft_spec) if draft_spec else None
+    # The checkpoint is hashed in the background during all that follows.
+    with closing(checkpoint.digest):
         stored_spec = checkpoint.as_stored(plan.spec, plan.dtype)
-        stored_draft = draft_checkpoint.as_stored(draft, plan.dtype) if draft and draft_checkpoint else None
-        if stored_spec != plan.spec or stored_draft != draft:
-            plan = _plan_as_stored(plan, stored_spec, settings, stored_draft)
+        stored_draft_spec = None
+        if draft_spec and draft_checkpoint:
+            stored_draft_spec = draft_checkpoint.as_stored(draft_spec, plan.dtype)
+        if stored_spec != plan.spec or stored_draft_spec != draft_spec:
+            plan = _plan_as_stored(plan, stored_spec, settings, stored_draft_spec)
+
         device = open_device(where, plan.hardware)
-        if any(
-            tile.packed
-            for tile in (
-                *plan.base_level.tiles,
-                *(plan.base_level.experts.tiles if plan.base_level.experts else ()),
-            )
-        ):
-            plan = _revise(plan, settings, stored_draft, survey(plan, checkpoint, where, progress))
+        if _packs_weights(plan):
+            surveyed_bits = survey(plan, checkpoint, where, progress)
+            plan = _plan_as_surveyed(plan, surveyed_bits, settings, stored_draft_spec)
             device.release()
         return Engine(plan, Runner(plan, device, checkpoint, progress, draft_checkpoint), grammar_tokenizer)
 
 
+def _packs_weights(plan: Plan) -> bool:
+    level = plan.base_level
+    expert_tiles = level.experts.tiles if level.experts else ()
+    return any(tile.format.is_packed for tile in (*level.tiles, *expert_tiles))
+
+
 def _plan_as_stored(old: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:
-    """The old plan has been shown already, so this says what changes."""
+    """The user has seen the old plan already, so this logs what changes."""
     if old.spec.tied and not spec.tied:
         logger.warning("The stored head of %s differs from its embedding, so it is not tied.", spec.name)
     if spec.dtype != old.spec.dtype and settings.dtype == "auto":
@@ -108,28 +118,39 @@ def _plan_as_stored(old: Plan, spec: ModelSpec, settings: EngineSettings, draft:
     return plan
 
 
-def _plan_again(plan: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:
-    plan = make_plan(spec, plan.hardware, settings, draft, prefill_only=plan.prefill_only)
-    check_host_memory(plan, *usable_host_memory())
-    return plan
-
-
-def _revise(
-    plan: Plan, settings: EngineSettings, draft: ModelSpec | None, bits: dict[str, int | None]
+def _plan_as_surveyed(
+    old: Plan, surveyed_bits: dict[str, int | None], settings: EngineSettings, draft: ModelSpec | None
 ) -> Plan:
-    spec = plan.spec
-    surprises = [
-        each.name
-        for each in (*spec.matrices, *spec.experts)
-        if bits[each.name] != packed_bits(spec, each, plan.dtype)
-    ]
-    if not surprises:
-        return plan
-    plan = _plan_again(plan, replace(spec, surveyed_bits=bits), settings, draft)
-    raw = sum(bits[name] is None for name in surprises)
+    """Plans again if any matrix packs into another size than the old plan assumed."""
+    spec = old.spec
+    num_unpackable = 0
+    num_smaller = 0
+    for matrix in (*spec.matrices, *spec.experts):
+        assumed_format = choose_packed_format(spec, matrix, old.dtype)
+        code_bits = surveyed_bits[matrix.name]
+        if assumed_format is None or code_bits == assumed_format.code_bits:
+            continue
+        if code_bits is None:
+            num_unpackable += 1
+        else:
+            num_smaller += 1
+    if num_unpackable == 0 and num_smaller == 0:
+        return old
+
+    plan = _plan_again(old, replace(spec, surveyed_bits=surveyed_bits), settings, draft)
     logger.warning(
         "Of the matrices of %s, %d pack badly and stay raw, and %d pack better than their type suggests. "
         "The plan now streams %s a pass and has a context of %d.",
-        *(spec.name, raw, len(surprises) - raw, format_size(plan.streamed_bytes), plan.max_model_len),
+        spec.name,
+        num_unpackable,
+        num_smaller,
+        format_size(plan.streamed_bytes),
+        plan.max_model_len,
     )
+    return plan
+
+
+def _plan_again(old: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:
+    plan = make_plan(spec, old.hardware, settings, draft, prefill_only=old.prefill_only)
+    check_host_memory(plan, *usable_host_memory())
     return plan

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from headrace import _shadowing
+from headrace._shadowing import check_packages_are_not_shadowed
 
 if TYPE_CHECKING:
     from deployments.offline import LLM, BatchError, Completion
@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 __all__ = ["LLM", "BatchError", "Completion", "HeadraceError", "SamplingParams", "build_app"]
 
-# Imported on first use, so that the command line starts without torch.
-_HOMES = {
+# The module that defines each export. It is imported on first use, so that the command
+# line starts without torch.
+_EXPORT_MODULES = {
     "LLM": "deployments.offline",
     "BatchError": "deployments.offline",
     "Completion": "deployments.offline",
@@ -25,7 +26,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _EXPORT_MODULES:
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-    _shadowing.check()
-    return getattr(import_module(_HOMES[name]), name)
+    check_packages_are_not_shadowed()
+    module = import_module(_EXPORT_MODULES[name])
+    return getattr(module, name)

@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-# `-m` puts the working directory first, where a user's own engine.py would hide ours.
+# `python -m` puts the working directory first on `sys.path`. A user's own engine.py there
+# would shadow Headrace's `engine` package, so that entry is replaced.
 if not sys.flags.safe_path:
     sys.path[0] = str(Path(__file__).parent.parent)
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from tests.support.models import save_tiny_chat_model, save_tiny_model
+from tests.support.programs import isolate_worker_network
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
@@ -22,3 +23,17 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_chat(tmp_path_factory):
     return save_tiny_chat_model(tmp_path_factory.mktemp("tiny-chat"))
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        isolate_worker_network()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests go to one worker, so that they share its servers and models."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    # Tests that start servers take longest. Running them first lets both workers finish together.
+    items.sort(key=lambda item: item.path.parent.name != "deployments")

@@ -1,1 +1,1 @@
-"""The real router, queue and scheduler in simulated time, with the cost model in place of a GPU."""
+"""Runs the real router, queue and scheduler in simulated time, with the cost model in place of a GPU."""

@@ -1,8 +1,8 @@
-"""Headrace's dispatcher, and the balancers that it is compared with."""
+"""Headrace's dispatcher, and the simple load balancers that it is compared with."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from time import perf_counter
 
 from benchmarks.simulation.clock import Clock
@@ -17,113 +17,167 @@ from engine.core.events import RequestOutput
 from engine.core.hashing import prefix_hashes, root_hash
 from engine.core.request import Request
 
-Listener = Callable[[RequestOutput], None]
+OutputCallback = Callable[[RequestOutput], None]
+
+_EXPIRY_INTERVAL_S = 0.1
 
 
-class Policy:
-    """Sends each request straight to a replica, in whose scheduler it waits if it must."""
+class Policy(ABC):
+    """Distributes requests over simulated replicas, and passes their outputs to `on_output`."""
 
-    def __init__(self, model: CostModel, replicas: int, clock: Clock, listener: Listener) -> None:
-        self._clock, self._listener = clock, listener
-        self._model = model.plan.spec.name
-        self._in_flight = [0] * replicas
-        self._turns = count()
-        self.replicas = [SimulatedReplica(model, clock, partial(self._hear, n)) for n in range(replicas)]
+    def __init__(
+        self,
+        cost_models: list[CostModel],
+        clock: Clock,
+        on_output: OutputCallback,
+        max_itl_s: float | None = None,
+    ) -> None:
+        """Starts a replica for each cost model. Each replica reports at once."""
+        self._clock = clock
+        self._on_output = on_output
+        self._model_name = cost_models[0].plan.spec.name
+        self.replicas = [
+            SimulatedReplica(cost_model, clock, partial(self._on_report, index), max_itl_s)
+            for index, cost_model in enumerate(cost_models)
+        ]
+
+    @abstractmethod
+    def submit(self, request: Request, client: str) -> None: ...
+
+    @abstractmethod
+    def _on_report(self, replica_index: int, report: Report) -> None: ...
+
+    def _prefix_hashes(self, request: Request) -> list[bytes]:
+        return prefix_hashes(root_hash(self._model_name, request.cache_salt), request.prompt)
+
+
+class LoadBalancer(Policy):
+    """Sends each request straight to a replica, where it waits in the scheduler if it must."""
+
+    def __init__(self, cost_models: list[CostModel], clock: Clock, on_output: OutputCallback) -> None:
+        self._num_in_flight = [0] * len(cost_models)
+        self._num_submitted = 0
+        super().__init__(cost_models, clock, on_output)
 
     def submit(self, request: Request, client: str) -> None:
-        index = self._choose(request, next(self._turns))
-        self._in_flight[index] += 1
-        self.replicas[index].call_between_steps(partial(self.replicas[index].engine.add, request))
+        index = self._choose_replica(request)
+        self._num_submitted += 1
+        self._num_in_flight[index] += 1
+        replica = self.replicas[index]
+        replica.call_between_steps(partial(replica.engine.add, request))
 
-    def _choose(self, request: Request, turn: int) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def _choose_replica(self, request: Request) -> int: ...
 
-    def _hashes(self, request: Request) -> list[bytes]:
-        return prefix_hashes(root_hash(self._model, request.cache_salt), request.prompt)
+    def _load_key(self, index: int) -> tuple[int, int]:
+        """Sorts replicas by their requests in flight. Ties are broken in round-robin order."""
+        turns_to_wait = (index - self._num_submitted) % len(self.replicas)
+        return self._num_in_flight[index], turns_to_wait
 
-    def _load(self, index: int, turn: int) -> tuple[int, int]:
-        return self._in_flight[index], (index - turn) % len(self.replicas)
-
-    def _hear(self, index: int, report: Report) -> None:
-        for update in report.outputs:
-            self._in_flight[index] -= update.is_last
-            self._listener(update)
-
-
-class RoundRobin(Policy):
-    def _choose(self, request: Request, turn: int) -> int:
-        return turn % len(self.replicas)
+    def _on_report(self, replica_index: int, report: Report) -> None:
+        for output in report.outputs:
+            if output.is_last:
+                self._num_in_flight[replica_index] -= 1
+            self._on_output(output)
 
 
-class LeastLoaded(Policy):
-    """The fewest requests in flight."""
-
-    def _choose(self, request: Request, turn: int) -> int:
-        return min(range(len(self.replicas)), key=lambda index: self._load(index, turn))
+class RoundRobin(LoadBalancer):
+    def _choose_replica(self, request: Request) -> int:
+        return self._num_submitted % len(self.replicas)
 
 
-class PrefixOnly(Policy):
-    """The longest cached prefix, read from the caches themselves; among equals, the least loaded."""
+class LeastLoaded(LoadBalancer):
+    """Chooses the replica with the fewest requests in flight."""
 
-    def _choose(self, request: Request, turn: int) -> int:
-        hashes = self._hashes(request)
-        hits = [len(replica.engine.scheduler.pool.match(hashes)) for replica in self.replicas]
-        return min(range(len(hits)), key=lambda index: (-hits[index], self._load(index, turn)))
+    def _choose_replica(self, request: Request) -> int:
+        return min(range(len(self.replicas)), key=self._load_key)
+
+
+class PrefixOnly(LoadBalancer):
+    """Chooses the least loaded of the replicas with the longest cached prefix. It sees their real caches."""
+
+    def _choose_replica(self, request: Request) -> int:
+        hashes = self._prefix_hashes(request)
+        hit_blocks = [len(replica.engine.scheduler.kv_cache.pool.match(hashes)) for replica in self.replicas]
+        max_hit_blocks = max(hit_blocks)
+        candidates = [index for index, num_blocks in enumerate(hit_blocks) if num_blocks == max_hit_blocks]
+        return min(candidates, key=self._load_key)
 
 
 class Headrace(Policy):
-    def __init__(self, model: CostModel, replicas: int, clock: Clock, listener: Listener) -> None:
+    """Drives the real dispatcher, as the gateway does. A replica's name is its index, as a string."""
+
+    def __init__(
+        self,
+        cost_models: list[CostModel],
+        clock: Clock,
+        on_output: OutputCallback,
+        max_itl_s: float | None = None,
+    ) -> None:
         self.settings = ClusterSettings()
         self.dispatcher = Dispatcher(self.settings)
-        self.routing_s: list[float] = []
-        """Real time, for each request, from its tokens to its offer or its place in the queue."""
+        self.routing_times_s: list[float] = []
+        """The real time that each request took to be hashed, and then offered or queued."""
         self._tickets: dict[str, Ticket] = {}
-        super().__init__(model, replicas, clock, listener)
-        self._tick()
+        super().__init__(cost_models, clock, on_output, max_itl_s)
+        self._expire_periodically()
 
     def submit(self, request: Request, client: str) -> None:
-        began_s, now_s = perf_counter(), self._clock.now_s
-        hashes = self._hashes(request)
-        ticket = Ticket(request, hashes, client, now_s, now_s + self.settings.queue_timeout)
-        self._tickets[request.id] = ticket
+        real_start_s = perf_counter()
+        now_s = self._clock.now_s
+        ticket = Ticket(
+            request=request,
+            hashes=self._prefix_hashes(request),
+            client=client,
+            arrived_s=now_s,
+            deadline_s=now_s + self.settings.queue_timeout,
+        )
+        self._enqueue(ticket)
+        self.routing_times_s.append(perf_counter() - real_start_s)
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        self._tickets[ticket.id] = ticket
         self.dispatcher.submit(ticket)
-        self._pump()
-        self.routing_s.append(perf_counter() - began_s)
+        self._dispatch()
 
-    def _hear(self, index: int, report: Report) -> None:
-        self.dispatcher.observe(str(index), report, self._clock.now_s)
-        for update in report.outputs:
-            if update.is_last and update.request_id in self._tickets:
-                self.dispatcher.withdraw(self._tickets.pop(update.request_id))
-            self._listener(update)
-        self._pump()
+    def _on_report(self, replica_index: int, report: Report) -> None:
+        self.dispatcher.on_report(str(replica_index), report, self._clock.now_s)
+        for output in report.outputs:
+            if output.is_last and output.request_id in self._tickets:
+                self.dispatcher.withdraw(self._tickets.pop(output.request_id))
+            self._on_output(output)
+        self._dispatch()
 
-    def _pump(self) -> None:
-        placements, shed = self.dispatcher.pump(self._clock.now_s)
-        for each in placements:
-            self._offer(each)
-        for ticket, _ in shed:
+    def _dispatch(self) -> None:
+        placements, rejections = self.dispatcher.dispatch(self._clock.now_s)
+        for placement in placements:
+            self._offer(placement)
+        for ticket, _ in rejections:
             self._reject(ticket)
 
     def _offer(self, placement: Placement) -> None:
         offer = Offer(placement.ticket.request, should_reserve=placement.reason == "reserved")
-        self.replicas[int(placement.replica)].send(offer)
+        self._replica_named(placement.replica).send(offer)
 
-    def _tick(self) -> None:
+    def _expire_periodically(self) -> None:
         for ticket, _ in self.dispatcher.expire(self._clock.now_s):
             self._reject(ticket)
-        self._clock.call_later(0.1, self._tick)
+        self._clock.call_later(_EXPIRY_INTERVAL_S, self._expire_periodically)
 
     def _reject(self, ticket: Ticket) -> None:
         if ticket.replica is not None:
-            self.replicas[int(ticket.replica)].send(Abort(ticket.id))
+            self._replica_named(ticket.replica).send(Abort(ticket.id))
         self.dispatcher.withdraw(self._tickets.pop(ticket.id))
-        self._clock.call_later(
-            0, partial(self._listener, RequestOutput(ticket.id, [], error=GenerationError("rejected")))
-        )
+        output = RequestOutput(ticket.id, tokens=[], error=GenerationError("rejected"))
+        self._clock.call_later(0, partial(self._on_output, output))
+
+    def _replica_named(self, name: str) -> SimulatedReplica:
+        return self.replicas[int(name)]
 
 
-BASELINES: dict[str, type[Policy]] = {
+PolicyFactory = Callable[[list[CostModel], Clock, OutputCallback], Policy]
+
+BASELINES: dict[str, PolicyFactory] = {
     "round-robin": RoundRobin,
     "least-loaded": LeastLoaded,
     "prefix-only": PrefixOnly,

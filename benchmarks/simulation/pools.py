@@ -1,4 +1,4 @@
-"""Four cards under a mix of long prompts and streams: chunking off, chunking on, and separate pools.
+"""Simulates four GPUs under chats and long prompts: with chunked prefill, without it, and disaggregated.
 
 Usage: python -m benchmarks.simulation.pools
 """
@@ -6,134 +6,202 @@ Usage: python -m benchmarks.simulation.pools
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from math import inf
+from typing import NamedTuple
 
-from benchmarks.mixed_load import LONG_TOKENS, Latencies, arrivals, unchunked
+from benchmarks.markdown import table_row
+from benchmarks.mixed_load import LONG_PROMPT_TOKENS, Arrival, Latencies, make_arrivals, unchunked_plan
 from benchmarks.simulation.clock import Clock
-from benchmarks.simulation.policies import Headrace, Listener
-from benchmarks.simulation.replica import CostModel, SimulatedReplica
+from benchmarks.simulation.policies import Headrace, OutputCallback
+from benchmarks.simulation.replica import CostModel
 from cluster.protocol import Offer, PinBlocks, Report, UnpinBlocks
 from cluster.routing.router import Placement
 from cluster.routing.ticket import Ticket
 from engine.core.events import RequestOutput
+from engine.core.plan import Plan
 from engine.core.request import Request
 from engine.core.settings import EngineSettings
+from engine.core.sizes import GiB
 from engine.models.config import read_spec
-from engine.planning.cost import pass_time_s
+from engine.planning.cost import pass_time_s, prefill_time_s
 from engine.planning.planner import make_plan
 from engine.planning.presets import preset
 
-_CARD, _CARDS, _NETWORK_BYTES_PER_S = "rtx-5060-ti", 4, 1e9
-_STREAMS, _REPLY_TOKENS, _LONG_PROMPTS = 24, 128, 300
-# The share of all the cards' time that long prompts need.
+_GPU = "rtx-5060-ti"
+_NUM_GPUS = 4
+_NETWORK_BYTES_PER_S = 1e9
+_NUM_CONCURRENT_CHATS = 24
+_CHAT_OUTPUT_TOKENS = 128
+_NUM_LONG_PROMPTS = 300
+# The share of all the GPUs' time that the long prompts need.
 _PREFILL_SHARES = (0.1, 0.3)
-_MAX_ITL_S = {"qwen2.5-7b": 0.06, "qwen2.5-14b": 0.5}
+_MAX_ITL_S_BY_MODEL = {"qwen2.5-7b": 0.06, "qwen2.5-14b": 0.5}
 
 
-class Pools(Headrace):
-    """Hands over as `cluster.gateway` does, whose tasks need real time."""
+class DisaggregatedHeadrace(Headrace):
+    """Hands requests from prefill replicas to decode replicas.
+
+    It mirrors `cluster.gateway`, whose asyncio tasks cannot run in simulated time.
+    The pins of a request's KV blocks have the request's id.
+    """
 
     def __init__(
-        self, models: list[CostModel], max_itl_s: float | None, clock: Clock, listener: Listener
+        self, cost_models: list[CostModel], clock: Clock, on_output: OutputCallback, max_itl_s: float | None
     ) -> None:
-        super().__init__(models[0], 0, clock, listener)
         self._prefilling: dict[str, Ticket] = {}
-        self._granted: dict[tuple[int, str], range] = {}
-        self._carrying: list[Placement] = []
-        self.replicas = [
-            SimulatedReplica(model, clock, partial(self._hear, n), max_itl_s)
-            for n, model in enumerate(models)
-        ]
+        # Requests whose decode replica has yet to pin blocks for their KV, by request id.
+        self._awaiting_blocks: dict[str, Placement] = {}
+        super().__init__(cost_models, clock, on_output, max_itl_s)
 
     def _offer(self, placement: Placement) -> None:
-        ticket, replica = placement.ticket, self.replicas[int(placement.replica)]
-        request = ticket.request
+        ticket = placement.ticket
+        replica = self._replica_named(placement.replica)
         if replica.engine.plan.prefill_only:
             self._prefilling[ticket.id] = ticket
-            first = replace(request, sampling=replace(request.sampling, max_tokens=1))
-            lease = PinBlocks(ticket.id, self._hashes(replace(request, prompt=[*request.prompt, 0])))
-            replica.send(Offer(first, placement.reason == "reserved", pin_on_finish=lease))
-        elif placement.fetch and ticket.lender:
-            self._carrying.append(placement)
+            request = ticket.request
+            offer = Offer(
+                replace(request, sampling=replace(request.sampling, max_tokens=1)),
+                should_reserve=placement.reason == "reserved",
+                pin_on_finish=PinBlocks(ticket.id, self._handover_hashes(request)),
+            )
+            replica.send(offer)
+        elif placement.fetch and ticket.prefill_replica:
+            self._awaiting_blocks[ticket.id] = placement
             replica.send(PinBlocks(ticket.id, ticket.hashes, is_incoming=True))
         else:
             super()._offer(placement)
 
-    def _hear(self, index: int, report: Report) -> None:
-        self._granted |= {(index, name): granted for name, granted in report.pin_grants.items()}
-        firsts = [update for update in report.outputs if update.request_id in self._prefilling]
-        super()._hear(index, replace(report, outputs=[u for u in report.outputs if u not in firsts]))
-        for update in firsts:
-            self._hand_over(index, update)
-        for placement in [p for p in self._carrying if (int(p.replica), p.ticket.id) in self._granted]:
-            self._carrying.remove(placement)
-            blocks = self._granted.pop((int(placement.replica), placement.ticket.id))
-            nbytes = len(blocks) * self.replicas[index].engine.plan.block_bytes
-            self._clock.call_later(nbytes / _NETWORK_BYTES_PER_S, partial(self._arrive, placement, blocks))
+    def _handover_hashes(self, request: Request) -> list[bytes]:
+        """Returns the hashes of the prompt's blocks, as they are once one token follows it."""
+        return self._prefix_hashes(replace(request, prompt=[*request.prompt, 0]))
 
-    def _hand_over(self, index: int, update: RequestOutput) -> None:
-        old = self._prefilling.pop(update.request_id)
-        self.dispatcher.withdraw(old)
-        self._listener(replace(update, finish=None))
-        request = replace(old.request, output=[token.id for token in update.tokens])
-        hashes = self._hashes(replace(request, prompt=[*request.prompt, 0]))
-        ticket = self._tickets[old.id] = Ticket(
-            request, hashes, old.client, old.arrived_s, inf, True, str(index)
-        )
-        self.dispatcher.submit(ticket)
-        self._pump()
+    def _on_report(self, replica_index: int, report: Report) -> None:
+        prefill_outputs = [output for output in report.outputs if output.request_id in self._prefilling]
+        other_outputs = [output for output in report.outputs if output.request_id not in self._prefilling]
+        super()._on_report(replica_index, replace(report, outputs=other_outputs))
 
-    def _arrive(self, placement: Placement, blocks: range) -> None:
-        ticket, name = placement.ticket, placement.ticket.id
-        source, target = (self.replicas[int(each or 0)] for each in (ticket.lender, placement.replica))
-        target.engine.leases.write(
-            name, source.engine.leases.read(name, ticket.hashes[blocks.start : blocks.stop])
+        replica_name = str(replica_index)
+        for output in prefill_outputs:
+            self._hand_over(replica_name, output)
+
+        for request_id, blocks in report.pin_grants.items():
+            placement = self._awaiting_blocks.get(request_id)
+            if placement is not None and placement.replica == replica_name:
+                del self._awaiting_blocks[request_id]
+                nbytes = len(blocks) * self.replicas[replica_index].engine.plan.block_bytes
+                transfer_s = nbytes / _NETWORK_BYTES_PER_S
+                self._clock.call_later(transfer_s, partial(self._finish_transfer, placement, blocks))
+
+    def _hand_over(self, prefill_replica_name: str, output: RequestOutput) -> None:
+        """Passes the first token on, and queues the request again for a decode replica."""
+        prefill_ticket = self._prefilling.pop(output.request_id)
+        self.dispatcher.withdraw(prefill_ticket)
+        self._on_output(replace(output, finish_reason=None))
+
+        request = replace(prefill_ticket.request, output=[token.id for token in output.tokens])
+        decode_ticket = Ticket(
+            request=request,
+            hashes=self._handover_hashes(request),
+            client=prefill_ticket.client,
+            arrived_s=prefill_ticket.arrived_s,
+            deadline_s=inf,
+            is_committed=True,
+            prefill_replica=prefill_replica_name,
         )
-        source.send(UnpinBlocks(name))
-        target.send(UnpinBlocks(name))
-        ticket.lender = None
+        self._enqueue(decode_ticket)
+
+    def _finish_transfer(self, placement: Placement, blocks: range) -> None:
+        ticket = placement.ticket
+        assert ticket.prefill_replica is not None
+        source = self._replica_named(ticket.prefill_replica)
+        target = self._replica_named(placement.replica)
+
+        payload = source.engine.pinned_blocks.read(ticket.id, ticket.hashes[blocks.start : blocks.stop])
+        target.engine.pinned_blocks.write(ticket.id, payload)
+        source.send(UnpinBlocks(ticket.id))
+        target.send(UnpinBlocks(ticket.id))
+
+        ticket.prefill_replica = None
         super()._offer(placement)
 
 
-def _compare(model: str, share: float) -> list[str]:
-    spec, card = read_spec(model), preset(_CARD)
-    settings = EngineSettings(model=model, speculation="off", kv_tokens=20480, host_kv=8 * 2**30)
-    plan, prefill = (make_plan(spec, card, settings, prefill_only=only) for only in (False, True))
-    long_s = LONG_TOKENS / plan.max_step_tokens * pass_time_s(plan.base_level, 0, 0, plan.max_step_tokens)
-    rates = _STREAMS / (_REPLY_TOKENS * pass_time_s(plan)), share * _CARDS / long_s
-    prefillers, target_s = 1 if share < 1 / _CARDS else 2, _MAX_ITL_S[model]
+class _Setup(NamedTuple):
+    label: str
+    plans: list[Plan]
+    """The plan of each replica."""
+    max_itl_s: float | None = None
+
+
+def _build_rows(model: str, prefill_share: float) -> list[str]:
+    spec = read_spec(model)
+    settings = EngineSettings(model=model, speculation="off", kv_tokens=20480, host_kv=8 * GiB)
+    plan = make_plan(spec, preset(_GPU), settings)
+    prefill_plan = make_plan(spec, preset(_GPU), settings, prefill_only=True)
+
+    max_itl_s = _MAX_ITL_S_BY_MODEL[model]
+    num_prefill_replicas = 1 if prefill_share < 1 / _NUM_GPUS else 2
+    num_decode_replicas = _NUM_GPUS - num_prefill_replicas
+    setups = [
+        _Setup("Chunking off", [unchunked_plan(plan, settings)] * _NUM_GPUS),
+        _Setup(f"Chunks of {plan.max_step_tokens:,}", [plan] * _NUM_GPUS),
+        _Setup(f"`--max-itl {max_itl_s * 1000:g}ms`", [plan] * _NUM_GPUS, max_itl_s),
+        _Setup(
+            f"`--prefill-replicas {num_prefill_replicas}`",
+            [plan] * num_decode_replicas + [prefill_plan] * num_prefill_replicas,
+        ),
+    ]
+
     rows = []
-    for name, plans, max_itl_s in (
-        ("Chunking off", [unchunked(plan, settings)] * _CARDS, None),
-        (f"Chunks of {plan.max_step_tokens:,}", [plan] * _CARDS, None),
-        (f"`--max-itl {target_s * 1000:g}ms`", [plan] * _CARDS, target_s),
-        (f"`--prefill-replicas {prefillers}`", [plan] * (_CARDS - prefillers) + [prefill] * prefillers, None),
-    ):
-        latencies = _run(
-            list(map(CostModel, plans)), max_itl_s, arrivals(rates, _REPLY_TOKENS, _LONG_PROMPTS / rates[1])
-        )
-        rows.append(
-            f"| {' | '.join([model, f'{share:.0%}', name, *latencies.cells(), str(latencies.rejected)])} |"
-        )
+    for setup in setups:
+        latencies = _simulate(setup, _make_load(plan, prefill_share))
+        cells = [model, f"{prefill_share:.0%}", setup.label, *latencies.cells(), str(latencies.num_rejected)]
+        rows.append(table_row(cells))
     return rows
 
 
-def _run(models: list[CostModel], max_itl_s: float | None, due: list[tuple[float, Request]]) -> Latencies:
-    clock, latencies = Clock(), Latencies()
-    policy = Pools(models, max_itl_s, clock, lambda update: latencies.heard(update, clock.now_s))
+def _make_load(plan: Plan, prefill_share: float) -> list[Arrival]:
+    chat_s = _CHAT_OUTPUT_TOKENS * pass_time_s(plan.base_level)
+    chunks_per_long_prompt = LONG_PROMPT_TOKENS / plan.max_step_tokens
+    long_prompt_s = chunks_per_long_prompt * prefill_time_s(plan.base_level, plan.max_step_tokens)
+    long_prompts_per_s = prefill_share * _NUM_GPUS / long_prompt_s
+    return make_arrivals(
+        chats_per_s=_NUM_CONCURRENT_CHATS / chat_s,
+        long_prompts_per_s=long_prompts_per_s,
+        chat_output_tokens=_CHAT_OUTPUT_TOKENS,
+        duration_s=_NUM_LONG_PROMPTS / long_prompts_per_s,
+    )
+
+
+def _simulate(setup: _Setup, arrivals: list[Arrival]) -> Latencies:
+    clock = Clock()
+    latencies = Latencies()
+    policy = DisaggregatedHeadrace(
+        cost_models=[CostModel(plan) for plan in setup.plans],
+        clock=clock,
+        on_output=lambda output: latencies.record_output(output, clock.now_s),
+        max_itl_s=setup.max_itl_s,
+    )
 
     def send(request: Request) -> None:
-        latencies.sent(request, clock.now_s)
-        policy.submit(request, request.id)
+        latencies.record_sent(request, clock.now_s)
+        policy.submit(request, client=request.id)
 
-    for due_s, request in due:
-        clock.call_later(due_s, partial(send, request))
-    clock.run(until=lambda: clock.now_s > due[-1][0] and not latencies.unfinished)
+    for arrival in arrivals:
+        clock.call_later(arrival.time_s, partial(send, arrival.request))
+    clock.run(until=lambda: clock.now_s > arrivals[-1].time_s and not latencies.has_unfinished)
     return latencies
 
 
-if __name__ == "__main__":
-    scenes = [(model, share) for model in _MAX_ITL_S for share in _PREFILL_SHARES]
+def main() -> None:
     with ProcessPoolExecutor() as pool:
-        for table in pool.map(_compare, *zip(*scenes, strict=True)):
-            print(*table, sep="\n", flush=True)
+        futures = [
+            pool.submit(_build_rows, model, prefill_share)
+            for model, prefill_share in product(_MAX_ITL_S_BY_MODEL, _PREFILL_SHARES)
+        ]
+        for future in futures:
+            print("\n".join(future.result()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

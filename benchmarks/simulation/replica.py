@@ -14,7 +14,7 @@ from engine.core.plan import Plan
 from engine.core.sizes import round_up
 from engine.core.step import Resize, Step, StepResult
 from engine.engine import Engine
-from engine.planning.cost import pass_time_s
+from engine.planning.cost import PassLoad, pass_time_s
 
 # The one-way latency between an ingress and a replica.
 _NETWORK_LATENCY_S = 0.002
@@ -40,12 +40,16 @@ class CostModel:
         num_decodes = len(decode_contexts)
         mean_context = sum(decode_contexts) // max(num_decodes, 1)
         context_tokens = round_up(mean_context, _CONTEXT_BUCKET_TOKENS)
-        prefill_tokens = round_up(step.token_count - num_decodes, _PREFILL_BUCKET_TOKENS)
+        prefill_tokens = round_up(step.num_tokens - num_decodes, _PREFILL_BUCKET_TOKENS)
 
         key = (level, num_decodes, context_tokens, prefill_tokens)
         if key not in self._cached_times_s:
-            level_plan = self.plan.levels[level]
-            self._cached_times_s[key] = pass_time_s(level_plan, num_decodes, context_tokens, prefill_tokens)
+            load = PassLoad(
+                num_streams=num_decodes,
+                context_tokens=context_tokens,
+                num_prefill_tokens=prefill_tokens,
+            )
+            self._cached_times_s[key] = pass_time_s(self.plan.levels[level], load)
 
         jitter_factor = self._random.uniform(1 - _JITTER, 1 + _JITTER)
         return self._cached_times_s[key] * jitter_factor
@@ -59,9 +63,11 @@ class SimulatedRunner:
 
     model_digest = "simulated"
     kv_fingerprint = "simulated"
+    submits_quickly = True
+    can_run_ahead = False
 
     def __init__(self, cost_model: CostModel) -> None:
-        self.host_memory = np.empty((cost_model.plan.host_blocks, 0), np.uint8)
+        self.host_memory = np.empty((cost_model.plan.num_host_blocks, 0), np.uint8)
         self.last_step_s = 0.0
         self._cost_model = cost_model
         self._level = 0
@@ -73,9 +79,9 @@ class SimulatedRunner:
             if isinstance(move, Resize):
                 # Evicting weights copies nothing. Only weights that return use the link.
                 old_bytes = plan.levels[self._level].memory.resident_bytes
-                new_bytes = plan.levels[move.level].memory.resident_bytes
+                new_bytes = plan.levels[move.level_index].memory.resident_bytes
                 copied_bytes += max(new_bytes - old_bytes, 0)
-                self._level = move.level
+                self._level = move.level_index
             elif move.kind not in ("save_ahead", "compact"):
                 # A save ahead overlaps the forward pass, and compaction stays in VRAM.
                 copied_bytes += plan.block_bytes
@@ -83,16 +89,22 @@ class SimulatedRunner:
         self.last_step_s = copied_bytes / plan.hardware.link_bytes_per_s
         return []
 
-    def run(self, step: Step, meanwhile: Callable[[], None]) -> StepResult:
-        meanwhile()
+    def submit(self, step: Step) -> None:
+        self._step = step
+
+    def collect(self) -> StepResult:
+        step = self._step
         pass_s = self._cost_model.sample_pass_s(self._level, step)
         self.last_step_s += pass_s
 
         tokens: list[list[Token] | None] = []
         for chunk in step.chunks:
-            tokens.append([_GENERATED_TOKEN] if chunk.samples else [])
+            tokens.append([_GENERATED_TOKEN] if chunk.needs_sampling else [])
         times = PassTimes(start_s=0, duration_s=pass_s, transfers=[])
         return StepResult(tokens, times)
+
+    def discard_in_flight(self) -> None:
+        return
 
     def close(self) -> None:
         return
@@ -138,7 +150,9 @@ class SimulatedReplica:
 
         self._is_stepping = self._worker.has_work
         if self._is_stepping:
-            self._worker.step(meanwhile=self._publish_report)
+            self._worker.submit()
+            self._publish_report()
+            self._worker.collect()
             self._clock.call_later(self._runner.last_step_s, self._run_iteration)
         else:
             self._publish_report()

@@ -1,1 +1,1 @@
-"""A long mixed load with faults, after which nothing may be lost, held or grown."""
+"""A soak test: a long mixed load with faults, which checks for lost responses and for leaks."""

@@ -1,4 +1,4 @@
-"""A model small enough to answer thousands of requests on a CPU."""
+"""Writes a model that is small enough to serve thousands of requests on a CPU."""
 
 import json
 from pathlib import Path
@@ -6,21 +6,21 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-CONTEXT = 4096
+MAX_MODEL_LEN = 4096
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_VOCABULARY = 2048
+_VOCABULARY_SIZE = 2048
 
 
 def write_checkpoint(folder: Path) -> None:
-    """Its random weights are large, so that a reply depends on its KV and not only on its seed."""
+    """The random weights are large, so that a response depends on its KV and not only on its seed."""
     tokenizer = AutoTokenizer.from_pretrained(_TOKENIZER)
     tokenizer.save_pretrained(folder)
-    _keep_first_tokens(folder / "tokenizer.json")
+    _truncate_vocabulary(folder / "tokenizer.json")
     config = AutoConfig.for_model(
         "llama",
-        vocab_size=_VOCABULARY,
+        vocab_size=_VOCABULARY_SIZE,
         eos_token_id=tokenizer.eos_token_id,
-        max_position_embeddings=CONTEXT,
+        max_position_embeddings=MAX_MODEL_LEN,
         hidden_size=32,
         intermediate_size=96,
         num_hidden_layers=2,
@@ -32,10 +32,10 @@ def write_checkpoint(folder: Path) -> None:
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def _keep_first_tokens(path: Path) -> None:
-    """Or the output head would take most of each pass."""
+def _truncate_vocabulary(path: Path) -> None:
+    """With the full vocabulary, the output head would take most of each pass."""
     tokenizer = json.loads(path.read_text())
     model = tokenizer["model"]
-    model["vocab"] = {word: index for word, index in model["vocab"].items() if index < _VOCABULARY}
+    model["vocab"] = {word: index for word, index in model["vocab"].items() if index < _VOCABULARY_SIZE}
     model["merges"] = [pair for pair in model["merges"] if "".join(pair) in model["vocab"]]
     path.write_text(json.dumps(tokenizer))

@@ -1,11 +1,11 @@
-"""An OTLP endpoint that takes no spans."""
+"""A broken OTLP endpoint, which never accepts a span."""
 
 import socket
 from contextlib import suppress
 
 
 class DeadCollector:
-    """It refuses connections until told to `stall`. Its port stays bound, so nothing else can get it."""
+    """Refuses connections until `stall` is called. Its port stays bound, so nothing else can take it."""
 
     def __init__(self) -> None:
         self._socket = socket.socket()
@@ -14,15 +14,16 @@ class DeadCollector:
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
 
     def stall(self) -> None:
-        """From now on the kernel takes connections, and nobody answers them."""
+        """Lets the kernel accept connections, which then get no response."""
         self._socket.listen(socket.SOMAXCONN)
 
-    def count_callers(self) -> int:
-        """The connections that have been left waiting."""
+    def count_connections(self) -> int:
+        """Closes the connections that have been left waiting, and returns their number."""
         count = 0
         with suppress(BlockingIOError):
             while True:
-                self._socket.accept()[0].close()
+                connection, _ = self._socket.accept()
+                connection.close()
                 count += 1
         return count
 

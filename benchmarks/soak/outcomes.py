@@ -1,76 +1,106 @@
-"""Judges how each request ended, and keeps the count."""
+"""Checks how each request ended, and counts the outcomes."""
 
 import json
 from collections import Counter
 from dataclasses import dataclass, field
 
-from benchmarks.soak.answers import Answer, Broken, ErrorEvent, read_answer
-from benchmarks.soak.asks import Ask, Mill
-from benchmarks.soak.visits import Response, Visit
+from benchmarks.soak.clients import ClientRequest, Disconnect, Response, Result
+from benchmarks.soak.parsing import BrokenResponse, ErrorEvent, Generation, parse_generation
+from benchmarks.soak.request_mix import Mill, RequestTemplate
 
 
 @dataclass(slots=True)
 class Outcomes:
-    expected: dict[Ask, Answer] = field(default_factory=dict)
-    """The first answer to each, which every later one must equal."""
+    expected: dict[RequestTemplate, Generation] = field(default_factory=dict)
+    """The first generation for each template, which every later one must equal."""
     counts: Counter[str] = field(default_factory=Counter)
-    whole_choices: int = 0
+    """The number of requests with each outcome. The keys appear in the report."""
+    num_complete_choices: int = 0
     faults: list[str] = field(default_factory=list)
 
-    def add(self, visit: Visit, ending: Response | str | Exception) -> str:
-        """`ending` is a response, the stage at which the client left, or why the connection failed."""
+    def add(self, request: ClientRequest, result: Result) -> str:
+        """Records a request, and returns its outcome. "whole" means a complete and correct response."""
         try:
-            if isinstance(ending, Exception):
-                raise Broken(f"the connection failed with {ending!r}")
-            outcome = f"left: {ending}" if isinstance(ending, str) else self._judge(visit, ending)
-        except (Broken, ValueError, LookupError, TypeError) as error:
-            outcome, ask = "broken", visit.ask
-            how = f"{ask.api}, {ask.feature}, {visit.manner}{', streamed' * visit.stream}"
-            self.faults.append(f"Request {visit.number} ({how}): {error!r:.600}")
+            outcome = self._classify(request, result)
+        # The last three come from a body that is not JSON, or not in its API's shape.
+        except (BrokenResponse, ValueError, LookupError, TypeError) as error:
+            outcome = "broken"
+            self.faults.append(f"Request {request.serial} ({_describe(request)}): {error!r:.600}")
         self.counts[outcome] += 1
         return outcome
 
-    def _judge(self, visit: Visit, response: Response) -> str:
-        ask = visit.ask
-        if response.status != 200 or ask.status != 200:
-            return _judge_error(ask, response)
+    def _classify(self, request: ClientRequest, result: Result) -> str:
+        if isinstance(result, Exception):
+            raise BrokenResponse(f"the connection failed with {result!r}")
+        if isinstance(result, Disconnect):
+            return f"left: {result.stage}"
+
+        template = request.template
+        if result.status != 200 or template.expected_status != 200:
+            return _classify_error(template, result)
+
         try:
-            answer = read_answer(ask.api, response.body, visit.stream)
+            generation = parse_generation(template.api, result.body, request.stream)
         except ErrorEvent as event:
-            if not event.is_overload:
-                raise Broken(f"an error event says: {event}") from None
-            return "overloaded"
-        self.whole_choices += len(answer.choices)
-        _check_against_request(ask, answer)
-        if answer != (expected := self.expected.setdefault(ask, answer)):
-            raise Broken(f"{answer} differs from the undisturbed {expected}")
+            if event.is_overload:
+                return "overloaded"
+            raise BrokenResponse(f"an error event says: {event}") from None
+
+        self.num_complete_choices += len(generation.choices)
+        _check_against_request(template, generation)
+        expected = self.expected.setdefault(template, generation)
+        if generation != expected:
+            raise BrokenResponse(f"{generation} differs from the undisturbed {expected}")
         return "whole"
 
 
-def _judge_error(ask: Ask, response: Response) -> str:
-    """One replica always survives, so a 500 or a 503 is a fault."""
-    is_overload = ask.status == 200 and response.status == 429
-    if response.status != ask.status and not is_overload:
-        raise Broken(f"the status is {response.status}, not {ask.status}: {response.body!r:.300}")
+def _describe(request: ClientRequest) -> str:
+    description = f"{request.template.api}, {request.template.feature}, {request.behaviour}"
+    if request.stream:
+        description += ", streamed"
+    return description
+
+
+def _classify_error(template: RequestTemplate, response: Response) -> str:
+    """Accepts only the expected 4xx or a 429. One replica always survives, so even a 503 is a fault."""
+    expected_status = template.expected_status
+    is_overload = expected_status == 200 and response.status == 429
+    if response.status != expected_status and not is_overload:
+        raise BrokenResponse(
+            f"the status is {response.status}, not {expected_status}: {response.body!r:.300}"
+        )
+
     data = json.loads(response.body)
-    is_anthropic = data.get("type") == "error"
-    if not (data["error"]["message"] and data["error"]["type"]) or is_anthropic != (ask.api == "messages"):
-        raise Broken(f"the error is not in its API's shape: {data}")
-    if is_overload and int(response.headers["Retry-After"]) < 1:
-        raise Broken("Retry-After asks for no wait")
-    return "overloaded" if is_overload else "refused as bad"
+    has_message_and_type = data["error"]["message"] and data["error"]["type"]
+    has_anthropic_shape = data.get("type") == "error"
+    needs_anthropic_shape = template.api == "messages"
+    if not has_message_and_type or has_anthropic_shape != needs_anthropic_shape:
+        raise BrokenResponse(f"the error is not in its API's shape: {data}")
+
+    if not is_overload:
+        return "refused as bad"
+    if int(response.headers["Retry-After"]) < 1:
+        raise BrokenResponse("Retry-After asks for no wait")
+    return "overloaded"
 
 
-def _check_against_request(ask: Ask, answer: Answer) -> None:
-    assert isinstance(ask.body, dict)
-    count, choice = ask.body.get("n", 1), answer.choices[0]
-    if ask.feature == "endless":
-        raise Broken("it ended before its client could hang up")
-    if sorted(answer.choices) != list(range(count)):
-        raise Broken(f"it has the choices {sorted(answer.choices)}")
-    if ask.body.get("ignore_eos") and answer.output_tokens != ask.body["max_tokens"]:
-        raise Broken(f"it has {answer.output_tokens} tokens")
-    if ask.feature == "logprobs" and len(choice.scored) != answer.output_tokens:
-        raise Broken(f"{len(choice.scored)} of its {answer.output_tokens} tokens have logprobs")
-    if ask.feature in ("schema", "tool"):
-        Mill.model_validate_json(choice.text if ask.feature == "schema" else choice.arguments)
+def _check_against_request(template: RequestTemplate, generation: Generation) -> None:
+    body = template.body
+    assert isinstance(body, dict)
+    num_tokens = generation.num_output_tokens
+    choice = generation.choices[0]
+
+    if template.feature == "endless":
+        raise BrokenResponse("it ended before its client could hang up")
+    choice_indices = sorted(generation.choices)
+    if choice_indices != list(range(body.get("n", 1))):
+        raise BrokenResponse(f"it has the choices {choice_indices}")
+    if body.get("ignore_eos") and num_tokens != body["max_tokens"]:
+        raise BrokenResponse(f"it has {num_tokens} tokens")
+
+    if template.feature == "logprobs" and len(choice.logprob_tokens) != num_tokens:
+        raise BrokenResponse(f"{len(choice.logprob_tokens)} of its {num_tokens} tokens have logprobs")
+    if template.feature == "schema":
+        Mill.model_validate_json(choice.text)
+    if template.feature == "tool":
+        Mill.model_validate_json(choice.tool_arguments)

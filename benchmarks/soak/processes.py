@@ -1,4 +1,4 @@
-"""The server's processes: what each one uses, and how that grows with the requests served."""
+"""Measures what each of the server's processes uses, and how that grows with the requests served."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,8 +8,8 @@ from statistics import median
 
 import psutil
 
-# By a word of the command line. Ray renames its workers after the actors in them.
-_ROLES = {
+# Ray renames its worker processes after the actors in them.
+_ROLE_BY_COMMAND_PART = {
     "headrace:engine": "replica",
     "headrace:ingress": "ingress",
     "ProxyActor": "proxy",
@@ -26,57 +26,79 @@ _ROLES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Footprint:
+class ProcessUsage:
     role: str
     rss_bytes: int
-    threads: int
-    descriptors: int
+    num_threads: int
+    num_open_files: int
 
 
 @dataclass(frozen=True, slots=True)
-class Census:
-    requests: int
-    """Sent before it was taken."""
-    footprints: dict[psutil.Process, Footprint]
+class Snapshot:
+    num_requests: int
+    """How many requests had been sent when the snapshot was taken."""
+    usages: dict[psutil.Process, ProcessUsage]
 
 
 @dataclass(frozen=True, slots=True)
 class Growth:
-    first: Footprint
-    last: Footprint
+    """How one process changed over a series of snapshots."""
+
+    first: ProcessUsage
+    last: ProcessUsage
     bytes_per_request: float
-    """The median slope between any two readings, which a buffer that comes and goes does not move."""
+    """The median slope of the RSS over all pairs of snapshots. A passing spike does not affect it."""
 
 
-def take_census(requests: int) -> Census:
-    """Of this process's descendants."""
-    footprints = {}
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            usage = process.memory_info().rss, process.num_threads(), process.num_fds()
-            footprints[process] = Footprint(_role(process), *usage)
-    return Census(requests, footprints)
+def take_snapshot(num_requests: int) -> Snapshot:
+    return Snapshot(num_requests, usages=_measure_descendants())
 
 
-def youngest_replica() -> psutil.Process:
-    replicas = [process for process, each in take_census(0).footprints.items() if each.role == "replica"]
+def find_youngest_replica() -> psutil.Process:
+    replicas = [process for process, usage in _measure_descendants().items() if usage.role == "replica"]
     return max(replicas, key=lambda process: process.create_time())
 
 
-def growths(censuses: Sequence[Census], earlier: Census) -> list[Growth]:
-    """Of the processes in all of them and in the earlier one: a newer process is still warming up."""
-    found = []
-    for process in earlier.footprints:
-        series = [census.footprints[process] for census in censuses if process in census.footprints]
-        if len(series) == len(censuses):
-            points = [(census.requests, census.footprints[process].rss_bytes) for census in censuses]
-            slopes = ((b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(points, 2))
-            found.append(Growth(series[0], series[-1], median(slopes)))
-    return found
+def measure_growth(snapshots: Sequence[Snapshot], earlier: Snapshot) -> list[Growth]:
+    """Returns the growth of each process that is in all the snapshots.
+
+    A process must also be in the `earlier` one, or it would still be warming up.
+    """
+    growths = []
+    for process in earlier.usages:
+        if not all(process in snapshot.usages for snapshot in snapshots):
+            continue
+
+        slopes = []
+        for before, after in combinations(snapshots, 2):
+            added_bytes = after.usages[process].rss_bytes - before.usages[process].rss_bytes
+            slopes.append(added_bytes / (after.num_requests - before.num_requests))
+        growth = Growth(
+            first=snapshots[0].usages[process],
+            last=snapshots[-1].usages[process],
+            bytes_per_request=median(slopes),
+        )
+        growths.append(growth)
+    return growths
 
 
-def _role(process: psutil.Process) -> str:
-    words = process.cmdline()
-    # A raylet's later arguments quote the commands of other processes.
-    command = " ".join(words[:3])
-    return next((role for word, role in _ROLES.items() if word in command), command.strip())
+def _measure_descendants() -> dict[psutil.Process, ProcessUsage]:
+    usages = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            usages[process] = ProcessUsage(
+                role=_find_role(process),
+                rss_bytes=process.memory_info().rss,
+                num_threads=process.num_threads(),
+                num_open_files=process.num_fds(),
+            )
+    return usages
+
+
+def _find_role(process: psutil.Process) -> str:
+    # Only the first arguments count, because a raylet's later ones quote other processes' commands.
+    command = " ".join(process.cmdline()[:3])
+    for command_part, role in _ROLE_BY_COMMAND_PART.items():
+        if command_part in command:
+            return role
+    return command.strip()

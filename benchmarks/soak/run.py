@@ -1,141 +1,187 @@
-"""The course of a soak: undisturbed answers, rounds of load with faults, and a last test of the pools."""
+"""Runs a soak: records undisturbed responses, sends rounds of load with faults, and fills the KV pools."""
 
 import asyncio
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from random import Random
 
-import aiohttp
-
-from benchmarks.soak import gauges
-from benchmarks.soak.asks import Ask, valid_asks
-from benchmarks.soak.checkpoint import CONTEXT
+from benchmarks.soak.checkpoint import MAX_MODEL_LEN
+from benchmarks.soak.clients import ClientRequest, Clients, sample_request
 from benchmarks.soak.collector import DeadCollector
 from benchmarks.soak.outcomes import Outcomes
-from benchmarks.soak.processes import Census, take_census, youngest_replica
-from benchmarks.soak.visits import Clients, Manner, Response, Visit, draw_visit
+from benchmarks.soak.processes import Snapshot, find_youngest_replica, take_snapshot
+from benchmarks.soak.request_mix import RequestTemplate, make_valid_requests
+from benchmarks.soak.server_state import (
+    NUM_REPLICAS,
+    ServerStuck,
+    value_by_replica,
+    wait_until_all_busy,
+    wait_until_idle,
+)
 from deployments.doctor.readings import Readings
 
-_CLIENTS = 24
-_UNDISTURBED_CLIENTS = 2
-_BACK_OFF_S = 1
-_POOL_TRIES = 5
-_LULL_S = 1.5  # in which a replica gives back the RAM that it has freed
+_NUM_CLIENTS = 24
+_NUM_UNDISTURBED_CLIENTS = 2
+_OVERLOAD_BACKOFF_S = 1
+_MAX_POOL_FILL_ATTEMPTS = 5
+# An idle replica returns the RAM that it has freed within this time.
+_HEAP_TRIM_WAIT_S = 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class Course:
-    rounds: int
-    round_requests: int
-    distinct: int
-    """Valid requests, which the load repeats under new salts, users and schema titles."""
-    kill_every: int
-    """In rounds."""
+class SoakConfig:
+    num_rounds: int
+    requests_per_round: int
+    num_templates: int
+    """The distinct valid requests. The load repeats them with new salts, users and schema titles."""
+    rounds_per_kill: int
     seed: int
 
 
 @dataclass(slots=True)
-class Record:
+class SoakRecord:
     outcomes: Outcomes = field(default_factory=Outcomes)
-    censuses: list[Census] = field(default_factory=list)
-    """At rest, before the first round and after each."""
-    kills: int = 0
-    whole_across_kills: int = 0
-    """Replies that were asked for before a kill and came after it."""
-    metrics: Readings = field(default_factory=lambda: Readings({}, {}, 0))
-    """Each series as last seen after a round, since those of a killed replica leave the page."""
-    collector_calls: int = 0
+    snapshots: list[Snapshot] = field(default_factory=list)
+    """These are taken of the idle server, before the first round and after each."""
+    num_kills: int = 0
+    num_whole_across_kills: int = 0
+    """The correct responses that were requested before a kill and arrived after it."""
+    metrics: Readings = field(default_factory=lambda: Readings(before={}, after={}, window_s=0))
+    """The last value seen of each series. /metrics itself drops the series of a killed replica."""
+    num_collector_connections: int = 0
 
 
 class Soak:
-    def __init__(self, url: str, course: Course, collector: DeadCollector) -> None:
-        self._url, self._course, self._collector = url, course, collector
-        self._random, self._record = Random(course.seed), Record()
-        self._asks = valid_asks(self._random, course.distinct)
-        self._sent = 0
+    def __init__(self, url: str, config: SoakConfig, collector: DeadCollector) -> None:
+        self._url = url
+        self._config = config
+        self._collector = collector
+        self._random = Random(config.seed)
+        self._templates = make_valid_requests(self._random, config.num_templates)
+        self._record = SoakRecord()
+        self._num_sent = 0
 
-    async def run(self) -> Record:
-        course, record = self._course, self._record
-        async with aclosing(Clients(self._url)) as self._clients:
+    async def run(self) -> SoakRecord:
+        config = self._config
+        record = self._record
+        self._clients = Clients(self._url)
+        async with aclosing(self._clients):
             try:
-                await self._learn_answers()
-                record.censuses.append(take_census(self._sent))
-                for index in range(course.rounds):
-                    if index == course.rounds // 2:
+                await self._record_expected_responses()
+                record.snapshots.append(take_snapshot(self._num_sent))
+                for round_index in range(config.num_rounds):
+                    if round_index == config.num_rounds // 2:
                         self._collector.stall()
-                    await self._round(kills=index % course.kill_every == 0)
+                    await self._run_round(kills_replica=round_index % config.rounds_per_kill == 0)
                 await self._fill_each_pool()
-            except gauges.Stuck as error:
+            except ServerStuck as error:
                 record.outcomes.faults.append(str(error))
-        record.collector_calls = self._collector.count_callers()
+        record.num_collector_connections = self._collector.count_connections()
         return record
 
-    async def _learn_answers(self) -> None:
-        await gauges.until_at_rest(self._url)
-        outcomes = self._record.outcomes
-        await self._send((Visit(ask, -n) for n, ask in enumerate(self._asks, 1)), _UNDISTURBED_CLIENTS)
-        if outcomes.counts.pop("whole", 0) != len(self._asks):
-            raise gauges.Stuck(f"Undisturbed requests were not all answered: {dict(outcomes.counts)}")
+    async def _record_expected_responses(self) -> None:
+        """Sends each template once under light load. These requests do not count in the report."""
+        await wait_until_idle(self._url)
+        # Negative serial numbers keep these apart from the requests of the rounds.
+        requests = [
+            ClientRequest(template, serial=-1 - index) for index, template in enumerate(self._templates)
+        ]
+        await self._send_all(requests, _NUM_UNDISTURBED_CLIENTS)
 
-    async def _round(self, kills: bool) -> None:
-        first, count, record = self._sent, self._course.round_requests, self._record
-        # Always the youngest, so that the other's memory can be followed from start to end.
-        victim, half_sent = youngest_replica() if kills else None, asyncio.Event()
+        counts = self._record.outcomes.counts
+        num_whole = counts.pop("whole", 0)
+        if num_whole != len(requests):
+            raise ServerStuck(f"Undisturbed requests were not all answered: {dict(counts)}")
 
-        def visits() -> Iterable[Visit]:
-            while self._sent < first + count or victim:  # the load must outlast the kill
-                if self._sent == first + count // 2:
+    async def _run_round(self, kills_replica: bool) -> None:
+        if kills_replica:
+            await self._send_load_and_kill_replica()
+        else:
+            requests = (self._next_request() for _ in range(self._config.requests_per_round))
+            await self._send_all(requests, _NUM_CLIENTS)
+
+        record = self._record
+        idle_metrics = await wait_until_idle(self._url)
+        record.metrics.after.update(idle_metrics.after)
+        await asyncio.sleep(_HEAP_TRIM_WAIT_S)
+        record.snapshots.append(take_snapshot(self._num_sent))
+
+        progress = f"{self._num_sent} requests, {record.num_kills} kills: {dict(record.outcomes.counts)}"
+        print(progress, file=sys.stderr)
+
+    async def _send_load_and_kill_replica(self) -> None:
+        """Kills a replica halfway through a round. The load goes on at least until the kill."""
+        # It is always the youngest, so that the other's memory can be followed from start to end.
+        victim = find_youngest_replica()
+        num_requests = self._config.requests_per_round
+        half_sent = asyncio.Event()
+        is_kill_pending = True
+
+        def generate_requests() -> Iterator[ClientRequest]:
+            index = 0
+            while index < num_requests or is_kill_pending:
+                if index == num_requests // 2:
                     half_sent.set()
-                self._sent += 1
-                yield draw_visit(self._random, self._asks, self._sent - 1)
+                yield self._next_request()
+                index += 1
 
-        load = asyncio.create_task(self._send(visits(), _CLIENTS))
+        load = asyncio.create_task(self._send_all(generate_requests(), _NUM_CLIENTS))
         try:
-            if victim:
-                await half_sent.wait()
-                await gauges.until_all_are_busy(self._url)
-                victim.kill()
-                record.kills += 1
+            await half_sent.wait()
+            await wait_until_all_busy(self._url)
+            victim.kill()
+            self._record.num_kills += 1
         finally:
-            victim = None
+            is_kill_pending = False
             await load
-        record.metrics.after.update((await gauges.until_at_rest(self._url)).after)
-        await asyncio.sleep(_LULL_S)
-        record.censuses.append(take_census(self._sent))
-        print(f"{self._sent} requests, {record.kills} kills: {dict(record.outcomes.counts)}", file=sys.stderr)
 
-    async def _send(self, visits: Iterable[Visit], clients: int) -> None:
-        line, record = iter(visits), self._record
+    def _next_request(self) -> ClientRequest:
+        request = sample_request(self._random, self._templates, serial=self._num_sent)
+        self._num_sent += 1
+        return request
 
-        async def client() -> None:
-            for visit in line:
-                kills = record.kills
-                outcome = record.outcomes.add(visit, await self._ending(visit))
-                record.whole_across_kills += outcome == "whole" and record.kills > kills
-                await asyncio.sleep(_BACK_OFF_S if outcome == "overloaded" else 0)
+    async def _send_all(self, requests: Iterable[ClientRequest], num_clients: int) -> None:
+        record = self._record
+        shared_iterator = iter(requests)
 
-        await asyncio.gather(*(client() for _ in range(clients)))
+        async def run_client() -> None:
+            for request in shared_iterator:
+                num_kills_before = record.num_kills
+                result = await self._clients.send(request)
+                outcome = record.outcomes.add(request, result)
+                if outcome == "whole" and record.num_kills > num_kills_before:
+                    record.num_whole_across_kills += 1
+                if outcome == "overloaded":
+                    await asyncio.sleep(_OVERLOAD_BACKOFF_S)
 
-    async def _ending(self, visit: Visit) -> Response | Manner | Exception:
-        try:
-            return await self._clients.make(visit)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return error
+        await asyncio.gather(*(run_client() for _ in range(num_clients)))
 
     async def _fill_each_pool(self) -> None:
-        """A prompt as long as the context needs every block of a pool, so one lost block would bar it."""
-        ask = Ask("completions", {"prompt": [5] * (CONTEXT - 1), "max_tokens": 1, "temperature": 0}, "full")
-        before = gauges.by_replica(await gauges.until_at_rest(self._url), "request_success_total")
-        trial = Outcomes()
-        for attempt in range(_POOL_TRIES):
-            visits = [Visit(ask, self._sent + attempt * gauges.REPLICAS + n) for n in range(gauges.REPLICAS)]
-            for visit, ending in zip(visits, await asyncio.gather(*map(self._ending, visits)), strict=True):
-                trial.add(visit, ending)
-            after = gauges.by_replica(await gauges.until_at_rest(self._url), "request_success_total")
-            if set(trial.counts) == {"whole"} and all(after[name] > before[name] for name in after):
+        """Checks that no KV block has leaked, with a prompt that needs every block of a pool."""
+        body = {"prompt": [5] * (MAX_MODEL_LEN - 1), "max_tokens": 1, "temperature": 0}
+        template = RequestTemplate("completions", body, feature="full")
+        outcomes = Outcomes()
+        successes_before = await self._count_successes_by_replica()
+
+        # The router may send two of the prompts to one replica, so this can take several attempts.
+        for attempt in range(_MAX_POOL_FILL_ATTEMPTS):
+            first_serial = self._num_sent + attempt * NUM_REPLICAS
+            requests = [ClientRequest(template, serial=first_serial + index) for index in range(NUM_REPLICAS)]
+            results = await asyncio.gather(*(self._clients.send(request) for request in requests))
+            for request, result in zip(requests, results, strict=True):
+                outcomes.add(request, result)
+
+            successes = await self._count_successes_by_replica()
+            are_all_whole = set(outcomes.counts) == {"whole"}
+            if are_all_whole and all(successes[name] > successes_before[name] for name in successes):
                 return
-        raise gauges.Stuck(
-            f"Not every replica took a prompt that fills its pool: {trial.counts} {trial.faults}"
+
+        raise ServerStuck(
+            f"Not every replica took a prompt that fills its pool: {outcomes.counts} {outcomes.faults}"
         )
+
+    async def _count_successes_by_replica(self) -> dict[str, float]:
+        metrics = await wait_until_idle(self._url)
+        return value_by_replica(metrics, "request_success_total")

@@ -1,1 +1,1 @@
-"""Speculation: its acceptance on real weights, and its speed on a GPU."""
+"""Records how often real weights accept drafts, and replays that record with synthetic weights."""

@@ -1,71 +1,93 @@
-"""Makes synthetic weights accept drafts as real ones did. For benchmarks only: it changes the replies.
+"""For benchmarks only: makes synthetic weights accept drafts as real ones did, which changes the output.
 
-Run as a module, it plays the record through chains and through small trees.
+Run as a module, it shows how many tokens a pass would give with chains and with small trees of drafts.
 """
 
 import json
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from engine.core.events import PassTimes, Token
-from engine.core.plan import Level, Plan
+from engine.core.events import Token
+from engine.core.plan import Plan
 from engine.core.step import Step, StepResult
 from engine.planning.summary import summarise
-from engine.runner.drafter import Drafter
-from engine.runner.speculator import Sampled, Speculator
+from engine.speculation.proposer import Proposer
+from engine.speculation.speculator import Speculator
 
 RECORD = Path(__file__).with_name("agreement.json")
+"""`acceptance.py` writes this file, and describes its marks."""
+
+
+def greedy_records() -> list[dict[str, Any]]:
+    return [record for record in json.loads(RECORD.read_text()) if record["temperature"] == 0]
 
 
 def recorded(bits: float) -> tuple[float, str]:
-    """The widest greedy record within so many bits: its width, and the marks of all its replies."""
-    rows = [row for row in json.loads(RECORD.read_text()) if row["temperature"] == 0 and row["bits"] <= bits]
-    widest = max(rows, key=lambda row: row["bits"])
+    """Returns the width and all the marks of the widest greedy record that has at most so many bits."""
+    records = [record for record in greedy_records() if record["bits"] <= bits]
+    widest = max(records, key=lambda record: record["bits"])
     return widest["bits"], "".join(widest["replies"])
 
 
-class Replayed(Speculator):
-    """Drafts and verifies as ever. Then each sample is made to equal its guess or not, as the record says."""
+class ReplayingSpeculator(Speculator):
+    """Drafts and verifies as usual. Then it makes each sample match its draft or not, as the marks say."""
 
-    def __init__(self, plan: Level, drafter: Drafter | None, marks: str) -> None:
-        super().__init__(plan, drafter)
+    def __init__(self, proposer: Proposer, marks: str) -> None:
+        super().__init__(proposer)
         self._marks = marks
 
     @classmethod
-    def as_recorded(cls, plan: Level, drafter: Drafter | None) -> Speculator:
-        """With the record for the width of the plan's draft. Drafts from elsewhere have no record."""
-        if plan.speculation is None or plan.speculation.source != "planes":
-            return Speculator(plan, drafter)
-        return cls(plan, drafter, recorded(summarise(Plan(levels=(plan,)))["speculation"]["draft_bits"])[1])
+    def as_recorded(cls, proposer: Proposer) -> Speculator:
+        """Uses the record for the width of the level's draft. Only drafts from planes have records."""
+        level = proposer.level
+        if level.speculation is None or level.speculation.source != "planes":
+            return Speculator(proposer)
+        draft_bits = summarise(Plan(levels=(level,)))["speculation"]["draft_bits"]
+        _, marks = recorded(draft_bits)
+        return cls(proposer, marks)
 
-    def settle(self, step: Step, sampled: Sequence[Sampled], times: PassTimes) -> StepResult:
-        rows, first = list(sampled), 0
+    def verify(self, step: Step, result: StepResult) -> StepResult:
+        rows = list(result.tokens)
+        first_row = 0
         for chunk in step.chunks:
-            guess = self.guesses.get(chunk.request.id)
-            count = 1 + (guess.verified if guess else 0)
-            for index, token in enumerate(guess.tokens[:count] if guess else ()):
-                # A request's seed says where in the record it starts.
-                mark = self._marks[(chunk.request.seed + len(chunk.output) + index) % len(self._marks)]
-                rows[first + index] = [Token(token if mark == "." else token ^ 1)]
-            first += count
-        return super().settle(step, rows, times)
+            draft = self.drafts.get(chunk.request.id)
+            if draft is None:
+                first_row += 1
+                continue
+            num_rows = 1 + draft.num_to_verify
+            # A request's seed says where in the record it starts.
+            first_mark = chunk.request.seed + len(chunk.output)
+            for index, token in enumerate(draft.tokens[:num_rows]):
+                is_accepted = self._marks[(first_mark + index) % len(self._marks)] == "."
+                # Flipping the lowest bit gives a different token, which rejects the draft.
+                sampled_token = token if is_accepted else token ^ 1
+                rows[first_row + index] = [Token(sampled_token)]
+            first_row += num_rows
+        return super().verify(step, replace(result, tokens=rows))
 
 
-def tokens_per_pass(marks: str, depth: int, second_choices: bool = False) -> float:
-    """For chains of this depth. With `second_choices`, each token has its runner-up beside it as a leaf."""
-    position = passes = 0
+def tokens_per_pass(marks: str, draft_length: int, second_choices: bool = False) -> float:
+    """With `second_choices`, each draft token has its runner-up beside it, as a leaf of a tree."""
+    position = 0
+    num_passes = 0
     while position < len(marks):
-        run = marks[position : position + depth]
-        accepted = len(run) - len(run.lstrip("."))
-        position += accepted + 1 + (second_choices and run[accepted : accepted + 1] == "2")
-        passes += 1
-    return position / passes
+        draft = marks[position : position + draft_length]
+        rejected = draft.lstrip(".")
+        position += len(draft) - len(rejected) + 1
+        if second_choices and rejected.startswith("2"):
+            position += 1
+        num_passes += 1
+    return position / num_passes
+
+
+def main() -> None:
+    for record in greedy_records():
+        marks = "".join(record["replies"])
+        chain = tokens_per_pass(marks, record["depth"])
+        tree = tokens_per_pass(marks, record["depth"], second_choices=True)
+        print(f"{record['bits']} bits: {chain:.2f} tokens a pass as a chain, {tree:.2f} with second choices")
 
 
 if __name__ == "__main__":
-    for row in json.loads(RECORD.read_text()):
-        if row["temperature"] == 0:
-            chain, tree = (
-                tokens_per_pass("".join(row["replies"]), row["depth"], each) for each in (False, True)
-            )
-            print(f"{row['bits']} bits: {chain:.2f} tokens a pass as a chain, {tree:.2f} with second choices")
+    main()

@@ -12,7 +12,7 @@ import torch
 from accelerate import dispatch_model, infer_auto_device_map
 
 from benchmarks.table.cases import LONG_PROMPT_TOKENS, PROMPT_TOKENS, Case
-from benchmarks.transformers_model import empty_model, fill
+from benchmarks.transformers_model import empty_model, load_synthetic_weights
 from deployments.bench.peaks import MemoryPeaks
 from engine.core.sizes import GiB
 from engine.device import probe
@@ -56,7 +56,7 @@ def _load_model(case: Case, device: torch.device) -> Any:
     dtype = torch.bfloat16 if dtype_name == "auto" else getattr(torch, dtype_name)
     model = empty_model(case.shape, dtype)
     if model.get_memory_footprint() <= _WEIGHTS_VRAM_BYTES:
-        fill(model, device, lambda name: device)
+        load_synthetic_weights(model, device, lambda name: device)
         return model.to(device)
 
     device_map = infer_auto_device_map(
@@ -71,7 +71,7 @@ def _load_model(case: Case, device: torch.device) -> Any:
             return torch.device("cpu")
         return device
 
-    fill(model, device, choose_device)
+    load_synthetic_weights(model, device, choose_device)
     return dispatch_model(model, device_map)
 
 

@@ -1,6 +1,6 @@
 """Measures four ways to stream every layer, from disk reads to overlapped copies.
 
-These are the first rows of the ablation study (the "ladder") in docs/performance.md. No
+These are the first rows of the ablation study in docs/performance.md. No
 flag selects the slow ways, so this module patches how the device copies a tile. All four
 decode one request on the same engine, with the same kernels.
 """
@@ -45,12 +45,12 @@ def measure_ladder(case: Case) -> dict[str, Any]:
 
 
 def _measure_streaming_methods(engine: Engine) -> dict[str, Any]:
-    weights = cast(Runner, engine.runner).level.exact.weights
+    weights = cast(Runner, engine.runner).level.model.weights
     device = weights.device
     pinned_tiles = []
-    for tile in engine.plan.tiles:
-        if tile.streamed:
-            pinned_tiles.append(weights.host.bytes_of(tile.name, tile.streamed_bytes))
+    for tile in engine.plan.base_level.tiles:
+        if tile.is_streamed:
+            pinned_tiles.append(weights.host.streamed_bytes_of(tile))
 
     sampling_params = SamplingParams(max_tokens=64, temperature=0)
     engine.add(Request("ladder", [0] * PROMPT_TOKENS, sampling_params, seed=0))

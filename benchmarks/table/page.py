@@ -60,7 +60,7 @@ def _format_run(title: str, flags: tuple[str, ...], result: dict[str, Any]) -> C
     return {
         "Server": title,
         "Extra flags": f"`{' '.join(flags)}`" if flags else "none",
-        "Card": result["card"],
+        "GPU": result["card"],
         "Link, GB/s": f"{result['link_bytes_per_s'] / _GB:.1f}",
         "Start, s": f"{result['ready_s']:.0f}",
         "Peak VRAM, GiB": _format_gib(result["peak_vram_bytes"]),
@@ -148,7 +148,8 @@ def _format_gib(num_bytes: int | None) -> str:
 
 def _format_table(lines: list[Cells]) -> str:
     """Returns a Markdown table. A line that lacks a column gets an empty cell there."""
-    titles = list(max(lines, key=len, default={}))
+    longest_line: Cells = max(lines, key=len, default={})
+    titles = list(longest_line)
     table = _format_line(titles)
     table += _format_line(["---"] * len(titles))
     for cells in lines:

@@ -124,10 +124,10 @@ def _build_decode_row(
     plan = _build_plan(case_name)
     counters = load["decode_counters"]
 
-    kv_bytes = num_streams * PROMPT_TOKENS * plan.kv_bytes_per_token
+    kv_bytes = num_streams * PROMPT_TOKENS * plan.base_level.kv_bytes_per_token
     min_pass_times_s = {
         "link": _get_streamed_bytes_per_pass(counters) / plan.hardware.link_bytes_per_s,
-        "VRAM": (plan.weight_bytes + kv_bytes) / plan.hardware.vram_bytes_per_s,
+        "VRAM": (plan.base_level.active_weight_bytes + kv_bytes) / plan.hardware.vram_bytes_per_s,
     }
     bottleneck = max(min_pass_times_s, key=lambda name: min_pass_times_s[name])
 
@@ -185,7 +185,7 @@ def _build_first_token_row(
     plan = _build_plan(case_name)
     total_tokens = num_streams * prompt_tokens
 
-    min_passes = ceil(total_tokens / plan.step_tokens)
+    min_passes = ceil(total_tokens / plan.max_step_tokens)
     streamed_bytes = min_passes * _get_streamed_bytes_per_pass(load["prefill_counters"])
     flops = _FLOPS_PER_WEIGHT * total_tokens * _count_active_weights(plan)
     min_times_s = {
@@ -211,11 +211,11 @@ def _build_first_token_row(
 
 def _count_active_weights(plan: Plan) -> int:
     """Returns the number of weights in the decoder layers that each token uses."""
-    num_weights = sum(tile.weights for tile in plan.tiles if tile.layer is not None)
-    experts = plan.experts
+    num_weights = sum(tile.num_weights for tile in plan.base_level.tiles if tile.layer is not None)
+    experts = plan.base_level.experts
     if experts:
-        weights_per_expert = sum(tile.weights for tile in experts.tiles)
-        num_weights += len(experts.layers) * experts.active * weights_per_expert
+        weights_per_expert = sum(tile.num_weights for tile in experts.tiles)
+        num_weights += len(experts.layers) * experts.top_k * weights_per_expert
     return num_weights
 
 

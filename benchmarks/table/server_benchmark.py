@@ -21,7 +21,7 @@ from benchmarks.table.burst import Burst, Throughput
 from benchmarks.table.cases import LONG_PROMPT_TOKENS, OUTPUT_TOKENS, PROMPT_TOKENS, Case
 from benchmarks.table.load_client import LoadClient, write_countable_tokenizer
 from deployments.bench.peaks import MemoryPeaks
-from engine.core.planes import MAX_DRAFT_BITS
+from engine.core.formats.packed import MAX_DRAFT_BITS
 from engine.device import probe
 from engine.device.discovery import describe, find_device, open_device
 from engine.models.config import read_spec
@@ -68,7 +68,7 @@ def measure_server(case: Case) -> dict[str, Any]:
         arguments += case.flags
 
         start_s = perf_counter()
-        with serving(arguments, variables=_build_patch_environment(case)) as url:
+        with serving(arguments, env_vars=_build_patch_environment(case)) as url:
             ready_s = perf_counter() - start_s
             # The probe runs before any load. After a load the KV cache shrinks and weights
             # move back to VRAM, and those copies would share the link with the probe.

@@ -1,1 +1,1 @@
-"""The HTTP API: thin adapters for OpenAI's and Anthropic's routes, over one kind of request and reply."""
+"""The HTTP API. Each OpenAI or Anthropic route has a request body class and a response writer."""

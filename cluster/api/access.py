@@ -1,6 +1,6 @@
-"""Decides who may use the API: the holders of a key or, with no key, the programs of this machine.
+"""Middleware that admits the holders of an API key or, if there is no key, local programs.
 
-These run before routing and before the body is read, so no route can be left out by mistake.
+It runs before routing and before the body is read, so it covers every route.
 """
 
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from cluster.api.errors import error_response, route_of
 from cluster.settings import ApiSettings, is_loopback
 
-TENANT = "headrace.tenant"
-"""Where a request's scope names the key that it carried. The name is the same at every ingress."""
+TENANT_SCOPE_KEY = "headrace.tenant"
+"""The ASGI scope holds the tenant's id under this key. The id is the same at every ingress."""
 
 
 def add_access_control(app: FastAPI, settings: ApiSettings) -> None:
-    """Middleware that is added later runs earlier. A browser's preflight carries no key."""
+    """Middleware added later runs earlier. CORS precedes the key check, as a preflight has no key."""
     if settings.api_key:
-        app.add_middleware(RequireKey, keys=[key.get_secret_value() for key in settings.api_key])
+        app.add_middleware(RequireApiKey, keys=[key.get_secret_value() for key in settings.api_key])
     if settings.cors_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -32,43 +32,53 @@ def add_access_control(app: FastAPI, settings: ApiSettings) -> None:
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-ID"],
         )
-    app.add_middleware(RefuseForeign, settings=settings)
+    app.add_middleware(CheckHostAndOrigin, settings=settings)
 
 
-class RequireKey:
+class RequireApiKey:
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        # Digests have one length, so not even a key's length shows in the time taken.
+        # All digests have the same length, so timing does not reveal a key's length.
         self._digests = [sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            offered = [sha256(key).digest() for key in _offered_keys(scope)]
-            matches = [known for known in self._digests for each in offered if compare_digest(each, known)]
-            if matches:
-                scope[TENANT] = matches[0].hex()
+            keys = _keys_in_headers(scope)
+            tenant = self._find_tenant(keys)
+            if tenant is not None:
+                scope[TENANT_SCOPE_KEY] = tenant
             elif route_of(scope) != "/health":
-                problem = (
-                    "is not valid" if offered else "is missing; send it as a Bearer token or in x-api-key"
-                )
-                refusal = HTTPException(401, f"the API key {problem}", {"WWW-Authenticate": "Bearer"})
-                await error_response(scope, refusal)(scope, receive, send)
+                problem = "is not valid" if keys else "is missing; send it as a Bearer token or in x-api-key"
+                error = HTTPException(401, f"the API key {problem}", {"WWW-Authenticate": "Bearer"})
+                await error_response(scope, error)(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
+    def _find_tenant(self, keys: list[bytes]) -> str | None:
+        """Compares every pair without stopping early, so that timing does not show which matched."""
+        digests = [sha256(key).digest() for key in keys]
+        matches = []
+        for known_digest in self._digests:
+            for digest in digests:
+                if compare_digest(digest, known_digest):
+                    matches.append(known_digest)
+        return matches[0].hex() if matches else None
 
-def _offered_keys(scope: Scope) -> list[bytes]:
+
+def _keys_in_headers(scope: Scope) -> list[bytes]:
     headers = dict(scope["headers"])
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    keys = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+    keys = [headers.get(b"x-api-key", b"")]
+    if scheme.lower() == b"bearer":
+        keys.append(token)
     return [key.strip() for key in keys if key]
 
 
-class RefuseForeign:
-    """Keeps other machines and web pages away from a server that has no key.
+class CheckHostAndOrigin:
+    """Keeps other machines and web pages away from a server that has no API key.
 
-    A browser lets any page post to loopback, and names that page in `Origin`. A page whose own name has been
-    pointed at loopback can read the response too, and that name shows in `Host`.
+    A browser lets any page post to loopback, and names that page in `Origin`. With DNS
+    rebinding, a page can read the response too, but its name then shows in `Host`.
     """
 
     def __init__(self, app: ASGIApp, settings: ApiSettings) -> None:
@@ -76,12 +86,13 @@ class RefuseForeign:
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (problem := self._problem(scope)):
+        problem = self._find_problem(scope) if scope["type"] == "http" else None
+        if problem:
             await error_response(scope, HTTPException(403, problem))(scope, receive, send)
             return
         await self._app(scope, receive, send)
 
-    def _problem(self, scope: Scope) -> str | None:
+    def _find_problem(self, scope: Scope) -> str | None:
         local_address, _ = scope["server"]
         if self._settings.is_local_only and not is_loopback(local_address):
             return "the server has no API key, so it answers only on loopback"
@@ -107,7 +118,7 @@ class RefuseForeign:
 
 
 def _without_port(host: str) -> str:
-    """An IPv6 address also loses its brackets."""
+    """Removes the port, and the brackets around an IPv6 address."""
     name, _, port = host.rpartition(":")
     if not port.isdigit():
         name = host

@@ -1,4 +1,4 @@
-"""The routes. A request is checked and tokenized whole before any byte of a reply is sent."""
+"""Builds the FastAPI app. A request is validated and tokenized before any response is sent."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,56 +10,53 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from cluster.api.access import TENANT, add_access_control
+from cluster.api.access import TENANT_SCOPE_KEY, add_access_control
 from cluster.api.anthropic.body import MessagesBody
 from cluster.api.body import Body, GenerationBody
 from cluster.api.chat import ChatBody
 from cluster.api.completions import CompletionBody
-from cluster.api.delivery import Delivery
-from cluster.api.errors import error_response, not_served
-from cluster.api.exchange import Exchange
-from cluster.api.pages import OtherIngresses, add_pages
+from cluster.api.errors import error_response, model_not_found
+from cluster.api.http_response import GenerationResponse
+from cluster.api.info_routes import PeerMetricsSource, add_info_routes
+from cluster.api.request_runner import RequestRunner
 from cluster.api.responses.body import ResponsesBody
-from cluster.api.tokens import DetokenizeBody, TokenizeBody
-from cluster.api.uploads import BodyBudget, whole_body
-from cluster.api.writer import encoded
+from cluster.api.tokenization import DetokenizeBody, TokenizeBody
+from cluster.api.uploads import BodyBudget, read_body
+from cluster.api.writer import ResponseWriter, encode_json
 from cluster.gateway.gateway import Gateway
 from cluster.generation.prompts import Prompter
 from cluster.generation.text_processor import TextProcessor
 from cluster.settings import ApiSettings
 from cluster.telemetry.tracing import Tracing
-from cluster.tenant import preparing_for, tenant_key
+from cluster.tenant import tenant_context, tenant_key
 from cluster.validation import Json, unsupported
 from engine.core.errors import HeadraceError
-from engine.core.sizes import KiB
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
+_TokenizerHandler = Callable[[Any, Prompter], Json]
 
-_GENERATING: dict[str, type[GenerationBody]] = {
+_GENERATION_ROUTES: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
-_COUNTING: dict[str, tuple[type[Body], Callable[[Any, Prompter], Json]]] = {
-    "/tokenize": (TokenizeBody, TokenizeBody.answer),
-    "/detokenize": (DetokenizeBody, DetokenizeBody.answer),
-    "/v1/messages/count_tokens": (MessagesBody, MessagesBody.count),
-    "/v1/responses/input_tokens": (ResponsesBody, ResponsesBody.count),
+_TOKENIZER_ROUTES: dict[str, tuple[type[Body], _TokenizerHandler]] = {
+    "/tokenize": (TokenizeBody, TokenizeBody.tokenize),
+    "/detokenize": (DetokenizeBody, DetokenizeBody.detokenize),
+    "/v1/messages/count_tokens": (MessagesBody, MessagesBody.count_tokens),
+    "/v1/responses/input_tokens": (ResponsesBody, ResponsesBody.count_tokens),
 }
-_REFUSED = {
+_UNSUPPORTED_ROUTES = {
     "/v1/embeddings": "embeddings",
     "/v1/images/{rest:path}": "images",
     "/v1/audio/{rest:path}": "audio",
     "/v1/load_lora_adapter": "LoRA",
     "/v1/responses/{rest:path}": "stored responses",
 }
-# Up to this size, with no grammar and one choice, preparing a request is quicker than handing it over.
-_QUICK_BODY_BYTES = 2 * KiB
-_MAY_BE_COSTLY = (b"tools", b"schema", b"json_object", b'"n"', b"\\u")
-# Enough that a few costly requests leave threads for the rest.
-_PREPARING_THREADS = 32
+# With this many threads, a few slow requests still leave threads for the others.
+_PREPROCESSING_THREADS = 32
 
 
 def build_api(
@@ -68,61 +65,97 @@ def build_api(
     gateway: Gateway,
     tracing: Tracing,
     settings: ApiSettings,
-    other_ingresses: OtherIngresses | None = None,
+    peer_metrics: PeerMetricsSource | None = None,
 ) -> FastAPI:
-    """`model` is the name that clients ask for."""
-    # FastAPI's documentation pages load scripts from other hosts, and its telemetry would export by itself.
+    """`model` is the served model name, which clients put in their requests."""
+    # FastAPI's documentation pages load scripts from other hosts, and its telemetry would
+    # export spans by itself.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "auto_configure": False})
-    for kind in (HeadraceError, HTTPException, Exception):
-        app.add_exception_handler(kind, lambda request, error: error_response(request.scope, error))
+    for error_class in (HeadraceError, HTTPException, Exception):
+        app.add_exception_handler(error_class, lambda request, error: error_response(request.scope, error))
     add_access_control(app, settings)
-    threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+
+    executor = ThreadPoolExecutor(_PREPROCESSING_THREADS, thread_name_prefix="prepare")
     body_budget = BodyBudget()
 
-    async def prepare(request: Request, schema: type[B], work: Callable[[B, Prompter], T]) -> tuple[B, T]:
-        def run(raw: bytes, prompter: Prompter) -> tuple[B, T]:
-            with preparing_for(request.scope.get(TENANT, "")):
-                body = schema.parse(raw)
-                if not body.asks_for(model):
-                    raise not_served(body.model, model)
+    async def preprocess(
+        request: Request, body_class: type[B], handler: Callable[[B, Prompter], T]
+    ) -> tuple[B, T]:
+        """Reads the body. Then it parses the body and calls the handler, off the event loop."""
+
+        def parse_and_handle(raw_body: bytes, prompter: Prompter) -> tuple[B, T]:
+            with tenant_context(request.scope.get(TENANT_SCOPE_KEY, "")):
+                body = body_class.parse(raw_body)
+                if not body.accepts_model(model):
+                    raise model_not_found(body.model, model)
                 if isinstance(body, GenerationBody):
                     body.cache_salt = tenant_key(body.cache_salt or "") or None
-                return body, work(body, prompter)
+                return body, handler(body, prompter)
 
-        async with whole_body(request, body_budget) as raw:
-            prompter = Prompter(text_processor, gateway.fleet.limits)
-            if len(raw) <= _QUICK_BODY_BYTES and not any(word in raw for word in _MAY_BE_COSTLY):
-                return run(raw, prompter)
-            return await asyncio.get_running_loop().run_in_executor(threads, run, raw, prompter)
+        async with read_body(request, body_budget) as raw_body:
+            prompter = Prompter(text_processor, gateway.replica_set.limits)
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(executor, parse_and_handle, raw_body, prompter)
 
-    def add_generating(path: str, schema: type[GenerationBody]) -> None:
+    def add_generation_route(path: str, body_class: type[GenerationBody]) -> None:
+        def prepare(body: GenerationBody, prompter: Prompter) -> ResponseWriter:
+            return body.prepare(prompter, model)
+
         @app.post(path)
         async def generate(request: Request) -> Response:
             arrived_s = monotonic()
-            body, writer = await prepare(request, schema, lambda body, prompter: body.begin(prompter, model))
-            client = body.caller or (request.client.host if request.client else "")
-            if len(settings.api_key) > 1:  # then each is a tenant, who must not gain by naming more users
-                client = request.scope[TENANT]
-            exchange = Exchange(gateway, tracing, writer, client, arrived_s, request.headers)
-            return Delivery(exchange, body.stream, settings.heartbeat)
+            body, writer = await preprocess(request, body_class, prepare)
+            runner = RequestRunner(
+                gateway=gateway,
+                tracing=tracing,
+                writer=writer,
+                client=_identify_client(request, body, settings),
+                arrived_s=arrived_s,
+                headers=request.headers,
+            )
+            return GenerationResponse(runner, is_streaming=body.stream, heartbeat_s=settings.heartbeat)
 
-    def add_counting(path: str, schema: type[Body], answer: Callable[[Any, Prompter], Json]) -> None:
+    def add_tokenizer_route(path: str, body_class: type[Body], handler: _TokenizerHandler) -> None:
+        def handle_and_encode(body: Body, prompter: Prompter) -> bytes:
+            return encode_json(handler(body, prompter))
+
         @app.post(path)
-        async def count(request: Request) -> Response:
-            _, data = await prepare(request, schema, lambda body, prompter: encoded(answer(body, prompter)))
-            return Response(data, media_type="application/json")
+        async def tokenize(request: Request) -> Response:
+            _, content = await preprocess(request, body_class, handle_and_encode)
+            return Response(content, media_type="application/json")
 
-    def add_refusal(path: str, subject: str) -> None:
+    def add_unsupported_route(path: str, feature: str) -> None:
         @app.api_route(path, methods=["GET", "POST", "DELETE"])
         async def refuse() -> None:
-            raise unsupported("route", f"Headrace does not serve {subject}")
+            raise unsupported("route", f"Headrace does not serve {feature}")
 
-    for path, generating in _GENERATING.items():
-        add_generating(path, generating)
-    for path, counting in _COUNTING.items():
-        add_counting(path, *counting)
-    for path, subject in _REFUSED.items():
-        add_refusal(path, subject)
-    bodies = {**_GENERATING, **{path: schema for path, (schema, _) in _COUNTING.items()}}
-    add_pages(app, model, text_processor, gateway, settings, other_ingresses, bodies)
+    body_classes: dict[str, type[Body]] = {}
+    for path, generation_class in _GENERATION_ROUTES.items():
+        add_generation_route(path, generation_class)
+        body_classes[path] = generation_class
+    for path, (body_class, handler) in _TOKENIZER_ROUTES.items():
+        add_tokenizer_route(path, body_class, handler)
+        body_classes[path] = body_class
+    for path, feature in _UNSUPPORTED_ROUTES.items():
+        add_unsupported_route(path, feature)
+    add_info_routes(
+        app,
+        model=model,
+        text_processor=text_processor,
+        gateway=gateway,
+        settings=settings,
+        peer_metrics=peer_metrics,
+        body_classes=body_classes,
+    )
     return app
+
+
+def _identify_client(request: Request, body: GenerationBody, settings: ApiSettings) -> str:
+    """Returns the name under which the request gets its fair share of the queue."""
+    if len(settings.api_key) > 1:
+        # Each key is a tenant, which must not get a larger share by naming more users.
+        tenant: str = request.scope[TENANT_SCOPE_KEY]
+        return tenant
+    if body.end_user:
+        return body.end_user
+    return request.client.host if request.client else ""

@@ -1,55 +1,60 @@
-"""What every route's request holds. Types are checked here, and ranges by SamplingParams.
+"""The base classes of all request bodies.
 
-Unknown fields are ignored, as clients expect. A field that asks for what Headrace does not do is refused.
+Unknown fields are ignored, as clients expect. A known field that requests something
+Headrace does not do is refused.
 """
 
-from codecs import BOM_UTF8
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field
 
 from cluster import limits
-from cluster.api.foreign_fields import refuse_foreign_fields
-from cluster.api.writer import Writer
+from cluster.api.unsupported_fields import refuse_unsupported_fields
+from cluster.api.writer import ResponseWriter
 from cluster.generation.prompts import Prompter
-from cluster.generation.response import ResponseBuilder
-from cluster.validation import Checked, Json, Label, parse_json, unsupported
+from cluster.validation import Json, ShortString, StrictModel, parse_json, unsupported
 from engine.core.errors import InvalidRequest
-from engine.core.request import SamplingParams
+from engine.core.request import (
+    Penalty,
+    Probability,
+    RepetitionPenalty,
+    SamplingParams,
+    Seed,
+    Temperature,
+    TokenCount,
+    TopK,
+)
 
 
-def _listed(value: Any) -> Any:
-    return [value] * bool(value) if isinstance(value, str) else value
+def _string_to_list(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [value] if value else []
 
 
-def _few_biases(value: Any) -> Any:
-    """pydantic would check each entry first."""
-    if isinstance(value, dict) and len(value) > limits.BIASES:
-        raise ValueError(f"has more than {limits.BIASES} entries")
-    return value
-
-
-Stops = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
-    Field(max_length=limits.STOP_STRINGS, fail_fast=True),
-    BeforeValidator(_listed, str | list[str]),
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]],
+    Field(max_length=limits.MAX_STOP_STRINGS, fail_fast=True),
+    BeforeValidator(_string_to_list, json_schema_input_type=str | list[str]),
 ]
-Choices = Annotated[int, Field(ge=1, le=limits.CHOICES)]
 
 
-class Body(Checked):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """The route's own fields that are not supported, with the values that ask for nothing."""
+class Body(StrictModel):
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Maps each unsupported field of this route's API to the values that request nothing."""
 
     model: str | None = None
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        if len(raw) > limits.MEMBERS and sum(map(raw.count, (b"{", b"[", b":"))) > limits.MEMBERS:
-            raise InvalidRequest("body", f"has more than {limits.MEMBERS} opening brackets and colons")
+    def parse(cls, raw_body: bytes) -> Self:
+        """Raises InvalidRequest if the bytes are not a valid body for this route."""
+        _check_member_limit(raw_body)
         try:
-            data = parse_json(raw.removeprefix(BOM_UTF8), allow_nan=True)  # a field's own check names it
+            # NaN is allowed here so that the error for it can name its field.
+            data = parse_json(raw_body.decode("utf-8-sig"), allow_nan=True)
+        except UnicodeDecodeError as error:
+            raise InvalidRequest("body", f"is not valid JSON: {error}") from None
         except ValueError as error:
             raise InvalidRequest("body", str(error)) from None
         if not isinstance(data, dict):
@@ -59,72 +64,87 @@ class Body(Checked):
 
     @classmethod
     def _refuse_unsupported(cls, data: Json) -> None:
-        for name, harmless in cls.refused.items():
-            if data.get(name) is not None and data[name] not in harmless:
+        for name, harmless_values in cls.unsupported_fields.items():
+            value = data.get(name)
+            if value is not None and value not in harmless_values:
                 raise unsupported(name)
 
-    def asks_for(self, model: str) -> bool:
-        return self.model in (None, "", model)
+    def accepts_model(self, served_model: str) -> bool:
+        return self.model in (None, "", served_model)
 
 
 class GenerationBody(Body):
+    """The fields that all four generation APIs accept."""
+
     stream: bool = False
-    cache_salt: Label | None = None
-    user: Label | None = None
+    cache_salt: ShortString | None = None
+    user: ShortString | None = None
 
-    max_completion_tokens: int | None = Field(default=None, ge=0)
-    max_output_tokens: int | None = Field(default=None, ge=0)
+    max_completion_tokens: TokenCount | None = None
+    max_output_tokens: TokenCount | None = None
 
-    # Passed on to SamplingParams, which has the defaults.
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
+    # These have the same names in SamplingParams, which supplies their defaults.
+    max_tokens: TokenCount | None = None
+    min_tokens: TokenCount | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    seed: Seed | None = None
     ignore_eos: bool | None = None
-    logit_bias: Annotated[dict[str, float], BeforeValidator(_few_biases)] = Field(default_factory=dict)
-    stop: Stops = Field(default_factory=list)
-    stop_token_ids: list[int] = Field(default_factory=list, max_length=limits.STOP_IDS, fail_fast=True)
+    logit_bias: dict[str, float] = Field(
+        default_factory=dict, max_length=limits.MAX_LOGIT_BIASES, fail_fast=True
+    )
+    stop: StopStrings = Field(default_factory=list)
+    stop_token_ids: list[int] = Field(
+        default_factory=list, max_length=limits.MAX_STOP_TOKEN_IDS, fail_fast=True
+    )
 
     @classmethod
     def _refuse_unsupported(cls, data: Json) -> None:
         super()._refuse_unsupported(data)
-        refuse_foreign_fields(data, own_fields=cls.model_fields)
+        refuse_unsupported_fields(data, supported_fields=cls.model_fields)
 
     @property
-    def caller(self) -> str | None:
-        """The end user that the client speaks for."""
+    def end_user(self) -> str | None:
+        """The user on whose behalf the client sends the request."""
         return self.user
 
     @property
-    def token_limit(self) -> int | None:
-        """Each API has its own name for it, and clients mix them up."""
-        given = (self.max_completion_tokens, self.max_output_tokens, self.max_tokens)
-        return next((limit for limit in given if limit is not None), None)
+    def requested_max_tokens(self) -> int | None:
+        """Each API has its own name for this limit, and clients mix them up."""
+        for max_tokens in (self.max_completion_tokens, self.max_output_tokens, self.max_tokens):
+            if max_tokens is not None:
+                return max_tokens
+        return None
 
-    def begin(self, prompter: Prompter, model: str) -> Writer:
-        """Check and tokenize the request. The writer holds its replies."""
+    def prepare(self, prompter: Prompter, model: str) -> ResponseWriter:
+        """Validates and tokenizes the request. The returned writer holds the engine requests."""
         raise NotImplementedError
 
-    def _sampling(self, **settled: Any) -> SamplingParams:
-        shared = GenerationBody.model_fields
-        given = {
-            each.name: getattr(self, each.name) for each in fields(SamplingParams) if each.name in shared
-        }
-        given["max_tokens"] = self.token_limit
+    def _sampling_params(self, **overrides: Any) -> SamplingParams:
+        """Builds the sampling parameters. An override that is None has no effect."""
+        values = {}
+        for param in fields(SamplingParams):
+            if param.name in GenerationBody.model_fields:
+                values[param.name] = getattr(self, param.name)
+        values["max_tokens"] = self.requested_max_tokens
         try:
-            given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+            values["logit_bias"] = {int(token_id): bias for token_id, bias in self.logit_bias.items()}
         except ValueError:
             raise InvalidRequest("logit_bias", "its keys must be token ids") from None
-        return SamplingParams(
-            **{name: value for each in (given, settled) for name, value in each.items() if value is not None}
-        )
+        arguments = _without_none(values) | _without_none(overrides)
+        return SamplingParams(**arguments)
 
 
-def with_choices(firsts: list[ResponseBuilder], count: int) -> list[ResponseBuilder]:
-    return [reply for first in firsts for reply in (first, *map(first.another, range(1, count)))]
+def _check_member_limit(raw_body: bytes) -> None:
+    num_members = raw_body.count(b"{") + raw_body.count(b"[") + raw_body.count(b":")
+    if num_members > limits.MAX_JSON_MEMBERS:
+        raise InvalidRequest("body", f"has more than {limits.MAX_JSON_MEMBERS} opening brackets and colons")
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from cluster.api.body import with_choices
-from cluster.api.choices import ChoicesBody, ChoicesWriter, choice, token_text
-from cluster.api.translated import Reasoning, Thinking, agreed
-from cluster.api.writer import Writer
+from cluster.api.choices import ChoicesBody, ChoicesWriter, build_choice, expand_choices, token_text
+from cluster.api.thinking import ReasoningOptions, ThinkingOptions, resolve_thinking
+from cluster.api.writer import ResponseWriter
 from cluster.chat.conversation import Conversation
 from cluster.generation.prompts import Prompter
 from cluster.generation.response import Delta
@@ -16,11 +15,33 @@ from cluster.text.parts import Part
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest
 from engine.core.events import Token
-from engine.core.request import MAX_TOP_LOGPROBS
+from engine.core.request import NumLogprobs
 
 
-class ChatBody(ChoicesBody, Conversation):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+class ChatConversation(Conversation):
+    """A conversation that also accepts other servers' fields for thinking."""
+
+    enable_thinking: bool | None = None
+    thinking: ThinkingOptions | None = None
+    reasoning: ReasoningOptions | None = None
+
+    @model_validator(mode="after")
+    def _apply_thinking_fields(self) -> Self:
+        settings = resolve_thinking(
+            reasoning_effort=self.reasoning_effort,
+            thinking_token_budget=self.thinking_token_budget,
+            template_enable_thinking=self.chat_template_kwargs.get("enable_thinking"),
+            reasoning=self.reasoning,
+            thinking=self.thinking,
+            enable_thinking=self.enable_thinking,
+        )
+        self.reasoning_effort = settings.effort
+        self.thinking_token_budget = settings.budget_tokens
+        return self
+
+
+class ChatBody(ChoicesBody, ChatConversation):
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
@@ -29,90 +50,93 @@ class ChatBody(ChoicesBody, Conversation):
     }
 
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    # Clients send other servers' ways of asking for thinking.
-    enable_thinking: bool | None = None
-    thinking: Thinking | None = None
-    reasoning: Reasoning = Reasoning()
+    top_logprobs: NumLogprobs = 0
 
-    @model_validator(mode="after")
-    def _as_reasoning_effort(self) -> Self:
-        effort = agreed("reasoning_effort", self.reasoning_effort, "reasoning.effort", self.reasoning.effort)
-        switches = {self.enable_thinking, self.reasoning.enabled}
-        budget = self.reasoning.max_tokens
-        if effort is not None:
-            switches.add(effort != "none")
-        if self.thinking is not None:
-            switches.add(self.thinking.type != "disabled")
-            budget = self.thinking.budget_tokens or budget
-        if {True, False} <= switches:
-            raise InvalidRequest("reasoning_effort", "one field turns thinking on, and another turns it off")
-        if False in switches:
-            effort = "none"
-        elif True in switches and effort is None:
-            effort = "high"
-        self.reasoning_effort = effort
-        self.thinking_token_budget = agreed(
-            "thinking_token_budget", self.thinking_token_budget, "thinking", budget
-        )
-        return self
-
-    def begin(self, prompter: Prompter, model: str) -> Writer:
+    def prepare(self, prompter: Prompter, model: str) -> ResponseWriter:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
-        logprobs = self.top_logprobs if self.logprobs else None
-        first = prompter.chat(self, self._sampling(logprobs=logprobs), self.cache_salt)
-        return ChatWriter(model, with_choices([first], self.n), self, prompter.tokenizer)
+        num_logprobs = self.top_logprobs if self.logprobs else None
+        sampling = self._sampling_params(logprobs=num_logprobs)
+        first_choice = prompter.chat(self, sampling, self.cache_salt)
+        responses = expand_choices([first_choice], self.n)
+        return ChatWriter(model, responses, body=self, tokenizer=prompter.tokenizer)
 
 
 class ChatWriter(ChoicesWriter):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl-"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def opening(self) -> Iterable[Json]:
-        return [self._chunk(n, delta={"role": "assistant", "content": ""}) for n in range(len(self.replies))]
+    def start_events(self) -> Iterable[Json]:
+        message_delta = {"role": "assistant", "content": ""}
+        return [self._chunk(index, message_delta) for index in range(len(self.responses))]
 
-    def events(self, index: int, delta: Delta) -> Iterator[Json]:
+    def delta_events(self, index: int, delta: Delta) -> Iterator[Json]:
         logprobs = self._logprobs(delta.tokens)
-        for news in [_news(part) for part in delta.parts] or [{"content": ""}] * bool(logprobs):
-            yield self._chunk(index, logprobs, delta=news)
+        message_deltas = [_to_message_delta(part) for part in delta.parts]
+        if logprobs and not message_deltas:
+            message_deltas.append({"content": ""})
+        for message_delta in message_deltas:
+            yield self._chunk(index, message_delta, logprobs=logprobs)
+            # Only the first chunk carries the logprobs.
             logprobs = None
         if delta.finish:
-            yield self._chunk(index, finish=self._finish(index), delta={})
+            yield self._chunk(index, {}, finish_reason=self._finish_reason(index))
+
+    def _chunk(
+        self, index: int, message_delta: Json, logprobs: Json | None = None, finish_reason: str | None = None
+    ) -> Json:
+        choice = build_choice(index, delta=message_delta, logprobs=logprobs, finish_reason=finish_reason)
+        return self._envelope(self.chunk_object, [choice])
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        calls = [part.as_tool_call() for part in delta.parts if part.call]
-        message: Json = {"role": "assistant", "content": delta.text or (None if calls else "")}
-        if reasoning := delta.joined("reasoning"):
-            message |= _reasoning(reasoning)
-        if calls:
-            message["tool_calls"] = calls
-        return choice(index, self._logprobs(delta.tokens), self._finish(index), message=message)
+        message: Json = {"role": "assistant", "content": delta.text}
+        reasoning = delta.joined("reasoning")
+        if reasoning:
+            message |= _reasoning_fields(reasoning)
+        tool_calls = [part.as_tool_call() for part in delta.parts if part.call]
+        if tool_calls:
+            message["content"] = delta.text or None
+            message["tool_calls"] = tool_calls
+        return build_choice(
+            index,
+            message=message,
+            logprobs=self._logprobs(delta.tokens),
+            finish_reason=self._finish_reason(index),
+        )
 
-    def _finish(self, index: int) -> str | None:
-        reply = self.replies[index]
-        return "tool_calls" if reply.finish == "stop" and reply.parts.calls else reply.finish
+    def _finish_reason(self, index: int) -> str | None:
+        response = self.responses[index]
+        if response.finish == "stop" and response.parts.calls:
+            return "tool_calls"
+        return response.finish
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:
-        content = [
-            self._entry(token.id, token.logprob)
-            | {"top_logprobs": [self._entry(*each) for each in token.top]}
-            for token in tokens
-            if token.logprob is not None
-        ]
-        return {"content": content} if content else None
+        entries = []
+        for token in tokens:
+            if token.logprob is None:
+                continue
+            entry = self._logprob_entry(token.id, token.logprob)
+            entry["top_logprobs"] = [
+                self._logprob_entry(token_id, logprob) for token_id, logprob in token.top
+            ]
+            entries.append(entry)
+        return {"content": entries} if entries else None
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        raw = self._tokenizer.token_bytes(token)
-        return {"token": token_text(raw), "logprob": logprob, "bytes": list(raw)}
-
-
-def _news(part: Part) -> Json:
-    if part.call is None:
-        return {"content": part.text} if part.kind == "text" else _reasoning(part.text)
-    call = part.as_tool_call() if part.begins else {"function": {"arguments": part.text}}
-    return {"tool_calls": [{"index": part.call.index, **call}]}
+    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
+        token_bytes = self._tokenizer.token_bytes(token_id)
+        return {"token": token_text(token_bytes), "logprob": logprob, "bytes": list(token_bytes)}
 
 
-def _reasoning(text: str) -> Json:
-    """Clients read one name or the other."""
+def _to_message_delta(part: Part) -> Json:
+    if part.call is not None:
+        call = part.as_tool_call() if part.begins else {"function": {"arguments": part.text}}
+        return {"tool_calls": [{"index": part.call.index, **call}]}
+    if part.kind == "reasoning":
+        return _reasoning_fields(part.text)
+    return {"content": part.text}
+
+
+def _reasoning_fields(text: str) -> Json:
+    """Returns the reasoning under both names, because clients read one or the other."""
     return {"reasoning": text, "reasoning_content": text}

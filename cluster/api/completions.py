@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from cluster import limits
-from cluster.api.body import with_choices
-from cluster.api.choices import ChoicesBody, ChoicesWriter, choice, token_text
-from cluster.api.writer import Writer
+from cluster.api.choices import ChoicesBody, ChoicesWriter, build_choice, expand_choices, token_text
+from cluster.api.writer import ResponseWriter
 from cluster.chat.conversation import ResponseFormat
 from cluster.generation.prompts import Prompter
 from cluster.generation.response import Delta, ResponseBuilder
@@ -18,106 +16,152 @@ from cluster.text.tokenizer import ModelTokenizer
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest
 from engine.core.events import Token
+from engine.core.request import NumLogprobs
 
-# For the OpenAPI document.
-_Filled = Field(min_length=1)
-_Prompt = Annotated[str, _Filled] | Annotated[list[NonNegativeInt], _Filled]
+_DEFAULT_MAX_TOKENS = 16
 
-
-def _prompts(value: Any) -> list[Any]:
-    prompts = [value] if isinstance(value, str) or _is_ids(value) else value
-    if not (isinstance(prompts, list) and all(isinstance(each, str) or _is_ids(each) for each in prompts)):
-        raise ValueError("must be a string, an array of token ids, or an array of either")
-    return prompts
+# These types only describe `prompt` in the OpenAPI document.
+_NonEmpty = Field(min_length=1)
+_Prompt = Annotated[str, _NonEmpty] | Annotated[list[NonNegativeInt], _NonEmpty]
+_PromptOrBatch = _Prompt | Annotated[list[_Prompt], _NonEmpty]
 
 
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(each) is int for each in value)
+def _to_batch(value: Any) -> list[Any]:
+    if _is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(_is_prompt(item) for item in value):
+        return value
+    raise ValueError("must be a string, an array of token ids, or an array of either")
+
+
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(type(item) is int for item in value)
+    return isinstance(value, str)
 
 
 class CompletionBody(ChoicesBody):
     prompt: Annotated[
         list[str | list[int]],
-        Field(max_length=limits.REPLIES, fail_fast=True),
-        BeforeValidator(_prompts, _Prompt | Annotated[list[_Prompt], _Filled]),
+        Field(max_length=limits.MAX_RESPONSES, fail_fast=True),
+        BeforeValidator(_to_batch, json_schema_input_type=_PromptOrBatch),
     ]
-    logprobs: int | None = None
+    logprobs: NumLogprobs | None = None
     echo: bool = False
     response_format: ResponseFormat = ResponseFormat()
 
-    def begin(self, prompter: Prompter, model: str) -> Writer:
-        if len(self.prompt) * self.n > limits.REPLIES:
-            raise InvalidRequest("n", f"times the number of prompts must not exceed {limits.REPLIES}")
-        sampling = self._sampling(
-            max_tokens=max(16, self.min_tokens or 0) if self.token_limit is None else self.token_limit,
+    def prepare(self, prompter: Prompter, model: str) -> ResponseWriter:
+        if len(self.prompt) * self.n > limits.MAX_RESPONSES:
+            raise InvalidRequest("n", f"times the number of prompts must not exceed {limits.MAX_RESPONSES}")
+
+        max_tokens = self.requested_max_tokens
+        if max_tokens is None:
+            max_tokens = max(_DEFAULT_MAX_TOKENS, self.min_tokens or 0)
+        sampling = self._sampling_params(
+            max_tokens=max_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
         )
-        firsts = prompter.complete(self.prompt, sampling, self.cache_salt, self.response_format.wanted)
+        first_choices = prompter.complete(
+            self.prompt,
+            sampling,
+            cache_salt=self.cache_salt,
+            output_schema=self.response_format.output_schema,
+        )
         if self.echo:
-            entries = sum(len(first.request.prompt) for first in firsts) * self.n * (1 + (self.logprobs or 0))
-            if entries > limits.ECHOED_ENTRIES:
-                raise InvalidRequest(
-                    "echo", f"would return over {limits.ECHOED_ENTRIES:,} tokens and alternatives"
-                )
-        return CompletionWriter(model, with_choices(firsts, self.n), self, prompter.tokenizer)
+            self._check_echo_size(first_choices)
+        responses = expand_choices(first_choices, self.n)
+        return CompletionWriter(model, responses, body=self, tokenizer=prompter.tokenizer)
+
+    def _check_echo_size(self, first_choices: list[ResponseBuilder]) -> None:
+        num_prompt_tokens = sum(len(choice.request.prompt) for choice in first_choices)
+        entries_per_token = 1 + (self.logprobs or 0)
+        if num_prompt_tokens * self.n * entries_per_token > limits.MAX_ECHOED_LOGPROBS:
+            problem = f"would return over {limits.MAX_ECHOED_LOGPROBS:,} tokens and alternatives"
+            raise InvalidRequest("echo", problem)
 
 
 class CompletionWriter(ChoicesWriter):
     operation = "text_completion"
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    id_prefix = "cmpl-"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(
-        self, model: str, replies: list[ResponseBuilder], body: CompletionBody, tokenizer: ModelTokenizer
+        self, model: str, responses: list[ResponseBuilder], body: CompletionBody, tokenizer: ModelTokenizer
     ) -> None:
-        super().__init__(model, replies, body, tokenizer)
+        super().__init__(model, responses, body, tokenizer)
         self._has_logprobs = body.logprobs is not None
-        self._offsets: Counter[int] = Counter()
-        self._unechoed = {n: body.prompt[n // body.n] for n in range(len(replies))} if body.echo else {}
 
-    def opening(self) -> Iterable[Json]:
-        return ()
+        # Both of these are keyed by the index of the choice.
+        self._next_text_offsets: Counter[int] = Counter()
+        self._prompts_to_echo: dict[int, str | list[int]] = {}
+        if body.echo:
+            for index in range(len(responses)):
+                self._prompts_to_echo[index] = body.prompt[index // body.n]
 
-    def events(self, index: int, delta: Delta) -> Iterable[Json]:
+    def start_events(self) -> Iterable[Json]:
+        return []
+
+    def delta_events(self, index: int, delta: Delta) -> Iterable[Json]:
         if not (delta.tokens or delta.finish):
-            return ()
-        news = self._choice(index, delta)
-        return [self._envelope(self.chunk_object, [news])] * bool(
-            news["text"] or news["logprobs"] or delta.finish
-        )
+            return []
+        choice = self._choice(index, delta)
+        if not (choice["text"] or choice["logprobs"] or delta.finish):
+            return []
+        return [self._envelope(self.chunk_object, [choice])]
 
-    def is_laborious(self, index: int, delta: Delta) -> bool:
-        return index in self._unechoed or super().is_laborious(index, delta)
+    def is_slow_to_write(self, index: int, delta: Delta) -> bool:
+        return index in self._prompts_to_echo or super().is_slow_to_write(index, delta)
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        echo, echoed = "", []
-        if (prompt := self._unechoed.pop(index, None)) is not None:
-            reply = self.replies[index]
-            echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
-            echoed = [reply.scores.get(at) or Token(token) for at, token in enumerate(reply.request.prompt)]
+        echo_text, echo_tokens = self._take_echo(index)
+        tokens = echo_tokens + delta.tokens
         logprobs = None
-        if self._has_logprobs and (echoed or delta.tokens):
-            logprobs = self._logprobs(index, echoed + delta.tokens, len(echoed), len(echo))
-        return choice(index, logprobs, delta.finish, text=echo + delta.text)
+        if self._has_logprobs and tokens:
+            if echo_tokens:
+                # The tokens may spell more than the text does, such as a BOS or a leading space.
+                num_spelled = sum(self._count_characters(token) for token in echo_tokens)
+                self._next_text_offsets[index] = len(echo_text) - num_spelled
+            logprobs = self._logprobs(index, tokens)
+        return build_choice(index, text=echo_text + delta.text, logprobs=logprobs, finish_reason=delta.finish)
 
-    def _logprobs(self, index: int, tokens: list[Token], echoed: int, echo_length: int) -> Json:
-        pieces = [self._tokenizer.token_bytes(token.id) for token in tokens]
-        lengths = [sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces]  # characters begun
-        # A prompt's tokens may spell more than its text, by a BOS or a space at the start.
-        start = self._offsets[index] + echo_length - sum(lengths[:echoed])
-        *offsets, self._offsets[index] = accumulate(lengths, initial=start)
+    def _take_echo(self, index: int) -> tuple[str, list[Token]]:
+        """Returns the prompt's text and tokens, if the choice has yet to echo them."""
+        prompt = self._prompts_to_echo.pop(index, None)
+        if prompt is None:
+            return "", []
+        text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        response = self.responses[index]
+        tokens = []
+        for position, token_id in enumerate(response.request.prompt):
+            tokens.append(response.prompt_logprobs.get(position) or Token(token_id))
+        return text, tokens
+
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+        text_offsets = []
+        for token in tokens:
+            text_offsets.append(max(self._next_text_offsets[index], 0))
+            self._next_text_offsets[index] += self._count_characters(token)
         return {
-            "tokens": [token_text(piece) for piece in pieces],
+            "tokens": [self._token_text(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                None if token.logprob is None else self._alternatives(token) for token in tokens
-            ],
-            "text_offset": [max(offset, 0) for offset in offsets],
+            "top_logprobs": [self._top_logprobs(token) for token in tokens],
+            "text_offset": text_offsets,
         }
 
-    def _alternatives(self, token: Token) -> dict[str, float]:
-        """Of two tokens with one text, the likelier stays."""
-        alternatives: dict[str, float] = {}
-        for each, logprob in token.top:
-            alternatives.setdefault(token_text(self._tokenizer.token_bytes(each)), logprob)
-        return alternatives
+    def _top_logprobs(self, token: Token) -> dict[str, float] | None:
+        if token.logprob is None:
+            return None
+        logprob_by_text: dict[str, float] = {}
+        for token_id, logprob in token.top:
+            # If two tokens have the same text, the more likely one is kept.
+            logprob_by_text.setdefault(self._token_text(token_id), logprob)
+        return logprob_by_text
+
+    def _token_text(self, token_id: int) -> str:
+        return token_text(self._tokenizer.token_bytes(token_id))
+
+    def _count_characters(self, token: Token) -> int:
+        """Counts the characters that start in the token. UTF-8 continuation bytes start none."""
+        return sum(not 0x80 <= byte < 0xC0 for byte in self._tokenizer.token_bytes(token.id))

@@ -1,7 +1,8 @@
-"""uvicorn's HTTP protocol, with the limits that no middleware can enforce.
+"""Extends uvicorn's HTTP protocol with the limits that middleware cannot enforce.
 
-Middleware sees a request only once its headers are whole, and never sees a connection that sends nothing.
-Ray Serve's proxy also reads a body as fast as it comes, whether or not an ingress takes it.
+Middleware sees a request only once its headers are complete, and never sees a connection
+that sends nothing. Ray Serve's proxy also reads a body as fast as it arrives, whether or
+not an ingress consumes it.
 """
 
 import asyncio
@@ -19,27 +20,30 @@ from cluster.api.errors import error_response
 from cluster.api.uploads import BodyBudget, body_too_large, body_too_slow, too_many_bodies
 from engine.core.sizes import format_size
 
-# To close with input unread resets the connection, and a client that is still sending would lose its error.
+# Closing a socket that has unread input resets the connection, and the client would lose its
+# error response. A refused connection therefore stays open for this long.
 _LINGER_S = 2
 
 
 def limited_protocol() -> Callable[..., asyncio.Protocol]:
-    """For the `http` option of one uvicorn server."""
+    """Returns the value for the `http` option of one uvicorn server."""
     max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    max_connections = min(limits.CONNECTIONS, max_files // 2)  # the process needs files for other uses too
+    # The process needs file descriptors for other uses too.
+    max_connections = min(limits.MAX_CONNECTIONS, max_files // 2)
     return partial(LimitedProtocol, ConnectionPool(max_connections), BodyBudget())
 
 
 class ConnectionPool:
-    """When it is full, a new connection replaces the one that has kept the server waiting longest."""
+    """Limits open connections. When it is full, it evicts the one that has been waited on longest."""
 
     def __init__(self, max_connections: int) -> None:
         self.max_connections = max_connections
         self._open: set[asyncio.Transport] = set()
+        # This is an ordered set, with the connection that has waited longest first.
         self._waiting: dict[asyncio.Transport, None] = {}
 
     def admit(self, transport: asyncio.Transport) -> bool:
-        """Returns False if every connection is being answered."""
+        """Returns False if the pool is full and every connection has a response in progress."""
         if len(self._open) >= self.max_connections:
             if not self._waiting:
                 return False
@@ -63,20 +67,21 @@ class ConnectionPool:
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    """Whenever the server waits for a client, a deadline runs."""
+    """Runs a timeout whenever the server is waiting for the client."""
 
-    def __init__(self, pool: ConnectionPool, bodies: BodyBudget, **options: Any) -> None:
+    def __init__(self, pool: ConnectionPool, body_budget: BodyBudget, **options: Any) -> None:
         super().__init__(**options)
-        self.ws_protocol_class = None  # an upgrade would take the connection out of these limits
+        # A WebSocket upgrade would take the connection out of these limits.
+        self.ws_protocol_class = None
         self._pool = pool
-        self._bodies = bodies
+        self._body_budget = body_budget
         self._deadline: asyncio.TimerHandle | None = None
-        self._reader_check: asyncio.TimerHandle | None = None
+        self._send_timer: asyncio.TimerHandle | None = None
         self._header_bytes = 0
-        """Since the last byte of a body, so that trailers and chunk extensions count too."""
+        """Counts from the last byte of a body, so that trailers and chunk extensions count too."""
         self._body_bytes = 0
         self._unsent_bytes = 0
-        """At the last check of the reader."""
+        """The size of the write buffer when it was last checked."""
         self._is_reading_body = False
         self._ignores_input = False
 
@@ -88,44 +93,44 @@ class LimitedProtocol(HttpToolsProtocol):
             transport.close()
             return
         self._wait_for_client(limits.HEADER_TIMEOUT_S, transport.close)
-        self._check_reader()
+        self._check_send_progress()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._pool.remove(self.transport)
-        self._bodies.release(self)
-        for timer in (self._deadline, self._reader_check):
+        self._body_budget.release(self)
+        for timer in (self._deadline, self._send_timer):
             if timer is not None:
                 timer.cancel()
 
     def data_received(self, data: bytes) -> None:
-        """The parser keeps an unfinished header to itself, so it is fed no more than the limit allows."""
+        """Feeds the parser no more than the header limit, because it buffers an unfinished header."""
         while data and not self._ignores_input and not self.transport.is_closing():
-            piece = data[: limits.HEADER_BYTES - self._header_bytes]
+            piece = data[: limits.MAX_HEADER_BYTES - self._header_bytes]
             data = data[len(piece) :]
             self._header_bytes += len(piece)
             super().data_received(piece)
-            if self._header_bytes >= limits.HEADER_BYTES:
-                self._refuse(HTTPException(431, f"headers: exceed {format_size(limits.HEADER_BYTES)}"))
+            if self._header_bytes >= limits.MAX_HEADER_BYTES:
+                self._refuse(HTTPException(431, f"headers: exceed {format_size(limits.MAX_HEADER_BYTES)}"))
 
     def on_message_begin(self) -> None:
         if self._ignores_input:
             return
-        if self._is_answering:
-            # uvicorn would queue pipelined requests without bound. HTTP has the client send them again.
+        if self._is_responding:
+            # uvicorn would queue pipelined requests without bound. After a close, the client resends them.
             self._ignores_input = True
             self._header_bytes = 0
             self.cycle.keep_alive = False
             return
         super().on_message_begin()
-        late = HTTPException(408, f"headers: did not arrive within {limits.HEADER_TIMEOUT_S} s")
-        self._wait_for_client(limits.HEADER_TIMEOUT_S, partial(self._refuse, late))
+        timeout_error = HTTPException(408, f"headers: did not arrive within {limits.HEADER_TIMEOUT_S} s")
+        self._wait_for_client(limits.HEADER_TIMEOUT_S, partial(self._refuse, timeout_error))
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._ignores_input:
             return
-        if len(self.headers) >= limits.HEADER_FIELDS:
-            self._refuse(HTTPException(431, f"headers: are more than {limits.HEADER_FIELDS}"))
+        if len(self.headers) >= limits.MAX_HEADER_FIELDS:
+            self._refuse(HTTPException(431, f"headers: are more than {limits.MAX_HEADER_FIELDS}"))
             return
         super().on_header(name, value)
 
@@ -136,7 +141,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self._is_reading_body = True
         self._header_bytes = 0
         self._body_bytes = 0
-        self._bodies.begin(self, lambda: self._refuse(too_many_bodies()))
+        self._body_budget.begin(self, lambda: self._refuse(too_many_bodies()))
         self._wait_for_client(limits.BODY_TIMEOUT_S, lambda: self._refuse(body_too_slow()))
 
     def on_body(self, body: bytes) -> None:
@@ -144,11 +149,11 @@ class LimitedProtocol(HttpToolsProtocol):
             return
         self._header_bytes = 0
         self._body_bytes += len(body)
-        if self._body_bytes > limits.BODY_BYTES:
+        if self._body_bytes > limits.MAX_BODY_BYTES:
             self._refuse(body_too_large())
             return
         super().on_body(body)
-        self._bodies.add(self, len(body))
+        self._body_budget.add(self, len(body))
 
     def on_message_complete(self) -> None:
         if self._ignores_input:
@@ -156,8 +161,8 @@ class LimitedProtocol(HttpToolsProtocol):
         super().on_message_complete()
         self._is_reading_body = False
         self._header_bytes = 0
-        self._bodies.release(self)
-        if self._is_answering:
+        self._body_budget.release(self)
+        if self._is_responding:
             self._cancel_deadline()
             self._pool.mark_busy(self.transport)
         else:
@@ -165,9 +170,10 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._bodies.release(self)  # uvicorn discards the rest of a body whose request has been answered
+        # uvicorn discards the rest of a body once its response is complete.
+        self._body_budget.release(self)
         if not self._is_reading_body:
-            # uvicorn's own timer stops for good at any byte, even a blank line.
+            # uvicorn's own keep-alive timer is cancelled by any byte, even a blank line.
             self._wait_for_client(self.timeout_keep_alive, self.transport.close)
 
     def resume_writing(self) -> None:
@@ -175,7 +181,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self._unsent_bytes = 0
 
     @property
-    def _is_answering(self) -> bool:
+    def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     def _wait_for_client(self, timeout_s: float, on_timeout: Callable[[], None]) -> None:
@@ -187,24 +193,24 @@ class LimitedProtocol(HttpToolsProtocol):
         if self._deadline is not None:
             self._deadline.cancel()
 
-    def _check_reader(self) -> None:
+    def _check_send_progress(self) -> None:
         """Ends a connection whose client has read nothing since the last check."""
         unsent_bytes = self.transport.get_write_buffer_size()
         if 0 < self._unsent_bytes <= unsent_bytes:
             self.transport.abort()
             return
         self._unsent_bytes = unsent_bytes
-        self._reader_check = self.loop.call_later(limits.SEND_TIMEOUT_S, self._check_reader)
+        self._send_timer = self.loop.call_later(limits.SEND_TIMEOUT_S, self._check_send_progress)
 
     def _refuse(self, error: HTTPException) -> None:
-        """Answers in place of the application, which sees a client that has gone."""
+        """Sends an error in place of the application, which sees a disconnected client."""
         if self._ignores_input or self.transport.is_closing():
             return
         self._ignores_input = True
-        self._bodies.release(self)
+        self._body_budget.release(self)
         if not (self._is_reading_body and self.cycle.response_started):
             self._write_error(error)
-        if self._is_answering:
+        if self._is_responding:
             self.cycle.disconnected = True
             self.cycle.message_event.set()
         if self.transport.can_write_eof():

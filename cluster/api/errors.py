@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape or Anthropic's. SDKs retry a 5xx, so whatever the client got wrong is a 4xx."""
+"""Formats errors as OpenAI or Anthropic does. SDKs retry a 5xx, so a client's mistake is a 4xx."""
 
 from dataclasses import dataclass
 
@@ -15,58 +15,62 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_la
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class ErrorInfo:
     status: int
     message: str
     field: str | None = None
     code: str | None = None
 
 
-def not_served(name: str | None, model: str) -> InvalidRequest:
-    return InvalidRequest(
-        "model", f"{name!r:.200} is not served here; the model is {model!r}", "model_not_found"
-    )
+def model_not_found(name: str | None, served_model: str) -> InvalidRequest:
+    problem = f"{name!r:.200} is not served here; the model is {served_model!r}"
+    return InvalidRequest("model", problem, code="model_not_found")
 
 
-def describe_error(error: Exception) -> Fault:
-    if isinstance(error, InvalidRequest):
-        return Fault(404 if error.code == "model_not_found" else 400, str(error), error.field, error.code)
-    if isinstance(error, HTTPException):
-        return Fault(
-            error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None
-        )
-    if isinstance(error, Rejected):
-        status, code = (429, "overloaded") if isinstance(error, Overloaded) else (503, "no_replica")
-        return Fault(status, str(error), code=code)
-    if isinstance(error, SchemaViolation):
-        return Fault(500, str(error), code="schema_violation")
-    return Fault(
-        500, str(error) if isinstance(error, HeadraceError) else "the server failed; its log says why"
-    )
+def describe_error(error: Exception) -> ErrorInfo:
+    match error:
+        case InvalidRequest():
+            status = 404 if error.code == "model_not_found" else 400
+            return ErrorInfo(status, str(error), field=error.field, code=error.code)
+        case HTTPException():
+            code = "invalid_api_key" if error.status_code == 401 else None
+            return ErrorInfo(error.status_code, error.detail, code=code)
+        case Overloaded():
+            return ErrorInfo(429, str(error), code="overloaded")
+        case Rejected():
+            return ErrorInfo(503, str(error), code="no_replica")
+        case SchemaViolation():
+            return ErrorInfo(500, str(error), code="schema_violation")
+        case HeadraceError():
+            return ErrorInfo(500, str(error))
+        case _:
+            return ErrorInfo(500, "the server failed; its log says why")
 
 
 def openai_error(error: Exception) -> Json:
-    fault = describe_error(error)
-    kind = _OPENAI_TYPES.get(fault.status, "invalid_request_error" if fault.status < 500 else "server_error")
-    return {"error": {"message": fault.message, "type": kind, "param": fault.field, "code": fault.code}}
+    info = describe_error(error)
+    default_type = "invalid_request_error" if info.status < 500 else "server_error"
+    error_type = _OPENAI_TYPES.get(info.status, default_type)
+    return {"error": {"message": info.message, "type": error_type, "param": info.field, "code": info.code}}
 
 
 def anthropic_error(error: Exception) -> Json:
-    fault = describe_error(error)
-    kind = _ANTHROPIC_TYPES.get(fault.status, "invalid_request_error" if fault.status < 500 else "api_error")
+    info = describe_error(error)
+    default_type = "invalid_request_error" if info.status < 500 else "api_error"
+    error_type = _ANTHROPIC_TYPES.get(info.status, default_type)
     # Agents compact their history when they read these words.
-    lead = "prompt is too long: " if fault.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": lead + fault.message}}
+    prefix = "prompt is too long: " if info.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": error_type, "message": prefix + info.message}}
 
 
 def error_response(scope: Scope, error: Exception) -> JSONResponse:
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if isinstance(error, Rejected):
         headers["Retry-After"] = str(error.retry_after_s)
-    shape = anthropic_error if route_of(scope).startswith("/v1/messages") else openai_error
-    return JSONResponse(shape(error), describe_error(error).status, headers)
+    format_error = anthropic_error if route_of(scope).startswith("/v1/messages") else openai_error
+    return JSONResponse(format_error(error), status_code=describe_error(error).status, headers=headers)
 
 
 def route_of(scope: Scope) -> str:
-    """The path, without any prefix that Serve mounts the application under."""
+    """Returns the request's path, without any prefix that Ray Serve mounts the app under."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))

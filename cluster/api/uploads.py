@@ -1,4 +1,4 @@
-"""Reads request bodies within a size, a deadline, and a bound on what all of them hold together."""
+"""Reads request bodies, within a size limit, a timeout and a memory budget that all of them share."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +13,7 @@ from engine.core.sizes import format_size
 
 
 def body_too_large() -> HTTPException:
-    return HTTPException(413, f"body: is larger than {format_size(limits.BODY_BYTES)}")
+    return HTTPException(413, f"body: is larger than {format_size(limits.MAX_BODY_BYTES)}")
 
 
 def body_too_slow() -> HTTPException:
@@ -21,56 +21,57 @@ def body_too_slow() -> HTTPException:
 
 
 def too_many_bodies() -> HTTPException:
-    message = f"the bodies of requests that are arriving exceed {format_size(limits.TOTAL_BODY_BYTES)}"
+    message = f"the bodies of requests that are arriving exceed {format_size(limits.MAX_TOTAL_BODY_BYTES)}"
     return HTTPException(503, message, {"Retry-After": "1"})
 
 
 class BodyBudget:
-    """Counts the bytes of bodies. When they are too many, it drops the oldest that are still arriving.
+    """Counts the bytes of all bodies. Over the limit, it drops the oldest that are still arriving.
 
-    If it refused the newest instead, a few stalled uploads would shut every other client out.
+    If it refused the newest instead, a few stalled uploads would shut out every other client.
     """
 
     def __init__(self) -> None:
         self._total_bytes = 0
         self._held_bytes: dict[object, int] = {}
-        self._arriving: dict[object, Callable[[], None]] = {}
+        # Only bodies that are still arriving have a callback. The oldest comes first.
+        self._drop_callbacks: dict[object, Callable[[], None]] = {}
 
     def begin(self, owner: object, drop: Callable[[], None]) -> None:
         self._held_bytes[owner] = 0
-        self._arriving[owner] = drop
+        self._drop_callbacks[owner] = drop
 
     def add(self, owner: object, nbytes: int) -> None:
-        if owner not in self._arriving:
+        if owner not in self._drop_callbacks:
             return
         self._held_bytes[owner] += nbytes
         self._total_bytes += nbytes
-        while self._total_bytes > limits.TOTAL_BODY_BYTES:
-            oldest = next(each for each in self._arriving if self._held_bytes[each])
-            drop = self._arriving[oldest]
+        while self._total_bytes > limits.MAX_TOTAL_BODY_BYTES:
+            oldest = next(upload for upload in self._drop_callbacks if self._held_bytes[upload])
+            drop = self._drop_callbacks[oldest]
             self.release(oldest)
             drop()
 
     def finish(self, owner: object) -> None:
-        """The body still counts, but can no longer be dropped."""
-        self._arriving.pop(owner, None)
+        """Marks the body as received. It still counts, but it can no longer be dropped."""
+        self._drop_callbacks.pop(owner, None)
 
     def release(self, owner: object) -> None:
-        self._arriving.pop(owner, None)
+        self._drop_callbacks.pop(owner, None)
         self._total_bytes -= self._held_bytes.pop(owner, 0)
 
 
 @asynccontextmanager
-async def whole_body(request: Request, budget: BodyBudget) -> AsyncIterator[bytes]:
-    """The body counts against the budget until the block ends."""
+async def read_body(request: Request, budget: BodyBudget) -> AsyncIterator[bytes]:
+    """Yields the request's body, which counts against the budget until the block ends."""
     owner = object()
     try:
-        yield await _read(request, budget, owner)
+        yield await _read_within_limits(request, budget, owner)
     finally:
         budget.release(owner)
 
 
-async def _read(request: Request, budget: BodyBudget, owner: object) -> bytes:
+async def _read_within_limits(request: Request, budget: BodyBudget, owner: object) -> bytes:
     pieces: list[bytes] = []
     nbytes = 0
     deadline = asyncio.timeout(limits.BODY_TIMEOUT_S)
@@ -87,7 +88,7 @@ async def _read(request: Request, budget: BodyBudget, owner: object) -> bytes:
             budget.begin(owner, drop)
             async for piece in request.stream():
                 nbytes += len(piece)
-                if nbytes > limits.BODY_BYTES:
+                if nbytes > limits.MAX_BODY_BYTES:
                     raise body_too_large()
                 budget.add(owner, len(piece))
                 if is_dropped:
@@ -96,8 +97,11 @@ async def _read(request: Request, budget: BodyBudget, owner: object) -> bytes:
         budget.finish(owner)
         return b"".join(pieces)
     except TimeoutError:
-        raise (too_many_bodies() if is_dropped else body_too_slow()) from None
+        if is_dropped:
+            raise too_many_bodies() from None
+        raise body_too_slow() from None
     except ClientDisconnect:
         raise InvalidRequest("body", "was cut short") from None
     finally:
-        pieces.clear()  # an error's traceback would keep them until the next garbage collection
+        # An error's traceback would keep the pieces alive until the next garbage collection.
+        pieces.clear()

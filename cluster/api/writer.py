@@ -1,4 +1,4 @@
-"""How a route writes its replies, whole or as server-sent events."""
+"""The base class that formats generated output as one API's response or events."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -12,10 +12,14 @@ from cluster.generation.response import Delta, ResponseBuilder
 from cluster.text.parts import Part, merged
 from cluster.validation import Json
 
+BlockStage = Literal["start", "delta", "end"]
+
+_MAX_TOKENS_ON_EVENT_LOOP = 256
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """A prompt counts once, however many choices it has."""
+    """A prompt's tokens count once, however many choices it has."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -23,88 +27,96 @@ class Usage:
     reasoning_tokens: int
 
 
-class Writer(ABC):
-    """Call `whole` once the replies have ended, or else `opening`, `events` for each delta, and `closing`."""
+class ResponseWriter(ABC):
+    """Formats the output of one HTTP request.
+
+    Without streaming, call `full_response` at the end. With streaming, call `start_events`,
+    then `delta_events` for each delta, and then `end_events` or `error_events`.
+    """
 
     operation = "chat"
-    """As OpenTelemetry names it."""
+    """The value of OpenTelemetry's `gen_ai.operation.name`."""
     id_prefix: str
-    names_events = True
-    """Whether each event is sent under its type."""
-    ending = b""
+    has_event_names = True
+    """Whether each server-sent event has an `event:` line with its type."""
+    stream_terminator = b""
 
-    def __init__(self, model: str, replies: list[ResponseBuilder]) -> None:
-        self.model, self.replies = model, replies
-        self.id = f"{self.id_prefix}{replies[0].request.id}"
+    def __init__(self, model: str, responses: list[ResponseBuilder]) -> None:
+        self.model = model
+        self.responses = responses
+        self.id = f"{self.id_prefix}{responses[0].request.id}"
         self.created = int(time())
 
     @property
     def usage(self) -> Usage:
-        firsts = [reply for reply in self.replies if reply.leader is None]
+        first_choices = [response for response in self.responses if response.leader is None]
         return Usage(
-            prompt_tokens=sum(len(reply.request.prompt) for reply in firsts),
-            cached_tokens=sum(reply.cached_tokens for reply in firsts),
-            output_tokens=sum(len(reply.tokens) for reply in self.replies),
-            reasoning_tokens=sum(reply.reasoning_tokens for reply in self.replies),
+            prompt_tokens=sum(len(response.request.prompt) for response in first_choices),
+            cached_tokens=sum(response.cached_tokens for response in first_choices),
+            output_tokens=sum(len(response.tokens) for response in self.responses),
+            reasoning_tokens=sum(response.reasoning_tokens for response in self.responses),
         )
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def full_response(self) -> Json: ...
 
     @abstractmethod
-    def opening(self) -> Iterable[Json]: ...
+    def start_events(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def events(self, index: int, delta: Delta) -> Iterable[Json]: ...
+    def delta_events(self, index: int, delta: Delta) -> Iterable[Json]: ...
 
     @abstractmethod
-    def closing(self) -> Iterable[Json]: ...
+    def end_events(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def failure(self, error: Exception) -> Iterable[Json]:
-        """In place of `closing`."""
+    def error_events(self, error: Exception) -> Iterable[Json]: ...
 
-    def heartbeat(self) -> Iterable[Json]:
-        """With no event, a comment is sent."""
-        return ()
+    def heartbeat_events(self) -> Iterable[Json]:
+        """If this returns no event, the stream sends a comment as its heartbeat."""
+        return []
 
-    def is_laborious(self, index: int, delta: Delta) -> bool:
-        """Whether writing this delta would hold up other streams."""
-        return len(delta.tokens) > 256
+    def is_slow_to_write(self, index: int, delta: Delta) -> bool:
+        """Returns whether formatting this delta on the event loop would stall other streams."""
+        return len(delta.tokens) > _MAX_TOKENS_ON_EVENT_LOOP
 
-    def framed(self, events: Iterable[Json]) -> bytes:
-        if self.names_events:
-            return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), encoded(e)) for e in events)
-        return b"".join(b"data: %s\n\n" % encoded(event) for event in events)
+    def encode_events(self, events: Iterable[Json]) -> bytes:
+        lines = []
+        for event in events:
+            if self.has_event_names:
+                lines.append(b"event: %s\n" % event["type"].encode())
+            lines.append(b"data: %s\n\n" % encode_json(event))
+        return b"".join(lines)
 
 
-def encoded(data: Json) -> bytes:
-    """In ASCII, since some clients split a stream at Unicode's other line breaks too."""
+def encode_json(data: Json) -> bytes:
+    """Encodes as ASCII, because some clients also split a stream at Unicode's line breaks."""
     return to_json(data, ensure_ascii=True, inf_nan_mode="null")
 
 
-class Blocks:
-    """Follows one reply, for the APIs that announce where each block begins and ends."""
+class BlockTracker:
+    """Finds where a response's blocks start and end, for the APIs that have events for that."""
 
     def __init__(self) -> None:
-        self.is_cut = False
-        """Whether the block now ending is the one that the reply's limit cut short."""
-        self._open: list[Part] = []
+        self.is_truncated = False
+        """True if the token limit cut off the block that is now ending."""
+        self._open_parts: list[Part] = []
 
-    def follow(self, delta: Delta) -> Iterator[tuple[Literal["begin", "extend", "end"], Part]]:
-        """An end comes with the whole block."""
+    def advance(self, delta: Delta) -> Iterator[tuple[BlockStage, Part]]:
+        """Yields each stage with its part. The part of an "end" holds the whole block."""
         for part in delta.parts:
             if part.begins:
-                yield from self._end()
-                yield "begin", part
-            self._open.append(part)
+                yield from self._end_block()
+                yield "start", part
+            self._open_parts.append(part)
             if part.text:
-                yield "extend", part
+                yield "delta", part
         if delta.finish:
-            self.is_cut = delta.finish == "length"
-            yield from self._end()
+            self.is_truncated = delta.finish == "length"
+            yield from self._end_block()
 
-    def _end(self) -> Iterator[tuple[Literal["end"], Part]]:
-        parts, self._open = self._open, []
-        for block in merged(parts):
+    def _end_block(self) -> Iterator[tuple[BlockStage, Part]]:
+        blocks = merged(self._open_parts)
+        self._open_parts = []
+        for block in blocks:
             yield "end", block

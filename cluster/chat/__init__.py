@@ -1,1 +1,1 @@
-"""Chats: from messages to a prompt and a grammar, and from a reply's text to reasoning and tool calls."""
+"""Renders chats as prompts, builds their grammars, and parses reasoning and tool calls."""

@@ -1,7 +1,7 @@
-"""Runs whatever a client's schema or grammar can make costly in another process.
+"""Compiles grammars and validates JSON in subprocesses that have CPU and memory limits.
 
-A schema is a small program. A short one can take minutes or gigabytes to compile or to check a value against,
-or overflow a stack, and none of that can be stopped or survived within a process.
+A short schema from a client can take minutes or gigabytes to compile or to validate
+against, or can overflow the stack. The server could not survive that in its own process.
 """
 
 import json
@@ -23,81 +23,106 @@ from engine.core.errors import HeadraceError, unsupported_grammar
 from engine.core.sizes import format_size
 from engine.grammar.matcher import STACK_BYTES
 
-_PROCESSES, _WAIT_S = 4, 3
-_REMEMBERED = 8192
+_MAX_PROCESSES = 4
+_QUEUE_TIMEOUT_S = 3
+_MAX_CACHED_RESULTS = 8192
+_LIMITS_TEXT = f"{limits.MAX_COMPILE_CPU_S} s or {format_size(limits.MAX_COMPILE_BYTES)}"
 
-# None stands for a process not yet started. The last used comes first, so a quiet server has one.
-_idle: LifoQueue[Popen[str] | None] = LifoQueue()
-for _ in range(_PROCESSES):
-    _idle.put(None)
-# An agent sends the same tools with every turn.
-_faults: dict[bytes, list[str] | None] = {}
-_BOUNDS = f"{limits.COMPILE_CPU_S} s or {format_size(limits.COMPILE_BYTES)}"
+# None stands for a process that has not been started. The most recently used process is
+# taken first, so a quiet server starts only one.
+_idle_processes: LifoQueue[Popen[str] | None] = LifoQueue()
+for _ in range(_MAX_PROCESSES):
+    _idle_processes.put(None)
 
-
-def fault_of(grammar: str, field: str) -> str:
-    """Why no reply could follow the grammar, if that is so. One that is too costly is refused here."""
-    return faults_of([grammar], field)[0]
+# Results are cached, because an agent sends the same tools with every request.
+_errors_by_digest: dict[bytes, list[str] | None] = {}
 
 
-def fault_of_schema(schema: Json, field: str, strict: bool = False) -> str:
-    return fault_of(f"start: {json_rule(schema, strict)}", field)
+def find_grammar_error(grammar: str, field: str) -> str:
+    """Returns llguidance's error for the grammar, or "" if it compiles.
+
+    Raises InvalidRequest for the request field `field` if compiling exceeds a limit.
+    """
+    return find_grammar_errors([grammar], field)[0]
 
 
-def faults_of(grammars: list[str], field: str) -> list[str]:
-    """As `fault_of` for several grammars, which share one bound on their cost."""
+def find_schema_error(schema: Json, field: str, strict: bool = False) -> str:
+    """Does what `find_grammar_error` does, for a JSON schema."""
+    return find_grammar_error(f"start: {json_rule(schema, strict)}", field)
+
+
+def find_grammar_errors(grammars: list[str], field: str) -> list[str]:
+    """Does what `find_grammar_error` does for each grammar. They share one set of limits."""
     digest = blake2b(tenant_key(json.dumps(grammars)).encode()).digest()
     try:
-        faults = _faults[digest]
+        errors = _errors_by_digest[digest]
     except KeyError:
-        if len(_faults) >= _REMEMBERED:
-            _faults.clear()
-        faults = _faults[digest] = _run("faults", grammars)
-    if faults is None:
-        raise unsupported_grammar(
-            f"its references go too deep, or compiling it takes more than {_BOUNDS}", field
-        )
-    return faults
+        if len(_errors_by_digest) >= _MAX_CACHED_RESULTS:
+            _errors_by_digest.clear()
+        errors = _run("find_grammar_errors", grammars)
+        _errors_by_digest[digest] = errors
+
+    if errors is None:
+        cause = f"its references go too deep, or compiling it takes more than {_LIMITS_TEXT}"
+        raise unsupported_grammar(cause, field)
+    return errors
 
 
-def violation_of(schema: Json, text: str) -> str:
-    """How the text breaks the schema, or else an empty string."""
-    violation: str | None = _run("violation", schema, text)
-    return f"checking it takes more than {_BOUNDS}" if violation is None else violation
+def find_schema_violation(schema: Json, text: str) -> str:
+    """Returns how the text violates the schema, or "" if it is valid."""
+    violation: str | None = _run("find_schema_violation", schema, text)
+    if violation is None:
+        return f"checking it takes more than {_LIMITS_TEXT}"
+    return violation
 
 
-def matches(grammar: str, text: str) -> bool:
-    return bool(_run("matches", grammar, text))
+def matches_grammar(grammar: str, text: str) -> bool:
+    return bool(_run("matches_grammar", grammar, text))
 
 
-def _run(*job: Any) -> Any:
-    """A function of `checker_process` by its name, with its arguments. None if it went past a bound."""
+def _run(function_name: str, *arguments: Any) -> Any:
+    """Calls a function of checker_process.py. Returns None if it exceeded a limit."""
     try:
-        process = _idle.get(timeout=_WAIT_S)
+        process = _idle_processes.get(timeout=_QUEUE_TIMEOUT_S)
     except Empty:
-        raise Overloaded("too many costly schemas are being compiled", _WAIT_S) from None
-    answer = ""
+        raise Overloaded("too many costly schemas are being compiled", _QUEUE_TIMEOUT_S) from None
+
+    result_line = ""
     try:
         if process is None or process.poll() is not None:
-            process = _start()
+            process = _start_process()
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
-            print(json.dumps(job), file=process.stdin, flush=True)
-            answer = process.stdout.readline()
-        if not answer and process.wait() >= 0:
+            print(json.dumps([function_name, *arguments]), file=process.stdin, flush=True)
+            result_line = process.stdout.readline()
+        # A process that exceeds a limit dies from a signal, so its return code is negative.
+        if not result_line and process.wait() >= 0:
             raise HeadraceError("The process that checks grammars could not run.")
     finally:
-        if process is not None and not answer:
-            process.kill()
-            with suppress(BrokenPipeError), process:  # which closes its pipes
-                process = None
-        _idle.put(process)
-    return json.loads(answer) if answer else None
+        if process is not None and not result_line:
+            _kill_process(process)
+            process = None
+        _idle_processes.put(process)
+    return json.loads(result_line) if result_line else None
 
 
-def _start() -> Popen[str]:
-    # With half the stack of the threads that will compile the grammar for an engine.
-    bounds = limits.COMPILE_CPU_S, limits.COMPILE_BYTES, STACK_BYTES // 2
-    command = [sys.executable, "-P", str(Path(__file__).with_name("checker_process.py")), *map(str, bounds)]
+def _start_process() -> Popen[str]:
+    script = Path(__file__).with_name("checker_process.py")
+    # A grammar that compiles with half of the engine's stack cannot overflow that stack.
+    stack_bytes = STACK_BYTES // 2
+    command = [
+        sys.executable,
+        "-P",
+        str(script),
+        str(limits.MAX_COMPILE_CPU_S),
+        str(limits.MAX_COMPILE_BYTES),
+        str(stack_bytes),
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True, env=environment)
+
+
+def _kill_process(process: Popen[str]) -> None:
+    # Leaving the block closes the process's pipes and waits for it.
+    with suppress(BrokenPipeError), process:
+        process.kill()

@@ -1,4 +1,4 @@
-"""The program that `checker` runs. It reads jobs and prints their results, each as a line of JSON."""
+"""The subprocess of checker.py. It reads jobs and prints results, each as one line of JSON."""
 
 import json
 import resource
@@ -15,31 +15,31 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from referencing import Registry
 
-_BYTES = LLTokenizer("byte")
-_LIMITS = LLParserLimits(verbose_errors=False)
-_MAX_RECURSION = 4000
+_BYTE_TOKENIZER = LLTokenizer("byte")
+_PARSER_LIMITS = LLParserLimits(verbose_errors=False)
+_MAX_RECURSION_DEPTH = 4000
 _EXCLUSIVE_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 
-Keyword = Callable[..., Iterator[ValidationError]]
+KeywordValidator = Callable[..., Iterator[ValidationError]]
 
 
-def faults(grammars: list[str]) -> list[str]:
-    """Why each cannot be compiled, or else an empty string."""
-    found = []
+def find_grammar_errors(grammars: list[str]) -> list[str]:
+    """Returns llguidance's error for each grammar, or "" for one that compiles."""
+    errors = []
     for grammar in grammars:
-        matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(_BYTE_TOKENIZER, grammar, log_level=0, limits=_PARSER_LIMITS)
         matcher.compute_bitmask()
-        found.append(matcher.get_error())
-    return found
+        errors.append(matcher.get_error())
+    return errors
 
 
-def matches(grammar: str, text: str) -> bool:
-    matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS)
+def matches_grammar(grammar: str, text: str) -> bool:
+    matcher = LLMatcher(_BYTE_TOKENIZER, grammar, log_level=0, limits=_PARSER_LIMITS)
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
-def violation(schema: dict[str, Any], text: str) -> str:
-    """How the text breaks the schema, or else an empty string."""
+def find_schema_violation(schema: dict[str, Any], text: str) -> str:
+    """Returns how the text violates the schema, or "" if it is valid."""
     try:
         instance = json.loads(text)
     except (ValueError, RecursionError):
@@ -50,7 +50,7 @@ def violation(schema: dict[str, Any], text: str) -> str:
     # With `$schema` in it, a reference to the root would go back to jsonschema's own keywords.
     schema = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
     # With an empty registry, no reference is ever fetched.
-    validator = _adapted(dialect)(schema, registry=Registry())
+    validator = _extend_dialect(dialect)(schema, registry=Registry())
     try:
         error = next(validator.iter_errors(instance), None)
     except RecursionError:
@@ -61,50 +61,53 @@ def violation(schema: dict[str, Any], text: str) -> str:
 
 
 @cache
-def _adapted(dialect: Any) -> Any:
+def _extend_dialect(dialect: Any) -> Any:
+    """Returns a validator class that also understands the schemas that real tools send."""
     keywords = dialect.VALIDATORS | {"pattern": _pattern, "multipleOf": _multiple_of}
-    keywords["type"] = _unless_nullable(keywords["type"])
+    keywords["type"] = _allow_nullable(keywords["type"])
     for name in keywords.keys() & _EXCLUSIVE_BOUNDS.keys():
-        keywords[name] = _taking_flag(keywords[name], _EXCLUSIVE_BOUNDS[name])
-    return validators.extend(dialect, {name: _unless_malformed(each) for name, each in keywords.items()})
+        keywords[name] = _allow_boolean_bound(keywords[name], _EXCLUSIVE_BOUNDS[name])
+    tolerant_keywords = {name: _ignore_if_malformed(keyword) for name, keyword in keywords.items()}
+    return validators.extend(dialect, tolerant_keywords)
 
 
 def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[ValidationError]:
-    """Schemas use classes such as \\p{L}, which Python's own `re` lacks."""
+    """Uses the regex package, because `re` lacks classes such as \\p{L} that schemas use."""
     if isinstance(instance, str) and not regex.search(pattern, instance):
         yield ValidationError("does not match")
 
 
 def _multiple_of(validator: Any, step: float, instance: Any, schema: Any) -> Iterator[ValidationError]:
-    """In decimal, since 0.3 is no multiple of 0.1 in binary."""
+    """Divides in decimal, because 0.3 is not a multiple of 0.1 in binary floating point."""
     if validator.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(step)):
         yield ValidationError("is no multiple")
 
 
-def _unless_nullable(keyword: Keyword) -> Keyword:
-    """OpenAPI allows null in this way."""
+def _allow_nullable(keyword: KeywordValidator) -> KeywordValidator:
+    """Makes the `type` keyword accept null beside OpenAPI's `"nullable": true`."""
 
-    def check(validator: Any, kinds: Any, instance: Any, schema: Any) -> Iterator[ValidationError]:
+    def check(validator: Any, types: Any, instance: Any, schema: Any) -> Iterator[ValidationError]:
         if not (instance is None and schema.get("nullable") is True):
-            yield from keyword(validator, kinds, instance, schema)
+            yield from keyword(validator, types, instance, schema)
 
     return check
 
 
-def _taking_flag(keyword: Keyword, inclusive_name: str) -> Keyword:
-    """In OpenAPI and draft 4, an exclusive bound is a flag beside the inclusive one."""
+def _allow_boolean_bound(keyword: KeywordValidator, inclusive_name: str) -> KeywordValidator:
+    """Supports OpenAPI and draft 4, where an exclusive bound is a flag on the inclusive one."""
 
     def check(validator: Any, bound: Any, instance: Any, schema: Any) -> Iterator[ValidationError]:
-        if bound is not False:
-            yield from keyword(
-                validator, schema[inclusive_name] if bound is True else bound, instance, schema
-            )
+        if bound is False:
+            return
+        if bound is True:
+            bound = schema[inclusive_name]
+        yield from keyword(validator, bound, instance, schema)
 
     return check
 
 
-def _unless_malformed(keyword: Keyword) -> Keyword:
-    """Tools often have keywords that mean nothing in JSON Schema, as `"type": "str"`. No value breaks one."""
+def _ignore_if_malformed(keyword: KeywordValidator) -> KeywordValidator:
+    """Makes a malformed keyword, such as `"type": "str"`, accept every value."""
 
     def check(*arguments: Any) -> Iterator[ValidationError]:
         try:
@@ -117,12 +120,16 @@ def _unless_malformed(keyword: Keyword) -> Keyword:
     return check
 
 
-_JOBS: dict[str, Callable[..., Any]] = {job.__name__: job for job in (faults, matches, violation)}
+_JOBS: dict[str, Callable[..., Any]] = {
+    "find_grammar_errors": find_grammar_errors,
+    "matches_grammar": matches_grammar,
+    "find_schema_violation": find_schema_violation,
+}
 
 
 def _serve(max_cpu_s: float) -> None:
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, max_cpu_s)  # Its signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, max_cpu_s)  # The timer's signal kills the process.
         name, *arguments = json.loads(line)
         try:
             result = _JOBS[name](*arguments)
@@ -134,11 +141,11 @@ def _serve(max_cpu_s: float) -> None:
 def main(max_cpu_s: float, max_bytes: int, stack_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, max_bytes))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its input does.
-    sys.setrecursionlimit(_MAX_RECURSION)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The process ends when its stdin closes.
+    sys.setrecursionlimit(_MAX_RECURSION_DEPTH)
     threading.stack_size(stack_bytes)
     threading.Thread(target=_serve, args=(max_cpu_s,)).start()
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    main(max_cpu_s=float(sys.argv[1]), max_bytes=int(sys.argv[2]), stack_bytes=int(sys.argv[3]))

@@ -1,7 +1,8 @@
-"""Reads text that is still arriving.
+"""A cursor over text that is still being generated.
 
-A reader is a generator that yields when it needs more text. So a parser is written as if the whole response
-were there, and its result cannot depend on where the text was split.
+A method that returns `Reading[T]` is a generator. It yields when it needs more text, and
+`yield from` gives its result. A parser can therefore be written as if it had the whole
+response, and its result does not depend on how the text was split into tokens.
 """
 
 import re
@@ -10,64 +11,66 @@ from functools import cache
 from io import StringIO
 from typing import TypeVar
 
-from cluster.text.stops import possible_start
+from cluster.text.stop_strings import find_partial_match
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
-Sink = Callable[[str], object]
+TextSink = Callable[[str], object]
 
-# Whitespace beside a marker belongs to it, up to this much. The bound keeps each push's work constant.
-_MAX_SPACE = 256
-_SPACE = re.compile(rf"[ \t\r\n]{{0,{_MAX_SPACE}}}")
-_IN_STRING = re.compile(r'\\.?|"', re.DOTALL)
-_BETWEEN_STRINGS = re.compile(r'["{}\[\],<]')
-# How often the text may be read again, so that no response takes quadratic time.
+# Up to this much whitespace beside a marker is dropped with it. The bound keeps the work
+# for each token constant.
+_MAX_SPACE_CHARACTERS = 256
+_SPACE = re.compile(rf"[ \t\r\n]{{0,{_MAX_SPACE_CHARACTERS}}}")
+_SIGNIFICANT_IN_STRING = re.compile(r'\\.?|"', re.DOTALL)
+_SIGNIFICANT_OUTSIDE_STRING = re.compile(r'["{}\[\],<]')
+# Rewinding is limited to this many times the text, so that no response takes quadratic time.
 _MAX_REREADS = 8
 _FREE_REREAD_CHARACTERS = 2**14
 
 
 def discard(text: str) -> None:
-    """A sink for a reader that only wants to know where something ends."""
+    """Ignores the text. Pass it as the sink to skip ahead."""
 
 
 class Cursor:
     def __init__(self) -> None:
         self.position = 0
-        """How many characters have been read."""
-        self.ended = False
-        self.is_cut = False
-        """Whether a limit ended the text, and not the model."""
-        self._all = StringIO(newline="")
+        """The number of characters that have been consumed."""
+        self.has_ended = False
+        self.is_truncated = False
+        """True if a token limit ended the text, and False if the model did."""
+        self._full_text = StringIO(newline="")
         self._length = 0
         # The window holds the text from `_window_start` on, which includes all that is unread.
         self._window = ""
         self._window_start = 0
-        self._awaits_end = False
+        self._is_waiting_for_end = False
         self._reread_characters = 0
 
     def feed(self, text: str) -> None:
-        self._all.seek(self._length)
-        self._length += self._all.write(text)
-        if not self._awaits_end:
-            self._window = self._window[self._at :] + text
+        self._full_text.seek(self._length)
+        self._length += self._full_text.write(text)
+        if not self._is_waiting_for_end:
+            self._window = self._window[self._window_index :] + text
             self._window_start = self.position
 
-    def take(self, count: int) -> str:
-        taken = self._window[self._at : self._at + count]
+    def take(self, num_characters: int) -> str:
+        """Consumes and returns up to this many characters, without waiting for more."""
+        taken = self._window[self._window_index : self._window_index + num_characters]
         self.position += len(taken)
         return taken
 
-    def since(self, start: int) -> str:
-        """What has been read from that position on."""
-        self._all.seek(start)
-        return self._all.read(self.position - start)
+    def text_since(self, start: int) -> str:
+        """Returns the text from position `start` up to the cursor."""
+        self._full_text.seek(start)
+        return self._full_text.read(self.position - start)
 
     def rewind(self, position: int) -> None:
         self.count_reread(self.position - position)
         self.position = position
         if position < self._window_start:
-            self._all.seek(position)
-            self._window = self._all.read()
+            self._full_text.seek(position)
+            self._window = self._full_text.read()
             self._window_start = position
 
     def count_reread(self, characters: int) -> None:
@@ -75,110 +78,114 @@ class Cursor:
 
     @property
     def may_reread(self) -> bool:
-        """False once a response has made its reader go back far more than any real one does."""
+        """False once the parser has rewound far more than any real response requires."""
         return self._reread_characters <= _MAX_REREADS * self.position + _FREE_REREAD_CHARACTERS
 
-    def whole_text(self) -> Reading[str]:
-        """Wait for the end. Returns all the text, in which `position` is an index."""
-        self._awaits_end = True
-        while not self.ended:
+    def wait_for_end(self) -> Reading[str]:
+        """Waits until the text has ended, and returns all of it. `position` is an index into it."""
+        self._is_waiting_for_end = True
+        while not self.has_ended:
             yield
         if len(self._window) < self._length:
-            self._window = self._all.getvalue()
+            self._window = self._full_text.getvalue()
             self._window_start = 0
         return self._window
 
-    def peek(self, *literals: str, spaced: bool = True) -> Reading[str]:
-        """The literal that comes next, after any whitespace if `spaced`, or else "". Nothing is read."""
+    def peek(self, *literals: str, skip_space: bool = True) -> Reading[str]:
+        """Returns the literal that comes next, or "" if none does. It consumes nothing."""
         while True:
-            start = self._space_end() if spaced else self._at
-            may_come = False
+            start = self._space_end() if skip_space else self._window_index
+            may_still_match = False
             for literal in literals:
                 ahead = self._window[start : start + len(literal)]
                 if ahead == literal:
                     return literal
-                may_come |= literal.startswith(ahead)
-            if self.ended or not may_come:
+                may_still_match |= literal.startswith(ahead)
+            if self.has_ended or not may_still_match:
                 return ""
             yield
 
-    def accept(self, literal: str, spaced: bool = True) -> Reading[bool]:
-        """Read the literal if it comes next, after any whitespace if `spaced`."""
-        if not (yield from self.peek(literal, spaced=spaced)):
+    def accept(self, literal: str, skip_space: bool = True) -> Reading[bool]:
+        """Consumes the literal if it comes next, and returns whether it did."""
+        is_next = yield from self.peek(literal, skip_space=skip_space)
+        if not is_next:
             return False
-        if spaced:
+        if skip_space:
             yield from self.skip_space()
         self.take(len(literal))
         return True
 
     def is_at_end(self) -> Reading[bool]:
-        """Whether nothing but whitespace is left. Nothing is read."""
+        """Returns whether only whitespace is left. It consumes nothing."""
         while self._space_end() == len(self._window):
-            if self.ended:
+            if self.has_ended:
                 return True
             yield
         return False
 
     def skip_space(self) -> Reading[None]:
         yield from self.is_at_end()
-        self.take(self._space_end() - self._at)
+        self.take(self._space_end() - self._window_index)
 
-    def until(self, markers: tuple[str, ...], sink: Sink, spaced: bool = False) -> Reading[str]:
-        """Pass on what comes before a marker, and return the marker, or "" at the end.
+    def read_until(self, markers: tuple[str, ...], sink: TextSink, skip_space: bool = False) -> Reading[str]:
+        """Streams the text before the first marker to the sink, and returns that marker.
 
-        The marker stays unread, and if `spaced` so does the whitespace before it.
+        Returns "" if the text ends first. The marker is not consumed. With `skip_space`, the
+        whitespace before it is neither consumed nor sent to the sink.
         """
-        pattern = _any_of(markers)
+        pattern = _compile_markers(markers)
         sorted_markers = sorted(markers)
         while True:
-            found = pattern.search(self._window, self._at)
-            if found:
-                end = found.start()
-            elif self.ended:
+            match = pattern.search(self._window, self._window_index)
+            if match:
+                end = match.start()
+            elif self.has_ended:
                 sink(self.take(len(self._window)))
                 return ""
             else:
-                end = possible_start(self._window, sorted_markers, self._at)
-            before = self._window[self._at : end]
-            count = len(before)
-            if spaced:
-                count = max(len(before.rstrip(" \t\r\n")), count - _MAX_SPACE)
-            sink(self.take(count))
-            if found:
-                return found[0]
+                end = find_partial_match(self._window, sorted_markers, self._window_index)
+            before = self._window[self._window_index : end]
+            num_characters = len(before)
+            if skip_space:
+                num_characters = max(len(before.rstrip(" \t\r\n")), num_characters - _MAX_SPACE_CHARACTERS)
+            sink(self.take(num_characters))
+            if match:
+                return match[0]
             yield
 
-    def word(self, *markers: str) -> Reading[tuple[str, str]]:
-        """Read through a marker. Returns what came before it, and the marker."""
+    def read_through(self, *markers: str) -> Reading[tuple[str, str]]:
+        """Consumes text up to and including a marker. Returns the text before it, and the marker."""
         start = self.position
-        marker = yield from self.until(markers, discard)
-        word = self.since(start)
+        marker = yield from self.read_until(markers, discard)
+        word = self.text_since(start)
         self.take(len(marker))
         return word, marker
 
-    def json_value(self, sink: Sink) -> Reading[bool]:
-        """Pass on one value as it is written, by its quotes and brackets alone. A stray tag ends it too.
+    def stream_json_value(self, sink: TextSink) -> Reading[bool]:
+        """Streams one JSON value to the sink, and returns whether it was closed.
 
-        Returns whether its quotes and brackets were all closed.
+        Only quotes and brackets are tracked. A "<" outside a string ends the value too.
         """
         yield from self.skip_space()
         depth = 0
         in_string = False
         while True:
-            pattern = _IN_STRING if in_string else _BETWEEN_STRINGS
-            match = pattern.search(self._window, self._at)
+            pattern = _SIGNIFICANT_IN_STRING if in_string else _SIGNIFICANT_OUTSIDE_STRING
+            match = pattern.search(self._window, self._window_index)
             if match is None or match[0] == "\\":
                 # A backslash at the very end waits for the character that it escapes.
-                end = match.start() if match and not self.ended else len(self._window)
-                sink(self.take(end - self._at))
-                if self.ended:
+                end = len(self._window)
+                if match and not self.has_ended:
+                    end = match.start()
+                sink(self.take(end - self._window_index))
+                if self.has_ended:
                     return False
                 yield
                 continue
             if match[0] == "<" or (depth == 0 and match[0] in "}],"):
-                sink(self.take(match.start() - self._at))
+                sink(self.take(match.start() - self._window_index))
                 return depth == 0
-            sink(self.take(match.end() - self._at))
+            sink(self.take(match.end() - self._window_index))
             if match[0] == '"':
                 in_string = not in_string
             elif match[0] in "{[":
@@ -188,23 +195,26 @@ class Cursor:
             if depth == 0 and not in_string:
                 return True
 
-    def json_text(self) -> Reading[str]:
+    def read_json_value(self) -> Reading[str]:
+        """Consumes one JSON value, and returns its text."""
         pieces: list[str] = []
-        yield from self.json_value(pieces.append)
+        yield from self.stream_json_value(pieces.append)
         return "".join(pieces)
 
     @property
-    def _at(self) -> int:
-        """The position within the window."""
+    def _window_index(self) -> int:
+        """The cursor's position within the window."""
         return self.position - self._window_start
 
     def _space_end(self) -> int:
-        match = _SPACE.match(self._window, self._at)
+        match = _SPACE.match(self._window, self._window_index)
         assert match is not None
         return match.end()
 
 
 @cache
-def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
-    never = "(?!)"
-    return re.compile("|".join(map(re.escape, markers)) or never)
+def _compile_markers(markers: tuple[str, ...]) -> re.Pattern[str]:
+    if not markers:
+        # This pattern never matches.
+        return re.compile("(?!)")
+    return re.compile("|".join(map(re.escape, markers)))

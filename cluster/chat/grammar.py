@@ -1,171 +1,229 @@
-"""The grammar that holds a response to its tools and its format. Any thinking comes first, and is free."""
+"""Builds the Lark grammar that enforces a chat's tools and response format.
+
+Every grammar has an `answer` rule, which any reasoning precedes without constraints.
+"""
 
 import json
 
 from cluster import limits
-from cluster.chat.checker import fault_of, fault_of_schema
+from cluster.chat.call_format import ToolCallFormat
+from cluster.chat.checker import find_grammar_error, find_schema_error
 from cluster.chat.conversation import Conversation, CustomFunction, Function, JsonSchema
-from cluster.chat.json_calls import BARE
-from cluster.chat.relaxing import ALL_KEYWORDS, VALID_KEYWORDS, relaxed
-from cluster.chat.schemas import json_rule, literal
-from cluster.chat.syntax import CallSyntax
-from cluster.chat.template import Thinking
+from cluster.chat.json_calls import LLAMA_JSON
+from cluster.chat.reasoning import ReasoningFormat
+from cluster.chat.schemas import json_rule, quote
+from cluster.chat.unsupported_keywords import (
+    DROPPABLE_IN_RESPONSE_FORMAT,
+    DROPPABLE_IN_TOOLS,
+    drop_unsupported_keywords,
+)
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest, unsupported_grammar
 from engine.core.sizes import format_size
 
 _ANY_OBJECT: Json = {"type": "object"}
-_NAMELESS_OBJECT: Json = {"type": "object", "properties": {"name": False}}
-_COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "patternProperties"}
+_OBJECT_WITHOUT_NAME: Json = {"type": "object", "properties": {"name": False}}
+# A schema with one of these may allow keys that its `properties` does not list.
+_COMPOSITION_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "patternProperties"}
 _TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
 
 
-def json_grammar(wanted: JsonSchema, thinking: Thinking | None = None) -> str:
-    return _joined(thinking, ["answer: SPACE? json", f"json: {json_rule(_enforceable(wanted))}"])
+def build_json_grammar(output_schema: JsonSchema, reasoning: ReasoningFormat | None = None) -> str:
+    schema = _enforceable_output_schema(output_schema)
+    return _assemble(reasoning, ["answer: SPACE? json", f"json: {json_rule(schema)}"])
 
 
-def chat_grammar(conversation: Conversation, syntax: CallSyntax, thinking: Thinking | None) -> str | None:
-    """None if the request leaves the model free."""
-    if thinking and not thinking.is_allowed:
-        thinking = None
-    choice = conversation.tool_choice
-    functions = list(conversation.callable.values())
-    wanted = conversation.response_format.wanted
+def build_chat_grammar(
+    conversation: Conversation, call_format: ToolCallFormat, reasoning: ReasoningFormat | None
+) -> str | None:
+    """Returns None if the request does not constrain the output."""
+    if reasoning and not reasoning.is_allowed:
+        reasoning = None
+    functions = conversation.callable_functions.values()
+    output_schema = conversation.response_format.output_schema
     if not functions:
-        return json_grammar(wanted, thinking) if wanted else None
-    is_required = choice.mode == "required"
-    is_strict = any(each.strict for each in functions)
-    if not (is_required or wanted or choice.names or is_strict):
+        return build_json_grammar(output_schema, reasoning) if output_schema else None
+
+    tool_choice = conversation.tool_choice
+    has_strict_function = any(function.strict for function in functions)
+    if not (tool_choice.mode == "required" or tool_choice.names or output_schema or has_strict_function):
         return None
 
-    if custom := conversation.forced_custom_tool:
-        grammar = _custom_input_grammar(custom, thinking)
+    custom_tool = conversation.forced_custom_tool
+    if custom_tool:
+        grammar = _custom_tool_grammar(custom_tool, reasoning)
     else:
-        held = [
-            each.model_copy(update={"parameters": _arguments(each, syntax, is_required)})
-            for each in functions
-        ]
-        many = conversation.max_calls != 1
-        if is_required or wanted:
-            answer = _enforceable(wanted) if wanted and not is_required else None
-            rules = _calls_or_json(held, syntax, many, answer)
-        elif syntax is BARE:
-            rules = _bare_call_or_prose(held, is_strict, thinking)
-        else:
-            rules = _calls_after_prose(held, syntax, many, thinking)
-        grammar = _joined(thinking, rules)
-    if len(grammar) > limits.GRAMMAR_BYTES:
-        raise InvalidRequest("tools", f"their schemas come to more than {format_size(limits.GRAMMAR_BYTES)}")
-    if fault := fault_of(grammar, "tools"):
-        raise unsupported_grammar(fault, "tools")
+        grammar = _assemble(reasoning, _tool_rules(conversation, call_format, reasoning))
+
+    if len(grammar) > limits.MAX_GRAMMAR_BYTES:
+        max_size = format_size(limits.MAX_GRAMMAR_BYTES)
+        raise InvalidRequest("tools", f"their schemas come to more than {max_size}")
+    error = find_grammar_error(grammar, "tools")
+    if error:
+        raise unsupported_grammar(error, "tools")
     return grammar
 
 
-def _calls_or_json(
-    functions: list[Function], syntax: CallSyntax, many: bool, answer: Json | None
+def _tool_rules(
+    conversation: Conversation, call_format: ToolCallFormat, reasoning: ReasoningFormat | None
 ) -> list[str]:
-    if syntax is BARE:
-        rules = BARE.rules(functions, many, [] if answer is None else [answer])
-        return [f"answer: (SPACE | {literal(BARE.preamble)})? calls", *rules]
-    rules = [f"opening[lazy]: SPACE? {literal(_call_start(syntax))}", *syntax.rules(functions, many)]
-    if answer is None:
-        return ["answer: opening calls", *rules]
-    return ["answer: opening calls | SPACE? json", f"json: {json_rule(answer)}", *rules]
+    requires_call = conversation.tool_choice.mode == "required"
+    allows_many_calls = conversation.max_calls != 1
+    output_schema = conversation.response_format.output_schema
+
+    functions = []
+    for function in conversation.callable_functions.values():
+        parameters = _enforceable_parameters(function, call_format, requires_call)
+        functions.append(function.model_copy(update={"parameters": parameters}))
+
+    if requires_call:
+        return _calls_or_json_rules(functions, call_format, allows_many_calls, answer_schema=None)
+    if output_schema:
+        answer_schema = _enforceable_output_schema(output_schema)
+        return _calls_or_json_rules(functions, call_format, allows_many_calls, answer_schema)
+    if call_format is LLAMA_JSON:
+        return _llama_call_or_prose_rules(functions, reasoning)
+    return _prose_and_calls_rules(functions, call_format, allows_many_calls, reasoning)
 
 
-def _bare_call_or_prose(functions: list[Function], is_strict: bool, thinking: Thinking | None) -> list[str]:
-    # Any object will do as an answer, unless it could pass for a strict function's call.
-    answer = _NAMELESS_OBJECT if is_strict else _ANY_OBJECT
-    preamble = literal(BARE.preamble)
+def _calls_or_json_rules(
+    functions: list[Function],
+    call_format: ToolCallFormat,
+    allows_many_calls: bool,
+    answer_schema: Json | None,
+) -> list[str]:
+    """Returns rules that allow calls or, if there is an `answer_schema`, a JSON answer."""
+    if call_format is LLAMA_JSON:
+        answer_schemas = [] if answer_schema is None else [answer_schema]
+        return [
+            f"answer: (SPACE | {quote(LLAMA_JSON.ignored_prefix)})? calls",
+            *LLAMA_JSON.grammar_rules(functions, allows_many_calls, answer_schemas),
+        ]
+
+    call_rules = [
+        f"opening[lazy]: SPACE? {_call_start_literal(call_format)}",
+        *call_format.grammar_rules(functions, allows_many_calls),
+    ]
+    if answer_schema is None:
+        return ["answer: opening calls", *call_rules]
+    return ["answer: opening calls | SPACE? json", f"json: {json_rule(answer_schema)}", *call_rules]
+
+
+def _llama_call_or_prose_rules(functions: list[Function], reasoning: ReasoningFormat | None) -> list[str]:
+    # The answer may be any JSON object, unless it could pass for a call to a strict function.
+    has_strict_function = any(function.strict for function in functions)
+    answer_schema = _OBJECT_WITHOUT_NAME if has_strict_function else _ANY_OBJECT
+    prefix = quote(LLAMA_JSON.ignored_prefix)
     return [
-        f"answer: (SPACE | {preamble})? calls | PROSE?",
-        rf'PROSE: NO_THOUGHT & ~(/\s*/ "{{" ANY) & ~(ANY {preamble} ANY)',
-        _no_thought(thinking),
-        *BARE.rules(functions, False, [answer]),
+        f"answer: (SPACE | {prefix})? calls | PROSE?",
+        rf'PROSE: NOT_REASONING & ~(/\s*/ "{{" ANY) & ~(ANY {prefix} ANY)',
+        _not_reasoning_terminal(reasoning),
+        *LLAMA_JSON.grammar_rules(functions, allows_many_calls=False, answer_schemas=[answer_schema]),
     ]
 
 
-def _calls_after_prose(
-    functions: list[Function], syntax: CallSyntax, many: bool, thinking: Thinking | None
+def _prose_and_calls_rules(
+    functions: list[Function],
+    call_format: ToolCallFormat,
+    allows_many_calls: bool,
+    reasoning: ReasoningFormat | None,
 ) -> list[str]:
-    """The opener alone, as a word in a sentence, forces no call.
+    """Returns rules that allow prose around calls.
 
-    Prose may follow calls, since they may be examples in a code fence. The parser tells which they are.
+    A start marker in the middle of a sentence does not force a call. Prose may follow
+    calls, because they may be examples in a code fence. The parser tells those apart.
     """
-    prose = "PROSE: /(?s:.+)/"
-    if syntax.first_tokens:
-        # A call that began without its new line would escape the grammar.
-        starts = " | ".join(literal(token[0]) for token in syntax.first_tokens)
-        prose += rf" & ~(ANY {literal(syntax.opener)} (/[ \t\r]*/ ({starts}) | /[ \t\r]+\n/) ANY)"
+    prose_terminal = "PROSE: /(?s:.+)/"
+    if call_format.body_starts:
+        # Without this, a call with no newline after its start marker would count as prose.
+        marker = quote(call_format.start_marker)
+        first_characters = " | ".join(quote(start[0]) for start in call_format.body_starts)
+        prose_terminal += rf" & ~(ANY {marker} (/[ \t\r]*/ ({first_characters}) | /[ \t\r]+\n/) ANY)"
+
+    call_start = _call_start_literal(call_format)
     return [
         "answer: first_opening calls (opening calls)* PROSE? | FIRST_PROSE?",
-        prose,
-        "FIRST_PROSE: PROSE & NO_THOUGHT",
-        f"first_opening[lazy]: FIRST_PROSE & (ANY {literal(_call_start(syntax))})",
-        f"opening[lazy]: PROSE & (ANY {literal(_call_start(syntax))})",
-        _no_thought(thinking),
-        *syntax.rules(functions, many),
+        prose_terminal,
+        "FIRST_PROSE: PROSE & NOT_REASONING",
+        f"first_opening[lazy]: FIRST_PROSE & (ANY {call_start})",
+        f"opening[lazy]: PROSE & (ANY {call_start})",
+        _not_reasoning_terminal(reasoning),
+        *call_format.grammar_rules(functions, allows_many_calls),
     ]
 
 
-def _call_start(syntax: CallSyntax) -> str:
-    return f"{syntax.opener}\n" if syntax.first_tokens else syntax.opener
+def _call_start_literal(call_format: ToolCallFormat) -> str:
+    if call_format.body_starts:
+        return quote(f"{call_format.start_marker}\n")
+    return quote(call_format.start_marker)
 
 
-def _no_thought(thinking: Thinking | None) -> str:
-    """Any text that does not open a thought."""
-    if thinking is None:
-        return "NO_THOUGHT: /(?s:.+)/"
-    return rf"NO_THOUGHT: /(?s:.+)/ & ~(/\s*/ {literal(thinking.opener)} ANY)"
+def _not_reasoning_terminal(reasoning: ReasoningFormat | None) -> str:
+    """Returns a terminal for any text that does not begin with the reasoning's start marker."""
+    if reasoning is None:
+        return "NOT_REASONING: /(?s:.+)/"
+    return rf"NOT_REASONING: /(?s:.+)/ & ~(/\s*/ {quote(reasoning.start_marker)} ANY)"
 
 
-def _custom_input_grammar(function: CustomFunction, thinking: Thinking | None) -> str:
-    """The tool's grammar stays a separate one, so that its names cannot clash with ours."""
-    # The parser takes any whitespace after a thought for the marker's.
-    own = _joined(thinking, ["answer: @input"], after_thought="SPACE? ")
+def _custom_tool_grammar(function: CustomFunction, reasoning: ReasoningFormat | None) -> str:
+    """Nests the tool's grammar as a separate one, so that its rule names cannot clash with ours."""
+    # The parser drops whitespace after the reasoning, so that is not part of the tool's input.
+    outer_grammar = _assemble(reasoning, ["answer: @input"], after_reasoning="SPACE? ")
     grammars = [
-        {"lark_grammar": own},
+        {"lark_grammar": outer_grammar},
         {"name": "input", "lark_grammar": function.grammar or "start: /(?s:.*)/"},
     ]
     return json.dumps({"grammars": grammars})
 
 
-def _joined(thinking: Thinking | None, rules: list[str], after_thought: str = "") -> str:
-    if thinking is None:
-        return "\n".join(["start: answer", *_TERMINALS, *rules])
-    if thinking.begun:
-        start = f"start: thought {after_thought}answer"
-        thought = f"thought[lazy]: ANY {literal(thinking.closer)}"
+def _assemble(reasoning: ReasoningFormat | None, rules: list[str], after_reasoning: str = "") -> str:
+    """Returns a whole grammar, given rules that define `answer`."""
+    if reasoning is None:
+        start_rules = ["start: answer"]
+    elif reasoning.is_open:
+        start_rules = [
+            f"start: reasoning {after_reasoning}answer",
+            f"reasoning[lazy]: ANY {quote(reasoning.end_marker)}",
+        ]
     else:
-        start = f"start: (thought {after_thought})? answer"
-        thought = f"thought[lazy]: SPACE? {literal(thinking.opener)} ANY {literal(thinking.closer)}"
-    return "\n".join([start, thought, *_TERMINALS, *rules])
+        start_rules = [
+            f"start: (reasoning {after_reasoning})? answer",
+            f"reasoning[lazy]: SPACE? {quote(reasoning.start_marker)} ANY {quote(reasoning.end_marker)}",
+        ]
+    return "\n".join([*start_rules, *_TERMINALS, *rules])
 
 
-def _enforceable(wanted: JsonSchema) -> Json:
-    schema = wanted.definition
-    if not wanted.strict:
-        schema = relaxed(schema, "response_format", VALID_KEYWORDS)
-    if fault := fault_of_schema(schema, "response_format", wanted.strict):
-        raise unsupported_grammar(fault, "response_format")
+def _enforceable_output_schema(output_schema: JsonSchema) -> Json:
+    """Returns the part of the schema that llguidance can enforce. A strict schema stays whole."""
+    schema = output_schema.definition
+    if not output_schema.strict:
+        schema = drop_unsupported_keywords(schema, "response_format", DROPPABLE_IN_RESPONSE_FORMAT)
+    error = find_schema_error(schema, "response_format", output_schema.strict)
+    if error:
+        raise unsupported_grammar(error, "response_format")
     return schema
 
 
-def _arguments(function: Function, syntax: CallSyntax, is_required: bool) -> Json:
-    """A grammar fixes the order of keys, so a call that the model chose to make keeps its freedom."""
-    if not (function.strict or is_required):
+def _enforceable_parameters(function: Function, call_format: ToolCallFormat, requires_call: bool) -> Json:
+    """Returns the schema that the grammar enforces on a function's arguments."""
+    if not (function.strict or requires_call):
+        # A grammar would fix the order of the keys, so an optional call is left free.
         return _ANY_OBJECT
+
     schema = function.parameters | _ANY_OBJECT
-    if ("properties" in schema or not function.parameters) and not schema.keys() & _COMPOSING:
+    lists_parameters = "properties" in schema or not function.parameters
+    if lists_parameters and _COMPOSITION_KEYWORDS.isdisjoint(schema):
         # A function takes only the parameters that it lists.
         schema = {"additionalProperties": False} | schema
+
     if function.strict:
-        fault = fault_of_schema(schema, "tools", strict=True) or syntax.check_strict(schema)
-        if fault:
-            raise unsupported_grammar(f"{function.name}: {fault}", "tools")
+        error = find_schema_error(schema, "tools", strict=True) or call_format.find_unenforceable(schema)
+        if error:
+            raise unsupported_grammar(f"{function.name}: {error}", "tools")
         return schema
-    schema = relaxed(schema, "tools", ALL_KEYWORDS)
-    if fault_of_schema(schema, "tools"):
-        # No single keyword is to blame. The finished call is still checked against them all.
+
+    schema = drop_unsupported_keywords(schema, "tools", DROPPABLE_IN_TOOLS)
+    if find_schema_error(schema, "tools"):
+        # No single keyword causes the error. The finished call is still validated in full.
         return _ANY_OBJECT
     return schema

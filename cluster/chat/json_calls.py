@@ -1,231 +1,283 @@
-"""Tool calls whose arguments are JSON: those of Qwen2.5 and Qwen3, Llama 3, and Mistral."""
+"""The tool call formats that have JSON arguments: Hermes (Qwen2.5, Qwen3), Mistral and Llama 3."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
+from cluster.chat.call_format import CallStatus, Functions, NullSink, PartSink, ToolCallFormat
 from cluster.chat.conversation import Function
 from cluster.chat.cursor import Cursor, Reading
-from cluster.chat.schemas import json_rule, literal, moved
-from cluster.chat.syntax import CallSyntax, DryRun, Found, Functions, PartSink
+from cluster.chat.schemas import json_rule, quote, relocate_schema
 from cluster.validation import Json, parse_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _ENVELOPE_KEYS = ("name", "type", "id")
 
 
-class Tagged(CallSyntax):
+class HermesFormat(ToolCallFormat):
     """<tool_call>{"name": ..., "arguments": {...}}</tool_call>"""
 
-    opener = "<tool_call>"
-    untagged_opener = '{"name":'
+    start_marker = "<tool_call>"
+    untagged_start = '{"name":'
     markers = ("<tool_call>", "</tool_call>")
-    signature = r'<tool_call>\s*\{"name": "trial"'
-    first_tokens = ("{", "[")
+    detection_pattern = r'<tool_call>\s*\{"name": "trial"'
+    body_starts = ("{", "[")
 
-    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        found = yield from _read_objects(cursor, sink, functions)
-        if found is not Found.NOTHING:
-            yield from cursor.accept("}")  # one too many
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+        status = yield from _read_objects(cursor, sink, functions)
+        if status is not CallStatus.NOT_A_CALL:
+            # Models sometimes write one closing brace too many.
+            yield from cursor.accept("}")
             yield from cursor.accept("</tool_call>")
-        return found
+        return status
 
-    def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        """Only the closing tag tells such a call from JSON in an answer."""
+    def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+        """Requires the closing tag, because nothing else tells such a call from JSON in an answer."""
         start = cursor.position
-        found = yield from _read_object(cursor, DryRun(), functions, only_offered=True)
-        if found is Found.NOTHING or not (yield from cursor.peek("</tool_call>")):
-            return Found.NOTHING
+        status = yield from _read_object(cursor, NullSink(), functions, only_known_functions=True)
+        if status is CallStatus.NOT_A_CALL or not (yield from cursor.peek("</tool_call>")):
+            return CallStatus.NOT_A_CALL
         cursor.rewind(start)
         return (yield from self.read(cursor, sink, functions))
 
-    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
-        more = r' ("\n<tool_call>\n" call)*' if many else ""
+    def grammar_rules(self, functions: Sequence[Function], allows_many_calls: bool) -> list[str]:
+        more_calls = r' ("\n<tool_call>\n" call)*' if allows_many_calls else ""
         return [
-            f"calls: call{more}",
+            f"calls: call{more_calls}",
             r'call: object "\n</tool_call>"',
             _object_rule(functions, "arguments"),
         ]
 
 
-class Listed(CallSyntax):
+class MistralListFormat(ToolCallFormat):
     """[TOOL_CALLS][{"name": ..., "arguments": {...}}, ...]"""
 
-    opener = "[TOOL_CALLS]"
+    start_marker = "[TOOL_CALLS]"
     markers = ("[TOOL_CALLS]",)
-    signature = r'\[TOOL_CALLS\] ?\[\{"name": "trial"'
+    detection_pattern = r'\[TOOL_CALLS\] ?\[\{"name": "trial"'
 
-    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
         return _read_objects(cursor, sink, functions)
 
-    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
-        more = ' (", " object)*' if many else ""
-        identified = {"id": {"type": "string", "pattern": "^[a-zA-Z0-9]{9}$"}}
-        return [rf'calls: / ?\[/ object{more} "]"', _object_rule(functions, "arguments", after=identified)]
+    def grammar_rules(self, functions: Sequence[Function], allows_many_calls: bool) -> list[str]:
+        more_calls = ' (", " object)*' if allows_many_calls else ""
+        id_property = {"id": {"type": "string", "pattern": "^[a-zA-Z0-9]{9}$"}}
+        return [
+            rf'calls: / ?\[/ object{more_calls} "]"',
+            _object_rule(functions, "arguments", trailing_properties=id_property),
+        ]
 
 
-class Named(CallSyntax):
+class MistralArgsFormat(ToolCallFormat):
     """[TOOL_CALLS]name[ARGS]{...}, in one version with [CALL_ID]id after the name."""
 
-    opener = "[TOOL_CALLS]"
+    start_marker = "[TOOL_CALLS]"
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
-    signature = r"\[TOOL_CALLS\]trial\["
+    detection_pattern = r"\[TOOL_CALLS\]trial\["
 
-    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        head, marker = yield from cursor.word("[ARGS]", "{", "\n", self.opener)
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+        head, marker = yield from cursor.read_through("[ARGS]", "{", "\n", self.start_marker)
         name = head.partition("[CALL_ID]")[0].strip()
         if marker == "{" and name in functions:  # The model left out [ARGS].
             cursor.rewind(cursor.position - len(marker))
         elif marker != "[ARGS]" or len(name.split()) != 1:
-            return Found.NOTHING
+            return CallStatus.NOT_A_CALL
         if not (yield from cursor.peek("{")):
+            # A call without arguments must be followed by another call, or by nothing.
             is_last = yield from cursor.is_at_end()
-            if not (is_last or (yield from cursor.peek(self.opener))):
-                return Found.NOTHING
-            sink.call(name)
-            if is_last and cursor.is_cut:
-                return Found.UNCLOSED
-            sink.arguments("{}")
-            return Found.WHOLE
-        sink.call(name)
-        is_closed = yield from cursor.json_value(sink.arguments)
-        return Found.WHOLE if is_closed else Found.UNCLOSED
+            next_marker = yield from cursor.peek(self.start_marker)
+            if not is_last and not next_marker:
+                return CallStatus.NOT_A_CALL
+            sink.start_call(name)
+            if is_last and cursor.is_truncated:
+                return CallStatus.UNCLOSED
+            sink.add_arguments("{}")
+            return CallStatus.COMPLETE
+        sink.start_call(name)
+        is_closed = yield from cursor.stream_json_value(sink.add_arguments)
+        return CallStatus.COMPLETE if is_closed else CallStatus.UNCLOSED
 
-    def rules(self, functions: Sequence[Function], many: bool) -> list[str]:
-        more = ' ("[TOOL_CALLS]" call)*' if many else ""
+    def grammar_rules(self, functions: Sequence[Function], allows_many_calls: bool) -> list[str]:
+        more_calls = ' ("[TOOL_CALLS]" call)*' if allows_many_calls else ""
         rules = [
-            f"calls: call{more}",
-            "call: " + " | ".join(f"HEAD{n} arguments{n}" for n in range(len(functions))),
+            f"calls: call{more_calls}",
+            "call: " + " | ".join(f"HEAD{index} arguments{index}" for index in range(len(functions))),
         ]
-        for n, function in enumerate(functions):
-            rules.append(f'HEAD{n}: {literal(function.name)} ("[CALL_ID]" /[a-zA-Z0-9]{{9}}/)? "[ARGS]"')
-            rules.append(f"arguments{n}: {json_rule(function.parameters)}")
+        for index, function in enumerate(functions):
+            rules.append(f'HEAD{index}: {quote(function.name)} ("[CALL_ID]" /[a-zA-Z0-9]{{9}}/)? "[ARGS]"')
+            rules.append(f"arguments{index}: {json_rule(function.parameters)}")
         return rules
 
 
-class Bare(CallSyntax):
-    """{"name": ..., "parameters": {...}} opening the response. Only its name tells it from a JSON answer."""
+class LlamaJsonFormat(ToolCallFormat):
+    """{"name": ..., "parameters": {...}} at the start of the response.
 
-    opener = ""
-    preamble = "<|python_tag|>"
-    untagged_opener = preamble
-    markers = (preamble,)
-    signature = r'\{"name": "trial", "parameters": \{"key"'
+    Only a known function name tells such a call from a JSON answer.
+    """
 
-    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        found = yield from _read_object(cursor, sink, functions, only_offered=True)
-        if found is not Found.NOTHING:
+    start_marker = ""
+    ignored_prefix = "<|python_tag|>"
+    untagged_start = ignored_prefix
+    markers = (ignored_prefix,)
+    detection_pattern = r'\{"name": "trial", "parameters": \{"key"'
+
+    def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+        status = yield from _read_object(cursor, sink, functions, only_known_functions=True)
+        if status is not CallStatus.NOT_A_CALL:
             yield from cursor.accept(";")
-        return found
+        return status
 
-    def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-        cursor.take(len(self.preamble))
+    def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+        cursor.take(len(self.ignored_prefix))
         return self.read(cursor, sink, functions)
 
-    def rules(self, functions: Sequence[Function], many: bool, answers: Sequence[Json] = ()) -> list[str]:
-        """One call, as the template allows. `answers` begin as a call does, so they share its rule."""
+    def grammar_rules(
+        self, functions: Sequence[Function], allows_many_calls: bool, answer_schemas: Sequence[Json] = ()
+    ) -> list[str]:
+        """Allows one call, as the template does. JSON answers start like calls, so they share the rule."""
         return [
             "calls: object",
-            _object_rule(functions, "parameters", {"type": {"const": "function"}}, answers=answers),
+            _object_rule(
+                functions,
+                "parameters",
+                leading_properties={"type": {"const": "function"}},
+                answer_schemas=answer_schemas,
+            ),
         ]
 
 
-TAGGED = Tagged()
-LISTED = Listed()
-NAMED = Named()
-BARE = Bare()
+HERMES = HermesFormat()
+MISTRAL_LIST = MistralListFormat()
+MISTRAL_ARGS = MistralArgsFormat()
+LLAMA_JSON = LlamaJsonFormat()
 
 
-def _read_objects(cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[Found]:
-    """One call, or an array of them."""
-    is_listed = yield from cursor.accept("[")
-    found = yield from _read_object(cursor, sink, functions)
-    if found is Found.NOTHING or not is_listed:
-        return found
+def _read_objects(cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+    """Parses one call object, or an array of them."""
+    is_array = yield from cursor.accept("[")
+    status = yield from _read_object(cursor, sink, functions)
+    if status is CallStatus.NOT_A_CALL or not is_array:
+        return status
     while (yield from cursor.accept(",")):
         start = cursor.position
-        later = yield from _read_object(cursor, sink, functions)
-        if later is Found.NOTHING:
+        next_status = yield from _read_object(cursor, sink, functions)
+        if next_status is CallStatus.NOT_A_CALL:
             cursor.rewind(start)
-            return Found.UNCLOSED
-        found = later
+            return CallStatus.UNCLOSED
+        status = next_status
     yield from cursor.accept("]")
-    return found
+    return status
 
 
 def _read_object(
-    cursor: Cursor, sink: PartSink, functions: Functions, only_offered: bool = False
-) -> Reading[Found]:
-    """Its arguments stream if the name has come first. With `only_offered`, nothing unexpected is a call."""
+    cursor: Cursor, sink: PartSink, functions: Functions, only_known_functions: bool = False
+) -> Reading[CallStatus]:
+    """Parses one call object. The arguments are streamed if the name comes before them.
+
+    With `only_known_functions`, an object with an unknown name or key is not a call.
+    """
     name = ""
     arguments = None
     other_members: dict[str, str] = {}
-    streamed = Found.NOTHING
+    # This is set once the arguments have been streamed to the sink.
+    streamed_status: CallStatus | None = None
     has_more = yield from cursor.accept("{")
     while has_more and (yield from cursor.peek('"')):
-        key = _string((yield from cursor.json_text()))
-        is_unexpected = only_offered and key not in (*_ENVELOPE_KEYS, *_ARGUMENT_KEYS)
-        if (is_unexpected and streamed is Found.NOTHING) or not (yield from cursor.accept(":")):
+        key_json = yield from cursor.read_json_value()
+        key = _parse_string(key_json)
+        is_unexpected = only_known_functions and key not in (*_ENVELOPE_KEYS, *_ARGUMENT_KEYS)
+        if is_unexpected and streamed_status is None:
             break
-        if streamed is not Found.NOTHING:
-            yield from cursor.json_text()
+        has_colon = yield from cursor.accept(":")
+        if not has_colon:
+            break
+
+        if streamed_status is not None:
+            # The call has already been sent, so any further member is skipped.
+            yield from cursor.read_json_value()
         elif key in _ARGUMENT_KEYS and name and (yield from cursor.peek("{")):
-            sink.call(name)
-            is_closed = yield from cursor.json_value(sink.arguments)
-            streamed = Found.WHOLE if is_closed else Found.UNCLOSED
+            sink.start_call(name)
+            is_closed = yield from cursor.stream_json_value(sink.add_arguments)
+            streamed_status = CallStatus.COMPLETE if is_closed else CallStatus.UNCLOSED
         else:
-            value = yield from cursor.json_text()
+            value = yield from cursor.read_json_value()
             if key in _ARGUMENT_KEYS:
                 arguments = value
             elif key == "name":
-                name = _string(value)
-                if only_offered and name not in functions:
-                    return Found.NOTHING
+                name = _parse_string(value)
+                if only_known_functions and name not in functions:
+                    return CallStatus.NOT_A_CALL
             else:
                 other_members[key] = value
         has_more = yield from cursor.accept(",")
+
     is_closed = yield from cursor.accept("}")
-    if streamed is not Found.NOTHING:
-        return streamed
+    if streamed_status is not None:
+        return streamed_status
     if not (name and is_closed):
-        return Found.NOTHING
-    sink.call(name)
+        return CallStatus.NOT_A_CALL
+    sink.start_call(name)
     if arguments is None or arguments.strip() in ("null", '""', "[]"):
-        sink.arguments(_arguments_among(other_members, functions.get(name)))
+        sink.add_arguments(_arguments_from_members(other_members, functions.get(name)))
     else:
-        # Others put their JSON in a string.
-        sink.arguments(_string(arguments) or arguments)
-    return Found.WHOLE
+        # Some models write the arguments as a string that contains JSON.
+        sink.add_arguments(_parse_string(arguments) or arguments)
+    return CallStatus.COMPLETE
 
 
-def _arguments_among(members: dict[str, str], function: Function | None) -> str:
-    """Some models put the arguments beside the name."""
+def _arguments_from_members(members: dict[str, str], function: Function | None) -> str:
+    """Returns the arguments of a call in which the model wrote them beside the name."""
     properties = function.parameters.get("properties") if function else None
-    listed = properties if isinstance(properties, dict) else {}
-    keys = [key for key in members if key in listed or key not in _ENVELOPE_KEYS]
-    return "{" + ", ".join(f"{literal(key)}: {members[key]}" for key in keys) + "}"
+    if not isinstance(properties, dict):
+        properties = {}
+    arguments = []
+    for key, value_json in members.items():
+        if key in properties or key not in _ENVELOPE_KEYS:
+            arguments.append(f"{quote(key)}: {value_json}")
+    return "{" + ", ".join(arguments) + "}"
 
 
-def _string(text: str) -> str:
-    """What a JSON string says, or nothing if the text is not one."""
-    with suppress(ValueError):
-        if isinstance(value := parse_json(text), str):
-            return value
-    return ""
+def _parse_string(text: str) -> str:
+    """Returns the value of a JSON string, or "" if the text is not one."""
+    try:
+        value = parse_json(text)
+    except ValueError:
+        return ""
+    return value if isinstance(value, str) else ""
 
 
 def _object_rule(
     functions: Sequence[Function],
-    key: str,
-    before: Json | None = None,
-    after: Json | None = None,
-    answers: Sequence[Json] = (),
+    arguments_key: str,
+    leading_properties: Json | None = None,
+    trailing_properties: Json | None = None,
+    answer_schemas: Sequence[Json] = (),
 ) -> str:
-    """`before` and `after` are members that a call may have besides."""
-    inner = [*(each.parameters for each in functions), *answers]
-    options: list[Json] = [{"$ref": f"#/$defs/{n}"} for n in range(len(inner))]
-    for n, function in enumerate(functions):
-        properties = {**(before or {}), "name": {"const": function.name}, key: options[n], **(after or {})}
-        options[n] = {"type": "object", "properties": properties, "required": ["name", key]}
-        options[n]["additionalProperties"] = False
-    definitions = {str(n): moved(schema, f"#/$defs/{n}") for n, schema in enumerate(inner)}
-    return f"object: {json_rule({'anyOf': options, '$defs': definitions})}"
+    """Returns the rule `object`, which matches one call or one of the answer schemas.
+
+    The leading and trailing properties are optional members around the name and arguments.
+    """
+    definitions: Json = {}
+
+    def add_definition(schema: Json) -> Json:
+        name = str(len(definitions))
+        pointer = f"#/$defs/{name}"
+        definitions[name] = relocate_schema(schema, pointer)
+        return {"$ref": pointer}
+
+    alternatives = []
+    for function in functions:
+        properties = {
+            **(leading_properties or {}),
+            "name": {"const": function.name},
+            arguments_key: add_definition(function.parameters),
+            **(trailing_properties or {}),
+        }
+        call_schema = {
+            "type": "object",
+            "properties": properties,
+            "required": ["name", arguments_key],
+            "additionalProperties": False,
+        }
+        alternatives.append(call_schema)
+    for schema in answer_schemas:
+        alternatives.append(add_definition(schema))
+    return f"object: {json_rule({'anyOf': alternatives, '$defs': definitions})}"

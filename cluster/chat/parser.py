@@ -1,233 +1,294 @@
-"""Splits a response's text, as it comes, into reasoning, text and tool calls."""
+"""Splits a response's text, as it streams, into reasoning, text and tool calls.
+
+Models also write markers and calls as examples, so the parser checks the Markdown around
+each one. docs/tools.md lists the cases. cursor.py explains the generators.
+"""
 
 from dataclasses import dataclass, field
 
-from cluster.chat.conversation import CUSTOM_INPUT
+from cluster.chat.call_format import CallStatus, Functions, NullSink, PartSink, ToolCallFormat
+from cluster.chat.conversation import CUSTOM_TOOL_PARAMETER
 from cluster.chat.cursor import Cursor, Reading, discard
-from cluster.chat.quoting import Place, Quoting
-from cluster.chat.schemas import escaped, literal
-from cluster.chat.syntax import CallSyntax, DryRun, Found, Functions, PartSink
-from cluster.chat.template import Thinking
-from cluster.text.parts import Parts
+from cluster.chat.markdown import MarkdownContext, MarkdownTracker
+from cluster.chat.reasoning import ReasoningFormat
+from cluster.chat.schemas import escape, quote
+from cluster.text.parts import PartCollector
 
-_QUOTED = (Place.FENCED, Place.BLOCK_QUOTE)
+# A call in one of these contexts is always an example.
+_QUOTED_CONTEXTS = (MarkdownContext.CODE_FENCE, MarkdownContext.BLOCK_QUOTE)
 _QUOTATION_MARKS = ("`", '"', "'")
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    """What a response may hold. By default it is all text."""
+class ParserConfig:
+    """Says what a response may contain. By default all of it is text."""
 
-    thinking: Thinking | None = None
-    syntax: CallSyntax | None = None
+    reasoning: ReasoningFormat | None = None
+    call_format: ToolCallFormat | None = None
     functions: Functions = field(default_factory=dict)
     is_json: bool = False
-    """Its text is JSON, so an opener within it is only part of a string."""
+    """True if the text is JSON, so that a marker inside it is only part of a string."""
     max_calls: int | None = None
-    prefill: str = ""
-    """The assistant's own text in the prompt, which the response continues."""
-    input_of: str | None = None
-    """The custom tool whose input is all that follows the thinking."""
+    continued_text: str = ""
+    """The assistant's text at the end of the prompt, which the response continues."""
+    forced_custom_tool: str | None = None
+    """The name of a custom tool, if all that follows the reasoning is that tool's input."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
-        calls = self.syntax.markers if self.syntax else ()
-        return *thinking, *calls
+        markers: tuple[str, ...] = ()
+        if self.reasoning:
+            markers += (self.reasoning.start_marker, self.reasoning.end_marker)
+        if self.call_format:
+            markers += self.call_format.markers
+        return markers
 
 
-class Parser:
-    """Text is passed on as written, except for markers and the whitespace beside them."""
+class ResponseParser:
+    """Passes text to the collector unchanged, except for markers and the whitespace around them."""
 
-    def __init__(self, layout: Layout, parts: Parts) -> None:
-        self.is_thinking = bool(layout.thinking and layout.thinking.begun)
-        self._layout = layout
+    def __init__(self, config: ParserConfig, parts: PartCollector) -> None:
+        self.is_reasoning = config.reasoning is not None and config.reasoning.is_open
+        self._config = config
         self._parts = parts
         self._cursor = Cursor()
-        self._quoting = Quoting(layout.prefill)
-        self._quoting_position = 0
-        self._reading = self._read()
-        next(self._reading)
+        self._markdown = MarkdownTracker(config.continued_text)
+        # The tracker has seen the text up to this position.
+        self._markdown_position = 0
+        self._reader = self._read_response()
+        next(self._reader)
 
     def push(self, text: str) -> None:
         self._cursor.feed(text)
-        next(self._reading, None)
+        next(self._reader, None)
 
-    def end(self, is_cut: bool) -> None:
-        """`is_cut` says that a limit ended the response, and not the model."""
-        self._cursor.ended = True
-        self._cursor.is_cut = is_cut
-        next(self._reading, None)
+    def finish(self, is_truncated: bool) -> None:
+        """Parses the rest. `is_truncated` says that a token limit ended the response."""
+        self._cursor.has_ended = True
+        self._cursor.is_truncated = is_truncated
+        next(self._reader, None)
 
-    def _read(self) -> Reading[None]:
+    def _read_response(self) -> Reading[None]:
         cursor = self._cursor
-        layout = self._layout
-        thinking = layout.thinking
-        if thinking and ((yield from cursor.accept(thinking.opener)) or thinking.begun):
-            yield from self._read_thought(thinking)
-            self._restart_quoting()
-        if layout.input_of is not None:
-            yield from self._read_custom_input(layout.input_of)
+        config = self._config
+        if config.reasoning:
+            has_start_marker = yield from cursor.accept(config.reasoning.start_marker)
+            if has_start_marker or config.reasoning.is_open:
+                yield from self._read_reasoning(config.reasoning)
+                self._reset_markdown()
+
+        if config.forced_custom_tool is not None:
+            yield from self._read_custom_tool_input(config.forced_custom_tool)
             return
-        if syntax := layout.syntax:
-            if syntax.preamble:
-                yield from cursor.accept(syntax.preamble)
-            if layout.is_json or not (syntax.opener or layout.prefill):
-                yield from self._read_leading_calls(syntax)
-            if not layout.is_json:
-                yield from self._read_text_and_calls(syntax, self._parts)
-        yield from cursor.until((), self._parts.text)
 
-    def _read_thought(self, thinking: Thinking) -> Reading[None]:
+        call_format = config.call_format
+        if call_format:
+            if call_format.ignored_prefix:
+                yield from cursor.accept(call_format.ignored_prefix)
+            may_start_with_unmarked_call = not call_format.start_marker and not config.continued_text
+            if config.is_json or may_start_with_unmarked_call:
+                yield from self._read_leading_calls(call_format)
+            if not config.is_json:
+                yield from self._read_text_and_calls(call_format, self._parts)
+        yield from cursor.read_until((), self._parts.add_text)
+
+    def _read_reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
         cursor = self._cursor
-        syntax = self._layout.syntax
-        self.is_thinking = True
-        if not self._layout.prefill:
+        call_format = self._config.call_format
+        self.is_reasoning = True
+        if not self._config.continued_text:
             yield from cursor.skip_space()
-        markers = (thinking.closer, *(syntax.openers_in_thought if syntax else ()))
-        while marker := (yield from cursor.until(markers, self._parts.reasoning, spaced=True)):
+        markers: tuple[str, ...] = (reasoning.end_marker,)
+        if call_format:
+            markers += call_format.start_markers_in_reasoning
+
+        while True:
+            marker = yield from cursor.read_until(markers, self._parts.add_reasoning, skip_space=True)
+            if not marker:
+                return
             start = cursor.position
             yield from cursor.skip_space()
-            place = self._place()
+            context = self._markdown_context()
             cursor.take(len(marker))
-            if marker == thinking.closer:
-                if not (yield from self._is_closer_quoted(thinking, place)):
-                    self.is_thinking = False
+
+            if marker == reasoning.end_marker:
+                is_quoted = yield from self._is_end_marker_quoted(reasoning, context)
+                if not is_quoted:
+                    self.is_reasoning = False
                     yield from cursor.skip_space()
                     return
-            elif syntax and place not in _QUOTED and (yield from self._may_be_call(syntax, marker)):
-                is_closed = yield from cursor.until((thinking.closer,), discard, spaced=True)
-                if not (is_closed or cursor.is_cut):
-                    yield from self._end_unclosed_thought(syntax, start)
-                    return
-            self._parts.reasoning(cursor.since(start))
+            elif call_format and context not in _QUOTED_CONTEXTS:
+                may_be_call = yield from self._may_be_call(call_format, marker)
+                if may_be_call:
+                    is_closed = yield from self._skip_to_end_marker(reasoning)
+                    if not is_closed and not cursor.is_truncated:
+                        yield from self._end_unclosed_reasoning(call_format, start)
+                        return
+            self._parts.add_reasoning(cursor.text_since(start))
 
-    def _is_closer_quoted(self, thinking: Thinking, place: Place) -> Reading[bool]:
-        """The cursor is just after it. If it is quoted in a fence, the cursor moves on to the next one."""
+    def _skip_to_end_marker(self, reasoning: ReasoningFormat) -> Reading[bool]:
+        """Returns False if the response ended without another end marker."""
+        marker = yield from self._cursor.read_until((reasoning.end_marker,), discard, skip_space=True)
+        return bool(marker)
+
+    def _is_end_marker_quoted(self, reasoning: ReasoningFormat, context: MarkdownContext) -> Reading[bool]:
+        """Returns whether the end marker that was just read is only being mentioned.
+
+        If it is mentioned in a code fence, the cursor moves on to the next end marker.
+        """
         cursor = self._cursor
-        mark = self._quoting.last_character
-        if mark in _QUOTATION_MARKS and (yield from cursor.peek(mark, spaced=False)):
-            return True
-        if place is not Place.FENCED:
+        previous_character = self._markdown.last_character
+        if previous_character in _QUOTATION_MARKS:
+            closing_mark = yield from cursor.peek(previous_character, skip_space=False)
+            if closing_mark:
+                return True
+        if context is not MarkdownContext.CODE_FENCE:
             return False
-        # The model may just have forgotten to close its fence. Only a later closer shows that it did not.
+
+        # The model may have forgotten to close its fence. Only a later end marker shows
+        # that it did not, and until then the tokens do not count as reasoning.
         start = cursor.position
-        self.is_thinking = False
-        self.is_thinking = bool((yield from cursor.until((thinking.closer,), discard, spaced=True)))
-        if not self.is_thinking:
+        self.is_reasoning = False
+        has_later_marker = yield from self._skip_to_end_marker(reasoning)
+        if has_later_marker:
+            self.is_reasoning = True
+        else:
             cursor.rewind(start)
-        return self.is_thinking
+        return has_later_marker
 
-    def _may_be_call(self, syntax: CallSyntax, marker: str) -> Reading[bool]:
-        if marker != syntax.opener or not syntax.first_tokens:
+    def _may_be_call(self, call_format: ToolCallFormat, marker: str) -> Reading[bool]:
+        if marker != call_format.start_marker or not call_format.body_starts:
             return True
-        return bool((yield from self._cursor.peek(*syntax.first_tokens)))
+        body_start = yield from self._cursor.peek(*call_format.body_starts)
+        return bool(body_start)
 
-    def _end_unclosed_thought(self, syntax: CallSyntax, start: int) -> Reading[None]:
-        """The model ended without closing its thought. Whole calls at the very end were meant."""
+    def _end_unclosed_reasoning(self, call_format: ToolCallFormat, start: int) -> Reading[None]:
+        """Ends reasoning that the model never closed, just before any calls that end the response."""
         cursor = self._cursor
-        end = cursor.position
+        response_end = cursor.position
         cursor.rewind(start)
-        calls_start = yield from self._read_text_and_calls(syntax, DryRun())
+        calls_start = yield from self._read_text_and_calls(call_format, NullSink())
         cursor.rewind(start)
-        thought_end = end if calls_start is None else calls_start
-        self._parts.reasoning(cursor.take(thought_end - start))
+        reasoning_end = response_end if calls_start is None else calls_start
+        self._parts.add_reasoning(cursor.take(reasoning_end - start))
 
-    def _read_custom_input(self, name: str) -> Reading[None]:
+    def _read_custom_tool_input(self, name: str) -> Reading[None]:
+        """Turns the rest of the text into a call that has one string argument."""
         parts = self._parts
-        if self.is_thinking:  # The response ended before its thought did.
+        if self.is_reasoning:
+            # The response ended inside its reasoning.
             return
-        parts.call(name)
-        parts.arguments(f'{{{literal(CUSTOM_INPUT)}: "')
-        yield from self._cursor.until((), lambda text: parts.arguments(escaped(text)))
-        if not self._cursor.is_cut:
-            parts.arguments('"}')
+        parts.start_call(name)
+        parts.add_arguments(f'{{{quote(CUSTOM_TOOL_PARAMETER)}: "')
+        yield from self._cursor.read_until((), lambda text: parts.add_arguments(escape(text)))
+        if not self._cursor.is_truncated:
+            parts.add_arguments('"}')
 
-    def _read_leading_calls(self, syntax: CallSyntax) -> Reading[None]:
+    def _read_leading_calls(self, call_format: ToolCallFormat) -> Reading[None]:
+        """Reads any calls that come before the first text."""
         cursor = self._cursor
         while True:
             start = cursor.position
-            if syntax.opener and not (yield from cursor.accept(syntax.opener)):
-                return
-            if (yield from syntax.read(cursor, self._parts, self._layout.functions)) is Found.NOTHING:
+            if call_format.start_marker:
+                has_marker = yield from cursor.accept(call_format.start_marker)
+                if not has_marker:
+                    return
+            status = yield from call_format.read(cursor, self._parts, self._config.functions)
+            if status is CallStatus.NOT_A_CALL:
                 cursor.rewind(start)
                 return
             yield from cursor.skip_space()
-            self._restart_quoting()
+            self._reset_markdown()
 
-    def _read_text_and_calls(self, syntax: CallSyntax, sink: PartSink) -> Reading[int | None]:
-        """Returns the position of the whole calls that end the response, if there are such."""
+    def _read_text_and_calls(self, call_format: ToolCallFormat, sink: PartSink) -> Reading[int | None]:
+        """Reads to the end. If the response ends with complete calls, returns where they start."""
         cursor = self._cursor
         calls_start = None
         while True:
             text_start = cursor.position
-            marker = yield from cursor.until(syntax.openers, sink.text, spaced=True)
+            marker = yield from cursor.read_until(call_format.start_markers, sink.add_text, skip_space=True)
             start = cursor.position
             if start > text_start:
                 calls_start = None
             if not marker:
                 return calls_start
+
             yield from cursor.skip_space()
-            found = yield from self._read_unless_quoted(syntax, marker, sink)
-            if found is not Found.WHOLE:
+            status = yield from self._read_call_unless_example(call_format, marker, sink)
+            if status is not CallStatus.COMPLETE:
                 calls_start = None
             elif calls_start is None:
                 calls_start = start
-            if found is Found.NOTHING:
-                sink.text(cursor.since(start))
+
+            if status is CallStatus.NOT_A_CALL:
+                sink.add_text(cursor.text_since(start))
             else:
                 yield from cursor.skip_space()
-                self._restart_quoting()
+                self._reset_markdown()
 
-    def _read_unless_quoted(self, syntax: CallSyntax, marker: str, sink: PartSink) -> Reading[Found]:
-        """The marker comes next. If it opens no call, the cursor ends up after what is only text."""
+    def _read_call_unless_example(
+        self, call_format: ToolCallFormat, marker: str, sink: PartSink
+    ) -> Reading[CallStatus]:
+        """Starts just before the marker. If there is no call, what was read is ordinary text."""
         cursor = self._cursor
         start = cursor.position
-        place = self._place()
-        if place is Place.PROSE:
-            found = yield from self._read_call(syntax, marker, sink)
-            if found is not Found.NOTHING:
-                return found
-        elif place not in _QUOTED:
-            found = yield from self._read_call(syntax, marker, DryRun())
-            if (yield from self._was_meant(syntax, place, found)):
+        context = self._markdown_context()
+        if context is MarkdownContext.PROSE:
+            status = yield from self._read_call(call_format, marker, sink)
+            if status is not CallStatus.NOT_A_CALL:
+                return status
+        elif context not in _QUOTED_CONTEXTS:
+            # The context is ambiguous, so what follows the call decides.
+            status = yield from self._read_call(call_format, marker, NullSink())
+            is_real = yield from self._is_real_call(call_format, context, status)
+            if is_real:
                 cursor.rewind(start)
-                return (yield from self._read_call(syntax, marker, sink))
-            if found is Found.WHOLE:
-                # The example's own lines and backticks do not end the span that holds it.
-                self._quoting.feed("example")
-                self._quoting_position = cursor.position
-                return Found.NOTHING
+                return (yield from self._read_call(call_format, marker, sink))
+            if status is CallStatus.COMPLETE:
+                # The tracker gets a placeholder, so that the example's own newlines and
+                # backticks do not end the inline code around it.
+                self._markdown.feed("example")
+                self._markdown_position = cursor.position
+                return CallStatus.NOT_A_CALL
+
         if cursor.may_reread or cursor.position < start + len(marker):
             cursor.rewind(start)
             cursor.take(len(marker))
-        return Found.NOTHING
+        return CallStatus.NOT_A_CALL
 
-    def _read_call(self, syntax: CallSyntax, marker: str, sink: PartSink) -> Reading[Found]:
-        if marker != syntax.opener:
-            return (yield from syntax.read_untagged(self._cursor, sink, self._layout.functions))
+    def _read_call(self, call_format: ToolCallFormat, marker: str, sink: PartSink) -> Reading[CallStatus]:
+        functions = self._config.functions
+        if marker != call_format.start_marker:
+            return (yield from call_format.read_untagged(self._cursor, sink, functions))
         self._cursor.take(len(marker))
-        return (yield from syntax.read(self._cursor, sink, self._layout.functions))
+        return (yield from call_format.read(self._cursor, sink, functions))
 
-    def _was_meant(self, syntax: CallSyntax, place: Place, found: Found) -> Reading[bool]:
-        """Whether the call that was just read is no example, to judge by what follows it."""
+    def _is_real_call(
+        self, call_format: ToolCallFormat, context: MarkdownContext, status: CallStatus
+    ) -> Reading[bool]:
+        """Returns whether the call that was just read is real, and not an example."""
         cursor = self._cursor
-        if found is Found.NOTHING or place is Place.SPAN_START:
+        if status is CallStatus.NOT_A_CALL or context is MarkdownContext.INLINE_CODE_START:
             return False
-        if found is Found.UNCLOSED and place is Place.SPAN:
+        if status is CallStatus.UNCLOSED and context is MarkdownContext.INLINE_CODE:
             return False
-        if place is not Place.INDENTED and (yield from cursor.peek("\n", spaced=False)):
-            # No word goes on with the sentence, and no backtick closes the span.
+        if context is not MarkdownContext.INDENTED_CODE:
+            # A newline shows that no word continues the sentence and no backtick closes the code.
+            newline = yield from cursor.peek("\n", skip_space=False)
+            if newline:
+                return True
+        next_call_marker = yield from cursor.peek(*call_format.start_markers)
+        if next_call_marker:
             return True
-        return bool((yield from cursor.peek(*syntax.openers))) or (yield from cursor.is_at_end())
+        return (yield from cursor.is_at_end())
 
-    def _place(self) -> Place:
-        """What kind of place the cursor is at."""
-        self._quoting.feed(self._cursor.since(self._quoting_position))
-        self._quoting_position = self._cursor.position
-        return self._quoting.place
+    def _markdown_context(self) -> MarkdownContext:
+        """Returns the context at the cursor."""
+        self._markdown.feed(self._cursor.text_since(self._markdown_position))
+        self._markdown_position = self._cursor.position
+        return self._markdown.context
 
-    def _restart_quoting(self) -> None:
-        """Backticks in a thought or in a call's arguments quote nothing that follows."""
-        self._quoting = Quoting()
-        self._quoting_position = self._cursor.position
+    def _reset_markdown(self) -> None:
+        """Forgets earlier text, because backticks in reasoning or in arguments quote nothing after them."""
+        self._markdown = MarkdownTracker()
+        self._markdown_position = self._cursor.position

@@ -1,4 +1,4 @@
-"""JSON schemas as parts of a grammar."""
+"""Helpers that put JSON schemas and strings into a Lark grammar."""
 
 import json
 from typing import Any
@@ -6,21 +6,23 @@ from urllib.parse import unquote
 
 from cluster.validation import Json
 
-# One space, or a new line with its indent. Unbounded, a model may write whitespace for ever.
+# This allows one space, or a newline and its indent. Without a bound, a model may write
+# whitespace forever.
 _WHITESPACE = r"( |\n[ \t]{0,32})"
 
 
-def literal(text: str) -> str:
+def quote(text: str) -> str:
+    """Returns the text as a string literal, which is valid in both JSON and Lark."""
     return json.dumps(text, ensure_ascii=False)
 
 
-def escaped(text: str) -> str:
-    """As part of a JSON string."""
-    return literal(text)[1:-1]
+def escape(text: str) -> str:
+    """Returns the text as it is written between the quotes of a JSON string."""
+    return quote(text)[1:-1]
 
 
-def resolved(reference: Any, root: Json) -> Any:
-    """What a reference points to within the root schema, or None."""
+def resolve_ref(reference: Any, root: Json) -> Any:
+    """Returns the target of a `$ref` within the root schema, or None if there is none."""
     if not isinstance(reference, str):
         return None
     target: Any = root
@@ -31,24 +33,32 @@ def resolved(reference: Any, root: Json) -> Any:
 
 
 def json_rule(schema: Json, strict: bool = False) -> str:
-    """Unless `strict`, keywords that llguidance lacks are passed over, and oneOf is read as anyOf."""
+    """Returns the Lark expression for a schema.
+
+    Unless `strict` is set, llguidance ignores the keywords that it lacks, and reads oneOf as anyOf.
+    """
     options = {"whitespace_pattern": _WHITESPACE, "lenient": not strict, "coerce_one_of": not strict}
     return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
 
 
-def moved(schema: Json, pointer: str) -> Json:
-    """The schema as it must read at this place in another, for its references to find their targets."""
+def relocate_schema(schema: Json, pointer: str) -> Json:
+    """Returns a copy whose references still work when it is embedded at this JSON pointer."""
+    schema_id = str(schema.get("$id", ""))
 
-    def rewritten(value: Any) -> Any:
+    def rewrite(value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(rewritten, value))
+            return [rewrite(item) for item in value]
         if not isinstance(value, dict):
             return value
-        target = value.get("$ref")
-        target = target.removeprefix(str(schema.get("$id", ""))) or "#" if isinstance(target, str) else None
-        members = {key: rewritten(member) for key, member in value.items()}
-        return members | {"$ref": pointer + target[1:]} if target and target[:2] in ("#", "#/") else members
+        rewritten = {key: rewrite(item) for key, item in value.items()}
+        reference = value.get("$ref")
+        if isinstance(reference, str):
+            reference = reference.removeprefix(schema_id) or "#"
+            if reference == "#" or reference.startswith("#/"):
+                rewritten["$ref"] = pointer + reference.removeprefix("#")
+        return rewritten
 
-    return {
-        key: value for key, value in rewritten(schema).items() if key not in ("$id", "$schema", "x-guidance")
-    }
+    relocated: Json = rewrite(schema)
+    for root_keyword in ("$id", "$schema", "x-guidance"):
+        relocated.pop(root_keyword, None)
+    return relocated

@@ -1,1 +1,1 @@
-"""Carries requests from an ingress to the replicas, and their tokens back."""
+"""Sends requests from an ingress to the replicas, and brings their tokens back."""

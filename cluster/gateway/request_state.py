@@ -1,9 +1,9 @@
-"""One reply on its way, which outlives any replica that works on it."""
+"""What an ingress knows of one request. It outlives any replica that works on the request."""
 
 import asyncio
 from dataclasses import dataclass, replace
 
-from cluster.gateway.courier import Loan
+from cluster.kv_transfer import PinHandle
 from cluster.routing.ticket import Ticket
 from cluster.telemetry.spans import ResponseTrace
 from engine.core.errors import HeadraceError
@@ -14,42 +14,57 @@ from engine.core.request import Request
 @dataclass(frozen=True, slots=True)
 class RequestContext:
     client: str
-    """Who shares the queue fairly with others."""
+    """Who sent the request. The queue treats clients equally."""
     arrived_s: float
     """By `time.monotonic`."""
-    follows: bool = False
-    """An earlier prompt of the same batch was admitted, so this one may not be turned away."""
+    is_committed: bool = False
+    """True for all but the first response of an HTTP request, which may already have returned a 200."""
     trace: ResponseTrace | None = None
 
 
 class RequestState:
-    def __init__(self, request: Request, caller: RequestContext, ticket: Ticket) -> None:
-        self.request, self.caller, self.ticket = request, caller, ticket
+    def __init__(self, request: Request, context: RequestContext, ticket: Ticket) -> None:
+        self.request = request
+        self.context = context
+        self.ticket = ticket
+        """It is replaced whenever the request resumes on another replica."""
         self.output: list[int] = []
-        self.admitted = False
-        self.losses = 0
-        self.errand: asyncio.Task[None] | None = None
-        """Fetches its prefix, and then makes its offer."""
-        self.loan: Loan | None = None
-        """On its prompt's blocks, from its offer to a prefill replica until its offer to the next."""
+        self.is_admitted = False
+        self.num_lost_replicas = 0
+        self.fetch_task: asyncio.Task[None] | None = None
+        """It fetches the prompt's cached blocks from another replica, and then offers the request."""
+        self.prefill_pin: PinHandle | None = None
+        """It keeps the prompt's blocks on a prefill replica, until the request goes to the next one."""
         self.replica = ""
-        """The last that admitted it."""
+        """The replica that last admitted the request."""
         self.model_digest = ""
-        """That replica's."""
+        """The digest of that replica's model."""
         self.last_token_s: float | None = None
-        self._resumes = self._cached_tokens = 0
+        self._num_resumes = 0
+        self._cached_tokens = 0
         self._unread: RequestOutput | None = None
         self._error: HeadraceError | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    def deliver(self, update: RequestOutput) -> None:
-        """A slow reader gets fewer, larger updates."""
-        if not self.output:  # what a later replica finds cached includes the reply itself
-            self._cached_tokens = update.cached_tokens
-        self.output += [token.id for token in update.tokens]
-        update = replace(update, request_id=self.request.id, cached_tokens=self._cached_tokens)
-        self._unread = update if self._unread is None else self._unread.followed_by(update)
-        self._news.set()
+    @property
+    def trace(self) -> ResponseTrace | None:
+        return self.context.trace
+
+    def deliver(self, output: RequestOutput) -> None:
+        """Outputs that have not been read yet are merged, so a slow reader gets fewer and larger ones."""
+        if output.error is not None:
+            # The reader first gets any tokens that came before the error.
+            self.fail(output.error)
+            if not output.tokens:
+                return
+            output = replace(output, error=None)
+        # Only the first replica's count is about the prompt. A later one's includes the response.
+        if not self.output:
+            self._cached_tokens = output.cached_tokens
+        self.output += [token.id for token in output.tokens]
+        output = replace(output, request_id=self.request.id, cached_tokens=self._cached_tokens)
+        self._unread = output if self._unread is None else self._unread.followed_by(output)
+        self._changed.set()
 
     def replace_output(self, output: list[int]) -> None:
         self.output = output
@@ -57,18 +72,23 @@ class RequestState:
 
     def fail(self, error: HeadraceError) -> None:
         self._error = error
-        self._news.set()
+        self._changed.set()
 
     async def next(self) -> RequestOutput:
+        """Waits for new output. If the request has failed, it raises once all output has been read."""
         while self._unread is None:
             if self._error is not None:
                 raise self._error
-            self._news.clear()
-            await self._news.wait()
-        update, self._unread = self._unread, None
-        return update
+            self._changed.clear()
+            await self._changed.wait()
+        output = self._unread
+        self._unread = None
+        return output
 
     def resumed_request(self) -> Request:
-        """Under a new id, since a replica that only seemed lost may still know the old one."""
-        self._resumes += 1
-        return replace(self.request, id=f"{self.request.id}.{self._resumes}", output=tuple(self.output))
+        """Returns the request with its output so far.
+
+        It has a new id, because a replica that only seemed to be lost may still know the old one.
+        """
+        self._num_resumes += 1
+        return replace(self.request, id=f"{self.request.id}.{self._num_resumes}", output=tuple(self.output))

@@ -1,1 +1,4 @@
-"""What every API and the library share: one kind of request for the engine, and one kind of reply."""
+"""Turns a prompt or chat into an engine request, and engine output into a response.
+
+Every HTTP API and the offline `LLM` class go through this package.
+"""

@@ -1,4 +1,7 @@
-"""From a caller's prompt to a checked request for the engine, and the reply that will collect its text."""
+"""Turns a prompt or a chat into a validated engine request.
+
+The request is returned inside the `ResponseBuilder` that will collect its output.
+"""
 
 import secrets
 from collections.abc import Iterable
@@ -8,135 +11,209 @@ from uuid import uuid4
 from cluster import limits as request_limits
 from cluster.chat.constraints import OutputConstraints
 from cluster.chat.conversation import Conversation, JsonSchema
-from cluster.chat.grammar import chat_grammar, json_grammar
-from cluster.chat.parser import Layout
-from cluster.chat.template import Thinking
+from cluster.chat.grammar import build_chat_grammar, build_json_grammar
+from cluster.chat.parser import ParserConfig
+from cluster.chat.reasoning import ReasoningFormat
+from cluster.chat.template import RenderedPrompt
 from cluster.generation.response import ResponseBuilder, ResponseSpec, ThinkingBudget
 from cluster.generation.text_processor import TextProcessor
 from engine.core.errors import InvalidRequest
 from engine.core.request import Limits, Request, SamplingParams
 
-_PIECE_CHARACTERS = 2**16
+# The tokens of a long text are counted in chunks of this many characters.
+_COUNTING_CHUNK_CHARACTERS = 2**16
+_SEED_BITS = 63
 
 
 class Prompter:
+    """Renders, tokenizes and validates prompts, like vLLM's input processor.
+
+    An argument named `field` is the request field that an error message should name.
+    """
+
     def __init__(self, text_processor: TextProcessor, limits: Limits) -> None:
-        self.tokenizer, self.limits = text_processor.tokenizer, limits
-        self._template, self._defaults = text_processor.template, text_processor.defaults
+        self.tokenizer = text_processor.tokenizer
+        self.limits = limits
+        self._template = text_processor.template
+        self._sampling_defaults = text_processor.sampling_defaults
+        # A text with more tokens than this is refused before it is tokenized in full.
+        self._max_prompt_tokens = 2 * limits.max_model_len
 
     def complete(
         self,
         prompts: Iterable[str | list[int]],
         sampling: SamplingParams,
-        salt: str | None = None,
-        wanted: JsonSchema | None = None,
+        cache_salt: str | None = None,
+        output_schema: JsonSchema | None = None,
     ) -> list[ResponseBuilder]:
-        grammar = json_grammar(wanted) if wanted else None
-        spec = ResponseSpec(
-            contract=OutputConstraints(schema=wanted.definition if wanted else None), continues_prompt=True
-        )
-        replies = []
+        """Prepares one completion for each prompt. `output_schema` is the output's JSON schema."""
+        grammar = None
+        constraints = OutputConstraints()
+        if output_schema is not None:
+            grammar = build_json_grammar(output_schema)
+            constraints = OutputConstraints(schema=output_schema.definition)
+        spec = ResponseSpec(constraints=constraints, continues_prompt=True)
+
+        responses = []
         for prompt in prompts:
-            ids = self._encode(prompt, "prompt", special=True) if isinstance(prompt, str) else prompt
-            request = _held(self._request(ids, "prompt", sampling, salt), grammar)
-            replies.append(ResponseBuilder(self.tokenizer, request, spec))
-        return replies
+            if isinstance(prompt, str):
+                self._refuse_if_too_long(prompt, "prompt", self._max_prompt_tokens)
+                prompt_ids = self.tokenizer.encode(prompt)
+            else:
+                prompt_ids = prompt
+            request = self._build_request(prompt_ids, sampling, cache_salt, field="prompt")
+            if grammar is not None:
+                request = _attach_grammar(request, grammar)
+            responses.append(ResponseBuilder(self.tokenizer, request, spec))
+        return responses
 
     def chat(
         self,
         conversation: Conversation,
         sampling: SamplingParams,
-        salt: str | None = None,
+        cache_salt: str | None = None,
         field: str = "messages",
     ) -> ResponseBuilder:
-        ids, thinking = self._encode_chat(conversation, field)
-        request = self._request(ids, field, sampling, salt)
-        syntax = self._template.syntax
-        continues = conversation.continue_final_message
-        grammar = chat_grammar(conversation, syntax, thinking)
-        if grammar and continues:
+        """Prepares the assistant's next message in a conversation."""
+        prompt = self._render(conversation, field, self._max_prompt_tokens)
+        # The template has already written any BOS token.
+        prompt_ids = self.tokenizer.encode(prompt.text, add_special_tokens=False)
+        request = self._build_request(prompt_ids, sampling, cache_salt, field=field)
+
+        grammar = build_chat_grammar(conversation, self._template.call_format, prompt.reasoning)
+        if grammar is not None and conversation.continue_final_message:
             raise InvalidRequest(field, "the assistant's last message cannot be continued under a grammar")
-        functions = conversation.callable
-        custom = conversation.forced_custom_tool
-        layout = Layout(
-            thinking=thinking,
-            syntax=syntax if functions else None,
-            functions=functions,
-            is_json=conversation.response_format.wanted is not None,
-            max_calls=conversation.max_calls,
-            prefill=conversation.messages[-1].content if continues else "",
-            input_of=custom.name if custom else None,
+
+        thinking_budget = self._build_thinking_budget(conversation, prompt.reasoning)
+        if thinking_budget is not None:
+            # The budget's closing tokens are inserted only if they fit within max_tokens.
+            request = self._clamp_max_tokens(request)
+        if grammar is not None:
+            request = _attach_grammar(request, grammar)
+
+        spec = ResponseSpec(
+            parser_config=self._build_parser_config(conversation, prompt.reasoning),
+            constraints=OutputConstraints.from_conversation(conversation),
+            continues_prompt=conversation.continue_final_message,
+            thinking_budget=thinking_budget,
         )
-        budget = None
-        if thinking and conversation.thinking_token_budget:
-            closing_ids = self.tokenizer.encode_continuation(f"\n{thinking.closer}")
-            budget = ThinkingBudget(conversation.thinking_token_budget, closing_ids)
-            request = self._within_context(request)
-        spec = ResponseSpec(layout, OutputConstraints.of(conversation), continues, budget)
-        return ResponseBuilder(self.tokenizer, _held(request, grammar), spec)
+        return ResponseBuilder(self.tokenizer, request, spec)
 
-    def tokenize(self, prompt: str | Conversation, special: bool = True) -> list[int]:
-        """The ids that a request would have, even if they overflow the context."""
-        most = request_limits.COUNTED_TOKENS
+    def tokenize(self, prompt: str | Conversation, add_special_tokens: bool = True) -> list[int]:
+        """Returns the prompt ids that a request would have, even if they exceed the context."""
+        max_tokens = max(self._max_prompt_tokens, request_limits.MAX_COUNTED_TOKENS)
         if isinstance(prompt, str):
-            return self._encode(prompt, "prompt", special, most)
-        return self._encode_chat(prompt, "messages", most)[0]
+            self._refuse_if_too_long(prompt, "prompt", max_tokens)
+            return self.tokenizer.encode(prompt, add_special_tokens)
+        rendered = self._render(prompt, "messages", max_tokens)
+        return self.tokenizer.encode(rendered.text, add_special_tokens=False)
 
-    def _encode_chat(
-        self, conversation: Conversation, field: str, max_tokens: int = 0
-    ) -> tuple[list[int], Thinking | None]:
-        # Rendering may make a hundred times more of them, as by indenting.
-        self._refuse_huge(conversation.essential_text(), field, max_tokens)
-        text, thinking = self._template.render(conversation)
-        return self._encode(text, field, False, max_tokens), thinking
+    def _render(self, conversation: Conversation, field: str, max_tokens: int) -> RenderedPrompt:
+        """Renders the chat template. Raises if the text has far more than `max_tokens`."""
+        # The input is checked too, because a template can make it a hundred times longer,
+        # for example by indenting JSON.
+        self._refuse_if_too_long(conversation.text_always_rendered(), field, max_tokens)
+        prompt = self._template.render(conversation)
+        self._refuse_if_too_long(prompt.text, field, max_tokens)
+        return prompt
 
-    def _encode(self, text: str, field: str, special: bool, max_tokens: int = 0) -> list[int]:
-        self._refuse_huge(text, field, max_tokens)
-        return self.tokenizer.encode(text, special)
+    def _refuse_if_too_long(self, text: str, field: str, max_tokens: int) -> None:
+        """Counts a long text's tokens in chunks, and raises once they exceed `max_tokens`.
 
-    def _refuse_huge(self, text: str, field: str, max_tokens: int) -> None:
-        """Tokenizing takes some 300 bytes a token, so a long text is first counted in pieces.
-
-        Each cut may add a few tokens, which is why only a count far past the context refuses it.
+        Tokenizing a text at once takes about 300 bytes of memory for each token. Every
+        chunk boundary may add a few tokens, so `max_tokens` must lie far above the context.
         """
-        count, max_tokens = 0, max(2 * self.limits.max_model_len, max_tokens)
+        # A text this short is cheap to tokenize whole, and `Limits.check` then counts it exactly.
         if len(text) <= max_tokens:
             return
-        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
-            count += len(self.tokenizer.encode(text[end - _PIECE_CHARACTERS : end], special=False))
-            if count > max_tokens:
-                raise self.limits.overflow(field, f"about {count * len(text) // end}")
+        num_tokens = 0
+        for end in range(_COUNTING_CHUNK_CHARACTERS, len(text), _COUNTING_CHUNK_CHARACTERS):
+            chunk = text[end - _COUNTING_CHUNK_CHARACTERS : end]
+            num_tokens += len(self.tokenizer.encode(chunk, add_special_tokens=False))
+            if num_tokens > max_tokens:
+                estimated_tokens = num_tokens * len(text) // end
+                raise self.limits.overflow(field, f"about {estimated_tokens}")
 
-    def _within_context(self, request: Request) -> Request:
-        """With a `max_tokens` that the context has room for."""
-        sampling = request.sampling
-        room = self.limits.max_model_len - len(request.prompt)
-        if sampling.max_tokens is not None and sampling.max_tokens <= room:
-            return request
-        sampling = replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
-        return replace(request, sampling=sampling)
+    def _build_request(
+        self, prompt_ids: list[int], sampling: SamplingParams, cache_salt: str | None, field: str
+    ) -> Request:
+        """Fills in what the engine expects from its caller: defaults, seed and stop ids."""
+        sampling = self._apply_sampling_defaults(sampling)
 
-    def _request(self, ids: list[int], field: str, sampling: SamplingParams, salt: str | None) -> Request:
-        """Settles what the engine leaves to its caller: defaults, the seed, and the ids that end a reply."""
-        defaults = {name: value for name, value in self._defaults.items() if getattr(sampling, name) is None}
-        if "max_tokens" in defaults:
-            defaults["max_tokens"] = max(defaults["max_tokens"], sampling.min_tokens)
-        sampling = replace(sampling, **defaults)
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        eos_ids = () if sampling.ignore_eos else self.tokenizer.eos_ids
+        seed = sampling.seed
+        if seed is None:
+            seed = secrets.randbits(_SEED_BITS)
+
+        stop_ids = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            stop_ids |= self.tokenizer.eos_ids
+
         request = Request(
-            uuid4().hex, ids, sampling, seed, frozenset([*sampling.stop_token_ids, *eos_ids]), salt
+            id=uuid4().hex,
+            prompt=prompt_ids,
+            sampling=sampling,
+            seed=seed,
+            stop_ids=stop_ids,
+            cache_salt=cache_salt,
         )
         self.limits.check(request, field)
         return request
 
+    def _apply_sampling_defaults(self, sampling: SamplingParams) -> SamplingParams:
+        defaults = {}
+        for name, value in self._sampling_defaults.items():
+            if getattr(sampling, name) is None:
+                defaults[name] = value
+        if "max_tokens" in defaults:
+            defaults["max_tokens"] = max(defaults["max_tokens"], sampling.min_tokens)
+        return replace(sampling, **defaults)
 
-def _held(request: Request, grammar: str | None) -> Request:
-    if grammar is None:
-        return request
+    def _clamp_max_tokens(self, request: Request) -> Request:
+        """Returns the request with a `max_tokens` that is set and fits in the context."""
+        sampling = request.sampling
+        num_free_tokens = self.limits.max_model_len - len(request.prompt)
+        if sampling.max_tokens is not None and sampling.max_tokens <= num_free_tokens:
+            return request
+        min_tokens = min(sampling.min_tokens, num_free_tokens)
+        sampling = replace(sampling, max_tokens=num_free_tokens, min_tokens=min_tokens)
+        return replace(request, sampling=sampling)
+
+    def _build_thinking_budget(
+        self, conversation: Conversation, reasoning: ReasoningFormat | None
+    ) -> ThinkingBudget | None:
+        if reasoning is None or conversation.thinking_token_budget is None:
+            return None
+        return ThinkingBudget(
+            max_tokens=conversation.thinking_token_budget,
+            closing_ids=self.tokenizer.encode_continuation(f"\n{reasoning.end_marker}"),
+        )
+
+    def _build_parser_config(
+        self, conversation: Conversation, reasoning: ReasoningFormat | None
+    ) -> ParserConfig:
+        functions = conversation.callable_functions
+        custom_tool = conversation.forced_custom_tool
+        continued_text = ""
+        if conversation.continue_final_message:
+            continued_text = conversation.messages[-1].content
+
+        return ParserConfig(
+            reasoning=reasoning,
+            call_format=self._template.call_format if functions else None,
+            functions=functions,
+            is_json=conversation.response_format.output_schema is not None,
+            max_calls=conversation.max_calls,
+            continued_text=continued_text,
+            forced_custom_tool=custom_tool.name if custom_tool else None,
+        )
+
+
+def _attach_grammar(request: Request, grammar: str) -> Request:
+    """Returns the request with the grammar. Raises if it could not stop where that ends."""
     for name in ("ignore_eos", "min_tokens"):
         if getattr(request.sampling, name):
-            raise InvalidRequest(name, "cannot hold, since a response format or enforced tools end the reply")
+            problem = "cannot be used with a response format or enforced tools, which end the response"
+            raise InvalidRequest(name, problem)
     if not request.stop_ids:
-        raise InvalidRequest("model", "has no EOS token, so it cannot end a reply under a grammar")
+        raise InvalidRequest("model", "has no EOS token, so it cannot end a response under a grammar")
     return replace(request, grammar=grammar)

@@ -12,9 +12,9 @@ from cluster.replica.heap import trim_heap
 from cluster.replica.worker import Worker
 from cluster.settings import ClusterSettings
 from engine.core.errors import GenerationError
-from engine.core.plan import MAX_DRAFT_TOKENS, Plan
+from engine.core.plan import MAX_DRAFT_TOKENS, Level, Plan
 from engine.engine import Engine
-from engine.planning.cost import pass_time_s
+from engine.planning.cost import PassLoad, decode_time_s, pass_time_s
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class EngineThread:
         # which may never answer.
         self._worker = Worker(engine, self._settings.max_itl)
         self.info = self._worker.info
-        self.pinned_blocks = engine.leases
+        self.pinned_blocks = engine.pinned_blocks
         self.hang_timeout_s = self._settings.hang_timeout or _default_hang_timeout_s(engine.plan)
         self._publish_report()
 
@@ -113,9 +113,15 @@ class EngineThread:
 
         if worker.has_work:
             self._step_started_s = monotonic()
-            # The previous step is reported during this one. If the event loop were woken
-            # between steps, it would take the GIL while the device is idle.
-            worker.step(meanwhile=self._publish_report)
+            # Publishing wakes the event loop, which then takes the GIL. So the previous step is
+            # reported once the device is busy again, unless getting it busy takes a long time.
+            if worker.submits_quickly:
+                worker.submit()
+                self._publish_report()
+            else:
+                self._publish_report()
+                worker.submit()
+            worker.collect()
             self._step_started_s = None
 
         if not worker.has_work:
@@ -150,11 +156,13 @@ def _default_hang_timeout_s(plan: Plan) -> float:
     return max(_MIN_HANG_TIMEOUT_S, _HANG_TIMEOUT_STEPS * slowest_step_s)
 
 
-def _predict_slowest_step_s(level: Plan) -> float:
+def _predict_slowest_step_s(level: Level) -> float:
     """Returns the time of a full step at the longest context, with the longest draft."""
-    step_s = pass_time_s(level, 1, level.kv_tokens, level.step_tokens)
+    step_s = pass_time_s(
+        level, PassLoad(context_tokens=level.kv_tokens, num_prefill_tokens=level.max_step_tokens)
+    )
     if level.draft:
-        step_s += MAX_DRAFT_TOKENS * pass_time_s(level.draft, 1, level.kv_tokens)
+        step_s += MAX_DRAFT_TOKENS * decode_time_s(level.draft, num_streams=1, context_tokens=level.kv_tokens)
     return step_s
 
 

@@ -2,10 +2,11 @@
 
 import ctypes
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, or needs it
+# Only glibc has this function, or needs it.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def trim_heap() -> None:
-    """glibc keeps the pages of a freed buffer while anything above it lives, so RSS creeps up by itself."""
+    """glibc keeps the pages of a freed buffer while anything above it lives, so RSS would creep up."""
     if _malloc_trim is not None:
         _malloc_trim(ctypes.c_size_t(0))

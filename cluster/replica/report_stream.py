@@ -1,4 +1,9 @@
-"""What one ingress has yet to hear from a replica, and when to tell it."""
+"""Collects the part of a replica's reports that one ingress needs, and decides when to send it.
+
+Each request's output costs the ingress and the HTTP proxy one message, and a fast engine with many
+streams would outrun them. So tokens are coalesced: they are flushed at an interval of 1 ms for each
+request that has unsent tokens, up to 40 ms. A request's first and last tokens are sent at once.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -7,76 +12,96 @@ from time import monotonic
 from cluster.protocol import Report
 from engine.core.events import RequestOutput
 
-# Each update costs the ingress and the HTTP proxy a message. A fast engine with many streams would outrun
-# them, so its tokens are sent a few at a time. First and last tokens never wait, nor do those of a slow pass.
-_GAP_PER_UPDATE_S = 0.001
-_LONGEST_GAP_S = 0.04
-# A gap normally ends with the next pass's news. This covers a pass that turns out long.
-_GRACE_S = 0.01
+_FLUSH_INTERVAL_PER_REQUEST_S = 0.001
+_MAX_FLUSH_INTERVAL_S = 0.04
+# Coalescing may use this share of --max-itl.
+_MAX_SHARE_OF_ITL = 1 / 4
+# The first report after the flush deadline triggers the flush. If that report is late because its
+# forward pass is long, a timer flushes this long after the deadline.
+_FLUSH_TIMER_DELAY_S = 0.01
 
 
 class ReportStream:
-    def __init__(self, first: Report, max_itl_s: float | None) -> None:
-        self.requests: set[str] = set()
-        self.traced: set[str] = set()
-        self.leases: set[str] = set()
-        self.queued = 0.0
-        self._longest_gap_s = min(_LONGEST_GAP_S, (max_itl_s or 1) / 4)
-        self._report = first
-        self._withheld: dict[str, RequestOutput] = {}
-        self._flushed_s = 0.0
-        self._news, self._due = asyncio.Event(), asyncio.Event()
-        self._news.set()
+    def __init__(self, first_report: Report, max_itl_s: float | None) -> None:
+        self.request_ids: set[str] = set()
+        self.traced_ids: set[str] = set()
+        self.pin_ids: set[str] = set()
+        self.queue_share = 0.0
+        """This replica's share of the requests that wait at the ingress."""
+        self._max_flush_interval_s = _MAX_FLUSH_INTERVAL_S
+        if max_itl_s is not None:
+            self._max_flush_interval_s = min(_MAX_FLUSH_INTERVAL_S, _MAX_SHARE_OF_ITL * max_itl_s)
+        self._unsent_report = first_report
+        self._coalesced_outputs: dict[str, RequestOutput] = {}
+        self._last_flush_s = 0.0
+        self._has_unsent = asyncio.Event()
+        self._has_unsent.set()
+        self._send_now = asyncio.Event()
 
     def forget(self, request_id: str) -> None:
-        self.requests.discard(request_id)
-        self.traced.discard(request_id)
+        self.request_ids.discard(request_id)
+        self.traced_ids.discard(request_id)
 
-    def add(self, news: Report) -> None:
-        """Take this ingress's part of the replica's news."""
-        report, requests = self._report, self.requests
-        report.load = news.load
-        report.cache_changes.add(news.cache_changes)
-        report.pin_grants |= {key: granted for key, granted in news.pin_grants.items() if key in self.leases}
-        prefilled = {request_id for each in news.passes for request_id in each.prefills} & requests
-        for each in news.passes:
-            if self.traced and not self.traced.isdisjoint(each.request_ids):
-                report.passes.append(each)
-        for request_id in requests.intersection(news.admissions):
-            report.admissions[request_id] = news.admissions[request_id]
-            if news.admissions[request_id] is not None:
+    def add(self, report: Report) -> None:
+        """Adds what concerns this ingress in one of the replica's reports."""
+        unsent = self._unsent_report
+        unsent.load = report.load
+        unsent.cache_changes.add(report.cache_changes)
+        for pin_id in self.pin_ids.intersection(report.pin_grants):
+            unsent.pin_grants[pin_id] = report.pin_grants[pin_id]
+
+        prefilled_ids = set()
+        for forward_pass in report.passes:
+            prefilled_ids |= self.request_ids.intersection(forward_pass.prefills)
+            if self.traced_ids and not self.traced_ids.isdisjoint(forward_pass.request_ids):
+                unsent.passes.append(forward_pass)
+
+        for request_id in self.request_ids.intersection(report.admissions):
+            refusal = report.admissions[request_id]
+            unsent.admissions[request_id] = refusal
+            if refusal is not None:
                 self.forget(request_id)
-        for update in news.outputs:
-            if (request_id := update.request_id) in requests:
-                if earlier := self._withheld.pop(request_id, None):
-                    update = earlier.followed_by(update)
-                if update.is_last:
-                    self.forget(request_id)
-                if update.is_last or request_id in prefilled:
-                    report.outputs.append(update)
-                else:
-                    self._withheld[request_id] = update
-        self._news.set()
-        urgent = prefilled or report.admissions or report.outputs or report.pin_grants
-        if urgent or monotonic() >= self._gap_ends_s():
-            self._due.set()
+
+        for output in report.outputs:
+            if output.request_id in self.request_ids:
+                self._add_output(output, is_first=output.request_id in prefilled_ids)
+
+        self._has_unsent.set()
+        is_urgent = prefilled_ids or unsent.admissions or unsent.outputs or unsent.pin_grants
+        if is_urgent or monotonic() >= self._flush_deadline_s():
+            self._send_now.set()
 
     async def next(self, heartbeat_s: float) -> Report:
-        """Returns within the heartbeat, if only to say that nothing has changed."""
-        await _wait(self._news, heartbeat_s)
-        await _wait(self._due, self._gap_ends_s() + _GRACE_S - monotonic())
-        self._due.clear()
-        report, self._report = self._report, Report(self._report.load)
-        if monotonic() >= self._gap_ends_s():
-            report.outputs += self._withheld.values()
-            self._withheld, self._flushed_s = {}, monotonic()
-        if not self._withheld:
-            self._news.clear()
+        """Waits for the next report to send. After `heartbeat_s` it returns one even if it is empty."""
+        await _wait(self._has_unsent, heartbeat_s)
+        await _wait(self._send_now, self._flush_deadline_s() + _FLUSH_TIMER_DELAY_S - monotonic())
+        self._send_now.clear()
+
+        report = self._unsent_report
+        self._unsent_report = Report(report.load)
+        if monotonic() >= self._flush_deadline_s():
+            report.outputs += self._coalesced_outputs.values()
+            self._coalesced_outputs = {}
+            self._last_flush_s = monotonic()
+        if not self._coalesced_outputs:
+            self._has_unsent.clear()
         return report
 
-    def _gap_ends_s(self) -> float:
-        gap_s = _GAP_PER_UPDATE_S * len(self._withheld) if self._withheld else _LONGEST_GAP_S
-        return self._flushed_s + min(gap_s, self._longest_gap_s)
+    def _add_output(self, output: RequestOutput, is_first: bool) -> None:
+        if earlier := self._coalesced_outputs.pop(output.request_id, None):
+            output = earlier.followed_by(output)
+        if output.is_last:
+            self.forget(output.request_id)
+        if is_first or output.is_last:
+            self._unsent_report.outputs.append(output)
+        else:
+            self._coalesced_outputs[output.request_id] = output
+
+    def _flush_deadline_s(self) -> float:
+        interval_s = self._max_flush_interval_s
+        if self._coalesced_outputs:
+            interval_s = min(interval_s, _FLUSH_INTERVAL_PER_REQUEST_S * len(self._coalesced_outputs))
+        return self._last_flush_s + interval_s
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

@@ -18,7 +18,7 @@ class TimeTracker:
         self.breakdown = TimeBreakdown()
         self.move_totals: dict[MoveKind, MoveTotals] = {}
         self._link_bytes_per_s = plan.hardware.link_bytes_per_s
-        self._compute_bound_tokens = compute_bound_tokens(plan)
+        self._compute_bound_tokens = compute_bound_tokens(plan.base_level)
         self._clock = clock
         self._counted_until_s = clock()
 
@@ -28,8 +28,10 @@ class TimeTracker:
         `excluded_s` is the part of that time which `record_step` counts instead.
         """
         now_s = self._clock()
-        elapsed_s = max(now_s - self._counted_until_s - excluded_s, 0)
-        self._counted_until_s = now_s
+        # A step that ran ahead began before the previous call, so `excluded_s` may reach past now.
+        start_s = self._counted_until_s + excluded_s
+        elapsed_s = max(now_s - start_s, 0)
+        self._counted_until_s = max(now_s, start_s)
 
         if has_work:
             self.breakdown.host_s += elapsed_s
@@ -45,7 +47,7 @@ class TimeTracker:
                 nbytes=totals.nbytes + move.nbytes,
                 duration_s=totals.duration_s + move.duration_s,
             )
-        if step.token_count:
+        if step.num_tokens:
             self._record_forward_pass(step)
 
     def _record_forward_pass(self, step: StepReport) -> None:
@@ -63,11 +65,11 @@ class TimeTracker:
 
         if stall_s >= _LINK_BOUND_STALL_SHARE * times.duration_s:
             breakdown.link_bound_s += times.duration_s
-        elif step.token_count >= self._compute_bound_tokens:
+        elif step.num_tokens >= self._compute_bound_tokens:
             breakdown.compute_bound_s += times.duration_s
         else:
             breakdown.vram_bound_s += times.duration_s
 
-        if step.drafting:
-            breakdown.drafting_s += step.drafting.duration_s
-            breakdown.vram_bound_s += step.drafting.duration_s
+        if step.draft_stats:
+            breakdown.drafting_s += step.draft_stats.duration_s
+            breakdown.vram_bound_s += step.draft_stats.duration_s

@@ -1,11 +1,11 @@
 """Applies an ingress's commands to an engine, steps the engine, and builds reports.
 
-The worker has no threads and never waits, so the simulation can run it unchanged.
+The worker has no threads and blocks only inside the engine, so the simulation can run it unchanged.
 """
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from time import perf_counter
 
 from cluster.protocol import (
@@ -31,13 +31,6 @@ from engine.scheduling.admission import Refusal
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class _FinishedStep:
-    report: StepReport
-    level: int
-    """The index of the level at which the step ran."""
-
-
 class Worker:
     """Drives one engine. Use it from the engine's thread only."""
 
@@ -54,22 +47,27 @@ class Worker:
         self._clock = clock
 
         self._time_tracker = TimeTracker(engine.plan, clock)
-        self._cost_meters = [CostMeter(level.costs) for level in engine.capacity.levels]
+        self._cost_meters = [CostMeter(level.pass_costs) for level in engine.capacity.levels]
         self._last_pass_ended_s = clock()
-        self._chunk_tokens = engine.plan.step_tokens
+        self._token_budget = engine.plan.max_step_tokens
         self._has_warned_about_itl = False
 
         # A request that does not fit yet. All other offers are refused until it does.
         self._reserved_request: Request | None = None
+        self._reserved_for: Refusal | None = None
         # Pins to apply when a request finishes, by request id.
         self._pins_on_finish: dict[str, PinBlocks] = {}
 
         self._unreported_admissions: dict[str, Refusal | None] = {}
-        self._unreported_steps: list[_FinishedStep] = []
+        self._unreported_steps: list[StepReport] = []
 
     @property
     def has_work(self) -> bool:
         return self._engine.has_work
+
+    @property
+    def submits_quickly(self) -> bool:
+        return self._engine.submits_quickly
 
     def apply(self, command: EngineCommand) -> None:
         """Carries out one command between steps. Any answer goes into the next report."""
@@ -84,22 +82,22 @@ class Worker:
             case UnpinBlocks():
                 self._unpin(command.pin_id)
 
-    def step(self, meanwhile: Callable[[], None]) -> None:
-        """Runs one engine step.
-
-        The device is idle between steps, so all bookkeeping that can wait is left to
-        `take_report`. Call that from `meanwhile`, which runs while the device is busy.
-        """
+    def submit(self) -> None:
+        """Starts the engine's next step, or queues one behind the step that is running."""
         self._time_tracker.count_elapsed(self.has_work)
         if self._max_itl_s is not None:
-            self._chunk_tokens = self._choose_chunk_tokens(self._max_itl_s)
+            self._token_budget = self._choose_token_budget(self._max_itl_s)
+        self._engine.submit(self._token_budget, self._max_itl_s)
 
-        step = self._engine.step(self._chunk_tokens, meanwhile, self._max_itl_s)
+    def collect(self) -> None:
+        """Waits for the oldest step in flight.
 
-        level = self._engine.scheduler.ladder.index
-        self._unreported_steps.append(_FinishedStep(step, level))
+        The device may be idle afterwards, so all bookkeeping that can wait is left to `take_report`.
+        """
+        step = self._engine.collect()
+        self._unreported_steps.append(step)
         self._time_tracker.count_elapsed(has_work=True, excluded_s=step.duration_s)
-        if step.token_count:
+        if step.num_tokens:
             self._last_pass_ended_s = self._clock()
         self._pin_finished_requests(step)
         self._retry_reserved_request()
@@ -111,7 +109,7 @@ class Worker:
         """
         self._time_tracker.count_elapsed(self.has_work)
         idle_s = self._clock() - self._last_pass_ended_s
-        self._engine.scheduler.rest(idle_s)
+        self._engine.scheduler.kv_cache.shrink_if_idle(idle_s)
 
     def take_report(self) -> Report:
         """Returns everything that has happened since the previous call."""
@@ -120,13 +118,12 @@ class Worker:
 
         outputs = []
         passes = []
-        for finished in self._unreported_steps:
-            step = finished.report
+        for step in self._unreported_steps:
             self._time_tracker.record_step(step)
-            if step.token_count:
-                meter = self._cost_meters[finished.level]
-                meter.record(step.token_count, step.times.duration_s)
-            outputs += step.updates
+            if step.num_tokens:
+                meter = self._cost_meters[step.level_index]
+                meter.record(step.num_tokens, step.times.duration_s)
+            outputs += step.outputs
             passes.append(_build_pass_record(step))
 
         report = Report(
@@ -134,7 +131,7 @@ class Worker:
             admissions=self._unreported_admissions,
             outputs=outputs,
             cache_changes=self._engine.take_cache_changes(),
-            pin_grants=self._engine.leases.take_granted(),
+            pin_grants=self._engine.pinned_blocks.take_ready(),
             passes=passes,
         )
         self._unreported_admissions = {}
@@ -143,12 +140,12 @@ class Worker:
 
     def _snapshot_load(self) -> ReplicaLoad:
         stats = self._engine.stats()
-        host_pool = self._engine.scheduler.pool.host
+        host_pool = self._engine.scheduler.kv_cache.pool.host
         return ReplicaLoad(
             stats=stats,
             has_reservation=self._reserved_request is not None,
-            held_host_blocks=host_pool.size - host_pool.available,
-            chunk_tokens=self._chunk_tokens,
+            held_host_blocks=host_pool.num_blocks - host_pool.num_free_blocks,
+            token_budget=self._token_budget,
             costs=self._cost_meters[stats.level].costs,
             # These are copies, because another thread reads the report.
             time_breakdown=replace(self._time_tracker.breakdown),
@@ -161,20 +158,22 @@ class Worker:
             self._pins_on_finish[request.id] = offer.pin_on_finish
 
         if self._reserved_request is not None:
-            self._unreported_admissions[request.id] = "kv"
+            # Nobody may overtake the reserved request, so everyone lacks what it lacks.
+            self._unreported_admissions[request.id] = self._reserved_for
             return
 
         refusal = self._try_admit(request)
         may_fit_later = refusal not in (None, "context")
         if offer.should_reserve and may_fit_later:
             self._reserved_request = request
+            self._reserved_for = refusal
         else:
             self._unreported_admissions[request.id] = refusal
 
     def _try_admit(self, request: Request) -> Refusal | None:
         """Returns None if the engine took the request, or else why it did not."""
         try:
-            return self._engine.offer(request)
+            return self._engine.try_add(request)
         except InvalidRequest:
             # The ingress validated the request, but before this replica joined with a
             # shorter context than the others.
@@ -198,25 +197,25 @@ class Worker:
 
     def _pin(self, pin: PinBlocks) -> None:
         if pin.is_incoming:
-            self._engine.leases.receive(pin.pin_id, pin.hashes)
+            self._engine.pinned_blocks.pin_for_receive(pin.pin_id, pin.hashes)
         else:
-            self._engine.leases.lend(pin.pin_id, pin.hashes)
+            self._engine.pinned_blocks.pin_for_send(pin.pin_id, pin.hashes)
 
     def _unpin(self, pin_id: str) -> None:
         """Releases the pinned blocks, or cancels the pin if it has not been applied yet."""
         for request_id, pin in list(self._pins_on_finish.items()):
             if pin.pin_id == pin_id:
                 del self._pins_on_finish[request_id]
-        self._engine.leases.end(pin_id)
+        self._engine.pinned_blocks.unpin(pin_id)
 
     def _pin_finished_requests(self, step: StepReport) -> None:
         if not self._pins_on_finish:
             return
-        for output in step.updates:
+        for output in step.outputs:
             if output.is_last and output.request_id in self._pins_on_finish:
                 self.apply(self._pins_on_finish.pop(output.request_id))
 
-    def _choose_chunk_tokens(self, target_s: float) -> int:
+    def _choose_token_budget(self, max_step_s: float) -> int:
         """Returns the largest token budget at which a step meets the latency target."""
         stats = self._engine.stats()
         num_decodes = stats.running - len(stats.prefills)
@@ -226,20 +225,20 @@ class Worker:
 
         costs = self._cost_meters[stats.level].costs
         shortest_pass_s = costs.time_s(1)
-        if target_s < shortest_pass_s and not self._has_warned_about_itl:
+        if max_step_s < shortest_pass_s and not self._has_warned_about_itl:
             self._has_warned_about_itl = True
-            logger.warning(describe_missed_itl(target_s, shortest_pass_s))
+            logger.warning(describe_missed_itl(max_step_s, shortest_pass_s))
 
         # Prompts advance by at least one block a step, however low the target is.
         min_tokens = num_decodes + BLOCK_TOKENS
-        chunk_tokens = max(costs.tokens_within(target_s, num_decodes), min_tokens)
-        return min(chunk_tokens, self.info.step_tokens)
+        token_budget = max(costs.max_tokens_within(max_step_s, num_decodes), min_tokens)
+        return min(token_budget, self.info.step_tokens)
 
 
-def describe_missed_itl(target_s: float, pass_s: float) -> str:
+def describe_missed_itl(max_step_s: float, pass_s: float) -> str:
     """Returns the warning for a --max-itl that is shorter than any forward pass."""
     return (
-        f"--max-itl is {target_s * 1000:.3g} ms, but one pass takes {pass_s * 1000:.3g} ms. "
+        f"--max-itl is {max_step_s * 1000:.3g} ms, but one pass takes {pass_s * 1000:.3g} ms. "
         "Prefill chunks are kept to what adds no time to a pass."
     )
 
@@ -254,27 +253,27 @@ def _build_replica_info(engine: Engine) -> ReplicaInfo:
         prefill_only=plan.prefill_only,
         kv_fingerprint=engine.runner.kv_fingerprint,
         block_bytes=plan.block_bytes,
-        level_blocks=tuple(level.kv_blocks for level in plan.levels),
-        burst_blocks=plan.burst.kv_blocks,
-        host_blocks=plan.host_blocks,
-        step_tokens=plan.step_tokens,
+        level_blocks=tuple(level.num_kv_blocks for level in plan.levels),
+        burst_blocks=plan.burst_level.num_kv_blocks,
+        host_capacity_blocks=plan.num_host_blocks,
+        step_tokens=plan.max_step_tokens,
         max_sequences=plan.max_sequences,
-        weight_bytes=plan.weight_bytes,
-        state_blocks=plan.state_blocks,
+        weight_bytes=plan.base_level.active_weight_bytes,
+        state_blocks=plan.num_state_blocks,
     )
 
 
 def _build_pass_record(step: StepReport) -> PassRecord:
     decodes = {}
-    for output in step.updates:
+    for output in step.outputs:
         if output.request_id not in step.prefills:
             decodes[output.request_id] = len(output.tokens)
 
     return PassRecord(
         times=step.times,
-        num_tokens=step.token_count,
+        num_tokens=step.num_tokens,
         prefills=step.prefills,
         decodes=decodes,
-        drafting=step.drafting,
+        drafting=step.draft_stats,
         moves=step.moves,
     )

@@ -1,1 +1,4 @@
-"""Which replica takes a request, and when. Nothing here waits or reads a clock, so it can be simulated."""
+"""Decides which replica takes a request, and when.
+
+Nothing here waits or reads a clock, so the benchmarks can run it in simulated time.
+"""

@@ -1,4 +1,4 @@
-"""Admission at an ingress: a request goes to a replica with room, or waits its turn, or is rejected."""
+"""Admission at an ingress: a request goes to a replica with room, waits in the queue, or is rejected."""
 
 from collections import defaultdict
 from math import ceil, inf
@@ -10,13 +10,14 @@ from cluster.routing.router import Placement, Router
 from cluster.routing.ticket import Ticket
 from cluster.settings import ClusterSettings
 
-# How many tickets that do not fit are stepped over, in search of one that does.
-_LOOKAHEAD = 16
-# As shares of the queue's timeout: how long a client may go unserved before it moves to the front, and how
-# long the front may be stepped over before room is reserved for it.
-_NEGLECT, _PATIENCE = 1 / 4, 1 / 8
-_LONGEST_RETRY_S = 60
-_LACKS = {
+# The search for a ticket that fits gives up after this many that do not.
+_MAX_SKIPPED_TICKETS = 16
+# A client that goes unserved for this share of the queue's timeout moves to the front.
+_STARVATION_SHARE = 1 / 4
+# A ticket that is skipped at the front for this share of the timeout has room reserved for it.
+_RESERVATION_SHARE = 1 / 8
+_MAX_RETRY_AFTER_S = 60
+_WHAT_IS_MISSING = {
     "kv": "free KV",
     "backlog": "room in its prefill backlog",
     "sequences": "a place in its batch",
@@ -26,84 +27,107 @@ _LACKS = {
 
 
 class Dispatcher:
-    """After any change, call `pump`. Call `expire` a few times a second."""
+    """Call `dispatch` after any change, and `expire` a few times a second."""
 
     def __init__(self, settings: ClusterSettings) -> None:
         self.router = Router()
         self.queue = FairQueue()
         self.blocked_s: defaultdict[str, float] = defaultdict(float)
-        """How long the front of the queue has waited, by what it lacked."""
+        """How long the front of the queue has waited in all, by what it lacked."""
         self._settings = settings
+        # These have left the queue, and wait for room on a replica.
         self._reserved: set[Ticket] = set()
-        self._checked_s: float | None = None
-        self._deserted_s = 0.0
+        self._last_expiry_s: float | None = None
+        self._time_without_replicas_s = 0.0
 
     @property
-    def is_staffed(self) -> bool:
-        """Whether any replica is running that could finish a reply."""
-        return any(not view.info.prefill_only for view in self.router.views.values())
+    def has_decode_replica(self) -> bool:
+        """Whether any replica is running that could finish a response."""
+        return bool(self.router.decode_replicas)
 
     def submit(self, ticket: Ticket) -> None:
         self.queue.add(ticket)
 
     def withdraw(self, ticket: Ticket) -> None:
-        """The request has ended, for whatever reason."""
+        """Forgets a ticket whose request has ended, for whatever reason."""
         if ticket in self.queue:
             self.queue.remove(ticket)
         self._reserved.discard(ticket)
         self.router.release(ticket)
 
-    def observe(self, replica: str, report: Report, now_s: float) -> None:
-        for ticket in self.router.observe(replica, report, now_s):
-            self.queue.add(ticket)
+    def on_report(self, replica: str, report: Report, now_s: float) -> None:
+        for refused_ticket in self.router.on_report(replica, report, now_s):
+            self.queue.add(refused_ticket)
         if report.admissions:
             self._reserved = {ticket for ticket in self._reserved if ticket.id not in report.admissions}
 
-    def pump(self, now_s: float) -> tuple[list[Placement], list[tuple[Ticket, Rejected]]]:
-        """The offers to make, and the tickets that the queue has no room for."""
-        placements: list[Placement] = []
-        blocked = 0
+    def dispatch(self, now_s: float) -> tuple[list[Placement], list[tuple[Ticket, Rejected]]]:
+        """Returns the offers to make, and the tickets that the queue has no room for."""
+        placements = []
+        num_skipped = 0
         for ticket in self.queue:
             placement = self.router.place(ticket, now_s)
-            if placement is None and not blocked and self._has_lost_patience(ticket, now_s):
-                placement = self.router.reserve(ticket, now_s)
-                self._reserved.update([ticket] if placement else [])
-            if placement is None:
-                if (blocked := blocked + 1) == _LOOKAHEAD:
-                    break
+            is_at_front = num_skipped == 0
+            if placement is None and is_at_front:
+                placement = self._reserve_if_overdue(ticket, now_s)
+            if placement is not None:
+                self.queue.remove(ticket, served=True)
+                placements.append(placement)
                 continue
-            self.queue.remove(ticket, served=True)
-            placements.append(placement)
+            num_skipped += 1
+            if num_skipped == _MAX_SKIPPED_TICKETS:
+                break
 
-        shed = [self.queue.shed() for _ in range(self.queue.sheddable - self._settings.max_queue)]
-        return placements, [(each, self._rejection(each, "and the queue is full", now_s)) for each in shed]
+        num_excess = self.queue.num_sheddable - self._settings.max_queue
+        shed_tickets = [self.queue.shed() for _ in range(num_excess)]
+        rejections = [(each, self._rejection(each, "and the queue is full", now_s)) for each in shed_tickets]
+        return placements, rejections
 
     def expire(self, now_s: float) -> list[tuple[Ticket, Rejected]]:
-        """The tickets that have waited too long. The caller withdraws them."""
-        elapsed_s, self._checked_s = now_s - (self._checked_s or now_s), now_s
+        """Returns the tickets that have timed out. The caller must withdraw them."""
+        elapsed_s = now_s - (self._last_expiry_s or now_s)
+        self._last_expiry_s = now_s
         waiting = [*self._reserved, *self.queue]
-        if waiting and waiting[0].blocked_by and self.is_staffed:
-            self.blocked_s[waiting[0].blocked_by] += elapsed_s
-        self._deserted_s = 0 if self.is_staffed or not waiting else self._deserted_s + elapsed_s
-        timeout_s = self._settings.queue_timeout
-        self.queue.age(now_s, _NEGLECT * timeout_s)
-        return [
-            (ticket, self._rejection(ticket, f"after {timeout_s:g} s in the queue", now_s))
-            for ticket in waiting
-            if now_s > ticket.deadline_s or (ticket.deadline_s == inf and self._deserted_s > timeout_s)
-        ]
+        if waiting and not self.has_decode_replica:
+            self._time_without_replicas_s += elapsed_s
+        else:
+            self._time_without_replicas_s = 0
+            if waiting and waiting[0].blocked_by:
+                self.blocked_s[waiting[0].blocked_by] += elapsed_s
 
-    def _has_lost_patience(self, ticket: Ticket, now_s: float) -> bool:
-        if ticket.first_since_s is None:
-            ticket.first_since_s = now_s
-        waited_s = now_s - ticket.first_since_s
-        return bool(ticket.request.output) or waited_s > _PATIENCE * self._settings.queue_timeout
+        timeout_s = self._settings.queue_timeout
+        self.queue.promote_starved(now_s, _STARVATION_SHARE * timeout_s)
+        rejections = []
+        for ticket in waiting:
+            # A ticket without a deadline times out only if there has been no replica to wait for.
+            is_stranded = ticket.deadline_s == inf and self._time_without_replicas_s > timeout_s
+            if now_s > ticket.deadline_s or is_stranded:
+                circumstance = f"after {timeout_s:g} s in the queue"
+                rejections.append((ticket, self._rejection(ticket, circumstance, now_s)))
+        return rejections
+
+    def _reserve_if_overdue(self, ticket: Ticket, now_s: float) -> Placement | None:
+        """Keeps smaller requests from overtaking a large one for ever.
+
+        A resumed request gets its reservation without the usual delay.
+        """
+        if ticket.at_front_since_s is None:
+            ticket.at_front_since_s = now_s
+        is_overdue = now_s - ticket.at_front_since_s > _RESERVATION_SHARE * self._settings.queue_timeout
+        if not is_overdue and not ticket.request.output:
+            return None
+        placement = self.router.reserve(ticket, now_s)
+        if placement is not None:
+            self._reserved.add(ticket)
+        return placement
 
     def _rejection(self, ticket: Ticket, circumstance: str, now_s: float) -> Rejected:
-        # The oldest ticket's wait is how long the queue now takes to pass through.
-        oldest_s = min((each.arrived_s for each in self.queue if not each.promised), default=now_s)
-        retry_after_s = min(max(ceil(now_s - oldest_s), 1), _LONGEST_RETRY_S)
-        if not self.is_staffed:
+        # The oldest ticket's wait shows how long it now takes to get through the queue.
+        oldest_s = min((each.arrived_s for each in self.queue if not each.is_committed), default=now_s)
+        retry_after_s = min(max(ceil(now_s - oldest_s), 1), _MAX_RETRY_AFTER_S)
+        if not self.has_decode_replica:
             return Unavailable(f"no replica is running, {circumstance}", retry_after_s)
-        lack = ticket.blocked_by or next((each.blocked_by for each in self.queue), None)
-        return Overloaded(f"no replica has {_LACKS[lack]} for this request, {circumstance}", retry_after_s)
+        # A ticket that was never tried is held up by whatever the front of the queue lacks.
+        blocked_by = ticket.blocked_by or next((each.blocked_by for each in self.queue), None)
+        missing = _WHAT_IS_MISSING[blocked_by]
+        return Overloaded(f"no replica has {missing} for this request, {circumstance}", retry_after_s)

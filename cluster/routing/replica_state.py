@@ -1,4 +1,4 @@
-"""One replica as a router sees it: its last report, plus the offers that it has not answered yet."""
+"""One replica as a router sees it: its latest report, plus the offers that it has not answered yet."""
 
 from math import inf
 from typing import NamedTuple
@@ -8,126 +8,170 @@ from cluster.routing.ticket import Ticket
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
 
+# A pass is overdue after this time, plus this many times its predicted duration.
 _OVERDUE_S = 0.5
-# A hand-over costs a few passes, so fewer tokens than this are never worth one.
-_SHORT_TOKENS = 16 * BLOCK_TOKENS
+_OVERDUE_PASSES = 3
+# Handing a prompt over from a prefill replica costs a few passes, so a shorter one is never worth it.
+_MIN_HAND_OVER_TOKENS = 16 * BLOCK_TOKENS
 
 
-class Claim(NamedTuple):
-    """What a request will take from the replica."""
+class PendingOffer(NamedTuple):
+    """What an offered request will take from the replica, if it is admitted."""
 
     uncached_tokens: int
-    blocks: int
-    hold: bool = False
+    num_blocks: int
+    is_reservation: bool = False
 
 
 class ReplicaState:
     def __init__(self, name: str, bit: int, info: ReplicaInfo, load: ReplicaLoad) -> None:
-        self.name, self.bit, self.info, self.load = name, bit, info, load
-        self.context_blocks = blocks_for(info.limits.max_model_len - 1)
-        self.block_s = info.block_bytes / info.hardware.link_bytes_per_s
-        self.tickets: dict[str, Ticket] = {}
-        """This router's requests here, offered or running."""
-        self.closed_s = inf
-        """When it began to drain. It takes no request that arrived later."""
-        self.version = 0
-        """The router's, when this last changed."""
-        self.eased = 0
-        """Counts the reports that showed more room."""
-        self.chosen = 0
-        """The router's version when it last placed a new prefix here."""
-        self._claims: dict[str, Claim] = {}
-        self._backlog_limit = backlog_limit(info.step_tokens)
-        self._pass_began_s = 0.0
-        self._add_up()
-
-    @property
-    def is_open(self) -> bool:
-        return self.closed_s == inf
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether it also runs requests of another ingress."""
-        return self.running > len(self.tickets)
-
-    def observe(self, load: ReplicaLoad, now_s: float) -> None:
-        old, new = self.load.stats, load.stats
-        self.eased += (
-            new.spare_blocks > old.spare_blocks
-            or new.running + new.waiting + load.has_reservation
-            < old.running + old.waiting + self.load.has_reservation
-            or new.totals.prompt_tokens - sum(new.prefills) > old.totals.prompt_tokens - sum(old.prefills)
-            or new.waiting + load.has_reservation < old.waiting + self.load.has_reservation
-        )
-        if new.totals.passes != old.totals.passes or not old.running:
-            self._pass_began_s = now_s
+        """`bit` stands for the replica in a `PrefixIndex`."""
+        self.name = name
+        self.bit = bit
+        self.info = info
         self.load = load
-        self._add_up()
-
-    def claim(self, request_id: str, claim: Claim, now_s: float) -> None:
-        if not self.running:
-            self._pass_began_s = now_s
-        self._claims[request_id] = claim
-        self._add_up()
-
-    def settle(self, request_id: str) -> None:
-        if self._claims.pop(request_id, None):
-            self._add_up()
+        self.max_request_blocks = blocks_for(info.limits.max_model_len - 1)
+        self.block_copy_s = info.block_bytes / info.hardware.link_bytes_per_s
+        """The time to copy one block between host RAM and VRAM."""
+        self.tickets: dict[str, Ticket] = {}
+        """This router's requests that are offered to the replica, or run on it."""
+        self.draining_since_s = inf
+        """The replica takes no request that arrived after this."""
+        self.version = 0
+        """The router's version when this state last changed."""
+        self.num_times_freed = 0
+        """How many reports have shown more room than the one before."""
+        self.last_new_prefix_version = 0
+        """The router's version when it last sent the replica a prompt that it had not cached."""
+        self._pending_offers: dict[str, PendingOffer] = {}
+        self._backlog_limit = backlog_limit(info.step_tokens)
+        self._pass_start_s = 0.0
+        self._update_totals()
 
     @property
-    def boundary_s(self) -> float:
-        """How long an order waits for the pass under way to end, on average."""
+    def is_draining(self) -> bool:
+        return self.draining_since_s != inf
+
+    @property
+    def serves_other_ingresses(self) -> bool:
+        return self.num_running > len(self.tickets)
+
+    @property
+    def command_delay_s(self) -> float:
+        """How long a command waits for the current pass to end, on average."""
         return self._pass_s / 2
 
-    def is_short(self, uncached_tokens: int) -> bool:
-        """Whether its streams would hardly notice such a prompt."""
-        return uncached_tokens <= max(_SHORT_TOKENS, self.load.costs.tokens_within(0, 1))
+    def on_load(self, load: ReplicaLoad, now_s: float) -> None:
+        if _has_more_room(load, self.load):
+            self.num_times_freed += 1
+        old_stats = self.load.stats
+        if load.stats.totals.passes != old_stats.totals.passes or not old_stats.running:
+            self._pass_start_s = now_s
+        self.load = load
+        self._update_totals()
 
-    def refusal(self, context: int, uncached_tokens: int, blocks: int, all_blocks: int) -> Refusal | None:
-        """Its scheduler's answer. Of `all_blocks`, the request shares all but `blocks`."""
+    def add_offer(self, request_id: str, offer: PendingOffer, now_s: float) -> None:
+        if not self.num_running:
+            self._pass_start_s = now_s
+        self._pending_offers[request_id] = offer
+        self._update_totals()
+
+    def remove_offer(self, request_id: str) -> None:
+        if self._pending_offers.pop(request_id, None):
+            self._update_totals()
+
+    def is_short_prompt(self, uncached_tokens: int) -> bool:
+        """Returns whether the replica's decodes would hardly be slowed by such a prompt."""
+        # With no time to spare, this is the largest pass that is at most 10% slower than one decode.
+        cheap_tokens = self.load.costs.max_tokens_within(max_step_s=0, num_decodes=1)
+        return uncached_tokens <= max(_MIN_HAND_OVER_TOKENS, cheap_tokens)
+
+    def predict_refusal(
+        self, context_tokens: int, uncached_tokens: int, num_new_blocks: int, num_total_blocks: int
+    ) -> Refusal | None:
+        """Returns what the replica's scheduler would answer. None means that it would admit the request.
+
+        Of the request's `num_total_blocks`, running requests already hold all but `num_new_blocks`.
+        """
         info = self.info
-        if context > info.limits.max_model_len:
+        if context_tokens > info.limits.max_model_len:
             return "context"
-        if self.running >= info.max_sequences:
+        if self.num_running >= info.max_sequences:
             return "sequences"
-        reserve_blocks = self.load.stats.reserve_blocks if all_blocks > info.burst_blocks else 0
-        if self.is_blocked or blocks > self.spare_blocks + reserve_blocks:
+
+        available_blocks = self.spare_blocks
+        if num_total_blocks > info.burst_blocks:
+            available_blocks += self.load.stats.long_request_blocks
+        if num_new_blocks > available_blocks:
             return "kv"
-        if (
-            self._left
-            and backlog_tokens(self._prefills, uncached_tokens, info.step_tokens) >= self._backlog_limit
-        ):
-            return "backlog"
-        return None
 
-    def first_token_s(self, uncached_tokens: int, now_s: float) -> float:
-        """The rest of the pass under way, then passes until the prompts ahead and this one are done."""
-        wait_s = now_s - self._pass_began_s if self._pass_s else 0.0
-        # Reports come less often than short passes. But a pass that is long overdue may take as long again.
-        if self._pass_s and wait_s < _OVERDUE_S + 3 * self._pass_s:
-            wait_s = self._pass_s - wait_s % self._pass_s
-        ahead, room = 0, self._room
-        if self._left:
-            ahead = backlog_tokens(self._prefills, uncached_tokens + self._under_way, room) - self._under_way
-        full_passes = (ahead + uncached_tokens - 1) // room
-        # The prompts that it overtook fill up its last pass.
-        last_tokens = min(self._left + uncached_tokens - full_passes * room, room)
-        return wait_s + full_passes * self._full_pass_s + self.load.costs.time_s(self._decodes + last_tokens)
+        if self._later_prefill_tokens:
+            backlog = backlog_tokens(self._prefills, uncached_tokens, info.step_tokens)
+            if backlog >= self._backlog_limit:
+                return "backlog"
+        # With room in its batch and its backlog, a replica's own waiting request can only lack KV.
+        return "kv" if self.has_waiting else None
 
-    def work_s(self, uncached_tokens: int) -> float:
-        """The replica's time that these tokens use up, which later requests cannot have."""
-        return uncached_tokens / self._room * self._full_pass_s
+    def predict_first_token_s(self, uncached_tokens: int, now_s: float) -> float:
+        """Returns the rest of the current pass, plus the passes for the prompts ahead and this one."""
+        budget = self._prefill_budget
+        current_tokens = self._current_prefill_tokens
+        tokens_ahead = 0
+        if self._later_prefill_tokens:
+            backlog = backlog_tokens(self._prefills, uncached_tokens + current_tokens, budget)
+            tokens_ahead = backlog - current_tokens
+        num_full_passes = (tokens_ahead + uncached_tokens - 1) // budget
+        # The longer prompts that this one overtakes fill up its last pass.
+        last_tokens = min(self._later_prefill_tokens + uncached_tokens - num_full_passes * budget, budget)
+        last_pass_s = self.load.costs.time_s(self._num_decodes + last_tokens)
+        return self._rest_of_pass_s(now_s) + num_full_passes * self._full_pass_s + last_pass_s
 
-    def _add_up(self) -> None:
-        load, stats, claims = self.load, self.load.stats, self._claims.values()
-        self.running = stats.running + len(claims)
-        self.spare_blocks = stats.spare_blocks - sum(claim.blocks for claim in claims)
-        self.is_blocked = bool(stats.waiting) or load.has_reservation or any(claim.hold for claim in claims)
-        self._prefills = [*stats.prefills, *(claim.uncached_tokens for claim in claims)]
-        self._decodes = stats.running - len(stats.prefills)
-        self._room = max(load.chunk_tokens - self._decodes, 1)
+    def prefill_work_s(self, uncached_tokens: int) -> float:
+        """Returns how much of the replica's time these tokens take away from later requests."""
+        return uncached_tokens / self._prefill_budget * self._full_pass_s
+
+    def _rest_of_pass_s(self, now_s: float) -> float:
+        if not self._pass_s:
+            return 0.0
+        elapsed_s = now_s - self._pass_start_s
+        # A pass that is long overdue may take as long again.
+        if elapsed_s >= _OVERDUE_S + _OVERDUE_PASSES * self._pass_s:
+            return elapsed_s
+        # Reports come less often than short passes, so several may have ended since the last.
+        return self._pass_s - elapsed_s % self._pass_s
+
+    def _update_totals(self) -> None:
+        """Adds the pending offers to the latest report."""
+        load = self.load
+        stats = load.stats
+        offers = self._pending_offers.values()
+        self.num_running = stats.running + len(offers)
+        self.spare_blocks = stats.spare_blocks - sum(offer.num_blocks for offer in offers)
+        # While a request waits on a replica, the replica admits no other.
+        self.has_waiting = load.num_waiting > 0 or any(offer.is_reservation for offer in offers)
+
+        self._prefills = [*stats.prefills, *(offer.uncached_tokens for offer in offers)]
+        self._num_decodes = stats.running - len(stats.prefills)
+        self._prefill_budget = max(load.token_budget - self._num_decodes, 1)
         # An idle replica starts a pass as soon as the first offer reaches it.
-        self._under_way = min(sum(stats.prefills if stats.running else self._prefills[:1]), self._room)
-        self._left = sum(self._prefills) - self._under_way
-        self._pass_s = load.costs.time_s(self._decodes + self._under_way) if self.running else 0.0
-        self._full_pass_s = load.costs.time_s(load.chunk_tokens)
+        started_prefills = stats.prefills if stats.running else self._prefills[:1]
+        self._current_prefill_tokens = min(sum(started_prefills), self._prefill_budget)
+        self._later_prefill_tokens = sum(self._prefills) - self._current_prefill_tokens
+
+        self._pass_s = 0.0
+        if self.num_running:
+            self._pass_s = load.costs.time_s(self._num_decodes + self._current_prefill_tokens)
+        self._full_pass_s = load.costs.time_s(load.token_budget)
+
+
+def _has_more_room(new: ReplicaLoad, old: ReplicaLoad) -> bool:
+    return (
+        new.stats.spare_blocks > old.stats.spare_blocks
+        or new.num_waiting < old.num_waiting
+        or new.stats.running + new.num_waiting < old.stats.running + old.num_waiting
+        or _computed_prompt_tokens(new) > _computed_prompt_tokens(old)
+    )
+
+
+def _computed_prompt_tokens(load: ReplicaLoad) -> int:
+    return load.stats.totals.prompt_tokens - sum(load.stats.prefills)

@@ -1,218 +1,301 @@
-"""Picks the replica that should give a request its first token soonest."""
+"""Picks the replica that is predicted to give a request its first token soonest."""
 
 import sys
 from dataclasses import dataclass
-from itertools import count
 from math import inf
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from cluster.kv_transfer import Fetch
 from cluster.protocol import Report
-from cluster.routing.caches import Caches, Fetch, Supply
-from cluster.routing.replica_state import Claim, ReplicaState
+from cluster.routing.cache_tracker import CacheTracker, PrefixMatch
+from cluster.routing.replica_state import PendingOffer, ReplicaState
 from cluster.routing.ticket import Ticket
-from engine.core.capacity import GROWTH_TOKENS, wanted_blocks
+from engine.core.capacity import GROWTH_TOKENS, num_blocks_to_reserve
 from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.scheduling.admission import Refusal
 
 Reason = Literal["cached_prefix", "fetched_prefix", "least_loaded", "spill", "reserved"]
+"""Why a replica was chosen. `spill` means that another had more of the prompt cached, but was too busy."""
 
-# Predictions this close are a tie, which goes to the cache, then to the lighter load.
-_TIE = 1.25
-# Every chat begins with the same few blocks of template, which must not draw all of them to one replica.
-_TRIVIAL_TOKENS, _TRIVIAL_SHARE = 2 * BLOCK_TOKENS, 1 / 8
+# Costs within this ratio are a tie, which goes to the longer cached prefix, then to the lighter load.
+_TIE_RATIO = 1.25
+# Every chat begins with the same few blocks of template, which must not draw all chats to one
+# replica. So a cached prefix counts only beyond this many tokens, and this share of the prompt.
+_TRIVIAL_PREFIX_TOKENS = 2 * BLOCK_TOKENS
+_TRIVIAL_PREFIX_SHARE = 1 / 8
 
 
-class _Fit(NamedTuple):
-    """What a request would take from a replica."""
+class _Candidate(NamedTuple):
+    """A replica, and what a request would take from it."""
 
-    view: ReplicaState
+    replica: ReplicaState
+    match: PrefixMatch
     missing_tokens: int
-    """Those that it does not have itself."""
+    """The prompt's tokens that are not in the replica's own cache."""
     uncached_tokens: int
-    """Those that it would compute."""
-    blocks: int
-    supply: Supply
+    """Those of them that it would compute, and not fetch."""
+    num_new_blocks: int
+
+    def predict_refusal(
+        self, context_tokens: int, uncached_tokens: int, assumed_new_blocks: int
+    ) -> Refusal | None:
+        num_total_blocks = self.num_new_blocks + self.match.shared_blocks
+        return self.replica.predict_refusal(
+            context_tokens, uncached_tokens, assumed_new_blocks, num_total_blocks
+        )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Placement:
     ticket: Ticket
     replica: str
     reason: Reason
     cached_tokens: int
     first_token_s: float
-    """Predicted."""
+    """The predicted time to the first token."""
     fetch: Fetch | None
-    """To be made before the offer."""
+    """The blocks to transfer to the replica before the request is offered to it."""
 
 
 class Router:
     def __init__(self) -> None:
-        self.views: dict[str, ReplicaState] = {}
-        self.caches = Caches()
+        self.replicas: dict[str, ReplicaState] = {}
+        self.cache_tracker = CacheTracker()
+        # It grows with every change to a replica's state.
         self._version = 0
 
-    def observe(self, name: str, report: Report, now_s: float) -> list[Ticket]:
-        """Returns the tickets that the replica refused."""
-        if report.info is not None:
-            taken = {view.bit for view in self.views.values()}
-            bit = next(1 << n for n in count() if 1 << n not in taken)
-            self.views[name] = ReplicaState(name, bit, report.info, report.load)
-        view = self.views[name]
-        view.observe(report.load, now_s)
-        self._touch(view)
-        self.caches.observe(view, report.cache_changes)
-        refused = []
-        for request_id, refusal in report.admissions.items():
-            view.settle(request_id)
-            if refusal is not None and (ticket := view.tickets.get(request_id)):
-                self.release(ticket)
-                ticket.blocked_by, ticket.refused_at[name], ticket.seen_version = refusal, view.eased, -1
-                refused.append(ticket)
-        return refused
+    @property
+    def decode_replicas(self) -> list[ReplicaState]:
+        return [replica for replica in self.replicas.values() if not replica.info.prefill_only]
 
-    def forget(self, name: str) -> list[Ticket]:
+    def on_report(self, name: str, report: Report, now_s: float) -> list[Ticket]:
+        """Updates the replica's state, and returns the tickets that it refused."""
+        if report.info is not None:
+            self.replicas[name] = ReplicaState(name, self._unused_bit(), report.info, report.load)
+        replica = self.replicas[name]
+        replica.on_load(report.load, now_s)
+        self._mark_changed(replica)
+        self.cache_tracker.on_cache_changes(replica, report.cache_changes)
+
+        refused_tickets = []
+        for request_id, refusal in report.admissions.items():
+            replica.remove_offer(request_id)
+            ticket = replica.tickets.get(request_id)
+            if refusal is not None and ticket is not None:
+                self.release(ticket)
+                ticket.blocked_by = refusal
+                ticket.refused_at[name] = replica.num_times_freed
+                ticket.tried_at_version = -1
+                refused_tickets.append(ticket)
+        return refused_tickets
+
+    def remove_replica(self, name: str) -> list[Ticket]:
         """Returns the tickets that were on the replica."""
-        view = self.views.pop(name)
-        self.caches.forget(view)
-        for ticket in view.tickets.values():
+        replica = self.replicas.pop(name)
+        self.cache_tracker.remove_replica(replica)
+        for ticket in replica.tickets.values():
             ticket.replica = None
-        return list(view.tickets.values())
+        return list(replica.tickets.values())
 
     def release(self, ticket: Ticket) -> None:
-        if ticket.replica is not None:
-            view, ticket.replica = self.views[ticket.replica], None
-            del view.tickets[ticket.id]
-            view.settle(ticket.id)
-            self.caches.release(view, ticket.hashes)
+        """Takes the ticket off its replica, if it has one."""
+        if ticket.replica is None:
+            return
+        replica = self.replicas[ticket.replica]
+        ticket.replica = None
+        del replica.tickets[ticket.id]
+        replica.remove_offer(ticket.id)
+        self.cache_tracker.remove_request(replica, ticket.hashes)
 
     def place(self, ticket: Ticket, now_s: float) -> Placement | None:
-        """On the best replica that has room. If none has, the ticket says what it lacks.
+        """Puts the ticket on the best replica that has room. If none has, it sets `ticket.blocked_by`.
 
-        A long prompt goes to the prefill pool, if there is one, and only while its reply would find room too.
+        A long prompt goes to a prefill replica if there is any, but only while some other replica
+        has room to decode its response.
         """
-        decoders, prefillers = self._pools(ticket)
-        if not prefillers:
-            decoders = [view for view in decoders if view.version > ticket.seen_version]
-        ticket.seen_version = self._version
-        fits = self._fits(ticket, decoders)
-        if prefillers and _is_long(fits):
-            if not any(self._could_decode(ticket, fit) for fit in fits):
-                return None
-            fits = self._fits(ticket, prefillers)
-        if (best := self._best(ticket, fits, now_s)) is None:
-            return None
+        decode_replicas, prefill_replicas = self._eligible_replicas(ticket)
+        # A replica that has not changed since the last try still has no room. But the choice
+        # between the two pools depends on every decode replica, so then none can be skipped.
+        if not prefill_replicas:
+            decode_replicas = [each for each in decode_replicas if each.version > ticket.tried_at_version]
+        ticket.tried_at_version = self._version
 
-        length, trivial = ticket.request.length, _trivial_tokens(ticket)
-        reason: Reason = "cached_prefix" if length - best.missing_tokens > trivial else "least_loaded"
-        if best.supply.fetch:
-            reason = "fetched_prefix"
-        elif best.missing_tokens > fits[0].missing_tokens + trivial:
-            reason = "spill"
-        return self._take(ticket, best, reason, now_s)
+        candidates = self._candidates(ticket, decode_replicas)
+        if prefill_replicas and _is_long_for_all(candidates):
+            if not any(_could_decode(ticket, candidate) for candidate in candidates):
+                return None
+            candidates = self._candidates(ticket, prefill_replicas)
+        best = _best_with_room(ticket, candidates, now_s)
+        if best is None:
+            return None
+        return self._assign(ticket, best, _reason_for(ticket, best, most_cached=candidates[0]), now_s)
 
     def reserve(self, ticket: Ticket, now_s: float) -> Placement | None:
-        """On the replica that is nearest to having room, which will admit nobody else meanwhile."""
-        views, prefillers = self._pools(ticket)
-        if prefillers and _is_long(self._fits(ticket, views)):
-            views = prefillers
-        context = ticket.request.min_context
-        views = [view for view in views if not view.is_blocked and context <= view.info.limits.max_model_len]
-        if not (fits := self._fits(ticket, views)):
+        """Puts the ticket on the replica that is nearest to having room. That one admits no other first."""
+        replicas, prefill_replicas = self._eligible_replicas(ticket)
+        if prefill_replicas and _is_long_for_all(self._candidates(ticket, replicas)):
+            replicas = prefill_replicas
+        replicas = [each for each in replicas if not each.has_waiting and _has_context_for(ticket, each)]
+        candidates = self._candidates(ticket, replicas)
+        if not candidates:
             return None
-        best = min(fits, key=lambda fit: max(fit.blocks - fit.view.spare_blocks, 0))
-        return self._take(ticket, best, "reserved", now_s)
+        best = min(candidates, key=lambda each: max(each.num_new_blocks - each.replica.spare_blocks, 0))
+        return self._assign(ticket, best, "reserved", now_s)
 
-    def _pools(self, ticket: Ticket) -> tuple[list[ReplicaState], list[ReplicaState]]:
-        """The replicas that could take the request, and those that could take only its prompt."""
-        views = [view for view in self.views.values() if ticket.arrived_s < view.closed_s]
-        decoders = [view for view in views if not view.info.prefill_only]
-        if ticket.request.output or len(decoders) == len(views):
-            return decoders, []
-        names, context = {view.info.kv_fingerprint for view in decoders}, ticket.request.min_context
-        cards = ((view, view.info) for view in views if view.info.prefill_only)
-        return decoders, [
-            v for v, info in cards if info.kv_fingerprint in names and context <= info.limits.max_model_len
+    def _eligible_replicas(self, ticket: Ticket) -> tuple[list[ReplicaState], list[ReplicaState]]:
+        """Returns the replicas that could take the request, and those that could take only its prompt."""
+        replicas = [each for each in self.replicas.values() if ticket.arrived_s < each.draining_since_s]
+        decode_replicas = [each for each in replicas if not each.info.prefill_only]
+        if ticket.request.output or len(decode_replicas) == len(replicas):
+            return decode_replicas, []
+
+        decode_fingerprints = {each.info.kv_fingerprint for each in decode_replicas}
+        prefill_replicas = [
+            each
+            for each in replicas
+            if each.info.prefill_only
+            and each.info.kv_fingerprint in decode_fingerprints
+            and _has_context_for(ticket, each)
         ]
+        return decode_replicas, prefill_replicas
 
-    def _could_decode(self, ticket: Ticket, fit: _Fit) -> bool:
-        refusal = fit.view.refusal(ticket.request.min_context, 0, fit.blocks, fit.blocks + fit.supply.shared)
-        ticket.blocked_by = refusal or ticket.blocked_by
-        return refusal in (None, "backlog")
-
-    def _best(self, ticket: Ticket, fits: list[_Fit], now_s: float) -> _Fit | None:
-        context = ticket.request.min_context
-        roomy: list[tuple[float, _Fit]] = []
-        doubtful: list[tuple[float, _Fit]] = []
-        tied_s = inf
-        for fit in fits:
-            view, _, uncached, blocks, supply = fit
-            min_s = view.work_s(uncached) + supply.wait_s
-            if min_s > tied_s:  # it cannot win, whatever its load
-                continue
-            just_refused, all_blocks = ticket.refused_at.get(view.name) == view.eased, blocks + supply.shared
-            if refusal := view.refusal(context, uncached, blocks, all_blocks):
-                ticket.blocked_by = refusal
-                # Cached blocks cost nothing if another ingress's requests hold them. Only asking will tell.
-                own_blocks = blocks_for(fit.missing_tokens + GROWTH_TOKENS) + view.info.state_blocks
-                if (
-                    just_refused
-                    or not view.is_shared
-                    or view.refusal(context, uncached, own_blocks, all_blocks)
-                ):
-                    continue
-            cost_s = view.first_token_s(uncached, now_s) + min_s
-            if refusal or just_refused:
-                doubtful.append((cost_s, fit))
-            else:
-                roomy.append((cost_s, fit))
-                tied_s = min(tied_s, _TIE * cost_s)
-        return _choose(roomy or doubtful, _trivial_tokens(ticket)) if roomy or doubtful else None
-
-    def _fits(self, ticket: Ticket, views: list[ReplicaState]) -> list[_Fit]:
-        """The most cached first."""
-        if not views:
+    def _candidates(self, ticket: Ticket, replicas: list[ReplicaState]) -> list[_Candidate]:
+        """Returns a candidate for each replica, with the longest cached prefix first."""
+        if not replicas:
             return []
-        request, fits = ticket.request, []
-        length, max_tokens = request.length, request.sampling.max_tokens
+        request = ticket.request
+        length = request.length
+        max_tokens = request.sampling.max_tokens
         max_length = len(request.prompt) + (sys.maxsize if max_tokens is None else max_tokens)
-        wanted = {False: wanted_blocks(length, max_length), True: blocks_for(length)}  # by `prefill_only`
-        for view, supply in zip(views, self.caches.supplies(ticket, views, self.views.values()), strict=True):
-            missing, uncached = length - supply.local * BLOCK_TOKENS, length - supply.blocks * BLOCK_TOKENS
-            blocks = min(wanted[view.info.prefill_only], view.context_blocks) - supply.shared
-            blocks += view.info.state_blocks
-            fits.append(_Fit(view, missing, uncached, blocks, supply))
-        return sorted(fits, key=attrgetter("missing_tokens"))
+        blocks_to_decode = num_blocks_to_reserve(length, max_length)
+        blocks_to_prefill = blocks_for(length)
 
-    def _take(self, ticket: Ticket, fit: _Fit, reason: Reason, now_s: float) -> Placement:
-        view, _, uncached, blocks, supply = fit
-        cached, first_token_s = ticket.request.length - uncached, view.first_token_s(uncached, now_s)
-        view.tickets[ticket.id], ticket.replica = ticket, view.name
-        view.claim(ticket.id, Claim(uncached, blocks, hold=reason == "reserved"), now_s)
-        self.caches.use(view, ticket.hashes)
-        self._touch(view)
+        candidates = []
+        matches = self.cache_tracker.match(ticket, replicas, self.replicas.values())
+        for replica, match in zip(replicas, matches, strict=True):
+            num_blocks = blocks_to_prefill if replica.info.prefill_only else blocks_to_decode
+            num_blocks = min(num_blocks, replica.max_request_blocks) + replica.info.state_blocks
+            candidate = _Candidate(
+                replica,
+                match,
+                missing_tokens=length - match.local_blocks * BLOCK_TOKENS,
+                uncached_tokens=length - match.num_blocks * BLOCK_TOKENS,
+                num_new_blocks=num_blocks - match.shared_blocks,
+            )
+            candidates.append(candidate)
+        return sorted(candidates, key=attrgetter("missing_tokens"))
+
+    def _assign(self, ticket: Ticket, candidate: _Candidate, reason: Reason, now_s: float) -> Placement:
+        replica = candidate.replica
+        first_token_s = replica.predict_first_token_s(candidate.uncached_tokens, now_s)
+
+        ticket.replica = replica.name
+        replica.tickets[ticket.id] = ticket
+        offer = PendingOffer(candidate.uncached_tokens, candidate.num_new_blocks, reason == "reserved")
+        replica.add_offer(ticket.id, offer, now_s)
+        self.cache_tracker.add_request(replica, ticket.hashes)
+        self._mark_changed(replica)
         if reason != "cached_prefix":
-            view.chosen = self._version
-        return Placement(ticket, view.name, reason, cached, first_token_s + supply.wait_s, supply.fetch)
+            replica.last_new_prefix_version = self._version
 
-    def _touch(self, view: ReplicaState) -> None:
-        view.version = self._version = self._version + 1
+        return Placement(
+            ticket=ticket,
+            replica=replica.name,
+            reason=reason,
+            cached_tokens=ticket.request.length - candidate.uncached_tokens,
+            first_token_s=first_token_s + candidate.match.wait_s,
+            fetch=candidate.match.fetch,
+        )
+
+    def _mark_changed(self, replica: ReplicaState) -> None:
+        self._version += 1
+        replica.version = self._version
+
+    def _unused_bit(self) -> int:
+        used_bits = {replica.bit for replica in self.replicas.values()}
+        bit = 1
+        while bit in used_bits:
+            bit <<= 1
+        return bit
 
 
-def _trivial_tokens(ticket: Ticket) -> float:
-    return max(_TRIVIAL_TOKENS, ticket.request.length * _TRIVIAL_SHARE)
+def _has_context_for(ticket: Ticket, replica: ReplicaState) -> bool:
+    return ticket.request.min_context <= replica.info.limits.max_model_len
 
 
-def _is_long(fits: list[_Fit]) -> bool:
-    """For every replica that could decode its reply."""
-    return not any(fit.view.is_short(fit.uncached_tokens) for fit in fits)
+def _is_long_for_all(candidates: list[_Candidate]) -> bool:
+    return not any(each.replica.is_short_prompt(each.uncached_tokens) for each in candidates)
 
 
-def _choose(costs_s: list[tuple[float, _Fit]], trivial_tokens: float) -> _Fit:
-    tied_s = _TIE * min(cost_s for cost_s, _ in costs_s)
-    tied = [fit for cost_s, fit in costs_s if cost_s <= tied_s]
-    max_tokens = min(fit.missing_tokens for fit in tied) + trivial_tokens
-    return min(
-        (fit for fit in tied if fit.missing_tokens <= max_tokens),
-        key=lambda fit: (fit.view.running, fit.view.chosen),
-    )
+def _could_decode(ticket: Ticket, candidate: _Candidate) -> bool:
+    """Returns whether the replica would have room for the request once another has computed its prompt."""
+    refusal = candidate.predict_refusal(ticket.request.min_context, 0, candidate.num_new_blocks)
+    if refusal is not None:
+        ticket.blocked_by = refusal
+    return refusal in (None, "backlog") and not candidate.replica.has_waiting
+
+
+def _best_with_room(ticket: Ticket, candidates: list[_Candidate], now_s: float) -> _Candidate | None:
+    """A candidate's cost is its time to the first token, plus the time that it takes from other requests."""
+    context_tokens = ticket.request.min_context
+    likely: list[tuple[float, _Candidate]] = []
+    # These may well refuse, and are tried only if none is likely to admit the request.
+    doubtful: list[tuple[float, _Candidate]] = []
+    max_tied_cost_s = inf
+    for candidate in candidates:
+        replica = candidate.replica
+        uncached_tokens = candidate.uncached_tokens
+        min_cost_s = replica.prefill_work_s(uncached_tokens) + candidate.match.wait_s
+        if min_cost_s > max_tied_cost_s:
+            continue
+
+        has_just_refused = ticket.refused_at.get(replica.name) == replica.num_times_freed
+        refusal = candidate.predict_refusal(context_tokens, uncached_tokens, candidate.num_new_blocks)
+        if refusal is not None:
+            ticket.blocked_by = refusal
+            if has_just_refused or not _might_have_room(candidate, context_tokens):
+                continue
+
+        cost_s = replica.predict_first_token_s(uncached_tokens, now_s) + min_cost_s
+        if refusal is not None or has_just_refused:
+            doubtful.append((cost_s, candidate))
+        else:
+            likely.append((cost_s, candidate))
+            max_tied_cost_s = min(max_tied_cost_s, _TIE_RATIO * cost_s)
+
+    if not likely and not doubtful:
+        return None
+    return _cheapest(likely or doubtful, _trivial_prefix_tokens(ticket))
+
+
+def _might_have_room(candidate: _Candidate, context_tokens: int) -> bool:
+    """Cached blocks take no more room if another ingress's requests hold them. Only an offer can tell."""
+    replica = candidate.replica
+    if not replica.serves_other_ingresses:
+        return False
+    min_new_blocks = blocks_for(candidate.missing_tokens + GROWTH_TOKENS) + replica.info.state_blocks
+    return candidate.predict_refusal(context_tokens, candidate.uncached_tokens, min_new_blocks) is None
+
+
+def _cheapest(costs_s: list[tuple[float, _Candidate]], trivial_tokens: float) -> _Candidate:
+    max_tied_cost_s = _TIE_RATIO * min(cost_s for cost_s, _ in costs_s)
+    tied = [candidate for cost_s, candidate in costs_s if cost_s <= max_tied_cost_s]
+    max_missing_tokens = min(each.missing_tokens for each in tied) + trivial_tokens
+    best_cached = [each for each in tied if each.missing_tokens <= max_missing_tokens]
+    return min(best_cached, key=lambda each: (each.replica.num_running, each.replica.last_new_prefix_version))
+
+
+def _reason_for(ticket: Ticket, chosen: _Candidate, most_cached: _Candidate) -> Reason:
+    trivial_tokens = _trivial_prefix_tokens(ticket)
+    if chosen.match.fetch:
+        return "fetched_prefix"
+    if chosen.missing_tokens > most_cached.missing_tokens + trivial_tokens:
+        return "spill"
+    if ticket.request.length - chosen.missing_tokens > trivial_tokens:
+        return "cached_prefix"
+    return "least_loaded"
+
+
+def _trivial_prefix_tokens(ticket: Ticket) -> float:
+    return max(_TRIVIAL_PREFIX_TOKENS, ticket.request.length * _TRIVIAL_PREFIX_SHARE)

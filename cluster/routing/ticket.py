@@ -1,4 +1,4 @@
-"""A request's place in line."""
+"""A request as the queue and the router see it."""
 
 from dataclasses import dataclass, field
 
@@ -10,24 +10,31 @@ from engine.scheduling.admission import Refusal
 class Ticket:
     request: Request
     hashes: list[bytes]
+    """The hashes of the request's KV blocks that a prefix cache could supply."""
     client: str
     arrived_s: float
     deadline_s: float
-    promised: bool = False
-    """Its client has been told that it will be served, so a full queue does not shed it."""
-    lender: str | None = None
-    """The prefill replica that computed its prompt, and holds the blocks for it."""
+    """When it times out, if it is still in the queue."""
+    is_committed: bool = False
+    """True for a batch's later responses, and for a request that resumes after it was admitted.
 
-    turn: tuple[int, float] | None = None
-    """Its rank in the fair queue, which it keeps if a replica refuses it."""
+    A full queue never rejects such a ticket.
+    """
+    prefill_replica: str | None = None
+    """The prefill replica that has computed its prompt, and keeps the blocks for it."""
+
+    priority: tuple[int, float] | None = None
+    """Its place in the fair queue, lowest first. It keeps this if a replica refuses it."""
     replica: str | None = None
+    """The replica that it was offered to, or runs on."""
     blocked_by: Refusal | None = None
-    first_since_s: float | None = None
-    """When it first stood at the front and did not fit."""
-    seen_version: int = -1
-    """No replica had room at this version of the router's knowledge."""
+    """What it last lacked."""
+    at_front_since_s: float | None = None
+    """When it was first at the front of the queue and did not fit."""
+    tried_at_version: int = -1
+    """The router's version when no replica had room. Only those that changed since are tried again."""
     refused_at: dict[str, int] = field(default_factory=dict)
-    """For each replica that refused it, `ReplicaState.eased` at the time."""
+    """For each replica that refused it, that replica's `num_times_freed` at the time."""
 
     @property
     def id(self) -> str:

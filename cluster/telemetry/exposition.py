@@ -1,7 +1,7 @@
 """The page at /metrics: every replica's last report, and what each ingress has measured."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
@@ -14,41 +14,41 @@ from engine.core.events import MOVE_KINDS
 from engine.core.plan import BLOCK_TOKENS
 
 # A name that ends in _total is a counter, and any other a gauge.
-MEANINGS = {
+_DESCRIPTIONS = {
     "num_requests_running": "Requests that hold KV blocks.",
     "num_requests_waiting": "Requests in an ingress's queue, or preempted or held on a replica.",
     "kv_cache_usage_perc": "The share of KV blocks held by requests, from 0 to 1.",
     "kv_cache_tokens": "The size of the KV pool, at present.",
     "kv_cache_most_tokens": "The size to which the KV pool can grow.",
     "host_kv_tokens": "The size of the KV tier in host RAM.",
-    "host_kv_usage_perc": "The share of that tier that holds KV, from 0 to 1.",
-    "host_kv_held_perc": "The share of that tier that requests and transfers hold, from 0 to 1.",
+    "host_kv_usage_perc": "The share of the host tier that holds KV, from 0 to 1.",
+    "host_kv_held_perc": "The share of the host tier that is in use or pinned, from 0 to 1.",
     "prefill_only": "1 for a replica of the prefill pool, or else 0.",
     "prefill_backlog_tokens": "Prompt tokens admitted and not yet computed.",
     "chunk_tokens": "The most tokens in a pass, at present.",
     "weight_bytes": "The weights that each pass multiplies by.",
-    "link_rated_bytes_per_second": "What the host link should carry.",
-    "vram_rated_bytes_per_second": "The device's memory bandwidth, by its maker.",
-    "passes_total": "Exact forward passes.",
+    "link_rated_bytes_per_second": "The rated bandwidth of the PCIe link.",
+    "vram_rated_bytes_per_second": "The rated bandwidth of VRAM.",
+    "passes_total": "Forward passes of the model, not counting drafts.",
     "streamed_bytes_total": "Bytes of weights that passes took over the link.",
-    "disk_bytes_total": "Those of the streamed bytes that were read from disk.",
+    "disk_bytes_total": "Streamed bytes that were read from disk.",
     "expert_cache_queries_total": "Experts that passes looked up in VRAM.",
-    "expert_cache_hits_total": "Those that were there.",
+    "expert_cache_hits_total": "Experts that passes found in VRAM.",
     "prompt_tokens_total": "Prompt tokens admitted.",
     "generation_tokens_total": "Tokens generated.",
     "prefix_cache_queries_total": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits_total": "Prompt tokens found in the prefix cache.",
-    "prefix_cache_host_hits_total": "Those of the hits that came from host RAM.",
+    "prefix_cache_host_hits_total": "Prefix cache hits that came from host RAM.",
     "num_preemptions_total": "Times that a request gave up its KV blocks.",
-    "num_swaps_total": "Those of the preemptions whose KV went to host RAM.",
+    "num_swaps_total": "Preemptions whose KV went to host RAM.",
     "kv_moves_total": "Copies of KV within a replica, and resizes of its pool, by kind.",
-    "kv_move_bytes_total": "The KV that those copied, or the weights that left or returned.",
-    "kv_move_seconds_total": "The time that passes waited for those.",
+    "kv_move_bytes_total": "Bytes of KV copied, or of weights that left VRAM or returned.",
+    "kv_move_seconds_total": "Time that passes waited for moves of KV.",
     "spec_decode_num_drafts_total": "Runs of drafted tokens that a pass verified.",
     "spec_decode_num_draft_tokens_total": "Drafted tokens verified.",
     "spec_decode_num_accepted_tokens_total": "Drafted tokens accepted.",
     "draft_steps_total": "Forward passes of the draft.",
-    "draft_seconds_total": "Time spent drafting between exact passes.",
+    "draft_seconds_total": "Time spent drafting between forward passes.",
     "link_busy_seconds_total": "Time that the link spent copying weights.",
     "stall_seconds_total": "Time that compute waited for the link.",
     "engine_seconds_total": "A replica's time: in passes by what bound them, moving, on the host, or idle.",
@@ -56,63 +56,75 @@ MEANINGS = {
 }
 
 
-def replica_metrics(views: Iterable[ReplicaState], model_name: str) -> Iterator[Metric]:
-    for view in views:
-        info, load, stats = view.info, view.load, view.load.stats
-        totals, clocks, labels = (
-            stats.totals,
-            load.time_breakdown,
-            {"model_name": model_name, "replica": view.name},
-        )
-        for name, value in {
-            "num_requests_running": stats.running,
-            "num_requests_waiting": stats.waiting + load.has_reservation,
-            "kv_cache_usage_perc": stats.held_blocks / info.level_blocks[stats.level],
-            "kv_cache_tokens": info.level_blocks[stats.level] * BLOCK_TOKENS,
-            "kv_cache_most_tokens": info.level_blocks[-1] * BLOCK_TOKENS,
-            "host_kv_tokens": info.host_blocks * BLOCK_TOKENS,
-            "host_kv_usage_perc": stats.host_blocks / max(info.host_blocks, 1),
-            "host_kv_held_perc": load.held_host_blocks / max(info.host_blocks, 1),
-            "prefill_only": info.prefill_only,
-            "prefill_backlog_tokens": sum(stats.prefills),
-            "chunk_tokens": load.chunk_tokens,
-            "weight_bytes": info.weight_bytes,
-            "link_rated_bytes_per_second": info.hardware.link_bytes_per_s,
-            "vram_rated_bytes_per_second": info.hardware.vram_bytes_per_s,
-            "passes_total": totals.passes,
-            "streamed_bytes_total": totals.streamed_bytes,
-            "disk_bytes_total": totals.disk_bytes,
-            "expert_cache_queries_total": totals.expert_hits + totals.expert_misses,
-            "expert_cache_hits_total": totals.expert_hits,
-            "prompt_tokens_total": totals.prompt_tokens,
-            "generation_tokens_total": totals.generated_tokens,
-            "prefix_cache_queries_total": totals.prompt_tokens,
-            "prefix_cache_hits_total": totals.cached_tokens,
-            "prefix_cache_host_hits_total": totals.restored_tokens,
-            "num_preemptions_total": totals.preemptions,
-            "num_swaps_total": totals.swaps,
-            "spec_decode_num_drafts_total": totals.drafts,
-            "spec_decode_num_draft_tokens_total": totals.draft_tokens,
-            "spec_decode_num_accepted_tokens_total": totals.accepted_tokens,
-            "draft_steps_total": totals.draft_steps,
-            "draft_seconds_total": clocks.drafting_s,
-            "link_busy_seconds_total": clocks.link_busy_s,
-            "stall_seconds_total": clocks.stall_s,
-        }.items():
+def replica_metrics(replicas: Iterable[ReplicaState], model_name: str) -> Iterator[Metric]:
+    for replica in replicas:
+        labels = {"model_name": model_name, "replica": replica.name}
+        for name, value in _values_by_name(replica).items():
             yield _sample(name, labels, value)
-        for state, spent_s in {
-            "link": clocks.link_bound_s,
-            "compute": clocks.compute_bound_s,
-            "vram": clocks.vram_bound_s,
-            "moving": sum(each.duration_s for each in load.move_totals.values()),
-            "host": clocks.host_s,
-            "idle": clocks.idle_s,
-        }.items():
-            yield _sample("engine_seconds_total", labels | {"state": state}, spent_s)
+        for state, duration_s in _seconds_by_state(replica).items():
+            yield _sample("engine_seconds_total", labels | {"state": state}, duration_s)
         for kind in MOVE_KINDS:
-            names = "kv_moves_total", "kv_move_bytes_total", "kv_move_seconds_total"
-            for name, value in zip(names, astuple(load.move_totals.get(kind, MoveTotals())), strict=True):
-                yield _sample(name, labels | {"kind": kind}, value)
+            totals = replica.load.move_totals.get(kind, MoveTotals())
+            kind_labels = labels | {"kind": kind}
+            yield _sample("kv_moves_total", kind_labels, totals.num_moves)
+            yield _sample("kv_move_bytes_total", kind_labels, totals.nbytes)
+            yield _sample("kv_move_seconds_total", kind_labels, totals.duration_s)
+
+
+def _values_by_name(replica: ReplicaState) -> dict[str, float]:
+    info = replica.info
+    load = replica.load
+    stats = load.stats
+    totals = stats.totals
+    times = load.time_breakdown
+    return {
+        "num_requests_running": stats.running,
+        "num_requests_waiting": load.num_waiting,
+        "kv_cache_usage_perc": stats.held_blocks / info.level_blocks[stats.level],
+        "kv_cache_tokens": info.level_blocks[stats.level] * BLOCK_TOKENS,
+        "kv_cache_most_tokens": info.level_blocks[-1] * BLOCK_TOKENS,
+        "host_kv_tokens": info.host_capacity_blocks * BLOCK_TOKENS,
+        "host_kv_usage_perc": stats.host_cached_blocks / max(info.host_capacity_blocks, 1),
+        "host_kv_held_perc": load.held_host_blocks / max(info.host_capacity_blocks, 1),
+        "prefill_only": info.prefill_only,
+        "prefill_backlog_tokens": sum(stats.prefills),
+        "chunk_tokens": load.token_budget,
+        "weight_bytes": info.weight_bytes,
+        "link_rated_bytes_per_second": info.hardware.link_bytes_per_s,
+        "vram_rated_bytes_per_second": info.hardware.vram_bytes_per_s,
+        "passes_total": totals.passes,
+        "streamed_bytes_total": totals.streamed_bytes,
+        "disk_bytes_total": totals.disk_bytes,
+        "expert_cache_queries_total": totals.expert_hits + totals.expert_misses,
+        "expert_cache_hits_total": totals.expert_hits,
+        "prompt_tokens_total": totals.prompt_tokens,
+        "generation_tokens_total": totals.generated_tokens,
+        "prefix_cache_queries_total": totals.prompt_tokens,
+        "prefix_cache_hits_total": totals.cached_tokens,
+        "prefix_cache_host_hits_total": totals.restored_tokens,
+        "num_preemptions_total": totals.preemptions,
+        "num_swaps_total": totals.swaps,
+        "spec_decode_num_drafts_total": totals.drafts,
+        "spec_decode_num_draft_tokens_total": totals.draft_tokens,
+        "spec_decode_num_accepted_tokens_total": totals.accepted_tokens,
+        "draft_steps_total": totals.draft_steps,
+        "draft_seconds_total": times.drafting_s,
+        "link_busy_seconds_total": times.link_busy_s,
+        "stall_seconds_total": times.stall_s,
+    }
+
+
+def _seconds_by_state(replica: ReplicaState) -> dict[str, float]:
+    load = replica.load
+    times = load.time_breakdown
+    return {
+        "link": times.link_bound_s,
+        "compute": times.compute_bound_s,
+        "vram": times.vram_bound_s,
+        "moving": sum(each.duration_s for each in load.move_totals.values()),
+        "host": times.host_s,
+        "idle": times.idle_s,
+    }
 
 
 def ingress_metrics(dispatcher: Dispatcher, requests: RequestMetrics) -> Iterator[Metric]:
@@ -140,6 +152,6 @@ class _Page:
 
 def _sample(name: str, labels: dict[str, str], value: float) -> Metric:
     kind = "counter" if name.endswith("_total") else "gauge"
-    metric = Metric(f"headrace_{name.removesuffix('_total')}", MEANINGS[name], kind)
+    metric = Metric(f"headrace_{name.removesuffix('_total')}", _DESCRIPTIONS[name], kind)
     metric.add_sample(f"headrace_{name}", labels, value)
     return metric

@@ -1,4 +1,4 @@
-"""What an ingress measures of its own requests. Where vLLM has the same metric, the name is its."""
+"""The metrics that an ingress measures of its own requests. Where vLLM has one, it has vLLM's name."""
 
 import asyncio
 from collections.abc import Iterable
@@ -7,85 +7,94 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
-from cluster.telemetry.carriage import Carriage
+from cluster.kv_transfer import KVTransferRecord
 
 _BUCKETS_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75]
 _BUCKETS_S += [1, 1.5, 2.5, 5, 10, 20, 40, 80, 160, 320, 640]
-# Long enough for any scraper to have seen a replica's last counts.
-_RETIRE_S = 600
+# A replica's series stay this long after it has left, so that any scraper sees their last values.
+_KEEP_SERIES_S = 600
 
 
 class RequestMetrics:
     def __init__(self, model_name: str, ingress: str) -> None:
         self.labels = {"model_name": model_name, "ingress": ingress}
         self._registry = CollectorRegistry()
-        self._by_replica: list[Counter | Histogram] = []
-        self._first_token = self._histogram("time_to_first_token", "From arrival to the first token.")
-        self._between_tokens = self._histogram("inter_token_latency", "From one token to the next.")
-        self._whole = self._histogram("e2e_request_latency", "From arrival to the last token.")
-        self._queued = self._histogram("request_queue_time", "From arrival to admission by a replica.")
-        self._finished = self._counter("request_success", "Replies that ended.", "finished_reason")
+        self._per_replica_metrics: list[Counter | Histogram] = []
+
+        self._ttft = self._histogram("time_to_first_token", "From arrival to the first token.")
+        self._itl = self._histogram("inter_token_latency", "From one token to the next.")
+        self._e2e_latency = self._histogram("e2e_request_latency", "From arrival to the last token.")
+        self._queue_time = self._histogram("request_queue_time", "From arrival to admission by a replica.")
+        self._finished = self._counter("request_success", "Responses that finished.", "finished_reason")
         self._routed = self._counter("routed", "Requests offered to a replica.", "reason")
         self._resumed = self._counter("resumed", "Requests moved away from a replica that was lost.")
-        self._carried = self._counter("kv_transfers", "Transfers of KV to a replica.", "purpose", "outcome")
-        self._carried_bytes = self._counter("kv_transfer_bytes", "The KV that those brought.", "purpose")
-        self._carried_s = self._counter("kv_transfer_seconds", "The time that those took.", "purpose")
+        self._transfers = self._counter("kv_transfers", "Transfers of KV to a replica.", "purpose", "outcome")
+        self._transfer_bytes = self._counter("kv_transfer_bytes", "Bytes of KV transferred.", "purpose")
+        self._transfer_time = self._counter("kv_transfer_seconds", "Time spent transferring KV.", "purpose")
         self._rejected = Counter(
-            "headrace_rejected", "Requests turned away.", [*self.labels, "reason"], registry=self._registry
+            "headrace_rejected", "Requests rejected.", [*self.labels, "reason"], registry=self._registry
         )
 
     def collect(self) -> Iterable[Metric]:
         return self._registry.collect()
 
-    def routed(self, replica: str, reason: str) -> None:
-        self._of(self._routed, replica, reason).inc()
+    def record_route(self, replica: str, reason: str) -> None:
+        self._series(self._routed, replica, reason).inc()
 
-    def admitted(self, replica: str, waited_s: float) -> None:
-        self._of(self._queued, replica).observe(waited_s)
+    def record_admission(self, replica: str, waited_s: float) -> None:
+        self._series(self._queue_time, replica).observe(waited_s)
 
-    def tokens_came(self, replica: str, count: int, waited_s: float, is_first: bool) -> None:
-        """Tokens that came together share the time since the last."""
-        if is_first:
-            self._of(self._first_token, replica).observe(waited_s)
-            return
-        histogram = self._of(self._between_tokens, replica)
-        for _ in range(count):
-            histogram.observe(waited_s / count)
+    def record_first_token(self, replica: str, waited_s: float) -> None:
+        self._series(self._ttft, replica).observe(waited_s)
 
-    def finished(self, replica: str, reason: str, took_s: float) -> None:
-        self._of(self._finished, replica, reason).inc()
-        self._of(self._whole, replica).observe(took_s)
+    def record_tokens(self, replica: str, num_tokens: int, waited_s: float) -> None:
+        """Tokens that arrive together share the time since the previous ones."""
+        histogram = self._series(self._itl, replica)
+        for _ in range(num_tokens):
+            histogram.observe(waited_s / num_tokens)
 
-    def resumed(self, replica: str) -> None:
-        self._of(self._resumed, replica).inc()
+    def record_finish(self, replica: str, reason: str, latency_s: float) -> None:
+        self._series(self._finished, replica, reason).inc()
+        self._series(self._e2e_latency, replica).observe(latency_s)
 
-    def carried(self, carriage: Carriage) -> None:
-        labels = carriage.target, carriage.purpose
-        self._of(self._carried, *labels, "failed" if carriage.failure else "done").inc()
-        self._of(self._carried_bytes, *labels).inc(carriage.nbytes)
-        self._of(self._carried_s, *labels).inc(max(carriage.end_s - carriage.start_s, 0))
+    def record_resume(self, replica: str) -> None:
+        self._series(self._resumed, replica).inc()
 
-    def rejected(self, reason: str) -> None:
-        self._of(self._rejected, reason).inc()
+    def record_kv_transfer(self, transfer: KVTransferRecord) -> None:
+        outcome = "failed" if transfer.failure else "done"
+        duration_s = max(transfer.end_s - transfer.start_s, 0)
+        self._series(self._transfers, transfer.target, transfer.purpose, outcome).inc()
+        self._series(self._transfer_bytes, transfer.target, transfer.purpose).inc(transfer.nbytes)
+        self._series(self._transfer_time, transfer.target, transfer.purpose).inc(duration_s)
 
-    def retire(self, replica: str) -> None:
-        for metric in self._by_replica:
-            asyncio.get_running_loop().call_later(_RETIRE_S, metric.remove_by_labels, {"replica": replica})
+    def record_rejection(self, reason: str) -> None:
+        self._series(self._rejected, reason).inc()
 
-    def _of(self, metric: Counter | Histogram, *labels: str) -> Any:
-        return metric.labels(*self.labels.values(), *labels)
+    def remove_replica_later(self, replica: str) -> None:
+        loop = asyncio.get_running_loop()
+        for metric in self._per_replica_metrics:
+            loop.call_later(_KEEP_SERIES_S, metric.remove_by_labels, {"replica": replica})
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        labels = [*self.labels, "replica"]
-        made = Histogram(
-            f"headrace_{name}_seconds", meaning, labels, registry=self._registry, buckets=_BUCKETS_S
+    def _series(self, metric: Counter | Histogram, *label_values: str) -> Any:
+        return metric.labels(*self.labels.values(), *label_values)
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        histogram = Histogram(
+            f"headrace_{name}_seconds",
+            description,
+            labelnames=[*self.labels, "replica"],
+            registry=self._registry,
+            buckets=_BUCKETS_S,
         )
-        self._by_replica.append(made)
-        return made
+        self._per_replica_metrics.append(histogram)
+        return histogram
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        made = Counter(
-            f"headrace_{name}", meaning, [*self.labels, "replica", *labels], registry=self._registry
+    def _counter(self, name: str, description: str, *more_labels: str) -> Counter:
+        counter = Counter(
+            f"headrace_{name}",
+            description,
+            labelnames=[*self.labels, "replica", *more_labels],
+            registry=self._registry,
         )
-        self._by_replica.append(made)
-        return made
+        self._per_replica_metrics.append(counter)
+        return counter

@@ -1,37 +1,54 @@
-"""One reply's spans, written after the fact from the times that its replica measured.
+"""Writes one response's spans after the fact, from the times that its replica measured.
 
-However long the prompt and the reply, their number is bounded: late chunks share a span, each decode span
-covers twice the passes of the one before and shows one pass's drafts, only two passes show transfers,
-and only the first few moves of each kind show.
+The number of spans is bounded, however long the prompt and the response are:
+
+- Late chunks of a prompt share one `prefill` span.
+- Each `decode` span covers twice as many passes as the one before, and shows one pass's drafts.
+- Only the first prefill pass and the first decode pass show their transfers of weights.
+- Only the first few moves of KV of each kind are shown.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import time
+from typing import NamedTuple
 
 from opentelemetry.trace import INVALID_SPAN, Span, Tracer, set_span_in_context
 from opentelemetry.util.types import AttributeValue
 
+from cluster.kv_transfer import KVTransferRecord
 from cluster.protocol import PassRecord
 from cluster.routing.router import Placement
-from cluster.telemetry.carriage import Carriage
 from engine.core.events import Move, Transfer
+from engine.core.plan import BLOCK_TOKENS
 from engine.scheduling.admission import Refusal
 
-_MAX_ROUTES, _MAX_CHUNKS, _MAX_TRANSFERS, _MAX_MOVES = 8, 32, 32, 8
+_MAX_ROUTE_SPANS = 8
+_MAX_PREFILL_SPANS = 32
+_MAX_TRANSFER_SPANS = 32
+_MAX_MOVE_SPANS = 8
+
+_Attributes = dict[str, AttributeValue]
 
 
-@dataclass(slots=True)
-class _Run:
-    """Consecutive passes that will make one span."""
+class _Verification(NamedTuple):
+    forward_pass: PassRecord
+    draft_tokens: int
+    accepted_tokens: int
+
+
+@dataclass(slots=True, kw_only=True)
+class _PassGroup:
+    """Consecutive passes that will become one `prefill` or `decode` span."""
 
     name: str
-    first: PassRecord
+    first_pass: PassRecord
     start_s: float
-    position: int | None
+    first_position: int | None
+    """Where a prefill starts in the prompt."""
     end_s: float = 0
-    passes: int = 0
+    num_passes: int = 0
     tokens: int = 0
     batch_tokens: int = 0
     streamed_bytes: int = 0
@@ -41,194 +58,241 @@ class _Run:
     stall_s: float = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
-    drafted: tuple[PassRecord, int, int] | None = None
-    """The first pass that verified drafts, with how many it took and accepted."""
+    first_verification: _Verification | None = None
+
+    def add(self, forward_pass: PassRecord, request_id: str) -> None:
+        times = forward_pass.times
+        self.end_s = times.start_s + times.duration_s
+        self.num_passes += 1
+        self.batch_tokens += forward_pass.num_tokens
+        self.streamed_bytes += times.streamed_bytes
+        self.disk_bytes += times.disk_bytes
+        self.expert_hits += times.experts.hits
+        self.expert_misses += times.experts.misses
+        self.stall_s += times.stall_s
+        if request_id in forward_pass.prefills:
+            self.tokens += len(forward_pass.prefills[request_id])
+            return
+
+        num_generated = forward_pass.decodes[request_id]
+        self.tokens += num_generated
+        draft_tokens = forward_pass.drafting.verified.get(request_id) if forward_pass.drafting else None
+        if draft_tokens:
+            # The last of the generated tokens is the model's own.
+            accepted_tokens = max(num_generated - 1, 0)
+            self.draft_tokens += draft_tokens
+            self.accepted_tokens += accepted_tokens
+            if self.first_verification is None:
+                self.first_verification = _Verification(forward_pass, draft_tokens, accepted_tokens)
+
+    def attributes(self) -> _Attributes:
+        attributes: _Attributes = {
+            "passes": self.num_passes,
+            "tokens": self.tokens,
+            "mean_batch_tokens": round(self.batch_tokens / self.num_passes, 1),
+            "streamed_bytes": self.streamed_bytes,
+            "stall_ms": _milliseconds(self.stall_s),
+        }
+        if self.first_position is not None:
+            attributes["position"] = self.first_position
+        if self.first_verification:
+            attributes["draft_tokens"] = self.draft_tokens
+            attributes["accepted_tokens"] = self.accepted_tokens
+        if self.disk_bytes:
+            attributes["disk_bytes"] = self.disk_bytes
+        if expert_lookups := self.expert_hits + self.expert_misses:
+            attributes["expert_misses"] = self.expert_misses
+            attributes["expert_hit_rate"] = round(self.expert_hits / expert_lookups, 3)
+        return attributes
 
 
 class ResponseTrace:
-    def __init__(self, tracer: Tracer, parent: Span, index: int | None = None) -> None:
-        """`index` is the prompt's, in a batch."""
-        self._tracer, self._parent = tracer, parent
-        self._common: dict[str, AttributeValue] = {} if index is None else {"prompt_index": index}
+    def __init__(self, tracer: Tracer, parent: Span, prompt_index: int | None = None) -> None:
+        """`prompt_index` tells the responses of a batch apart."""
+        self._tracer = tracer
+        self._parent = parent
+        self._common_attributes: _Attributes = {}
+        if prompt_index is not None:
+            self._common_attributes["prompt_index"] = prompt_index
         self._queued_s: float | None = None
         self._placement: Placement | None = None
-        self._placed_s = 0.0
-        self._run: _Run | None = None
-        self._written = {"route": 0, "prefill": 0, "decode": 0}
-        self._moves: Counter[str] = Counter()
+        self._routed_s = 0.0
+        self._group: _PassGroup | None = None
+        self._num_spans: Counter[str] = Counter()
 
-    def queued(self) -> None:
+    def on_queued(self) -> None:
         self._queued_s = time()
 
-    def routed(self, placement: Placement) -> None:
-        self._placement, self._placed_s = placement, time()
+    def on_routed(self, placement: Placement) -> None:
+        self._placement = placement
+        self._routed_s = time()
 
-    def answered(self, refusal: Refusal | None, waited_for: Refusal | None) -> None:
-        """`route` lasts from an offer to its verdict, and `queue` until the offer that was taken."""
+    def on_admission(self, refusal: Refusal | None, waited_for: Refusal | None) -> None:
+        """A `route` span lasts from an offer to its answer, and `queue` until the offer that is taken."""
         placement = self._placement
-        assert placement is not None and self._queued_s is not None
+        assert placement is not None
+        assert self._queued_s is not None
         if refusal is None:
-            self._common["replica"] = placement.replica
-            self._write("queue", self._queued_s, self._placed_s, waited_for=waited_for or "nothing")
+            self._common_attributes["replica"] = placement.replica
+            self._write("queue", self._queued_s, self._routed_s, {"waited_for": waited_for or "nothing"})
             self._queued_s = None
-        if refusal is None or self._written["route"] < _MAX_ROUTES:
-            self._written["route"] += 1
-            self._write(
-                "route",
-                self._placed_s,
-                time(),
-                replica=placement.replica,
-                reason=placement.reason,
-                cached_tokens=placement.cached_tokens,
-                predicted_first_token_ms=_ms(placement.first_token_s),
-                verdict=refusal or "admitted",
-            )
 
-    def passed(self, one: PassRecord, request_id: str) -> None:
-        for move in one.moves:
+        if refusal is None or self._num_spans["route"] < _MAX_ROUTE_SPANS:
+            attributes: _Attributes = {
+                "replica": placement.replica,
+                "reason": placement.reason,
+                "cached_tokens": placement.cached_tokens,
+                "predicted_first_token_ms": _milliseconds(placement.first_token_s),
+                "verdict": refusal or "admitted",
+            }
+            self._write("route", self._routed_s, time(), attributes)
+
+    def on_pass(self, forward_pass: PassRecord, request_id: str) -> None:
+        for move in forward_pass.moves:
             if move.request_id in (request_id, None):
                 self._write_move(move)
-        if request_id not in one.prefills and request_id not in one.decodes:
+        positions = forward_pass.prefills.get(request_id)
+        if positions is None and request_id not in forward_pass.decodes:
             return
-        positions, drafting = one.prefills.get(request_id), one.drafting
+
         name = "decode" if positions is None else "prefill"
-        if self._run is not None and self._run.name != name:
-            self._close_run()
-        start_s = drafting.start_s if drafting and positions is None else one.times.start_s
-        run = self._run = self._run or _Run(
-            name, one, start_s, None if positions is None else positions.start
-        )
-        run.end_s = one.times.start_s + one.times.duration_s
-        run.passes += 1
-        run.tokens += one.decodes[request_id] if positions is None else len(positions)
-        if drafting and (verified := drafting.verified.get(request_id)):
-            accepted = max(one.decodes[request_id] - 1, 0)
-            run.draft_tokens += verified
-            run.accepted_tokens += accepted
-            run.drafted = run.drafted or (one, verified, accepted)
-        run.batch_tokens += one.num_tokens
-        run.streamed_bytes += one.times.streamed_bytes
-        run.disk_bytes += one.times.disk_bytes
-        run.expert_hits += one.times.experts.hits
-        run.expert_misses += one.times.experts.misses
-        run.stall_s += one.times.stall_s
-        written = self._written[name]
-        if written < _MAX_CHUNKS if name == "prefill" else run.passes >= 2**written:
-            self._close_run()
+        if self._group is not None and self._group.name != name:
+            self._write_group()
+        if self._group is None:
+            start_s = forward_pass.times.start_s
+            if name == "decode" and forward_pass.drafting:
+                start_s = forward_pass.drafting.start_s
+            first_position = None if positions is None else positions.start
+            self._group = _PassGroup(
+                name=name, first_pass=forward_pass, start_s=start_s, first_position=first_position
+            )
+        self._group.add(forward_pass, request_id)
 
-    def carried(self, carriage: Carriage) -> None:
-        self._write("kv_transfer", carriage.start_s, carriage.end_s, **carriage.facts)
+        if name == "prefill":
+            is_full = self._num_spans[name] < _MAX_PREFILL_SPANS
+        else:
+            is_full = self._group.num_passes >= 2 ** self._num_spans[name]
+        if is_full:
+            self._write_group()
 
-    def left(self) -> None:
-        """The reply goes on at another replica."""
-        self._close_run()
-        self._common.pop("replica", None)
+    def on_kv_transfer(self, transfer: KVTransferRecord) -> None:
+        self._write("kv_transfer", transfer.start_s, transfer.end_s, _kv_transfer_attributes(transfer))
 
-    def lost(self, replica: str) -> None:
-        self.left()
+    def on_left_replica(self) -> None:
+        self._write_group()
+        self._common_attributes.pop("replica", None)
+
+    def on_replica_lost(self, replica: str) -> None:
+        self.on_left_replica()
         self._parent.add_event("replica_lost", {"headrace.replica": replica})
 
     def end(self) -> None:
-        self._close_run()
-        if self._queued_s is not None:  # it was rejected, or its client left
-            self._write("queue", self._queued_s, time())
+        self._write_group()
+        # The request is still queued if it was rejected, or if its client has left.
+        if self._queued_s is not None:
+            self._write("queue", self._queued_s, time(), {})
 
-    def _close_run(self) -> None:
-        run, self._run = self._run, None
-        if run is None:
+    def _write_group(self) -> None:
+        group = self._group
+        if group is None:
             return
-        more: dict[str, AttributeValue] = {} if run.position is None else {"position": run.position}
-        if run.drafted:
-            more |= {"draft_tokens": run.draft_tokens, "accepted_tokens": run.accepted_tokens}
-        if run.disk_bytes:
-            more["disk_bytes"] = run.disk_bytes
-        if lookups := run.expert_hits + run.expert_misses:
-            more |= {
-                "expert_misses": run.expert_misses,
-                "expert_hit_rate": round(run.expert_hits / lookups, 3),
-            }
-        span = self._write(
-            run.name,
-            run.start_s,
-            run.end_s,
-            passes=run.passes,
-            tokens=run.tokens,
-            mean_batch_tokens=round(run.batch_tokens / run.passes, 1),
-            streamed_bytes=run.streamed_bytes,
-            stall_ms=_ms(run.stall_s),
-            **more,
-        )
-        if run.drafted:
-            self._write_speculation(span, *run.drafted)
-        if not self._written[run.name]:
-            transfers = run.first.times.transfers
-            for transfer in transfers[:_MAX_TRANSFERS]:
-                self._write_transfers(span, [transfer])
-                end_s = transfer.used_s + transfer.compute_s
-                self._write("compute", transfer.used_s, end_s, span, tensor=transfer.tile)
-            if rest := transfers[_MAX_TRANSFERS:]:
-                self._write_transfers(span, rest)
-        self._written[run.name] += 1
+        self._group = None
+        is_first_of_its_kind = self._num_spans[group.name] == 0
+        span = self._write(group.name, group.start_s, group.end_s, group.attributes())
+        if group.first_verification:
+            self._write_speculation(span, group.first_verification)
+        if is_first_of_its_kind:
+            self._write_streaming(span, group.first_pass.times.transfers)
 
     def _write_move(self, move: Move) -> None:
-        self._moves[move.kind] += 1
-        if self._moves[move.kind] <= _MAX_MOVES:
+        name = f"kv_{move.kind}"
+        if self._num_spans[name] < _MAX_MOVE_SPANS:
             end_s = move.start_s + move.duration_s
-            self._write(f"kv_{move.kind}", move.start_s, end_s, bytes=move.nbytes, tokens=move.tokens)
+            self._write(name, move.start_s, end_s, {"bytes": move.nbytes, "tokens": move.tokens})
 
-    def _write_speculation(self, parent: Span, one: PassRecord, verified: int, accepted: int) -> None:
-        drafting, times = one.drafting, one.times
+    def _write_speculation(self, parent: Span, verification: _Verification) -> None:
+        drafting = verification.forward_pass.drafting
+        times = verification.forward_pass.times
         assert drafting is not None
-        self._write(
-            "draft", drafting.start_s, drafting.start_s + drafting.duration_s, parent, steps=drafting.steps
-        )
-        self._write(
-            "verify",
-            times.start_s,
-            times.start_s + times.duration_s,
-            parent,
-            draft_tokens=verified,
-            accepted_tokens=accepted,
-            draft_steps_meanwhile=drafting.steps_ahead,
-        )
+        draft_end_s = drafting.start_s + drafting.duration_s
+        self._write("draft", drafting.start_s, draft_end_s, {"steps": drafting.num_passes}, parent)
 
-    def _write_transfers(self, parent: Span, transfers: list[Transfer]) -> None:
-        first, last = transfers[0], transfers[-1]
-        nbytes, busy_s = sum(each.nbytes for each in transfers), sum(each.duration_s for each in transfers)
-        self._write(
-            "layer_transfer",
-            first.start_s,
-            last.start_s + last.duration_s,
-            parent,
-            tensor=first.tile if first is last else f"{first.tile} and {len(transfers) - 1} more",
-            bytes=nbytes,
-            gb_per_s=round(nbytes / max(busy_s, 1e-9) / 1e9, 2),
-            compute_waited_ms=_ms(sum(each.wait_s for each in transfers)),
-        )
+        attributes: _Attributes = {
+            "draft_tokens": verification.draft_tokens,
+            "accepted_tokens": verification.accepted_tokens,
+            "draft_steps_meanwhile": drafting.num_overlapped_passes,
+        }
+        self._write("verify", times.start_s, times.start_s + times.duration_s, attributes, parent)
+
+    def _write_streaming(self, parent: Span, transfers: list[Transfer]) -> None:
+        for transfer in transfers[:_MAX_TRANSFER_SPANS]:
+            self._write_layer_transfer(parent, [transfer])
+            end_s = transfer.compute_start_s + transfer.compute_s
+            self._write("compute", transfer.compute_start_s, end_s, {"tensor": transfer.tile}, parent)
+        if len(transfers) > _MAX_TRANSFER_SPANS:
+            self._write_layer_transfer(parent, transfers[_MAX_TRANSFER_SPANS:])
+
+    def _write_layer_transfer(self, parent: Span, transfers: list[Transfer]) -> None:
+        first = transfers[0]
+        last = transfers[-1]
+        nbytes = sum(transfer.nbytes for transfer in transfers)
+        busy_s = sum(transfer.duration_s for transfer in transfers)
+        attributes: _Attributes = {
+            "tensor": first.tile if first is last else f"{first.tile} and {len(transfers) - 1} more",
+            "bytes": nbytes,
+            "gb_per_s": round(nbytes / max(busy_s, 1e-9) / 1e9, 2),
+            "compute_waited_ms": _milliseconds(sum(transfer.wait_s for transfer in transfers)),
+        }
+        self._write("layer_transfer", first.start_s, last.start_s + last.duration_s, attributes, parent)
 
     def _write(
-        self, name: str, start_s: float, end_s: float, parent: Span | None = None, /, **facts: AttributeValue
+        self, name: str, start_s: float, end_s: float, attributes: _Attributes, parent: Span | None = None
     ) -> Span:
-        return _span(self._tracer, name, start_s, end_s, parent or self._parent, self._common | facts)
+        self._num_spans[name] += 1
+        attributes = self._common_attributes | attributes
+        return _write_span(self._tracer, name, start_s, end_s, attributes, parent or self._parent)
 
 
-def write_drain(tracer: Tracer, replica: str, carriages: Sequence[Carriage]) -> None:
-    """A trace of its own, for the prefixes that a replica handed over as it left."""
-    if carriages:
-        root = _span(tracer, "drain", carriages[0].start_s, time(), INVALID_SPAN, {"replica": replica})
-        for each in carriages:
-            _span(tracer, "kv_transfer", each.start_s, each.end_s, root, each.facts)
+def write_drain_trace(tracer: Tracer, replica: str, transfers: Sequence[KVTransferRecord]) -> None:
+    """Writes a trace of its own for the KV that a replica passed on as it left."""
+    if not transfers:
+        return
+    root = _write_span(tracer, "drain", transfers[0].start_s, time(), {"replica": replica}, INVALID_SPAN)
+    for transfer in transfers:
+        attributes = _kv_transfer_attributes(transfer)
+        _write_span(tracer, "kv_transfer", transfer.start_s, transfer.end_s, attributes, root)
 
 
-def _span(
-    tracer: Tracer, name: str, start_s: float, end_s: float, parent: Span, facts: Mapping[str, AttributeValue]
+def _kv_transfer_attributes(transfer: KVTransferRecord) -> _Attributes:
+    attributes: _Attributes = {
+        "purpose": transfer.purpose,
+        "source": transfer.source,
+        "replica": transfer.target,
+        "tokens": transfer.num_blocks * BLOCK_TOKENS,
+        "bytes": transfer.nbytes,
+    }
+    if transfer.failure:
+        attributes["failure"] = transfer.failure
+    return attributes
+
+
+def _write_span(
+    tracer: Tracer,
+    name: str,
+    start_s: float,
+    end_s: float,
+    attributes: Mapping[str, AttributeValue],
+    parent: Span,
 ) -> Span:
-    attributes = {f"headrace.{key}": value for key, value in facts.items()}
-    context = set_span_in_context(parent)
-    span = tracer.start_span(name, context, attributes=attributes, start_time=int(start_s * 1e9))
+    span = tracer.start_span(
+        name,
+        context=set_span_in_context(parent),
+        attributes={f"headrace.{key}": value for key, value in attributes.items()},
+        start_time=int(start_s * 1e9),
+    )
     span.end(int(end_s * 1e9))
     return span
 
 
-def _ms(seconds: float) -> float:
+def _milliseconds(seconds: float) -> float:
     return round(seconds * 1000, 3)

@@ -15,25 +15,23 @@ from opentelemetry.util.types import Attributes
 from engine.core.errors import HeadraceError
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
-# The SDK's 2,048 is less than one full batch of streams makes in its first pass.
-_QUEUED_SPANS = 16384
-_FLUSH_S = 3
+# The SDK's default of 2,048 is fewer than a full batch of streams writes in its first pass.
+_MAX_QUEUED_SPANS = 16384
+_FLUSH_TIMEOUT_S = 3
 
 
 def exporter_classes() -> list[type[SpanExporter]]:
-    """Those that the environment asks for. Raises if one cannot be had."""
-
-    def variable(*names: str) -> str:
-        return next((os.environ[f"OTEL_{n}"].strip() for n in names if os.environ.get(f"OTEL_{n}")), "")
-
-    has_endpoint = variable("EXPORTER_OTLP_TRACES_ENDPOINT", "EXPORTER_OTLP_ENDPOINT")
-    names = variable("TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
-    if variable("SDK_DISABLED").lower() == "true":
+    """Returns the exporters that the environment asks for. Raises if one is not installed."""
+    if _otel_variable("SDK_DISABLED").lower() == "true":
         return []
+    has_endpoint = _otel_variable("EXPORTER_OTLP_TRACES_ENDPOINT", "EXPORTER_OTLP_ENDPOINT")
+    names = _otel_variable("TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
+
     classes = []
     for name in {each.strip() for each in names.split(",")} - {"none"}:
         if name == "otlp":
-            protocol = variable("EXPORTER_OTLP_TRACES_PROTOCOL", "EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
+            protocol = _otel_variable("EXPORTER_OTLP_TRACES_PROTOCOL", "EXPORTER_OTLP_PROTOCOL")
+            protocol = protocol or "http/protobuf"
             if protocol not in _OTLP_EXPORTERS:
                 raise HeadraceError(
                     f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; use http/protobuf or grpc."
@@ -47,8 +45,16 @@ def exporter_classes() -> list[type[SpanExporter]]:
     return classes
 
 
+def _otel_variable(*names: str) -> str:
+    """Returns the first of these variables that is set. Each name lacks its prefix OTEL_."""
+    for name in names:
+        if value := os.environ.get(f"OTEL_{name}"):
+            return value.strip()
+    return ""
+
+
 class Tracing:
-    """Its provider is its own, so that neither Ray's nor FastAPI's spans mix in."""
+    """It has its own tracer provider, so that Ray's and FastAPI's spans do not mix with ours."""
 
     def __init__(self, exporters: list[SpanExporter]) -> None:
         self._is_on = bool(exporters)
@@ -56,13 +62,13 @@ class Tracing:
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "headrace"}))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        queued_spans = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _QUEUED_SPANS
+        queued_spans = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _MAX_QUEUED_SPANS
         for exporter in exporters:
             self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=queued_spans))
         self.tracer = self._provider.get_tracer("headrace")
 
     def begin(self, name: str, headers: Mapping[str, str], start_s: float, attributes: Attributes) -> Span:
-        """A request's own span, under the client's if it sent one."""
+        """Starts a request's root span, as a child of the client's span if the headers name one."""
         if not self._is_on:
             return INVALID_SPAN
         parent = propagate.extract(headers)
@@ -71,7 +77,7 @@ class Tracing:
         )
 
     def flush(self) -> None:
-        """Gives up soon on a collector that does not answer."""
+        """Exports the queued spans, but gives up soon if the collector does not answer."""
         thread = Thread(target=self._provider.force_flush, daemon=True)
         thread.start()
-        thread.join(_FLUSH_S)
+        thread.join(_FLUSH_TIMEOUT_S)

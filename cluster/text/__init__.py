@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Converts between text and token ids, and finds stop strings in generated text."""

@@ -1,4 +1,4 @@
-"""Token ids to text, a token at a time, at a constant cost for each."""
+"""Decodes token ids to text incrementally, at a constant cost for each token."""
 
 from codecs import getincrementaldecoder
 from collections.abc import Container, Sequence
@@ -7,36 +7,47 @@ from cluster.text.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    def __init__(
-        self, vocabulary: Vocabulary, context: Sequence[int] = (), shown: Container[int] = ()
-    ) -> None:
-        """`context` is the text that the output continues. SentencePiece drops a leading space without it.
+    """Decodes the output of one request."""
 
-        Special tokens have no text, except those that are `shown`.
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        preceding_ids: Sequence[int] = (),
+        visible_special_ids: Container[int] = (),
+    ) -> None:
+        """`preceding_ids` is the text that the output continues, if any.
+
+        SentencePiece drops the leading space of an output that continues no text.
+        Special tokens decode to nothing unless they are in `visible_special_ids`.
         """
         self._vocabulary = vocabulary
-        self._shown = shown
+        self._visible_special_ids = visible_special_ids
         self._decoder = getincrementaldecoder("utf-8")(errors="replace")
-        begins_text = all(token in vocabulary.special for token in context)
-        self._strips_space = begins_text and vocabulary.strips_first_space
+
+        special_tokens = vocabulary.special_tokens
+        starts_new_text = all(token_id in special_tokens for token_id in preceding_ids)
+        self._should_strip_space = starts_new_text and vocabulary.strips_first_space
 
     @property
     def is_mid_character(self) -> bool:
-        held, _ = self._decoder.getstate()
-        return bool(held)
+        """Whether the last token ended inside a multi-byte character."""
+        buffered_bytes, _ = self._decoder.getstate()
+        return bool(buffered_bytes)
 
-    def push(self, token: int) -> str:
-        """The text that this token completes. Part of a character is held back."""
-        if token in self._vocabulary.special:
-            if token not in self._shown:
+    def push(self, token_id: int) -> str:
+        """Returns the text that this token completes. A partial character is buffered."""
+        special_tokens = self._vocabulary.special_tokens
+        if token_id in special_tokens:
+            if token_id not in self._visible_special_ids:
                 return ""
-            return self.flush() + self._vocabulary.special[token]
-        piece = self._vocabulary.token_bytes(token)
-        if piece and self._strips_space:
-            piece = piece.removeprefix(b" ")
-            self._strips_space = False
-        return self._decoder.decode(piece)
+            return self.flush() + special_tokens[token_id]
+
+        token_bytes = self._vocabulary.token_bytes(token_id)
+        if token_bytes and self._should_strip_space:
+            token_bytes = token_bytes.removeprefix(b" ")
+            self._should_strip_space = False
+        return self._decoder.decode(token_bytes)
 
     def flush(self) -> str:
-        """U+FFFD if a character is unfinished."""
+        """Returns U+FFFD if a partial character is buffered, or else an empty string."""
         return self._decoder.decode(b"", final=True)

@@ -1,1 +1,1 @@
-"""`headrace bench`: the engine measured against its physical limits."""
+"""`headrace bench`: measures an engine against its hardware's limits, or load-tests a server."""

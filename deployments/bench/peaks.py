@@ -1,4 +1,4 @@
-"""Watches peak memory from a thread."""
+"""Measures peak host RAM and VRAM by sampling them from a thread."""
 
 import re
 from collections.abc import Callable
@@ -9,50 +9,61 @@ from typing import Self
 import psutil
 import torch
 
+from engine.core.sizes import KiB
 from engine.device.discovery import used_vram_bytes
 
-_PERIOD_S = 0.05
+_SAMPLE_INTERVAL_S = 0.05
 
 
-def _host_bytes(process: psutil.Process) -> int:
-    """Resident memory, file cache aside. A process that has just ended has none."""
+class MemoryPeaks:
+    """A context manager that records the peak memory use while its block runs.
+
+    VRAM is measured with NVML, as the growth of the whole GPU's use since this object
+    was created. Create it before any CUDA context exists, so that contexts count too.
+    """
+
+    def __init__(self, device: torch.device, list_processes: Callable[[], list[psutil.Process]]) -> None:
+        self.host_bytes = 0
+        """The peak of the total over the processes that `list_processes` returns."""
+        self.vram_bytes: int | None = None
+        """None if NVML cannot measure the device."""
+
+        self._device = device
+        self._list_processes = list_processes
+        self._baseline_vram_bytes = used_vram_bytes(device)
+        self._stop = Event()
+        self._thread = Thread(target=self._sample_until_stopped, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        self._sample()
+
+    def _sample_until_stopped(self) -> None:
+        while not self._stop.wait(_SAMPLE_INTERVAL_S):
+            self._sample()
+
+    def _sample(self) -> None:
+        host_bytes = sum(_used_host_bytes(process) for process in self._list_processes())
+        self.host_bytes = max(self.host_bytes, host_bytes)
+
+        vram_bytes = used_vram_bytes(self._device)
+        if vram_bytes is not None and self._baseline_vram_bytes is not None:
+            growth_bytes = vram_bytes - self._baseline_vram_bytes
+            self.vram_bytes = max(self.vram_bytes or 0, growth_bytes)
+
+
+def _used_host_bytes(process: psutil.Process) -> int:
+    """Returns the process's RSS, without mapped files on Linux, or 0 if it has just ended."""
     try:
         if not psutil.LINUX:
             return process.memory_info().rss
         status = Path(f"/proc/{process.pid}/status").read_text()
     except (OSError, psutil.Error):
         return 0
-    return 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", status, re.MULTILINE)))
-
-
-class MemoryPeaks:
-    """VRAM is the card's growth since creation, by NVML, so create this before any CUDA context exists."""
-
-    def __init__(self, where: torch.device, processes: Callable[[], list[psutil.Process]]) -> None:
-        """Host RAM is the sum over `processes`."""
-        self._processes = processes
-        self.host_bytes = 0
-        self.vram_bytes: int | None = None
-        self._where = where
-        self._vram_before_bytes = used_vram_bytes(where)
-        self._stop = Event()
-        self._thread = Thread(target=self._watch, daemon=True)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._stop.set()
-        self._thread.join()
-        self._sample()
-
-    def _watch(self) -> None:
-        while not self._stop.wait(_PERIOD_S):
-            self._sample()
-
-    def _sample(self) -> None:
-        self.host_bytes = max(self.host_bytes, sum(map(_host_bytes, self._processes())))
-        used_bytes = used_vram_bytes(self._where)
-        if used_bytes is not None and self._vram_before_bytes is not None:
-            self.vram_bytes = max(self.vram_bytes or 0, used_bytes - self._vram_before_bytes)
+    sizes_kib = re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", status, re.MULTILINE)
+    return sum(int(size_kib) for size_kib in sizes_kib) * KiB

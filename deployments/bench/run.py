@@ -1,4 +1,4 @@
-"""One benchmark run: the limits, then the engine, in the same process."""
+"""Measures the hardware's bandwidths, and then times an engine against them."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -15,30 +15,48 @@ from engine.core.plan import Level, Plan
 from engine.core.settings import EngineSettings
 from engine.device import probe
 from engine.device.discovery import find_device, open_device
-from engine.planning.cost import pass_time_s
+from engine.planning.cost import PassLoad, pass_time_s
 from engine.planning.summary import summarise
 from engine.startup import load_engine
 
 
 def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Workload]) -> dict[str, Any]:
+    """Returns the JSON of `headrace bench`."""
     for workload in workloads:
         workload.check_fits(plan)
-    where = find_device(settings.device)
-    with MemoryPeaks(where, lambda: [psutil.Process()]) as peaks:
-        device = open_device(where, plan.hardware)
+
+    torch_device = find_device(settings.device)
+    with MemoryPeaks(torch_device, list_processes=lambda: [psutil.Process()]) as peaks:
+        device = open_device(torch_device, plan.hardware)
         link_bytes_per_s = probe.link_bytes_per_s(device)
         vram_bytes_per_s = probe.vram_bytes_per_s(device, plan.budget_bytes)
         device.release()
-        peaks.host_bytes = 0  # the probe's buffers are not the engine's
-        began_s = perf_counter()
+        # The probes' buffers must not count towards the engine's peak.
+        peaks.host_bytes = 0
+
+        load_start_s = perf_counter()
         engine = load_engine(settings, plan)
-        load_s = perf_counter() - began_s
+        load_s = perf_counter() - load_start_s
+
+        # Loading changes the plan if the weights pack badly.
         plan = engine.plan
         for workload in workloads:
-            workload.check_fits(plan)  # again, since weights that pack badly change the plan
+            workload.check_fits(plan)
+
         random = Random(0)
-        timings = [time_passes(engine, workload, random) for workload in workloads]
+        rows = []
+        for workload in workloads:
+            timing = time_passes(engine, workload, random)
+            row = _build_row(
+                level=plan.levels[timing.level],
+                workload=workload,
+                timing=timing,
+                link_bytes_per_s=link_bytes_per_s,
+                vram_bytes_per_s=vram_bytes_per_s,
+            )
+            rows.append(row)
     engine.close()
+
     return {
         "weights": "synthetic" if settings.synthetic else "checkpoint",
         "torch": torch.__version__,
@@ -48,30 +66,39 @@ def run_benchmark(settings: EngineSettings, plan: Plan, workloads: Sequence[Work
         "load_s": load_s,
         "peak_vram_bytes": peaks.vram_bytes,
         "peak_host_bytes": peaks.host_bytes,
-        "workloads": [
-            _row(plan.levels[timing.level], workload, timing, link_bytes_per_s, vram_bytes_per_s)
-            for workload, timing in zip(workloads, timings, strict=True)
-        ],
+        "workloads": rows,
     }
 
 
-def _row(
-    plan: Level, workload: Workload, timing: Timing, link_bytes_per_s: float, vram_bytes_per_s: float
+def _build_row(
+    level: Level, workload: Workload, timing: Timing, link_bytes_per_s: float, vram_bytes_per_s: float
 ) -> dict[str, Any]:
+    # No pass can be faster than streaming its weights, or than reading them from VRAM.
     link_s = timing.streamed_bytes / link_bytes_per_s
-    vram_s = plan.active_weight_bytes / vram_bytes_per_s
-    # The prediction keeps the rated VRAM bandwidth, of which its kernel efficiency is a share.
-    plan = replace(plan, hardware=replace(plan.hardware, link_bytes_per_s=link_bytes_per_s))
-    context = workload.prompt_tokens + workload.output_tokens // 2
+    vram_s = level.active_weight_bytes / vram_bytes_per_s
+    limit_s = max(link_s, vram_s)
+
+    step_s = timing.pass_s + timing.draft_s
     return {
         **asdict(workload),
         **asdict(timing),
-        "kv_tokens": plan.kv_tokens,
-        "decode_tokens_per_s": workload.streams * timing.tokens_per_pass / (timing.pass_s + timing.draft_s),
+        "kv_tokens": level.kv_tokens,
+        "decode_tokens_per_s": workload.streams * timing.tokens_per_pass / step_s,
         "limit": "link" if link_s > vram_s else "VRAM",
-        "limit_s": max(link_s, vram_s),
-        "pass_over_limit": timing.pass_s / max(link_s, vram_s),
-        "predicted_s": pass_time_s(
-            plan, workload.streams, context, workload.prefill_tokens, round(timing.draft_tokens)
-        ),
+        "limit_s": limit_s,
+        "pass_over_limit": timing.pass_s / limit_s,
+        "predicted_s": _predict_pass_s(level, workload, timing, link_bytes_per_s),
     }
+
+
+def _predict_pass_s(level: Level, workload: Workload, timing: Timing, link_bytes_per_s: float) -> float:
+    """Returns the cost model's time for the workload's mean pass, at the measured link speed."""
+    # The VRAM bandwidth stays as rated, because the kernel efficiency is a share of that.
+    hardware = replace(level.hardware, link_bytes_per_s=link_bytes_per_s)
+    load = PassLoad(
+        num_streams=workload.streams,
+        context_tokens=workload.prompt_tokens + workload.output_tokens // 2,
+        num_draft_tokens=round(timing.draft_tokens),
+        num_prefill_tokens=workload.prefill_tokens,
+    )
+    return pass_time_s(replace(level, hardware=hardware), load)

@@ -1,1 +1,4 @@
-"""The `headrace` command. Commands import their heavy dependencies late, so that `--help` is quick."""
+"""The `headrace` command.
+
+Each command imports its heavy dependencies only when it runs, so that `--help` is quick.
+"""

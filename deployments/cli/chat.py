@@ -1,4 +1,4 @@
-"""`headrace chat`"""
+"""`headrace chat`: a conversation with a running server, in the terminal."""
 
 import asyncio
 import re
@@ -12,94 +12,113 @@ from deployments.cli import options
 from deployments.cli.tables import console
 
 if TYPE_CHECKING:
-    from deployments.chat_client import ChatClient, Outcome
+    from deployments.chat_client import ChatClient, ChatResult, Message
 
-_KEYS = "/clear starts afresh, Ctrl-C stops a reply, and Ctrl-D leaves."
-# A reply must not move the cursor or retitle the terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_INSTRUCTIONS = "/clear starts afresh, Ctrl-C stops a response, and Ctrl-D leaves."
+# Every control character but tab and newline.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(
     url: Annotated[str, Argument(help="A running server.")] = "http://127.0.0.1:8000",
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, Option(min=0, max=2, help="Default: the model's.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="The longest reply. Default: no limit.")] = None,
-    api_key: options.ClientKey = None,
+    temperature: Annotated[
+        float | None,
+        Option(min=0, max=2, help="The sampling temperature. Default: the model's."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None,
+        Option(min=1, help="The most tokens in a response. Default: no limit."),
+    ] = None,
+    api_key: options.ServerApiKey = None,
 ) -> None:
     """Talk to a running server, and see how fast it answers."""
     from deployments.chat_client import ChatClient
 
-    async def connect() -> "ChatClient":
-        return ChatClient(options.http_url(url, "URL"), api_key)
+    options.check_http_url(url, "URL")
 
-    given = {"temperature": temperature, "max_tokens": max_tokens}
-    settings = {name: value for name, value in given.items() if value is not None}
+    extra_body: dict[str, Any] = {"stream_options": {"include_usage": True}}
+    if temperature is not None:
+        extra_body["temperature"] = temperature
+    if max_tokens is not None:
+        extra_body["max_tokens"] = max_tokens
+    system_messages = [{"role": "system", "content": system}] if system else []
+
+    async def create_client() -> ChatClient:
+        return ChatClient(url, api_key)
+
+    # The event loop runs only during requests, so that `input` can block between them.
     with asyncio.Runner() as runner:
-        client = runner.run(connect())
+        client = runner.run(create_client())
         try:
-            client.model = runner.run(client.first_model())
-            console.print(
-                f"Talking to {_shown(client.model)}. {_KEYS}",
-                style="dim",
-                soft_wrap=True,
-            )
-            opening = [{"role": "system", "content": system}] if system else []
-            _converse(runner, client, opening, settings | {"stream_options": {"include_usage": True}})
+            client.model = runner.run(client.fetch_first_model())
+            client.extra_body = extra_body
+            greeting = f"Talking to {_sanitize(client.model)}. {_INSTRUCTIONS}"
+            console.print(greeting, style="dim", soft_wrap=True)
+            _run_conversation(runner, client, system_messages)
         finally:
             runner.run(client.aclose())
 
 
-def _converse(
-    runner: asyncio.Runner, client: "ChatClient", opening: list[dict[str, str]], settings: dict[str, Any]
-) -> None:
+def _run_conversation(runner: asyncio.Runner, client: "ChatClient", system_messages: list["Message"]) -> None:
+    """Sends each line that the user types as a turn, until the input ends."""
     with suppress(ImportError):
-        import readline  # noqa: F401 (it gives `input` its editing keys)
-    history = opening
+        import readline  # noqa: F401 (importing it gives `input` its editing keys)
+
+    history = system_messages
     while True:
         try:
             line = input("\n> " if sys.stdin.isatty() else "").strip()
         except (EOFError, KeyboardInterrupt):
             print()
             return
+
+        if not line:
+            continue
         if line == "/clear":
-            history = opening
-        elif line:
-            asked = [*history, {"role": "user", "content": line}]
-            try:
-                outcome = runner.run(client.chat(asked, _Screen().show, **settings))
-            except KeyboardInterrupt:
-                console.print("\nStopped. That turn is forgotten.", style="dim")
-                continue
-            if outcome.error:
-                console.print(f"\n{_shown(outcome.error)}", style="red", soft_wrap=True)
-            else:
-                history = [*asked, {"role": "assistant", "content": outcome.text}]
-                console.print(f"\n{_speed(outcome)}", style="dim", soft_wrap=True)
+            history = system_messages
+            continue
+
+        messages = [*history, {"role": "user", "content": line}]
+        try:
+            result = runner.run(client.chat(messages, _ResponsePrinter().print))
+        except KeyboardInterrupt:
+            console.print("\nStopped. That turn is forgotten.", style="dim")
+            continue
+
+        if result.error:
+            console.print(f"\n{_sanitize(result.error)}", style="red", soft_wrap=True)
+        else:
+            history = [*messages, {"role": "assistant", "content": result.text}]
+            console.print(f"\n{_describe_speed(result)}", style="dim", soft_wrap=True)
 
 
-class _Screen:
+class _ResponsePrinter:
+    """Prints one response as it streams. Reasoning is dimmed, and a blank line follows it."""
+
     def __init__(self) -> None:
         self._was_reasoning = False
 
-    def show(self, text: str, is_reasoning: bool) -> None:
-        gap = "\n\n" if self._was_reasoning and not is_reasoning else ""
-        console.out(gap + _shown(text), style="dim italic" if is_reasoning else None, highlight=False, end="")
+    def print(self, text: str, is_reasoning: bool) -> None:
+        if self._was_reasoning and not is_reasoning:
+            text = "\n\n" + text
+        style = "dim italic" if is_reasoning else None
+        console.out(_sanitize(text), style=style, highlight=False, end="")
         self._was_reasoning = is_reasoning
 
 
-def _speed(outcome: "Outcome") -> str:
-    usage, times_s = outcome.usage, outcome.chunk_times_s
-    tokens, cached = (
-        usage.get("completion_tokens", 0),
-        usage.get("prompt_tokens_details", {}).get("cached_tokens", 0),
-    )
-    facts = [f"{tokens} tokens"]
-    if times_s and times_s[-1] > times_s[0]:
-        facts.append(f"{(tokens - 1) / (times_s[-1] - times_s[0]):.1f} tok/s")
-    if times_s:
-        facts.append(f"first after {times_s[0]:.2f} s")
-    return ", ".join([*facts, f"prompt {usage.get('prompt_tokens', 0)} with {cached} cached"])
+def _describe_speed(result: "ChatResult") -> str:
+    facts = [f"{result.num_output_tokens} tokens"]
+    if result.chunk_times_s:
+        first_token_s = result.chunk_times_s[0]
+        decode_s = result.chunk_times_s[-1] - first_token_s
+        if decode_s > 0:
+            facts.append(f"{(result.num_output_tokens - 1) / decode_s:.1f} tok/s")
+        facts.append(f"first after {first_token_s:.2f} s")
+    facts.append(f"prompt {result.num_prompt_tokens} with {result.num_cached_tokens} cached")
+    return ", ".join(facts)
 
 
-def _shown(text: str) -> str:
-    return _CONTROLS.sub("", text)
+def _sanitize(text: str) -> str:
+    """Removes the characters with which a server could move the cursor or retitle the terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)

@@ -1,4 +1,7 @@
-"""`--config FILE`: a command's flags in YAML or JSON. Those on the command line win."""
+"""`--config FILE`: reads a command's flags from YAML or JSON.
+
+The file's values become the flags' defaults, so the command line overrides them.
+"""
 
 import json
 from pathlib import Path
@@ -7,44 +10,67 @@ from typing import Annotated
 import yaml
 from typer import BadParameter, Context, Option
 
-from engine.core.spelling import not_a_setting
+from engine.core.base_settings import describe_unknown_setting
 
 
-def _take_defaults(context: Context, path: Path | None) -> None:
+def _set_defaults_from_file(context: Context, path: Path | None) -> None:
     if path is None:
         return
-    flags = {flag.name: flag for flag in context.command.params if flag.name and flag.name != "config"}
+
+    flags = {flag.name: flag for flag in context.command.params if flag.name}
+    del flags["config"]
+
     defaults: dict[str, str | list[str]] = {}
-    for key, value in _entries(path):
-        if (name := str(key.value).replace("-", "_")) not in flags:
-            raise BadParameter(f"in {path}, {not_a_setting(key.value, list(flags))}")
+    for key, value in _read_mapping(path).value:
+        name = str(key.value).replace("-", "_")
+        if name not in flags:
+            raise BadParameter(f"in {path}, {describe_unknown_setting(key.value, flags)}")
         if name in defaults:
             raise BadParameter(f"in {path}, {name} is set twice")
-        members = value.value if flags[name].multiple and isinstance(value, yaml.SequenceNode) else [value]
-        if not all(isinstance(each, yaml.ScalarNode) and not each.tag.endswith(":null") for each in members):
-            raise BadParameter(f"in {path}, {name} takes one value")
-        # As they are written, like flags. YAML would read 0123 as 83, and off as false.
-        defaults[name] = [each.value for each in members] if flags[name].multiple else value.value
+
+        if flags[name].multiple:
+            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            defaults[name] = [_scalar_text(item, name, path) for item in items]
+        else:
+            defaults[name] = _scalar_text(value, name, path)
+
     context.default_map = defaults
 
 
-def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+def _read_mapping(path: Path) -> yaml.MappingNode:
+    """Returns the file's YAML nodes, whose values are still text, like those of flags.
+
+    Loading them would turn the key 0123 into the number 83, and `off` into false.
+    """
     try:
         content = path.read_bytes()
-        root = yaml.compose(content.decode(json.detect_encoding(content)).expandtabs())  # JSON may have tabs
-    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadParameter(f"cannot read {path}{line}: {error.problem}") from None
+        text = content.decode(json.detect_encoding(content))
+        # JSON is valid YAML, except that it may be indented with tabs.
+        root = yaml.compose(text.expandtabs())
+    except yaml.MarkedYAMLError as error:
+        # The error's own message quotes the line, which may hold an API key.
+        location = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadParameter(f"cannot read {path}{location}: {error.problem}") from None
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise BadParameter(f"cannot read {path}: {error}") from None
+
     if not isinstance(root, yaml.MappingNode):
         raise BadParameter(f"{path} must hold settings as key: value")
-    return list(root.value)
+    return root
+
+
+def _scalar_text(node: yaml.Node, setting_name: str, path: Path) -> str:
+    if not isinstance(node, yaml.ScalarNode) or node.tag.endswith(":null"):
+        raise BadParameter(f"in {path}, {setting_name} takes one value")
+    return str(node.value)
 
 
 ConfigFile = Annotated[
     Path | None,
     Option(
-        help="A YAML or JSON file of these settings.", metavar="FILE", is_eager=True, callback=_take_defaults
+        help="A YAML or JSON file of these settings.",
+        metavar="FILE",
+        is_eager=True,  # The file must be read before the flags whose defaults it sets.
+        callback=_set_defaults_from_file,
     ),
 ]

@@ -1,4 +1,4 @@
-"""`headrace doctor`"""
+"""`headrace doctor`: finds a deployment's bottleneck, or checks this host."""
 
 import json
 from dataclasses import asdict
@@ -8,18 +8,21 @@ from typer import Argument, BadParameter, Option
 
 from deployments.cli import options
 from deployments.cli.tables import console
+from deployments.doctor.finding import Finding
 
-_WINDOW_S = 10
+_DEFAULT_WINDOW_S = 10
 
 
 def doctor(
     url: Annotated[
-        str | None, Argument(help="A running deployment. Leave it out to check this host.")
+        str | None,
+        Argument(help="A running deployment. Leave it out to check this host."),
     ] = None,
     seconds: Annotated[
-        float | None, Option(min=1, max=3600, help=f"How long to watch the deployment. Default: {_WINDOW_S}.")
+        float | None,
+        Option(min=1, max=3600, help=f"How long to watch the deployment. Default: {_DEFAULT_WINDOW_S}."),
     ] = None,
-    api_key: options.ClientKey = None,
+    api_key: options.ServerApiKey = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Say what limits a deployment under its present load, or check this host."""
@@ -28,21 +31,26 @@ def doctor(
             raise BadParameter("needs a URL to watch", param_hint="--seconds")
         from deployments.doctor.host import check_host
 
-        findings, lead = list(check_host()), ""
+        findings = list(check_host())
+        verdict_prefix = ""
     else:
+        options.check_http_url(url, "URL")
         from deployments.doctor.deployment import diagnose
         from deployments.doctor.readings import watch
 
-        findings, lead = (
-            diagnose(watch(options.http_url(url, "URL"), seconds or _WINDOW_S, api_key)),
-            "limit is ",
-        )
+        findings = diagnose(watch(url, seconds or _DEFAULT_WINDOW_S, api_key))
+        verdict_prefix = "limit is "
+
     if as_json:
         print(json.dumps([asdict(finding) for finding in findings], indent=2))
-        return
-    for finding in findings:
-        console.print(f"{finding.subject}: {lead}{finding.verdict}", style="bold")
-        for line in finding.evidence:
-            console.print(f"  - {line}", soft_wrap=True)
-        if finding.advice:
-            console.print(f"  {finding.advice}", style="yellow", soft_wrap=True)
+    else:
+        for finding in findings:
+            _print_finding(finding, verdict_prefix)
+
+
+def _print_finding(finding: Finding, verdict_prefix: str) -> None:
+    console.print(f"{finding.subject}: {verdict_prefix}{finding.verdict}", style="bold")
+    for line in finding.evidence:
+        console.print(f"  - {line}", soft_wrap=True)
+    if finding.advice:
+        console.print(f"  {finding.advice}", style="yellow", soft_wrap=True)

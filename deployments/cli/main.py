@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of the `headrace` command."""
 
 import sys
 
@@ -6,8 +6,8 @@ from typer import Typer
 
 from deployments.cli.bench import bench
 from deployments.cli.chat import chat
-from deployments.cli.command_line import hide_api_keys
 from deployments.cli.doctor import doctor
+from deployments.cli.hide_api_keys import hide_api_keys
 from deployments.cli.plan import plan
 from deployments.cli.serve import serve
 from engine.core.errors import HeadraceError
@@ -23,6 +23,7 @@ for command in (serve, chat, plan, bench, doctor):
 
 
 def main() -> None:
+    """Runs the command. An error with a known cause is printed without a traceback."""
     hide_api_keys()
     try:
         app(prog_name="headrace")

@@ -1,4 +1,4 @@
-"""Plans and benchmark results, for people."""
+"""Prints plans and benchmark results as tables. Each function takes the JSON form of its subject."""
 
 from typing import Any
 
@@ -7,103 +7,148 @@ from rich.table import Table
 
 from engine.core.sizes import format_size
 
-# Model names and paths are text, never markup.
+# Markup is off, because model names and paths may contain brackets.
 console = Console(markup=False, highlight=False, emoji=False)
 
-_BAR_CELLS = 30
-_MEMORY_ROWS = {
+_BAR_WIDTH = 30
+_MEMORY_LABELS = {
     "resident_bytes": "Resident weights",
     "expert_bytes": "Experts",
     "ring_bytes": "Streaming ring",
     "kv_bytes": "KV cache",
     "activation_bytes": "Activations",
-    "draft_bytes": "DraftStats",
+    "draft_bytes": "Drafting",
     "scratch_bytes": "Scratch",
     "runtime_bytes": "CUDA runtime",
 }
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    """`plan` comes from `engine.planning.summary`."""
-    hardware, predicted, budget_bytes = plan["hardware"], plan["predicted"], plan["budget_bytes"]
-    on_cpu = hardware["vram_bytes"] is None
-    kind = f"{plan['quantization']} (lossy)" if plan["quantization"] else plan["dtype"]
-    console.print(f"{plan['model']} in {kind} on {hardware['name']}", style="bold", soft_wrap=True)
+    """Prints the result of `engine.planning.summary.summarise`."""
+    is_cpu = plan["hardware"]["vram_bytes"] is None
+    weight_format = plan["dtype"]
+    if plan["quantization"]:
+        weight_format = f"{plan['quantization']} (lossy)"
+    title = f"{plan['model']} in {weight_format} on {plan['hardware']['name']}"
+    console.print(title, style="bold", soft_wrap=True)
 
-    memory = Table(box=None)
-    memory.add_column("Device pool" if on_cpu else "VRAM")
-    memory.add_column(format_size(budget_bytes), justify="right")
-    memory.add_column()
-    sizes = {label: plan[key] for key, label in _MEMORY_ROWS.items()}
-    for label, nbytes in (sizes | {"Unused": budget_bytes - sum(sizes.values())}).items():
-        if nbytes:
-            memory.add_row(label, format_size(nbytes), "#" * round(_BAR_CELLS * nbytes / budget_bytes))
-    console.print(memory)
+    console.print(_build_memory_table(plan, is_cpu))
+    console.print()
 
-    streamed = "nothing"
-    if plan["streamed_bytes"]:
-        tiles = f"{plan['streamed_tiles']} of {plan['tiles']} tiles"
-        link = f"{hardware['link_bytes_per_s'] / 1e9:.1f} GB/s"
-        streamed = f"{format_size(plan['streamed_bytes'])} a pass ({tiles}), at {link}"
-    decode = ", ".join(f"{rate:,.1f} with {n}" for n, rate in predicted["decode_tokens_per_s"].items())
     facts = Table(box=None, show_header=False)
+    _add_weight_rows(facts, plan)
+    _add_kv_rows(facts, plan)
+    _add_speed_rows(facts, plan)
+    console.print(facts)
+
+    for note in plan["notes"]:
+        console.print(f"Note: {note}", style="yellow", soft_wrap=True)
+    if is_cpu:
+        note = "Note: CPU speeds are rough; `headrace bench` measures them."
+        console.print(note, style="yellow", soft_wrap=True)
+
+
+def _build_memory_table(plan: dict[str, Any], is_cpu: bool) -> Table:
+    budget_bytes = plan["budget_bytes"]
+    bytes_by_label = {label: plan[key] for key, label in _MEMORY_LABELS.items()}
+    bytes_by_label["Unused"] = budget_bytes - sum(bytes_by_label.values())
+
+    table = Table(box=None)
+    table.add_column("Device pool" if is_cpu else "VRAM")
+    table.add_column(format_size(budget_bytes), justify="right")
+    table.add_column()
+    for label, nbytes in bytes_by_label.items():
+        if nbytes:
+            bar = "#" * round(_BAR_WIDTH * nbytes / budget_bytes)
+            table.add_row(label, format_size(nbytes), bar)
+    return table
+
+
+def _add_weight_rows(table: Table, plan: dict[str, Any]) -> None:
     if plan["packed_bits"]:
-        facts.add_row(
+        table.add_row(
             "Packed",
             f"{plan['packed_share']:.0%} of the weights, into {plan['packed_bits']:.3g} bits without loss",
         )
     if plan["experts"]:
-        facts.add_row("Experts", _describe_experts(plan["experts"]))
-    if plan["streamed_bytes"] or not plan["experts"]:
-        facts.add_row("Streamed", streamed)
+        table.add_row("Experts", _describe_experts(plan["experts"]))
+
+    if plan["streamed_bytes"]:
+        tiles = f"{plan['streamed_tiles']} of {plan['tiles']} tiles"
+        link_speed = f"{plan['hardware']['link_bytes_per_s'] / 1e9:.1f} GB/s"
+        table.add_row("Streamed", f"{format_size(plan['streamed_bytes'])} a pass ({tiles}), at {link_speed}")
+    elif not plan["experts"]:
+        table.add_row("Streamed", "nothing")
     if plan["disk_bytes"]:
-        facts.add_row("From disk", f"{format_size(plan['disk_bytes'])} of that")
-    weights, server = plan["host_bytes"] - plan["host_kv_bytes"], plan["server_host_bytes"]
-    facts.add_row("Host RAM", f"{format_size(weights)} for weights; {format_size(server)} to serve")
-    fp8 = " in fp8" * (plan["kv_dtype"] == "fp8")
-    facts.add_row("KV", f"{plan['kv_tokens']:,} tokens{fp8}; context of {plan['max_model_len']:,}")
+        table.add_row("From disk", f"{format_size(plan['disk_bytes'])} of that")
+
+    weights_size = format_size(plan["host_bytes"] - plan["host_kv_bytes"])
+    server_size = format_size(plan["server_host_bytes"])
+    table.add_row("Host RAM", f"{weights_size} for weights; {server_size} to serve")
+
+
+def _add_kv_rows(table: Table, plan: dict[str, Any]) -> None:
+    kv_size = f"{plan['kv_tokens']:,} tokens"
+    if plan["kv_dtype"] == "fp8":
+        kv_size += " in fp8"
+    table.add_row("KV", f"{kv_size}; context of {plan['max_model_len']:,}")
+
     if plan["state_bytes"]:
-        facts.add_row("State", f"{format_size(plan['state_bytes'])} of the KV cache for each sequence")
+        table.add_row("State", f"{format_size(plan['state_bytes'])} of the KV cache for each sequence")
     if len(plan["levels"]) > 1:
-        facts.add_row("KV grows", _describe_growth(plan["levels"][-1], plan["burst_kv_tokens"]))
+        table.add_row("KV grows", _describe_kv_growth(plan["levels"][-1], plan["burst_kv_tokens"]))
     if plan["host_kv_bytes"]:
-        facts.add_row("Host KV", f"{plan['host_kv_tokens']:,} tokens in {format_size(plan['host_kv_bytes'])}")
-    facts.add_row(
+        table.add_row("Host KV", f"{plan['host_kv_tokens']:,} tokens in {format_size(plan['host_kv_bytes'])}")
+    table.add_row(
         "Concurrency",
         f"{plan['max_sequences']} sequences, or {plan['full_context_sequences']} at full context",
     )
+
+
+def _add_speed_rows(table: Table, plan: dict[str, Any]) -> None:
+    predicted = plan["predicted"]
     if plan["speculation"]:
-        facts.add_row("Speculation", _describe_speculation(plan["speculation"], predicted))
-    facts.add_row("Decode", f"predicted tok/s: {decode} streams")
-    firsts = ", ".join(f"{time_s:,.2f} with {n}" for n, time_s in predicted["first_token_s"].items())
-    facts.add_row("First token", f"predicted s: {firsts} prompts of {predicted['context_tokens']:,}")
-    facts.add_row(
+        table.add_row("Speculation", _describe_speculation(plan["speculation"], predicted))
+
+    decode_rates = ", ".join(
+        f"{tokens_per_s:,.1f} with {num_streams}"
+        for num_streams, tokens_per_s in predicted["decode_tokens_per_s"].items()
+    )
+    table.add_row("Decode", f"predicted tok/s: {decode_rates} streams")
+
+    first_token_times = ", ".join(
+        f"{time_s:,.2f} with {num_prompts}" for num_prompts, time_s in predicted["first_token_s"].items()
+    )
+    table.add_row(
+        "First token",
+        f"predicted s: {first_token_times} prompts of {predicted['context_tokens']:,}",
+    )
+    table.add_row(
         "Prefill",
         f"predicted {predicted['prefill_tokens_per_s']:,.0f} tok/s, in chunks of {plan['step_tokens']:,}",
     )
-    console.print()
-    console.print(facts)
-    for note in plan["notes"] + ["CPU speeds are rough; `headrace bench` measures them."] * on_cpu:
-        console.print(f"Note: {note}", style="yellow", soft_wrap=True)
 
 
 def _describe_experts(experts: dict[str, Any]) -> str:
-    each = f"{format_size(experts['each_bytes'])} each{', packed without loss' * experts['packed']}"
+    size = f"{format_size(experts['each_bytes'])} each"
+    if experts["packed"]:
+        size += ", packed without loss"
     if experts["resident"]:
-        return f"all {experts['count']:,} resident ({each})"
-    hits = f"{experts['predicted_hit_rate']:.0%} hit if routing is even"
-    return f"{experts['slots']:,} of {experts['count']:,} cached ({each}); {hits}"
+        return f"all {experts['count']:,} resident ({size})"
+    hit_rate = f"{experts['predicted_hit_rate']:.0%} hit if routing is even"
+    return f"{experts['slots']:,} of {experts['count']:,} cached ({size}); {hit_rate}"
 
 
-def _describe_growth(top: dict[str, Any], burst_tokens: int) -> str:
-    burst = f" ({burst_tokens:,} for a burst)" if burst_tokens < top["kv_tokens"] else ""
-    cost = f"{format_size(top['streamed_bytes'])} stream"
-    if top["expert_slots"] and not top["streamed_bytes"]:
-        cost = f"{top['expert_slots']:,} experts are cached"
-    return (
-        f"to {top['kv_tokens']:,}{burst}, where {cost} and one "
-        f"stream gets {top['predicted_tokens_per_s']:,.1f} tok/s"
-    )
+def _describe_kv_growth(top_level: dict[str, Any], burst_kv_tokens: int) -> str:
+    size = f"{top_level['kv_tokens']:,}"
+    if burst_kv_tokens < top_level["kv_tokens"]:
+        size += f" ({burst_kv_tokens:,} for a burst)"
+
+    if top_level["expert_slots"] and not top_level["streamed_bytes"]:
+        cost = f"{top_level['expert_slots']:,} experts are cached"
+    else:
+        cost = f"{format_size(top_level['streamed_bytes'])} stream"
+    return f"to {size}, where {cost} and one stream gets {top_level['predicted_tokens_per_s']:,.1f} tok/s"
 
 
 def _describe_speculation(speculation: dict[str, Any], predicted: dict[str, Any]) -> str:
@@ -117,20 +162,39 @@ def _describe_speculation(speculation: dict[str, Any], predicted: dict[str, Any]
 
 
 def print_benchmark(result: dict[str, Any]) -> None:
-    """`result` comes from `deployments.bench.run`."""
+    """Prints the result of `deployments.bench.run.run_benchmark`."""
     console.print(
         f"\nMeasured with {result['weights']} weights: link {result['link_bytes_per_s'] / 1e9:.1f} GB/s, "
         f"VRAM {result['vram_bytes_per_s'] / 1e9:,.0f} GB/s",
         style="bold",
     )
-    drafted = any(row["draft_tokens"] for row in result["workloads"])
-    cached = any(row["expert_hit_rate"] is not None for row in result["workloads"])
-    table = Table(box=None, collapse_padding=drafted or cached)
+
+    rows = result["workloads"]
+    has_drafts = any(row["draft_tokens"] for row in rows)
+    console.print(_build_benchmark_table(rows, has_drafts))
+    if has_drafts and result["weights"] == "synthetic":
+        console.print("Note: synthetic weights accept drafts differently from real ones.", style="yellow")
+
+    peaks = f"{format_size(result['peak_host_bytes'])} of host RAM"
+    if result["peak_vram_bytes"]:
+        peaks += f", {format_size(result['peak_vram_bytes'])} of VRAM"
+    console.print(f"Loaded in {result['load_s']:.1f} s. Peak: {peaks}.")
+
+
+def _build_benchmark_table(rows: list[dict[str, Any]], has_drafts: bool) -> Table:
+    has_expert_cache = any(row["expert_hit_rate"] is not None for row in rows)
+
     titles = ["Streams", "Prefill", "tok/s", "Pass ms", "Predicted", "Limit ms", "Pass / limit"]
-    for title in titles + ["Draft ms", "Tokens a pass"] * drafted + ["Expert hits"] * cached:
+    if has_drafts:
+        titles += ["Draft ms", "Tokens a pass"]
+    if has_expert_cache:
+        titles.append("Expert hits")
+    table = Table(box=None, collapse_padding=has_drafts or has_expert_cache)
+    for title in titles:
         table.add_column(title, justify="right")
-    for row in result["workloads"]:
-        table.add_row(
+
+    for row in rows:
+        cells = [
             str(row["streams"]),
             str(row["prefill_tokens"]),
             f"{row['decode_tokens_per_s']:,.1f}",
@@ -138,36 +202,39 @@ def print_benchmark(result: dict[str, Any]) -> None:
             f"{row['predicted_s'] * 1000:.2f}",
             f"{row['limit']} {row['limit_s'] * 1000:.2f}",
             f"{row['pass_over_limit']:.3f}",
-            *[f"{row['draft_s'] * 1000:.2f}", f"{row['tokens_per_pass']:.2f}"] * drafted,
-            *[f"{row['expert_hit_rate'] or 0:.0%}"] * cached,
-        )
-    console.print(table)
-    if drafted and result["weights"] == "synthetic":
-        console.print("Note: synthetic weights accept drafts differently from real ones.", style="yellow")
-    peaks = f"{format_size(result['peak_host_bytes'])} of host RAM"
-    if result["peak_vram_bytes"]:
-        peaks += f", {format_size(result['peak_vram_bytes'])} of VRAM"
-    console.print(f"Loaded in {result['load_s']:.1f} s. Peak: {peaks}.")
+        ]
+        if has_drafts:
+            cells.append(f"{row['draft_s'] * 1000:.2f}")
+            cells.append(f"{row['tokens_per_pass']:.2f}")
+        if has_expert_cache:
+            cells.append(f"{row['expert_hit_rate'] or 0:.0%}")
+        table.add_row(*cells)
+    return table
 
 
-def print_load(result: dict[str, Any]) -> None:
-    """`result` comes from `deployments.bench.load`."""
+def print_load_tests(result: dict[str, Any]) -> None:
+    """Prints the result of `deployments.bench.load.run_load_tests`."""
     console.print(f"{result['model']}; times in ms as p50/p95/p99", style="bold", soft_wrap=True)
+
     table = Table("Workload", box=None, pad_edge=False, collapse_padding=True)
     for title in ("Load", "OK/429/error", "First token", "Between tokens", "tok/s", "Cached"):
         table.add_column(title, justify="right", overflow="fold")
     for row in result["workloads"]:
+        load = f"{row['rate']:g}/s" if row["rate"] else str(row["streams"])
         table.add_row(
             row["traffic"]["pattern"],
-            f"{row['rate']:g}/s" if row["rate"] else str(row["streams"]),
+            load,
             f"{row['served']}/{row['rejected']}/{row['failed']}",
-            *(
-                "/".join(f"{s * 1000:.0f}" for s in row[key].values())
-                for key in ("first_token_s", "inter_token_s")
-            ),
+            _format_percentiles_ms(row["first_token_s"]),
+            _format_percentiles_ms(row["inter_token_s"]),
             f"{row['output_tokens_per_s']:,.1f}",
             f"{row['cached_share']:.0%}",
         )
     console.print(table)
+
     if not result["fixed_lengths"]:
         console.print("Note: the server refuses ignore_eos, so replies may be shorter.", style="yellow")
+
+
+def _format_percentiles_ms(percentiles_s: dict[str, float]) -> str:
+    return "/".join(f"{time_s * 1000:.0f}" for time_s in percentiles_s.values())

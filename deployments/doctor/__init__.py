@@ -1,1 +1,1 @@
-"""Says what limits a running deployment, or would limit one on this host."""
+"""`headrace doctor`: finds the bottleneck of a running deployment, and checks a host."""

@@ -1,4 +1,4 @@
-"""Names each replica's limit, from where its time went while it was watched."""
+"""Finds each replica's bottleneck from how it spent its time during a window."""
 
 from deployments.doctor.finding import Finding
 from deployments.doctor.moves import describe_moves
@@ -6,156 +6,213 @@ from deployments.doctor.readings import Readings
 from engine.core.errors import HeadraceError
 from engine.core.sizes import format_size
 
-_STATES = ("link", "compute", "vram", "moving", "host", "idle")
-_KV_BLOCKED, _MOSTLY_IDLE, _HOST_HEAVY, _SLOW_LINK = 0.25, 0.5, 0.3, 0.7
+# The values of the `state` label of `engine_seconds_total`. An engine is always in one.
+_ENGINE_STATES = ("link", "compute", "vram", "moving", "host", "idle")
+
+# The KV cache is the bottleneck if requests queue for it during this share of the window.
+_KV_WAIT_THRESHOLD = 0.25
+# A replica lacks requests if it is idle for this share of the window.
+_IDLE_THRESHOLD = 0.5
+# The CPU is the bottleneck if the device waits for it during this share of the busy time.
+_HOST_WAIT_THRESHOLD = 0.3
+# A PCIe link is slow if it reaches less than this share of its expected bandwidth.
+_SLOW_LINK_THRESHOLD = 0.7
 
 
 def diagnose(readings: Readings) -> list[Finding]:
+    """Returns one finding for each replica."""
     replicas = readings.values_of("replica", "passes_total")
     if not replicas:
         raise HeadraceError("The deployment answers, but no replica is running. Its log says why.")
-    return [_Replica(readings, name).finding() for name in replicas]
+    return [_Replica(readings, replica).find_bottleneck() for replica in replicas]
 
 
 class _Replica:
-    def __init__(self, readings: Readings, name: str) -> None:
-        self._readings, self._name = readings, name
-        self._spent_s = {s: readings.growth("engine_seconds_total", replica=name, state=s) for s in _STATES}
-        self._life_s = sum(self._spent_s.values())
-        self._busy_s = self._life_s - self._spent_s["idle"]
-        self._passes = self._growth("passes_total")
+    """Interprets the metrics of one replica."""
 
-    def finding(self) -> Finding:
-        if self._life_s == 0:
-            advice = "One pass outlasted the window. Raise --seconds."
-            return self._say("unknown", [f"no pass ended in {self._readings.window_s:.1f} s"], advice)
-        if self._blocked("kv") >= _KV_BLOCKED or self._growth("num_preemptions_total"):
-            return self._kv()
-        if self._spent_s["idle"] >= _MOSTLY_IDLE * self._life_s or not self._passes:
-            return self._no_requests()
-        if self._spent_s["host"] >= _HOST_HEAVY * self._busy_s:
-            return self._no_cpu()
-        bounds = {"link": self._link, "compute": self._compute, "vram": self._vram, "moving": self._moving}
-        return bounds[max(bounds, key=self._spent_s.__getitem__)]()
+    def __init__(self, readings: Readings, replica: str) -> None:
+        self._readings = readings
+        self._replica = replica
 
-    def _kv(self) -> Finding:
+        self._time_by_state_s = {
+            state: self._increase("engine_seconds_total", state=state) for state in _ENGINE_STATES
+        }
+        self._total_s = sum(self._time_by_state_s.values())
+        self._busy_s = self._total_s - self._time_by_state_s["idle"]
+        self._drafting_s = self._increase("draft_seconds_total")
+        self._num_passes = self._increase("passes_total")
+
+    def find_bottleneck(self) -> Finding:
+        if self._total_s == 0:
+            return self._explain_unknown()
+        if self._kv_wait_share() >= _KV_WAIT_THRESHOLD or self._increase("num_preemptions_total"):
+            return self._explain_kv_bound()
+        if self._time_by_state_s["idle"] >= _IDLE_THRESHOLD * self._total_s or not self._num_passes:
+            return self._explain_idle()
+        if self._time_by_state_s["host"] >= _HOST_WAIT_THRESHOLD * self._busy_s:
+            return self._explain_cpu_bound()
+
+        explainers = {
+            "link": self._link,
+            "compute": self._explain_compute_bound,
+            "vram": self._explain_vram_bound,
+            "moving": self._explain_move_bound,
+        }
+        longest_state = max(explainers, key=lambda state: self._time_by_state_s[state])
+        return explainers[longest_state]()
+
+    def _explain_unknown(self) -> Finding:
+        evidence = [f"no pass ended in {self._readings.window_s:.1f} s"]
+        advice = "One forward pass outlasted the window. Raise --seconds."
+        return self._build_finding("unknown", evidence, advice)
+
+    def _explain_kv_bound(self) -> Finding:
+        usage = self._value("kv_cache_usage_perc")
+        pool_tokens = self._value("kv_cache_tokens")
+        num_running = self._value("num_requests_running")
+        num_preemptions = self._increase("num_preemptions_total")
+        num_swaps = self._increase("num_swaps_total")
         evidence = [
-            f"requests waited for KV {self._blocked('kv'):.0%} of the time",
-            f"{self._level('kv_cache_usage_perc'):.0%} of {self._level('kv_cache_tokens'):,.0f} tokens of KV "
-            f"are held, by {self._level('num_requests_running'):.0f} requests",
-            f"{self._growth('num_preemptions_total'):.0f} preemptions, "
-            f"of which {self._growth('num_swaps_total'):.0f} swapped to host RAM",
+            f"requests waited for KV {self._kv_wait_share():.0%} of the time",
+            f"{usage:.0%} of {pool_tokens:,.0f} tokens of KV are held, by {num_running:.0f} requests",
+            f"{num_preemptions:.0f} preemptions, of which {num_swaps:.0f} swapped to host RAM",
         ]
         advice = "Raise --replicas, or --kv-tokens, which streams more weights. --kv-dtype fp8 is lossy."
-        return self._say("KV", evidence, advice)
+        return self._build_finding("KV", evidence, advice)
 
-    def _moving(self) -> Finding:
-        evidence = [f"passes waited for KV or weights to move for {self._share('moving')}", *self._batch()]
-        advice = "Prefixes take turns in the pool. Raise --kv-tokens so that they stay, or --replicas."
-        return self._say("moving memory", evidence, advice)
-
-    def _no_requests(self) -> Finding:
-        evidence = [f"it had nothing to do {self._spent_s['idle'] / self._life_s:.0%} of the time"]
+    def _explain_idle(self) -> Finding:
+        idle_share = self._time_by_state_s["idle"] / self._total_s
+        evidence = [f"it had nothing to do {idle_share:.0%} of the time"]
         advice = "Send more requests at once. If clients already do and wait, raise --ingress-replicas."
-        return self._say("starved scheduler", evidence, advice)
+        return self._build_finding("starved scheduler", evidence, advice)
 
-    def _no_cpu(self) -> Finding:
-        host_s = self._spent_s["host"]
+    def _explain_cpu_bound(self) -> Finding:
+        gap_ms = 1000 * self._time_by_state_s["host"] / self._num_passes
         evidence = [
-            f"the device waited for the host {host_s / self._busy_s:.0%} of its busy time",
-            f"{1000 * host_s / self._passes:.1f} ms between passes",
+            f"the device waited for the host {self._describe_busy_share('host')}",
+            f"{gap_ms:.1f} ms between passes",
         ]
-        return self._say(
-            "starved scheduler", evidence, "Give each replica two free cores, or lower --replicas."
-        )
+        advice = "Give each replica two free cores, or lower --replicas."
+        return self._build_finding("starved scheduler", evidence, advice)
 
     def _link(self) -> Finding:
-        streamed, link_s = self._growth("streamed_bytes_total"), self._growth("link_busy_seconds_total")
-        rate, rated = streamed / max(link_s, 1e-9), self._level("link_rated_bytes_per_second")
+        stall_share = self._increase("stall_seconds_total") / self._busy_s
+        streamed_bytes = self._increase("streamed_bytes_total")
+        link_busy_s = self._increase("link_busy_seconds_total")
+        bytes_per_s = streamed_bytes / max(link_busy_s, 1e-9)
+        expected_bytes_per_s = self._value("link_rated_bytes_per_second")
         evidence = [
-            f"compute waited for it {self._growth('stall_seconds_total') / self._busy_s:.0%} of the time",
-            f"{format_size(streamed / self._passes)} streamed a pass, at {rate / 1e9:.1f} GB/s "
-            f"of an expected {rated / 1e9:.1f}",
-            *self._batch(),
+            f"compute waited for it {stall_share:.0%} of the time",
+            f"{format_size(streamed_bytes / self._num_passes)} streamed a pass, "
+            f"at {bytes_per_s / 1e9:.1f} GB/s of an expected {expected_bytes_per_s / 1e9:.1f}",
+            *self._describe_passes(),
         ]
         advice = (
             "Stream less: raise --vram or any --resident-layers, or lower --kv-tokens. "
-            "More requests at once ride the same passes free."
+            "More concurrent requests share the same passes at no extra cost."
         )
-        if rate < _SLOW_LINK * rated:
+        if bytes_per_s < _SLOW_LINK_THRESHOLD * expected_bytes_per_s:
             advice += " The link is slow, unless replicas share it: run `headrace doctor` on its host."
-        if lookups := self._growth("expert_cache_queries_total"):
-            evidence.append(
-                f"{self._growth('expert_cache_hits_total') / lookups:.0%} of the experts were cached"
-            )
+
+        # Missed experts, and above all the disk, are more specific causes, so their advice wins.
+        num_expert_lookups = self._increase("expert_cache_queries_total")
+        if num_expert_lookups:
+            hit_rate = self._increase("expert_cache_hits_total") / num_expert_lookups
+            evidence.append(f"{hit_rate:.0%} of the experts were cached")
             advice = "Cache more experts: raise --vram or any --expert-cache. --quantization is lossy."
-        if disk_bytes := self._growth("disk_bytes_total"):
+
+        disk_bytes = self._increase("disk_bytes_total")
+        if disk_bytes:
             evidence.append(
-                f"{format_size(disk_bytes / self._passes)} a pass came from disk, at "
-                f"{disk_bytes / self._busy_s / 1e9:.2f} GB/s"
+                f"{format_size(disk_bytes / self._num_passes)} a pass came from disk, "
+                f"at {disk_bytes / self._busy_s / 1e9:.2f} GB/s"
             )
             advice = (
                 "Add RAM or raise --host-ram, or put --disk-cache on a faster disk. --quantization is lossy."
             )
-        return self._say("link", evidence, advice)
+        return self._build_finding("link", evidence, advice)
 
-    def _compute(self) -> Finding:
-        queries, hits = self._growth("prefix_cache_queries_total"), self._growth("prefix_cache_hits_total")
+    def _explain_compute_bound(self) -> Finding:
+        num_prompt_tokens = self._increase("prefix_cache_queries_total")
+        hit_rate = self._increase("prefix_cache_hits_total") / max(num_prompt_tokens, 1)
         evidence = [
-            f"passes large enough to be bound by arithmetic took {self._share('compute')}",
-            f"{queries / self._life_s:,.0f} prompt tokens a second, {hits / max(queries, 1):.0%} cached",
-            *self._batch(),
+            f"passes large enough to be bound by arithmetic took {self._describe_busy_share('compute')}",
+            f"{num_prompt_tokens / self._total_s:,.0f} prompt tokens a second, {hit_rate:.0%} cached",
+            *self._describe_passes(),
         ]
         advice = (
             "Raise --replicas, or --host-kv to cache more prefixes. "
-            "--max-itl or --prefill-replicas shield streams from prefill."
+            "--max-itl or --prefill-replicas keep prefills from delaying decodes."
         )
-        return self._say("compute", evidence, advice)
+        return self._build_finding("compute", evidence, advice)
 
-    def _vram(self) -> Finding:
-        rate = (
-            self._level("weight_bytes") * self._passes / (self._busy_s - self._growth("draft_seconds_total"))
-        )
+    def _explain_vram_bound(self) -> Finding:
+        bytes_per_s = self._value("weight_bytes") / self._mean_pass_s()
+        rated_bytes_per_s = self._value("vram_rated_bytes_per_second")
         evidence = [
-            f"small passes that read every weight took {self._share('vram')}",
-            f"weights were read at {rate / 1e9:,.1f} GB/s, of the device's "
-            f"{self._level('vram_rated_bytes_per_second') / 1e9:,.0f}",
-            *self._batch(),
+            f"small passes that read every weight took {self._describe_busy_share('vram')}",
+            f"weights were read at {bytes_per_s / 1e9:,.1f} GB/s, "
+            f"of the device's {rated_bytes_per_s / 1e9:,.0f}",
+            *self._describe_passes(),
         ]
-        advice = "More requests at once share each read. For more, raise --replicas; use a 16-bit --dtype."
-        return self._say("VRAM bandwidth", evidence, advice)
+        advice = (
+            "More concurrent requests share each read of the weights. "
+            "Beyond that, raise --replicas, and use a 16-bit --dtype."
+        )
+        return self._build_finding("VRAM bandwidth", evidence, advice)
 
-    def _batch(self) -> list[str]:
-        tokens, drafting_s = self._growth("generation_tokens_total"), self._growth("draft_seconds_total")
-        pass_ms = 1000 * (self._busy_s - drafting_s) / self._passes
-        lines = [f"a pass took {pass_ms:,.1f} ms and generated {tokens / self._passes:.1f} tokens"]
-        if drafted := self._growth("spec_decode_num_draft_tokens_total"):
-            accepted = self._growth("spec_decode_num_accepted_tokens_total")
+    def _explain_move_bound(self) -> Finding:
+        evidence = [
+            f"passes waited for KV or weights to move for {self._describe_busy_share('moving')}",
+            *self._describe_passes(),
+        ]
+        advice = (
+            "Cached prefixes keep evicting each other from the KV pool. "
+            "Raise --kv-tokens so that they stay, or --replicas."
+        )
+        return self._build_finding("moving memory", evidence, advice)
+
+    def _describe_passes(self) -> list[str]:
+        """Returns evidence on the mean forward pass, and on speculation if there was any."""
+        pass_ms = 1000 * self._mean_pass_s()
+        tokens_per_pass = self._increase("generation_tokens_total") / self._num_passes
+        lines = [f"a pass took {pass_ms:,.1f} ms and generated {tokens_per_pass:.1f} tokens"]
+
+        num_draft_tokens = self._increase("spec_decode_num_draft_tokens_total")
+        if num_draft_tokens:
+            acceptance = self._increase("spec_decode_num_accepted_tokens_total") / num_draft_tokens
             lines.append(
-                f"drafting took {drafting_s / self._busy_s:.0%} of its busy time, and "
-                f"{accepted / drafted:.0%} of the drafted tokens were accepted"
+                f"drafting took {self._drafting_s / self._busy_s:.0%} of its busy time, "
+                f"and {acceptance:.0%} of the drafted tokens were accepted"
             )
         return lines
 
-    def _share(self, state: str) -> str:
-        return f"{self._spent_s[state] / self._busy_s:.0%} of its busy time"
+    def _describe_busy_share(self, state: str) -> str:
+        return f"{self._time_by_state_s[state] / self._busy_s:.0%} of its busy time"
 
-    def _blocked(self, cause: str) -> float:
-        """By the ingress whose queue waited longest."""
-        readings, metric = self._readings, "queue_blocked_seconds_total"
-        waits_s = [
-            readings.growth(metric, ingress=e, cause=cause) for e in readings.values_of("ingress", metric)
-        ]
-        return min(max(waits_s, default=0) / readings.window_s, 1)
+    def _mean_pass_s(self) -> float:
+        return (self._busy_s - self._drafting_s) / self._num_passes
 
-    def _say(self, limit: str, evidence: list[str], advice: str) -> Finding:
-        title = "Prefill replica" if self._level("prefill_only") else "Replica"
+    def _kv_wait_share(self) -> float:
+        """Returns the largest share of the window that any ingress's queue waited for KV."""
+        metric = "queue_blocked_seconds_total"
+        longest_wait_s = 0.0
+        for ingress in self._readings.values_of("ingress", metric):
+            wait_s = self._readings.growth(metric, ingress=ingress, cause="kv")
+            longest_wait_s = max(longest_wait_s, wait_s)
+        return min(longest_wait_s / self._readings.window_s, 1)
+
+    def _build_finding(self, bottleneck: str, evidence: list[str], advice: str) -> Finding:
+        role = "Prefill replica" if self._value("prefill_only") else "Replica"
         return Finding(
-            f"{title} {self._name}", limit, evidence + describe_moves(self._readings, self._name), advice
+            subject=f"{role} {self._replica}",
+            verdict=bottleneck,
+            evidence=evidence + describe_moves(self._readings, self._replica),
+            advice=advice,
         )
 
-    def _growth(self, metric: str) -> float:
-        return self._readings.growth(metric, replica=self._name)
+    def _increase(self, metric: str, **labels: str) -> float:
+        return self._readings.growth(metric, replica=self._replica, **labels)
 
-    def _level(self, metric: str) -> float:
-        return self._readings.level(metric, replica=self._name)
+    def _value(self, metric: str) -> float:
+        return self._readings.level(metric, replica=self._replica)

@@ -1,4 +1,4 @@
-"""Checks what streaming needs of this machine: fast links, memory that can be pinned, and enough of it."""
+"""Checks that this machine can stream weights: its GPUs, their PCIe links, and its RAM."""
 
 import os
 from collections.abc import Iterator
@@ -10,83 +10,133 @@ from deployments.doctor.finding import Finding
 from engine.core.errors import PlanError
 from engine.core.sizes import GiB, format_size
 from engine.device import probe
-from engine.device.base import host_bytes
+from engine.device.base import Device, host_bytes
 from engine.device.discovery import count_gpus, describe, find_device, open_device, pci_address, pcie_link
 from engine.device.numa import stay_near
 from engine.device.requirements import check_triton_can_build, why_gpus_are_unusable
-from engine.planning.host_memory import usable_host_memory
+from engine.planning.free_ram import usable_host_memory
 
-_SLOW_LINK = 0.7
-# What a 14B model takes beside a 16 GB card, and so the least that makes streaming worth having.
-_USEFUL_BYTES = 18 * GiB
+# A PCIe link is slow if it reaches less than this share of its expected bandwidth.
+_SLOW_LINK_THRESHOLD = 0.7
+# The host RAM that a 14B model needs beside a 16 GB GPU. With less, streaming gains little.
+_MIN_RAM_PER_GPU_BYTES = 18 * GiB
+_PINNING_TEST_BYTES = GiB
 
 
 def check_host() -> Iterator[Finding]:
-    gpus, cpus = count_gpus(), os.sched_getaffinity(0)
-    if not gpus:
-        evidence = [f"torch {torch.__version__} sees no CUDA device"]
-        if problem := why_gpus_are_unusable():
-            yield Finding("GPU", "unusable", evidence, problem)
-        else:
-            advice = "Headrace will run on the CPU. If there is a card, install its driver."
-            yield Finding("GPU", "none", evidence, advice)
-    for index in range(gpus):
+    """Yields the findings for each GPU, and then one for the RAM."""
+    num_gpus = count_gpus()
+    if num_gpus == 0:
+        yield _explain_missing_gpu()
+
+    allowed_cpus = os.sched_getaffinity(0)
+    for index in range(num_gpus):
         try:
             yield from _check_gpu(index)
         except (RuntimeError, PlanError) as error:
-            yield Finding(f"GPU {index}", "unusable", [str(error).splitlines()[0]], "Stop what is using it.")
+            yield Finding(
+                subject=f"GPU {index}",
+                verdict="unusable",
+                evidence=[str(error).splitlines()[0]],
+                advice="Stop what is using it.",
+            )
         finally:
-            os.sched_setaffinity(0, cpus)
-    yield judge_memory(*usable_host_memory(), psutil.virtual_memory().total, max(gpus, 1))
+            # The check bound this process to the CPUs nearest that GPU.
+            os.sched_setaffinity(0, allowed_cpus)
+
+    usable_bytes, limited_by = usable_host_memory()
+    yield judge_memory(
+        usable_bytes=usable_bytes,
+        limited_by=limited_by,
+        total_bytes=psutil.virtual_memory().total,
+        num_gpus=max(num_gpus, 1),
+    )
 
 
 def judge_link(subject: str, link: dict[str, int] | None, measured: float, expected: float) -> Finding:
+    """Judges a PCIe link by its generation and lanes, if known, and by its bandwidth.
+
+    `link` comes from `pcie_link`. `measured` and `expected` are in bytes per second.
+    """
     evidence = [f"{measured / 1e9:.1f} GB/s measured, of an expected {expected / 1e9:.1f}"]
+
     if link is not None:
-        slot = f"PCIe {link['generation']} x{link['lanes']}"
-        best = f"PCIe {link['card_generation']} x{link['card_lanes']}"
-        evidence.append(slot if slot == best else f"{slot}, where the card could use {best}")
-        if slot != best:
-            return Finding(
-                subject, "narrow", evidence, "Move the card to a full slot on the CPU's own lanes."
-            )
-    if measured < _SLOW_LINK * expected:
+        slot_mode = f"PCIe {link['generation']} x{link['lanes']}"
+        card_mode = f"PCIe {link['card_generation']} x{link['card_lanes']}"
+        if slot_mode != card_mode:
+            evidence.append(f"{slot_mode}, where the card could use {card_mode}")
+            advice = "Move the card to a full slot on the CPU's own lanes."
+            return Finding(subject, "narrow", evidence, advice)
+        evidence.append(slot_mode)
+
+    if measured < _SLOW_LINK_THRESHOLD * expected:
         advice = "Look for another user of the link, a shared PCIe switch, or RAM on one channel."
         return Finding(subject, "slow", evidence, advice)
     return Finding(subject, "ok", evidence)
 
 
-def judge_memory(usable_bytes: int, bound: str, total_bytes: int, replicas: int) -> Finding:
-    evidence = [f"{bound} leaves {format_size(usable_bytes)}, of {format_size(total_bytes)} installed"]
-    if replicas > 1:
-        evidence.append(f"{format_size(usable_bytes / replicas)} for each of {replicas} GPUs")
-    if usable_bytes / replicas >= _USEFUL_BYTES:
+def judge_memory(usable_bytes: int, limited_by: str, total_bytes: int, num_gpus: int) -> Finding:
+    """Judges the RAM that is left for each GPU. `limited_by` names what caps `usable_bytes`."""
+    bytes_per_gpu = usable_bytes / num_gpus
+    evidence = [f"{limited_by} leaves {format_size(usable_bytes)}, of {format_size(total_bytes)} installed"]
+    if num_gpus > 1:
+        evidence.append(f"{format_size(bytes_per_gpu)} for each of {num_gpus} GPUs")
+
+    if bytes_per_gpu >= _MIN_RAM_PER_GPU_BYTES:
         return Finding("RAM", "ok", evidence)
     advice = "Each replica pins all that its card cannot hold. `headrace plan MODEL` says how much that is."
     return Finding("RAM", "low", evidence, advice)
 
 
+def _explain_missing_gpu() -> Finding:
+    evidence = [f"torch {torch.__version__} sees no CUDA device"]
+    problem = why_gpus_are_unusable()
+    if problem:
+        return Finding("GPU", "unusable", evidence, advice=problem)
+    advice = "Headrace will run on the CPU. If there is a card, install its driver."
+    return Finding("GPU", "none", evidence, advice)
+
+
 def _check_gpu(index: int) -> Iterator[Finding]:
-    where = find_device(f"cuda:{index}")
-    hardware, near = describe(where), stay_near(pci_address(where))
-    device = open_device(where, hardware)
-    free = f"{format_size(hardware.vram_bytes or 0)} free"
-    yield Finding(f"GPU {index}", "ok", [hardware.name, free, f"nearest CPUs: {near or 'all'}"])
+    subject = f"GPU {index}"
+    torch_device = find_device(f"cuda:{index}")
+    hardware = describe(torch_device)
+    nearest_cpus = stay_near(pci_address(torch_device))
+    device = open_device(torch_device, hardware)
+
+    evidence = [
+        hardware.name,
+        f"{format_size(hardware.vram_bytes or 0)} free",
+        f"nearest CPUs: {nearest_cpus or 'all'}",
+    ]
+    yield Finding(subject, "ok", evidence)
+
     if hardware.fused:
         try:
             check_triton_can_build()
         except PlanError as error:
-            yield Finding(f"GPU {index} kernels", "failed", ["Triton cannot compile them"], str(error))
+            evidence = ["Triton cannot compile them"]
+            yield Finding(f"{subject} kernels", "failed", evidence, advice=str(error))
 
-    memory = host_bytes(GiB)
-    if device.pin(memory):
-        device.unpin(memory)
-        yield Finding(f"GPU {index} pinning", "ok", [f"{format_size(memory.nbytes)} pinned"])
-    else:
-        advice = (
-            "Weights will pass through a staging buffer, slowly. WSL and some virtual machines limit pinning."
-        )
-        yield Finding(f"GPU {index} pinning", "failed", [f"{format_size(memory.nbytes)} was refused"], advice)
-    del memory
-    measured = probe.link_bytes_per_s(device)
-    yield judge_link(f"GPU {index} link", pcie_link(where), measured, hardware.link_bytes_per_s)
+    yield _check_pinning(f"{subject} pinning", device)
+
+    measured_bytes_per_s = probe.link_bytes_per_s(device)
+    yield judge_link(
+        subject=f"{subject} link",
+        link=pcie_link(torch_device),
+        measured=measured_bytes_per_s,
+        expected=hardware.link_bytes_per_s,
+    )
+
+
+def _check_pinning(subject: str, device: Device) -> Finding:
+    buffer = host_bytes(_PINNING_TEST_BYTES)
+    size = format_size(buffer.nbytes)
+    if device.pin(buffer):
+        device.unpin(buffer)
+        return Finding(subject, "ok", [f"{size} pinned"])
+
+    advice = (
+        "Weights will pass through a staging buffer, slowly. WSL and some virtual machines limit pinning."
+    )
+    return Finding(subject, "failed", [f"{size} was refused"], advice)

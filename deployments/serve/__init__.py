@@ -1,1 +1,1 @@
-"""The Ray Serve application: ingresses that speak HTTP and route, in front of engine replicas."""
+"""The Ray Serve application. Ingresses handle HTTP and routing, in front of the engine replicas."""

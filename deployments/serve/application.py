@@ -1,86 +1,112 @@
-"""Binds the deployments to their settings and their share of the cluster."""
+"""Builds the Serve application: wraps the ingress and the engine replica as deployments."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
-from uuid import uuid4
 
 import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
-from deployments.local_ray import TRANSPORT
-from deployments.serve.autoscaling import follow_pressure
+from deployments.local_ray import REPLICA_ENV_VARS
+from deployments.serve.application_store import ApplicationStore
+from deployments.serve.autoscaling import scale_by_demand
 from deployments.serve.config import ServeConfig
 from deployments.serve.engine_replica import EngineReplica
 from deployments.serve.ingress import Ingress
 from deployments.serve.named_router import NamedRouter
-from deployments.serve.sizing import refuse_numbered_device, settle
-from engine.device.discovery import count_gpus
+from deployments.serve.sizing import refuse_numbered_device, resolve_config
 
-# Next to nothing, yet enough to stay off a head node that offers no CPUs.
-_CPUS = 0.01
-_HEALTH_PERIOD_S, _HEALTH_TIMEOUT_S = 2, 10
-_PRESSURE_WINDOW_S = 10
+# This reserves almost nothing, but keeps replicas off a head node that offers no CPUs.
+_CPUS_PER_REPLICA = 0.01
 
 
 def build_app(config: ServeConfig) -> serve.Application:
-    """The application for a Serve config file, whose `args` are the flags of `headrace serve`."""
-    config = ServeConfig.model_validate(config).with_key_from_environment()  # from Python, a dict will do
+    """Returns the application for a Serve config file, whose `args` are the flags of `headrace serve`."""
+    # A caller in Python may pass a dict.
+    config = ServeConfig.model_validate(config)
+    config = config.with_key_from_environment()
     refuse_numbered_device(config)
-    gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else count_gpus()
-    return bind_application(settle(config, gpus), TRANSPORT)
+
+    num_gpus = count_cluster_gpus() if ray.is_initialized() else _count_local_gpus()
+    return bind_application(resolve_config(config, num_gpus), ApplicationStore(), env_vars=REPLICA_ENV_VARS)
+
+
+def _count_local_gpus() -> int:
+    # This imports torch, which the task that builds the application on a cluster does not need.
+    from engine.device.discovery import count_gpus
+
+    return count_gpus()
+
+
+def count_cluster_gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
 
 
 def bind_application(
-    config: ServeConfig, environment: Mapping[str, str], host_bytes: int | None = None
+    config: ServeConfig,
+    store: ApplicationStore,
+    env_vars: Mapping[str, str],
+    host_bytes: int | None = None,
 ) -> serve.Application:
-    """`config` has been settled. `environment` is what the replicas need and would not inherit.
+    """Returns the application for a config that has been through `resolve_config`.
 
-    `host_bytes` is each replica's share of RAM. Without it, each looks at its node as it starts.
+    `env_vars` are the variables that the replicas need and would not inherit. `host_bytes` is
+    each replica's share of the RAM. Without it, each replica measures its node as it starts.
     """
-    actor: dict[str, Any] = {"num_cpus": _CPUS}
-    if environment:
-        actor["runtime_env"] = {"env_vars": dict(environment)}
-    common: dict[str, Any] = {
-        # Admission is ours, so Serve's limit of 5 must not queue anything.
+    actor_options: dict[str, Any] = {"num_cpus": _CPUS_PER_REPLICA}
+    if env_vars:
+        actor_options["runtime_env"] = {"env_vars": dict(env_vars)}
+    common_options: dict[str, Any] = {
+        # Headrace does its own admission, so Serve must not queue calls at its default of 5.
         "max_ongoing_requests": 10_000,
-        # A model that failed to load will fail again, after as long a wait.
+        # A model that failed to load would fail again, after just as long a wait.
         "max_constructor_retry_count": 1,
         "graceful_shutdown_timeout_s": config.drain_timeout,
         "graceful_shutdown_wait_loop_s": 0.5,
     }
-    pool = partial(
-        serve.deployment,
-        EngineReplica,
-        ray_actor_options=actor | {"num_gpus": config.gpu_fraction if config.device == "cuda" else 0},
-        request_router_config={"request_router_class": NamedRouter},
-        health_check_period_s=_HEALTH_PERIOD_S,
-        health_check_timeout_s=_HEALTH_TIMEOUT_S,
-        **common,
-    )
-    ingress = serve.deployment(
-        Ingress, name="ingress", num_replicas=config.ingress_replicas, ray_actor_options=actor, **common
-    )
-    application_id = uuid4().hex
-    pools = [pool(name="engine", **_scaling(config)).bind(config, False, host_bytes, application_id)]
+
+    gpus_per_replica = config.gpu_fraction if config.device == "cuda" else 0
+    engine_options: dict[str, Any] = {
+        **common_options,
+        "ray_actor_options": {**actor_options, "num_gpus": gpus_per_replica},
+        "request_router_config": {"request_router_class": NamedRouter},
+        "health_check_period_s": 2,
+        "health_check_timeout_s": 10,
+    }
+    engine = serve.deployment(EngineReplica, name="engine", **_scaling_options(config), **engine_options)
+    pools = [engine.bind(config, store, prefill_only=False, host_bytes=host_bytes)]
+
     if config.prefill_replicas:
-        prefill = pool(name="prefill", num_replicas=config.prefill_replicas)
-        pools.append(prefill.bind(config, True, host_bytes, application_id))
-    return ingress.bind(config, *pools)
+        prefill = serve.deployment(
+            EngineReplica,
+            name="prefill",
+            num_replicas=config.prefill_replicas,
+            **engine_options,
+        )
+        pools.append(prefill.bind(config, store, prefill_only=True, host_bytes=host_bytes))
+
+    ingress = serve.deployment(
+        Ingress,
+        name="ingress",
+        num_replicas=config.ingress_replicas,
+        ray_actor_options=actor_options,
+        **common_options,
+    )
+    return ingress.bind(config, store, *pools)
 
 
-def _scaling(config: ServeConfig) -> dict[str, Any]:
+def _scaling_options(config: ServeConfig) -> dict[str, Any]:
     assert config.replicas is not None
     if config.max_replicas is None:
         return {"num_replicas": config.replicas}
-    autoscaling = AutoscalingConfig(
+
+    autoscaling_config = AutoscalingConfig(
         min_replicas=config.replicas,
         max_replicas=config.max_replicas,
         upscale_delay_s=config.scale_up_delay,
         downscale_delay_s=config.scale_down_delay,
-        look_back_period_s=_PRESSURE_WINDOW_S,
+        look_back_period_s=10,
         metrics_interval_s=2,
-        policy=AutoscalingPolicy(policy_function=follow_pressure),
+        policy=AutoscalingPolicy(policy_function=scale_by_demand),
     )
-    return {"autoscaling_config": autoscaling}
+    return {"autoscaling_config": autoscaling_config}

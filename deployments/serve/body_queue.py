@@ -1,6 +1,6 @@
-"""The queues in which Serve's HTTP proxy holds bodies until an ingress fetches them.
+"""Replaces the queues in which Serve's HTTP proxy holds request bodies until an ingress fetches them.
 
-They are private code of Ray's, and tests/deployments/test_limits.py guards this use of them.
+Those queues are private to Ray, so tests/deployments/test_limits.py guards this module.
 """
 
 from typing import ClassVar
@@ -11,20 +11,22 @@ from starlette.types import Message
 
 from engine.core.sizes import KiB
 
-# An ingress keeps two copies of the last batch that it fetched, until a garbage collection after the request.
-_BATCH_BYTES = 128 * KiB
-# What a message takes beside its data. It counts when a body comes a byte at a time.
-_MESSAGE_BYTES = 256
+# Batches are small because an ingress keeps two copies of the last one that it fetched,
+# until a garbage collection after the request.
+_MAX_BATCH_BYTES = 128 * KiB
+# The memory that a message takes beyond its data, which matters if a body comes a byte at a time.
+_MESSAGE_OVERHEAD_BYTES = 256
 
 
-def count_queued_bodies() -> None:
+def install_body_queue() -> None:
     patch("ray.serve._private.proxy.MessageQueue", BodyQueue).start()
 
 
 class BodyQueue(MessageQueue):
-    """Counts its bytes, and hands them over in small batches. The proxy has one for each request."""
+    """One request's queue. It counts the bytes that it holds, and hands them over in small batches."""
 
     total_bytes: ClassVar[int] = 0
+    """The bytes in all queues of this process."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +42,7 @@ class BodyQueue(MessageQueue):
         batch = []
         batch_bytes = 0
         for message in self._take_all():
-            if batch_bytes < _BATCH_BYTES:
+            if batch_bytes < _MAX_BATCH_BYTES:
                 batch.append(message)
                 batch_bytes += _size_bytes(message)
             else:
@@ -48,7 +50,7 @@ class BodyQueue(MessageQueue):
         return batch
 
     def close(self) -> None:
-        """The request has ended or its client has gone, so the rest of its body is dropped."""
+        """Drops the rest of the body. Serve calls this when the request ends or its client leaves."""
         for message in self._take_all():
             if message["type"] != "http.request":
                 self.put_nowait(message)
@@ -61,4 +63,4 @@ class BodyQueue(MessageQueue):
 
 
 def _size_bytes(message: Message) -> int:
-    return _MESSAGE_BYTES + len(message.get("body", b""))
+    return _MESSAGE_OVERHEAD_BYTES + len(message.get("body", b""))

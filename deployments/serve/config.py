@@ -1,4 +1,4 @@
-"""The arguments of the Serve application."""
+"""The settings of `headrace serve`, which are also the `args` of a Ray Serve config."""
 
 import os
 from typing import Self
@@ -6,76 +6,108 @@ from typing import Self
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from cluster.settings import KEY_VARIABLE, ApiSettings, ClusterSettings, Duration, is_loopback
+from engine.core.base_settings import Settings, describe_validation_error
 from engine.core.errors import HeadraceError
 from engine.core.settings import EngineSettings
 
-_ANONYMOUS_REMEDY = "ask for an open server with --allow-anonymous (allow_anonymous in a config)"
+_ALLOW_ANONYMOUS_ADVICE = "ask for an open server with --allow-anonymous (allow_anonymous in a config)"
 
 
-class ServeConfig(ApiSettings, ClusterSettings, EngineSettings):
-    served_model_name: str | None = Field(default=None, min_length=1)
-    """The name that clients ask for. Default: `model`."""
-    tokenizer: str | None = None
-    """Where the tokenizer is, if not with the model."""
-    gpu_fraction: float = Field(default=1, ge=0.01, le=1)
-    """Each replica's share of a card."""
+class ReplicaSettings(Settings):
+    """How many replicas run, and when they start and stop."""
+
+    help_panel = "Replicas"
+
     replicas: int | None = Field(default=None, ge=1)
-    """Default: as many as the GPUs hold; one on the CPU, and one as the floor of autoscaling."""
+    """How many engines to run.
+    Default: as many as the GPUs hold; one on the CPU or with autoscaling."""
+
     prefill_replicas: int = Field(default=0, ge=0)
-    """Further replicas, which only compute long prompts and hand them over."""
-    max_replicas: int | None = Field(default=None, ge=1)
-    """Turns autoscaling on."""
-    scale_up_delay: Duration = 15
-    scale_down_delay: Duration = 600
+    """Further engines that only prefill long prompts and hand their KV over."""
+
+    gpu_fraction: float = Field(default=1, ge=0.01, le=1)
+    """Each replica's share of a GPU."""
+
     ingress_replicas: int = Field(default=1, ge=1)
+    """How many processes tokenize and route requests."""
+
+    max_replicas: int | None = Field(default=None, ge=1)
+    """Autoscale between --replicas and this."""
+
+    scale_up_delay: Duration = 15
+    """How long the load must stay high before a replica is added."""
+
+    scale_down_delay: Duration = 600
+    """How long the load must stay low before a replica is removed."""
+
     drain_timeout: Duration = 300
-    """How long a replica that is to stop may go on with its replies."""
+    """How long a stopping replica may take to finish its responses."""
+
+    @field_validator("max_replicas")
+    @classmethod
+    def _check_not_below_replicas(cls, max_replicas: int | None, info: ValidationInfo) -> int | None:
+        min_replicas = info.data.get("replicas") or 1
+        if max_replicas is not None and max_replicas < min_replicas:
+            raise ValueError(f"must be at least the number of replicas, {min_replicas}")
+        return max_replicas
+
+    @field_validator("scale_up_delay", "scale_down_delay")
+    @classmethod
+    def _check_autoscaling_is_on(cls, delay_s: float, info: ValidationInfo) -> float:
+        # The key is missing if `max_replicas` was invalid, which has its own error.
+        if "max_replicas" in info.data and info.data["max_replicas"] is None:
+            raise ValueError("applies only to autoscaling, which max-replicas turns on")
+        return delay_s
+
+
+class ServeConfig(ApiSettings, ReplicaSettings, ClusterSettings, EngineSettings):
+    """All the settings of a server, apart from where it listens and which Ray it uses."""
+
+    help_panel = "Options"  # This is the panel of the command's own options.
+
+    served_model_name: str | None = Field(default=None, min_length=1)
+    """The model name that clients ask for. Default: MODEL."""
+
+    tokenizer: str | None = None
+    """Take the tokenizer from this model or folder instead."""
 
     @property
     def model_name(self) -> str:
+        """The name that clients ask for."""
         return self.served_model_name or self.model
 
     def with_key_from_environment(self) -> Self:
-        text = os.environ.get(KEY_VARIABLE)
-        if self.api_key or text is None:
+        """Returns this config with the keys in HEADRACE_API_KEY, unless it has its own."""
+        variable = os.environ.get(KEY_VARIABLE)
+        if self.api_key or variable is None:
             return self
+
         if self.allow_anonymous:
-            if text:
+            if variable:
                 raise HeadraceError(f"{KEY_VARIABLE} is set, but so is --allow-anonymous. Choose one.")
             return self
-        if not text:  # most likely a secret that was never filled in
-            raise HeadraceError(f"{KEY_VARIABLE} is empty. Set it to a key, or {_ANONYMOUS_REMEDY}.")
+
+        # An empty variable is most likely a secret that was never filled in.
+        if not variable:
+            raise HeadraceError(f"{KEY_VARIABLE} is empty. Set it to a key, or {_ALLOW_ANONYMOUS_ADVICE}.")
+
         try:
-            return self.model_copy(update={"api_key": ApiSettings.model_validate({"api_key": text}).api_key})
+            api_keys = ApiSettings.model_validate({"api_key": variable}).api_key
         except ValidationError as error:
-            raise HeadraceError(
-                f"{KEY_VARIABLE}: {error.errors()[0]['msg'].removeprefix('Value error, ')}."
-            ) from None
+            raise HeadraceError(f"{KEY_VARIABLE}: {describe_validation_error(error)}.") from None
+        return self.model_copy(update={"api_key": api_keys})
 
     def refuse_open_server(self, host: str) -> None:
+        """Raises if listening on `host` would open the model to others by accident."""
         if self.is_local_only and not is_loopback(host):
             raise HeadraceError(
                 f"With no API key, anyone who reaches {host} could use the model. "
-                f"Set {KEY_VARIABLE} or --api-key, or {_ANONYMOUS_REMEDY}."
+                f"Set {KEY_VARIABLE} or --api-key, or {_ALLOW_ANONYMOUS_ADVICE}."
             )
 
     @field_validator("prefill_replicas")
     @classmethod
-    def _need_the_host_tier(cls, count: int, info: ValidationInfo) -> int:
-        if count and info.data.get("host_kv") == 0:
+    def _check_host_kv_is_on(cls, num_replicas: int, info: ValidationInfo) -> int:
+        if num_replicas > 0 and info.data.get("host_kv") == 0:
             raise ValueError("hand their KV over through host RAM, so host-kv cannot be 0")
-        return count
-
-    @field_validator("max_replicas")
-    @classmethod
-    def _above_the_floor(cls, most: int | None, info: ValidationInfo) -> int | None:
-        if most is not None and most < (info.data.get("replicas") or 1):
-            raise ValueError(f"must be at least the number of replicas, {info.data['replicas']}")
-        return most
-
-    @field_validator("scale_up_delay", "scale_down_delay")
-    @classmethod
-    def _only_with_autoscaling(cls, delay_s: float, info: ValidationInfo) -> float:
-        if info.data.get("max_replicas", 1) is None:
-            raise ValueError("applies only to autoscaling, which max-replicas turns on")
-        return delay_s
+        return num_replicas

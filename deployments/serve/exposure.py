@@ -1,10 +1,10 @@
-"""Checks the Serve that an ingress has been deployed on, whoever started it."""
+"""Checks that Serve's HTTP proxy is safe to expose, whoever started it."""
 
 import logging
 import os
 
 from cluster.settings import is_loopback
-from deployments.local_ray import PROXY, PROXY_CALLBACK, serve_address
+from deployments.local_ray import PROXY_CALLBACK_VARIABLE, PROXY_ENV_VARS, find_serve_address
 from deployments.serve.config import ServeConfig
 from engine.core.errors import HeadraceError
 
@@ -12,8 +12,11 @@ logger = logging.getLogger(__name__)
 
 
 def check_exposure(config: ServeConfig) -> None:
-    """Call from an ingress's constructor. Only there is it known whether the node supplies a key."""
-    address = serve_address()
+    """Raises if other machines could reach the proxy, and it lacks an API key or Headrace's limits.
+
+    Call this from an ingress's constructor. Only there is it known whether the node supplies a key.
+    """
+    address = find_serve_address()
     assert address is not None, "an ingress runs under Serve"
     host, _ = address
     config.refuse_open_server(host)
@@ -21,17 +24,20 @@ def check_exposure(config: ServeConfig) -> None:
 
 
 def _check_proxy_limits(host: str) -> None:
-    """A replica inherits the same variables as a proxy, from its node and from Serve's controller."""
-    ours = PROXY[PROXY_CALLBACK]
-    callback = os.environ.get(PROXY_CALLBACK)
-    if callback == ours:
+    # This process inherits the same variables as a proxy, from its node and Serve's controller.
+    callback = os.environ.get(PROXY_CALLBACK_VARIABLE)
+    our_callback = PROXY_ENV_VARS[PROXY_CALLBACK_VARIABLE]
+    if callback == our_callback:
         return
     if callback:
-        logger.warning("Serve's HTTP proxy has Headrace's limits only if %s calls %s.", callback, ours)
+        logger.warning(
+            "Serve's HTTP proxy has Headrace's limits only if %s calls %s.", callback, our_callback
+        )
         return
+
     problem = (
         f"Serve's HTTP proxy on {host} has no limits on headers and connections. "
-        f"Start Ray's nodes with {PROXY_CALLBACK}={ours}."
+        f"Start Ray's nodes with {PROXY_CALLBACK_VARIABLE}={our_callback}."
     )
     if not is_loopback(host):
         raise HeadraceError(problem)

@@ -10,21 +10,27 @@ from cluster import limits
 from cluster.api.connections import limited_protocol
 from cluster.api.errors import error_response, route_of
 from cluster.api.uploads import too_many_bodies
-from deployments.serve.body_queue import BodyQueue, count_queued_bodies
+from deployments.serve.body_queue import BodyQueue, install_body_queue
 
 _HEALTH_TIMEOUT_S = 5
 
 
 def configure() -> list[Middleware]:
-    """Each proxy calls this before it listens, if RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names it."""
+    """Installs Headrace's limits, and returns the proxy's middleware.
+
+    Each proxy calls this before it listens, if RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names it.
+    """
     # Serve passes no `http` option to uvicorn, so the default is replaced.
     HTTP_PROTOCOLS["auto"] = limited_protocol()  # type: ignore[assignment]
-    count_queued_bodies()
-    return [Middleware(BoundQueuedBodies), Middleware(HealthDeadline)]
+    install_body_queue()
+    return [Middleware(QueuedBodyLimit), Middleware(HealthTimeout)]
 
 
-class BoundQueuedBodies:
-    """While ingresses are slow or absent, whole bodies would pile up here, before any key is checked."""
+class QueuedBodyLimit:
+    """Refuses a request once the bodies that wait in the proxy take too much memory.
+
+    Bodies pile up here while the ingresses are slow or absent, before any API key is checked.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -33,28 +39,31 @@ class BoundQueuedBodies:
         # With this header, Serve would keep a request whose connection has gone, outside every limit.
         del MutableHeaders(scope=scope)["x-request-disconnect-disabled"]
         is_refused = False
-        is_answered = False
+        has_responded = False
 
         async def receive_if_it_fits() -> Message:
             nonlocal is_refused
             message = await receive()
-            if BodyQueue.total_bytes + len(message.get("body", b"")) > limits.TOTAL_BODY_BYTES:
+            body_bytes = len(message.get("body", b""))
+            if BodyQueue.total_bytes + body_bytes > limits.MAX_TOTAL_BODY_BYTES:
                 is_refused = True
-                return {"type": "http.disconnect"}  # Serve then cancels the call
+                # A disconnect makes Serve cancel its call to the ingress.
+                return {"type": "http.disconnect"}
             return message
 
-        async def send_and_note(message: Message) -> None:
-            nonlocal is_answered
-            is_answered = True
+        async def send_and_record(message: Message) -> None:
+            nonlocal has_responded
+            has_responded = True
             await send(message)
 
-        await self._app(scope, receive_if_it_fits, send_and_note)
-        if is_refused and not is_answered:
-            await error_response(scope, too_many_bodies())(scope, receive, send)
+        await self._app(scope, receive_if_it_fits, send_and_record)
+        if is_refused and not has_responded:
+            response = error_response(scope, too_many_bodies())
+            await response(scope, receive, send)
 
 
-class HealthDeadline:
-    """Serve holds a request until an ingress can take it. /health must answer even if none ever can."""
+class HealthTimeout:
+    """Makes /health respond with 503 if no ingress takes it in time. Serve would wait for ever."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -63,18 +72,20 @@ class HealthDeadline:
         if scope["type"] != "http" or route_of(scope) != "/health":
             await self._app(scope, receive, send)
             return
-        # Serve then cancels the call itself, and answers 408.
-        MutableHeaders(scope=scope)["x-request-timeout-seconds"] = str(_HEALTH_TIMEOUT_S)
-        is_late = False
 
-        async def send_unless_late(message: Message) -> None:
-            nonlocal is_late
+        # With this header, Serve cancels the call after the timeout, and responds with 408.
+        MutableHeaders(scope=scope)["x-request-timeout-seconds"] = str(_HEALTH_TIMEOUT_S)
+        has_timed_out = False
+
+        async def send_unless_timed_out(message: Message) -> None:
+            nonlocal has_timed_out
             if message["type"] == "http.response.start":
-                is_late = message["status"] == 408
-            if not is_late:
+                has_timed_out = message["status"] == 408
+            if not has_timed_out:
                 await send(message)
 
-        await self._app(scope, receive, send_unless_late)
-        if is_late:
+        await self._app(scope, receive, send_unless_timed_out)
+        if has_timed_out:
             error = HTTPException(503, f"no ingress answered within {_HEALTH_TIMEOUT_S} s")
-            await error_response(scope, error)(scope, receive, send)
+            response = error_response(scope, error)
+            await response(scope, receive, send)

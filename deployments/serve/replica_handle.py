@@ -1,4 +1,4 @@
-"""Reaches one engine replica through Serve's handles."""
+"""Calls one engine replica through Serve's handles."""
 
 from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,50 +15,60 @@ from engine.scheduling.pinned_blocks import KVPayload
 
 
 class ServeReplicaHandle:
-    """A `cluster.protocol.ReplicaHandle`."""
+    """Implements `cluster.protocol.ReplicaHandle`."""
 
-    def __init__(self, engine: DeploymentHandle[Any], name: str) -> None:
-        self._name = name
-        # By value means gRPC, whose streams end with their caller. An actor's would outlive a dead ingress,
-        # and keep the replica from draining. The default comes from whichever process bound the handle.
-        self._reports = engine.options(method_name="reports", stream=True, _by_reference=False)
-        self._send = engine.options(method_name="send", _by_reference=False)
-        # By reference, a parcel goes from replica to replica through Ray's object store.
-        self._read = engine.options(method_name="read", _by_reference=True)
-        self._write = engine.options(method_name="write", _by_reference=True)
+    def __init__(self, pool: DeploymentHandle[Any], replica_name: str) -> None:
+        self._replica_name = replica_name
+        # `_by_reference=False` selects gRPC, whose streams end when their caller dies. An actor's
+        # stream would outlive a dead ingress, and keep the replica from draining. The option is
+        # always given, because its default comes from whichever process bound the handle.
+        self._reports = pool.options(method_name="reports", stream=True, _by_reference=False)
+        self._send = pool.options(method_name="send", _by_reference=False)
+        # By reference, KV goes from replica to replica through Ray's object store.
+        self._read = pool.options(method_name="read", _by_reference=True)
+        self._write = pool.options(method_name="write", _by_reference=True)
 
-    async def reports(self, feed_id: str) -> AsyncGenerator[Report, None]:
-        with _calling(self._call(self._reports, feed_id)) as response:
+    async def reports(self, stream_id: str) -> AsyncGenerator[Report, None]:
+        response = self._call(self._reports, stream_id)
+        with _handling_errors(response):
             async for report in response:
                 yield report
 
-    async def send(self, feed_id: str, commands: list[Command]) -> None:
-        with _calling(self._call(self._send, feed_id, commands)) as response:
+    async def send(self, stream_id: str, commands: list[Command]) -> None:
+        response = self._call(self._send, stream_id, commands)
+        with _handling_errors(response):
             await response
 
-    def read(self, lease_id: str, hashes: Sequence[bytes]) -> Awaitable[KVPayload]:
-        return cast(Awaitable[KVPayload], self._call(self._read, lease_id, hashes))
+    def read(self, pin_id: str, hashes: Sequence[bytes]) -> Awaitable[KVPayload]:
+        response = self._call(self._read, pin_id, hashes)
+        return cast(Awaitable[KVPayload], response)
 
-    async def write(self, lease_id: str, parcel: Awaitable[KVPayload]) -> None:
-        with _calling(parcel), _calling(self._call(self._write, lease_id, parcel)) as response:
-            await response
+    async def write(self, pin_id: str, payload: Awaitable[KVPayload]) -> None:
+        # The payload is the response of a `read`, which must be cancelled along with this call.
+        with _handling_errors(payload):
+            response = self._call(self._write, pin_id, payload)
+            with _handling_errors(response):
+                await response
 
     def _call(self, method: DeploymentHandle[Any], *arguments: object) -> Any:
-        """In an empty context, or the call would inherit the id of the HTTP request that led to it.
+        """Starts a call in an empty context, so that it does not inherit an HTTP request's id.
 
-        Serve would cancel it along with that request. And Serve's router tells waiting calls apart by that
-        id: given two with one, it spins or swaps replicas.
+        With that id, Serve would cancel the call along with the request. Serve's router also
+        tells waiting calls apart by id, and spins or swaps their replicas if two share one.
         """
-        return Context().run(method.remote, *arguments, replica=self._name)
+        return Context().run(method.remote, *arguments, replica=self._replica_name)
 
 
 @contextmanager
-def _calling(response: Any) -> Iterator[Any]:
+def _handling_errors(response: Any) -> Iterator[None]:
+    """Turns Ray's errors into GenerationError, and cancels the call on any other exception."""
     try:
-        yield response
+        yield
+    except RayTaskError as error:
+        raise GenerationError(str(error.cause)) from error
     except (RayError, RayServeException) as error:
-        cause = str(error.cause) if isinstance(error, RayTaskError) else "the replica's process died"
-        raise GenerationError(cause) from error
+        raise GenerationError("the replica's process died") from error
     except BaseException:
-        response.cancel()  # leaving a stream does not stop it
+        # Serve does not stop a stream just because its reader has left.
+        response.cancel()
         raise

@@ -1,4 +1,4 @@
-"""Settles what a config leaves to the hardware."""
+"""Chooses the device and the number of replicas, where the config leaves them to the hardware."""
 
 from dataclasses import replace
 
@@ -7,51 +7,69 @@ from engine.core.errors import PlanError
 from engine.core.plan import BLOCK_TOKENS, Plan
 
 
-def replicas_that_fit(config: ServeConfig, gpus: int) -> int:
-    return gpus * int(1 / config.gpu_fraction + 1e-9)
-
-
-def settle(config: ServeConfig, gpus: int) -> ServeConfig:
-    """The config with a device of cpu or cuda, and a number of replicas."""
-    on_cpu = config.device == "cpu" or (config.device == "auto" and gpus == 0)
-    if on_cpu and config.gpu_fraction != 1:
+def resolve_config(config: ServeConfig, num_gpus: int) -> ServeConfig:
+    """Returns the config with `device` set to cpu or cuda, and with a number of `replicas`."""
+    is_cpu = config.device == "cpu" or (config.device == "auto" and num_gpus == 0)
+    if is_cpu and config.gpu_fraction != 1:
         raise PlanError(
             "--gpu-fraction needs a GPU. On the CPU, --replicas alone sets how many processes run."
         )
-    room = replicas_that_fit(config, gpus) - config.prefill_replicas
-    default = 1 if on_cpu or config.max_replicas else max(room, 1)
-    return config.model_copy(
-        update={"device": "cpu" if on_cpu else "cuda", "replicas": config.replicas or default}
-    )
+
+    if config.replicas is not None:
+        num_replicas = config.replicas
+    elif is_cpu or config.max_replicas is not None:
+        num_replicas = 1
+    else:
+        num_replicas = max(replicas_that_fit(config, num_gpus) - config.prefill_replicas, 1)
+
+    device = "cpu" if is_cpu else "cuda"
+    return config.model_copy(update={"device": device, "replicas": num_replicas})
+
+
+def replicas_that_fit(config: ServeConfig, num_gpus: int) -> int:
+    # The small addend keeps a rounding error in the division from losing a replica.
+    replicas_per_gpu = int(1 / config.gpu_fraction + 1e-9)
+    return num_gpus * replicas_per_gpu
+
+
+def min_total_replicas(config: ServeConfig) -> int:
+    """Returns the fewest replicas that a resolved config runs, counting the prefill pool."""
+    return (config.replicas or 1) + config.prefill_replicas
+
+
+def max_total_replicas(config: ServeConfig) -> int:
+    """Returns the most replicas that a resolved config runs, counting the prefill pool."""
+    return (config.max_replicas or config.replicas or 1) + config.prefill_replicas
 
 
 def refuse_numbered_device(config: ServeConfig) -> None:
-    """On a cluster that someone else started."""
+    """Raises for `cuda:N`, which has no meaning on a cluster that someone else started."""
     if ":" in config.device:
         raise PlanError(f"The device is {config.device}, but on a cluster Ray assigns the GPUs. Use cuda.")
 
 
-def min_replicas(config: ServeConfig) -> int:
-    """Of a settled config, in both pools."""
-    return (config.replicas or 1) + config.prefill_replicas
+def check_kv_handover(config: ServeConfig, plan: Plan) -> Plan:
+    """Raises if prefill replicas could not hand their KV over, which they do through host RAM.
 
-
-def max_replicas(config: ServeConfig) -> int:
-    return (config.max_replicas or config.replicas or 1) + config.prefill_replicas
-
-
-def for_pools(config: ServeConfig, plan: Plan) -> Plan:
-    """Prompts are handed over through the host tier. Refuses a plan that has none, and notes a small one."""
-    if config.prefill_replicas and plan.num_state_blocks:
+    Returns the plan, with a note if the host KV tier is too small for the longest prompt.
+    """
+    if not config.prefill_replicas:
+        return plan
+    if plan.num_state_blocks:
         raise PlanError(
             "--prefill-replicas hand over only KV, and a hybrid model needs its recurrent state too."
         )
-    tokens = plan.num_host_blocks * BLOCK_TOKENS
-    if not config.prefill_replicas or tokens >= plan.max_model_len:
-        return plan
-    if not tokens:
+
+    host_kv_tokens = plan.num_host_blocks * BLOCK_TOKENS
+    if host_kv_tokens == 0:
         raise PlanError(
             "--prefill-replicas hand their KV over through host RAM, and none is left. Set --host-kv."
         )
-    note = f"Host KV takes {tokens:,} tokens of a hand-over, and the rest is computed again. Raise --host-kv."
+    if host_kv_tokens >= plan.max_model_len:
+        return plan
+
+    note = (
+        f"Host KV takes {host_kv_tokens:,} tokens of a hand-over, and the rest is computed again. "
+        "Raise --host-kv."
+    )
     return replace(plan, notes=(*plan.notes, note))

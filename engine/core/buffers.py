@@ -1,4 +1,4 @@
-"""The shapes of what is carved from the device arena, which the planner sizes and the runner takes."""
+"""Describes the tensors in the device arena. The planner sizes them, and the runner allocates them."""
 
 from dataclasses import dataclass
 from math import prod
@@ -9,7 +9,7 @@ from engine.core.spec import Weight
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """A tensor to carve from the device arena."""
+    """A tensor in the device arena."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -19,8 +19,8 @@ class Buffer:
         return round_up(prod(self.shape) * ITEM_BYTES[self.dtype], DEVICE_ALIGNMENT_BYTES)
 
 
-SHARING_BUFFERS = ("delta_in", "gate_up", "expert_gate_up", "logits")
-"""The largest buffers lie in the same bytes, since no two are in use at once."""
+OVERLAPPING_BUFFERS = ("delta_in", "gate_up", "expert_gate_up", "logits")
+"""The largest buffers share their memory, since no two are in use at once."""
 
 
 def vector_buffer(vector: Weight, dtype: DType) -> Buffer:

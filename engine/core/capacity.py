@@ -1,4 +1,4 @@
-"""What a scheduler knows of its plan: the sizes that it must keep to, and what its choices cost."""
+"""The part of a plan that schedulers and routers need: its limits, and predicted costs."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -6,55 +6,65 @@ from dataclasses import dataclass
 from engine.core.plan import blocks_for
 
 GROWTH_TOKENS = 64
-"""Admission leaves each sequence room for this many more tokens. Preemption covers growth beyond it."""
-FREE_STRETCH = 1.1
-"""Tokens that make a pass no more than this much longer ride free, whatever the target."""
+"""Admission leaves each sequence room for this many more tokens. Preemption covers the rest."""
+NEGLIGIBLE_SLOWDOWN = 1.1
+"""Tokens may always join a pass if they make it no more than this many times as long."""
 
 
-def wanted_blocks(length: int, max_length: int) -> int:
-    """For a sequence's tokens and some growth. A reply's last token is never fed back, so needs no KV."""
-    return blocks_for(max(min(length + GROWTH_TOKENS, max_length - 1), length))
+def num_blocks_to_reserve(length: int, max_length: int) -> int:
+    """Returns the blocks that admission counts for a sequence: its tokens and some growth."""
+    # The last token of a response is never fed back to the model, so it needs no KV.
+    grown_length = min(length + GROWTH_TOKENS, max_length - 1)
+    return blocks_for(max(grown_length, length))
 
 
 @dataclass(frozen=True, slots=True)
 class PassCosts:
-    """A pass's time by its tokens, in straight lines between the sizes. It never falls."""
+    """The predicted time of a forward pass at several token counts. More tokens never take less."""
 
     sizes: tuple[int, ...]
     times_s: tuple[float, ...]
 
-    def time_s(self, tokens: int) -> float:
-        sizes, times_s = self.sizes, self.times_s
-        index = min(bisect_left(sizes, tokens), len(sizes) - 1)
+    def time_s(self, num_tokens: int) -> float:
+        """Returns the time of a pass, by linear interpolation between the sizes."""
+        sizes = self.sizes
+        times_s = self.times_s
+        index = min(bisect_left(sizes, num_tokens), len(sizes) - 1)
         if index == 0:
             return times_s[0]
         slope = (times_s[index] - times_s[index - 1]) / (sizes[index] - sizes[index - 1])
-        return times_s[index] - slope * (sizes[index] - tokens)
+        return times_s[index] - slope * (sizes[index] - num_tokens)
 
-    def tokens_within(self, target_s: float, decodes: int) -> int:
-        """The largest pass that meets the target, or else the largest that is no slower than its decodes."""
-        allowed_s = max(target_s, FREE_STRETCH * self.time_s(decodes))
-        return bisect_left(range(1, self.sizes[-1] + 1), True, key=lambda n: self.time_s(n) > allowed_s)
+    def max_tokens_within(self, max_step_s: float, num_decodes: int) -> int:
+        """Returns the size of the largest pass that meets the target.
+
+        If the decodes alone miss the target, it is the largest pass that is hardly slower than they.
+        """
+        allowed_s = max(max_step_s, NEGLIGIBLE_SLOWDOWN * self.time_s(num_decodes))
+        sizes = range(1, self.sizes[-1] + 1)
+        return bisect_left(sizes, True, key=lambda size: self.time_s(size) > allowed_s)
 
 
 @dataclass(frozen=True, slots=True)
 class LevelCapacity:
-    blocks: int
+    num_blocks: int
     lookahead_tokens: int
-    """How far beyond its last token a sequence may store KV for drafts."""
-    costs: PassCosts
+    """How many draft tokens' KV a sequence may store after its last token."""
+    pass_costs: PassCosts
     tokens_per_s: float
-    """Predicted for one stream."""
+    """The predicted decode speed of one stream."""
 
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
     levels: tuple[LevelCapacity, ...]
-    burst_level: int
-    host_blocks: int
-    block_s: float
-    """What one block takes of the link."""
+    burst_level_index: int
+    """The highest level that many short requests may cause. Only a long request goes higher."""
+    num_host_blocks: int
+    block_transfer_s: float
+    """The time that one KV block takes to cross the PCIe link."""
     max_model_len: int
-    step_tokens: int
+    max_step_tokens: int
     max_sequences: int
-    state_blocks: int = 0
+    num_state_blocks: int = 0
+    """How many blocks one sequence's recurrent state takes."""

@@ -1,4 +1,4 @@
-"""Errors whose message is written for the person who must fix them."""
+"""Headrace's exceptions. Their messages are written for users, not for developers."""
 
 import re
 
@@ -20,7 +20,7 @@ class GenerationError(HeadraceError):
 
 
 class InvalidRequest(HeadraceError, ValueError):
-    """One field of a request is wrong."""
+    """One field of a request is wrong. `code` is the `error.code` of the HTTP response."""
 
     def __init__(self, field: str, problem: str, code: str | None = None) -> None:
         # Every argument goes to the base class so that the error survives pickling.
@@ -34,6 +34,8 @@ class InvalidRequest(HeadraceError, ValueError):
 
 
 def unsupported_grammar(cause: str, field: str = "schema") -> InvalidRequest:
-    """`cause` is llguidance's, which goes on to quote the grammar after its first line."""
-    reason = re.sub(r"^at \d+\(\d+\): ", "", cause).partition("\n")[0]
+    """Returns the error for a grammar that llguidance refused with the message `cause`."""
+    # llguidance's message starts with a position, and quotes the grammar after its first line.
+    first_line = cause.partition("\n")[0]
+    reason = re.sub(r"^at \d+\(\d+\): ", "", first_line)
     return InvalidRequest(field, f"cannot be enforced: {reason:.300}", code="unsupported_schema")

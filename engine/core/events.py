@@ -1,4 +1,4 @@
-"""What the engine reports. Replies, metrics and traces are all made from these."""
+"""What the engine reports. Responses, metrics and traces are all made from these."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
@@ -16,35 +16,42 @@ class Token:
     """The likeliest ids and their logprobs, best first."""
 
 
-Scores = dict[int, Token]
-"""Tokens of a prompt with their logprobs, by position. After a preemption or a failover, some come again."""
+PromptLogprobs = dict[int, Token]
+"""Prompt tokens with their logprobs, by position. After a preemption or a failover, some come twice."""
 
 
 @dataclass(frozen=True, slots=True)
 class RequestOutput:
-    """One request's news from one step."""
+    """What one step produced for one request."""
 
     request_id: str
     tokens: list[Token]
     cached_tokens: int = 0
-    finish: FinishReason | None = None
+    """How many prompt tokens came from the prefix cache."""
+    finish_reason: FinishReason | None = None
     error: HeadraceError | None = None
-    scores: Scores | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
     def followed_by(self, later: "RequestOutput") -> "RequestOutput":
-        tokens, scores = self.tokens + later.tokens, (self.scores or {}) | (later.scores or {})
+        """Returns one output that stands for this one and the next."""
+        prompt_logprobs = (self.prompt_logprobs or {}) | (later.prompt_logprobs or {})
         return RequestOutput(
-            self.request_id, tokens, later.cached_tokens, later.finish, later.error, scores or None
+            self.request_id,
+            tokens=self.tokens + later.tokens,
+            cached_tokens=later.cached_tokens,
+            finish_reason=later.finish_reason,
+            error=later.error,
+            prompt_logprobs=prompt_logprobs or None,
         )
 
     @property
     def is_last(self) -> bool:
-        return self.finish is not None or self.error is not None
+        return self.finish_reason is not None or self.error is not None
 
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    """One tile's trip over the link, timed on the device."""
+    """The copy of one tile of weights from host RAM to VRAM, timed on the device."""
 
     tile: str
     nbytes: int
@@ -52,61 +59,67 @@ class Transfer:
     """Unix time."""
     duration_s: float
     wait_s: float
-    """How long compute stood still for it."""
-    used_s: float
-    """When compute began to multiply by it, in Unix time."""
+    """How long the compute stream waited for the copy."""
+    compute_start_s: float
+    """When the compute stream began to use the tile, in Unix time."""
     compute_s: float
-    """How long compute then ran, until it needed the next streamed tile."""
+    """How long the compute stream then ran, until it needed the next streamed tile."""
     disk_wait_s: float | None = None
-    """If it came from disk, how long the host waited for that."""
+    """If the tile came from disk, how long the host waited for the read."""
 
 
 CopyKind = Literal["save", "save_ahead", "swap", "restore", "compact", "fork"]
-"""KV blocks go to host RAM when they are evicted or lent, during a pass before they are evicted, or when
-their sequence is preempted. They come back on a hit, and move within VRAM before the pool shrinks. A
-recurrent state forks within VRAM, to a checkpoint or from one."""
+"""Why a KV block is copied.
+
+- save: to host RAM, because it is evicted or sent to another replica.
+- save_ahead: to host RAM during a forward pass, because it will be evicted soon.
+- swap: to host RAM, because its sequence is preempted.
+- restore: back to VRAM, on a cache hit.
+- compact: within VRAM, before the pool shrinks.
+- fork: within VRAM, from a recurrent state to a checkpoint or back.
+"""
 MoveKind = CopyKind | Literal["grow", "shrink"]
 MOVE_KINDS: tuple[MoveKind, ...] = (*get_args(CopyKind), "grow", "shrink")
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """Memory that moved before a pass."""
+    """A batch of block copies, or a resize of the pool, that was made before a forward pass."""
 
     kind: MoveKind
     nbytes: int
-    """Of KV or, when the pool grows or shrinks, of the weights that leave or return."""
+    """The bytes of KV copied. For a resize, the bytes of weights that left VRAM or returned."""
     tokens: int
-    """Of the KV copied, or of the pool afterwards."""
+    """The tokens of KV copied. For a resize, the tokens that the pool holds afterwards."""
     start_s: float
     """Unix time."""
     duration_s: float
     """How long the pass waited for it."""
     request_id: str | None = None
-    """None if it is on behalf of no one request."""
+    """The request that the move was made for, if there is just one."""
 
 
 @dataclass(slots=True)
 class Totals:
-    """Counts since the engine loaded, warm-up aside."""
+    """Counters since the engine loaded. They leave out the warm-up."""
 
     passes: int = 0
     streamed_bytes: int = 0
     disk_bytes: int = 0
-    """Those of the streamed that came from disk."""
+    """The part of `streamed_bytes` that came from disk."""
     expert_hits: int = 0
     expert_misses: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     restored_tokens: int = 0
-    """Those of the cached that came from host RAM."""
+    """The part of `cached_tokens` that came from host RAM."""
     generated_tokens: int = 0
     preemptions: int = 0
     swaps: int = 0
-    """Those of the preemptions whose KV went to host RAM."""
+    """The preemptions whose KV went to host RAM."""
     draft_steps: int = 0
     drafts: int = 0
-    """Runs of drafted tokens that a pass verified."""
+    """The drafts that a pass checked. A draft is a run of draft tokens for one sequence."""
     draft_tokens: int = 0
     accepted_tokens: int = 0
 
@@ -116,20 +129,22 @@ class SchedulerStats:
     running: int
     waiting: int
     level: int
+    """The index of the plan's level that the engine runs at."""
     held_blocks: int
+    """The blocks in VRAM that sequences hold."""
     spare_blocks: int
-    """What admission can still give, after the room that it leaves the running to grow."""
-    reserve_blocks: int
-    """What it would add to that for a request too long for the burst level."""
-    host_blocks: int
-    """How many hold KV."""
+    """The blocks that admission can still give out, after it reserves room for growth."""
+    long_request_blocks: int
+    """The further blocks that it would give to a request that is too long for the burst level."""
+    host_cached_blocks: int
+    """The blocks in host RAM that hold KV."""
     prefills: tuple[int, ...]
     """For each running sequence that is not yet decoding, the tokens that it has left to compute."""
     totals: Totals
 
 
 class ExpertUse(NamedTuple):
-    """The experts that a pass looked up in VRAM."""
+    """How often a forward pass found the experts that it needed in VRAM."""
 
     hits: int = 0
     misses: int = 0
@@ -138,7 +153,7 @@ class ExpertUse(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PassTimes:
-    """From the moment that the idle device got a pass, until it had finished."""
+    """The timing of one forward pass on the device, with its sampling."""
 
     start_s: float
     """Unix time."""
@@ -161,27 +176,30 @@ class PassTimes:
 
 @dataclass(frozen=True, slots=True)
 class DraftStats:
-    """The drafts of one pass."""
+    """The drafting that was done for one step."""
 
     start_s: float
     """Unix time."""
     duration_s: float
-    """Before the pass."""
-    steps: int
-    steps_ahead: int
-    """Further steps, which ran during the pass."""
+    """The time spent drafting before the forward pass that verifies the drafts."""
+    num_passes: int
+    """The draft passes in that time."""
+    num_overlapped_passes: int
+    """Further draft passes, which overlapped with the verifying pass."""
     verified: dict[str, int]
-    """How many drafted tokens the pass took, for each request that had any."""
+    """By request id, how many draft tokens the pass checked, whether it accepted them or not."""
 
     @property
     def verified_tokens(self) -> int:
         return sum(self.verified.values())
 
 
-def note_cache_change(unseen: dict[bytes, bool], digest: bytes, cached: bool) -> None:
-    """Add a change to those that nobody has seen yet. One that undoes another cancels it."""
-    if unseen.pop(digest, None) is None:
-        unseen[digest] = cached
+def note_cache_change(changes: dict[bytes, bool], block_hash: bytes, is_cached: bool) -> None:
+    """Adds a change to those that are not yet reported. If it undoes one of them, both are dropped."""
+    if block_hash in changes:
+        del changes[block_hash]
+    else:
+        changes[block_hash] = is_cached
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,23 +210,28 @@ class CacheChanges:
     host: dict[bytes, bool] = field(default_factory=dict)
 
     def add(self, later: "CacheChanges") -> None:
-        for unseen, changes in ((self.vram, later.vram), (self.host, later.host)):
-            for digest, cached in changes.items():
-                note_cache_change(unseen, digest, cached)
+        for block_hash, is_cached in later.vram.items():
+            note_cache_change(self.vram, block_hash, is_cached)
+        for block_hash, is_cached in later.host.items():
+            note_cache_change(self.host, block_hash, is_cached)
 
 
 @dataclass(frozen=True, slots=True)
 class StepReport:
-    updates: list[RequestOutput]
-    token_count: int
-    """With drafted tokens."""
-    prefills: dict[str, range]
-    """The positions computed for each request whose chunk was not a decode."""
-    times: PassTimes
-    drafting: DraftStats | None
+    level_index: int
+    """The level of the plan that the step ran at."""
     moves: list[Move]
+    times: PassTimes
+    outputs: list[RequestOutput] = field(default_factory=list)
+    num_tokens: int = 0
+    """The tokens in the forward pass, including draft tokens."""
+    prefills: dict[str, range] = field(default_factory=dict)
+    """By request id, the positions of each chunk that was not a decode."""
+    draft_stats: DraftStats | None = None
 
     @property
     def duration_s(self) -> float:
-        drafting_s = self.drafting.duration_s if self.drafting else 0
-        return sum(move.duration_s for move in self.moves) + drafting_s + self.times.duration_s
+        duration_s = self.times.duration_s + sum(move.duration_s for move in self.moves)
+        if self.draft_stats:
+            duration_s += self.draft_stats.duration_s
+        return duration_s

@@ -1,4 +1,4 @@
-"""The size of a mixture's cache of experts, and how often it is expected to hit."""
+"""The size of a mixture's expert cache, and how often it is expected to hit."""
 
 from dataclasses import dataclass
 
@@ -7,26 +7,28 @@ from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, round_up
 from engine.core.tile import Tile
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertCache:
-    """An expert is one record of bytes, the same in host RAM as in a slot of VRAM."""
+    """Slots in VRAM that each hold one expert's record: the same bytes as in host RAM."""
 
     tiles: tuple[Tile, Tile]
-    """Of any one expert: its `gate_up` and its `down`."""
+    """The `gate_up` and `down` matrices of any one expert."""
     layers: tuple[int, ...]
-    per_layer: int
-    active: int
-    slots: int
-    scan_tokens: int
+    """The indexes of the layers that have experts."""
+    experts_per_layer: int
+    top_k: int
+    num_slots: int
+    prefetch_all_tokens: int
     """A pass of this many tokens needs nearly every expert, so it fetches all, a layer ahead."""
-    resident: bool = False
-    """Whether every expert has a slot for good, and no copy in host RAM."""
-    keeps: bool = True
-    """Whether an expert outlasts its pass."""
+    is_resident: bool = False
+    """Whether every expert has a permanent slot, and no copy in host RAM."""
+    keeps_experts: bool = True
+    """Whether an expert stays in its slot after the pass that fetched it."""
 
     @property
-    def count(self) -> int:
-        return len(self.layers) * self.per_layer
+    def num_experts(self) -> int:
+        """The number of experts in all layers."""
+        return len(self.layers) * self.experts_per_layer
 
     @property
     def record_bytes(self) -> int:
@@ -34,30 +36,34 @@ class ExpertCache:
 
     @property
     def host_bytes(self) -> int:
-        return 0 if self.resident else self.count * self.record_bytes
+        return 0 if self.is_resident else self.num_experts * self.record_bytes
 
     @property
     def hit_rate(self) -> float:
-        """Expected if every expert is as likely as any other. Real models favour some, and hit more."""
-        return self.keeps * self.slots / self.count
+        """The rate if routing is uniform. Real models favour some experts, and hit more often."""
+        return self.num_slots / self.num_experts if self.keeps_experts else 0
 
-    def wanted(self, tokens: int) -> float:
-        """How many experts a pass looks up over all layers, by the same assumption."""
-        unused = (1 - self.active / self.per_layer) ** tokens
-        return self.count * (1 if tokens >= self.scan_tokens else 1 - unused)
+    def expected_lookups(self, num_tokens: int) -> float:
+        """Returns how many experts a pass uses in all layers, if routing is uniform."""
+        if num_tokens >= self.prefetch_all_tokens:
+            return self.num_experts
+        unused_share = (1 - self.top_k / self.experts_per_layer) ** num_tokens
+        return self.num_experts * (1 - unused_share)
 
-    def missed(self, tokens: int) -> float:
-        """Of those. A pass that fetches a layer ahead gives up kept experts to hold two layers' misses."""
-        lookups = self.wanted(tokens) + 2 * self.per_layer * (tokens >= self.scan_tokens)
-        return min(lookups * (1 - self.hit_rate), self.count)
+    def expected_misses(self, num_tokens: int) -> float:
+        """Returns how many of those it must fetch."""
+        num_lookups = self.expected_lookups(num_tokens)
+        if num_tokens >= self.prefetch_all_tokens:
+            # Prefetching evicts cached experts to hold two layers' misses.
+            num_lookups += 2 * self.experts_per_layer
+        return min(num_lookups * (1 - self.hit_rate), self.num_experts)
 
 
 def slot_table_buffers(cache: ExpertCache) -> list[Buffer]:
-    """The fields of `engine.device.experts.ExpertSlotTable`, with room for a slot for every expert."""
-    return [
-        Buffer((len(cache.layers), cache.per_layer), "int32"),
-        Buffer((cache.count,), "int32"),
-        Buffer((cache.count,), "int64"),
-        Buffer((3,), "int64"),
-        Buffer((1 + cache.per_layer,), "int32"),
-    ]
+    """Returns the fields of `engine.device.experts.ExpertSlotTable`, sized for a slot per expert."""
+    slot_of_expert = Buffer((len(cache.layers), cache.experts_per_layer), "int32")
+    expert_in_slot = Buffer((cache.num_experts,), "int32")
+    last_used = Buffer((cache.num_experts,), "int64")
+    counters = Buffer((3,), "int64")
+    misses = Buffer((1 + cache.experts_per_layer,), "int32")
+    return [slot_of_expert, expert_in_slot, last_used, counters, misses]

@@ -1,4 +1,4 @@
-"""What the planner knows of a device."""
+"""What the planner knows about a device and its host."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,14 @@ from dataclasses import dataclass
 class Hardware:
     name: str
     vram_bytes: int | None
-    """Free device memory. None on the CPU, whose stand-in pool is as large as the plan asks."""
+    """Free device memory. None on the CPU, where RAM stands in for as much as the plan needs."""
     link_bytes_per_s: float
+    """The speed of pinned copies over PCIe, from host to device."""
     vram_bytes_per_s: float
     flops: float
-    """Dense 16-bit matrix rate with 32-bit accumulation."""
+    """Peak FLOP/s of dense 16-bit matmuls with 32-bit accumulation."""
     clocks_per_s: float
-    """Summed over the multiprocessors. It bounds how fast planes are decoded."""
+    """The clock rate times the number of multiprocessors. It limits how fast planes are unpacked."""
     kernel_efficiency: float = 0.8
     """The share of rated VRAM bandwidth that a whole decode step reaches; see docs/performance.md."""
     overlap: bool = True
@@ -21,11 +22,11 @@ class Hardware:
     fused: bool = True
     """Whether the Triton kernels and CUDA graphs run here. Otherwise the reference ops do."""
     host_bytes: int | None = None
-    """This engine's share of the free RAM, its process aside. None for a card that is not here."""
+    """The free RAM that this engine may plan with. None for a preset, whose machine is unknown."""
     pin_limit_bytes: int | None = None
     """What --host-ram allows."""
     disk_bytes_per_s: float = 3e9
-    """Assumed: an NVMe drive on PCIe 3."""
+    """This is not measured. It is the speed of an NVMe drive on PCIe 3."""
 
     @property
     def is_cpu(self) -> bool:

@@ -13,13 +13,13 @@ _DIGEST_BYTES = 16
 
 
 def root_hash(model: str, salt: str | None) -> bytes:
-    """The parent of a sequence's first block."""
+    """Returns the hash that stands before a sequence's first block."""
     return blake2b(json.dumps([model, salt]).encode(), digest_size=_DIGEST_BYTES, person=b"root").digest()
 
 
 def model_digest(spec: ModelSpec, revision: str) -> str:
-    """Identifies a model by its weights and its config's arithmetic, however and wherever it is run."""
-    # The name, the type and the weights' forms vary with the settings, so they are left out.
+    """Returns a digest of a model's weights and architecture. The engine's settings do not change it."""
+    # The name, the dtype and the weight formats vary with the settings, so they are left out.
     arithmetic = replace(spec, name="", dtype=None, matrices=(), vectors=(), experts=(), surveyed_bits={})
     norm_offsets = [vector.parts[0].offset for vector in spec.vectors]
     facts = [revision, arithmetic, norm_offsets, spec.tied]
@@ -27,28 +27,39 @@ def model_digest(spec: ModelSpec, revision: str) -> str:
 
 
 def kv_fingerprint(plan: Plan, model_digests: Sequence[str]) -> str:
-    """Engines with the same name can use each other's blocks. `model_digests` covers a draft model too."""
+    """Returns a string that is equal for two engines if they can use each other's KV blocks.
+
+    `model_digests` has the model's digest, and the draft model's if there is one.
+    """
     long_rope = plan.max_model_len > plan.spec.exact_context
     facts = [model_digests, long_rope, plan.dtype, plan.block_bytes, plan.spec.quantisation]
     return f"{blake2b(repr(facts).encode(), digest_size=8).hexdigest()}-{plan.kv_dtype}"
 
 
-def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
     return _chain(parent, _pack(tokens))
 
 
 def prefix_hashes(root: bytes, tokens: Sequence[int]) -> list[bytes]:
-    """The hashes of the blocks that a cache could supply. The last token is always computed."""
-    packed, stride, hashes = _pack(tokens), 4 * BLOCK_TOKENS, [root]
-    for start in range(0, len(packed) - stride, stride):
-        hashes.append(_chain(hashes[-1], packed[start : start + stride]))
-    return hashes[1:]
+    """Returns the hashes of the blocks that a cache could supply. The last token is always computed."""
+    packed = _pack(tokens)
+    block_bytes = 4 * BLOCK_TOKENS
+    hashes = []
+    parent = root
+    for start in range(0, len(packed) - block_bytes, block_bytes):
+        parent = _chain(parent, packed[start : start + block_bytes])
+        hashes.append(parent)
+    return hashes
 
 
-def state_hashes(prefix: bytes, blocks: int) -> Iterator[bytes]:
-    """For the blocks of the recurrent state that follows a prefix, given the hash of that."""
-    number = int.from_bytes(prefix)
-    return ((number + 1 + index).to_bytes(_DIGEST_BYTES + 1) for index in range(blocks))
+def state_hashes(prefix_hash: bytes, num_blocks: int) -> Iterator[bytes]:
+    """Yields the hashes for the blocks of the recurrent state after a prefix.
+
+    They count up from the prefix's hash. They are one byte longer, so they equal no KV block's hash.
+    """
+    first = int.from_bytes(prefix_hash) + 1
+    for index in range(num_blocks):
+        yield (first + index).to_bytes(_DIGEST_BYTES + 1)
 
 
 def _pack(tokens: Sequence[int]) -> bytes:

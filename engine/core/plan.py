@@ -30,7 +30,7 @@ MAX_DRAFT_TOKENS = 31
 RUN_FIELDS = 5
 """The number of integers that describe each sequence to the recurrent layers' kernel."""
 
-DraftSource = Literal["planes", "ngram", "draft"]
+DraftMethod = Literal["planes", "ngram", "draft"]
 KvDType = DType | Literal["fp8"]
 
 # An input array's length is a multiple of this, so that each starts on a 16-byte boundary.
@@ -42,17 +42,17 @@ def blocks_for(num_tokens: int) -> int:
     return round_up(num_tokens, BLOCK_TOKENS) // BLOCK_TOKENS
 
 
-def input_sizes(num_tokens: int, num_sequences: int, max_model_len: int, num_state_blocks: int) -> list[int]:
+def input_sizes(num_tokens: int, num_chunks: int, max_model_len: int, num_state_blocks: int) -> list[int]:
     """Returns the lengths of the int32 arrays that are uploaded for a forward pass.
 
-    Three arrays have an entry for each token, and four have one for each sequence. The
-    last two are the recurrent layers' descriptions of the sequences, and the block tables.
+    Three arrays have an entry for each token, and four have one for each chunk. The last
+    two are the recurrent layers' descriptions of the chunks, and the block tables.
     """
     per_token = round_up(num_tokens, _INPUT_ALIGNMENT)
-    per_sequence = round_up(num_sequences, _INPUT_ALIGNMENT)
-    runs = per_sequence * RUN_FIELDS if num_state_blocks else 0
-    block_tables = num_sequences * (blocks_for(max_model_len) + num_state_blocks)
-    return [per_token] * 3 + [per_sequence] * 4 + [runs, block_tables]
+    per_chunk = round_up(num_chunks, _INPUT_ALIGNMENT)
+    runs = per_chunk * RUN_FIELDS if num_state_blocks else 0
+    block_tables = num_chunks * (blocks_for(max_model_len) + num_state_blocks)
+    return [per_token] * 3 + [per_chunk] * 4 + [runs, block_tables]
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +158,7 @@ class PassPlan:
         """The weights that one token is multiplied by, whether resident or streamed."""
         nbytes = sum(tile.nbytes for tile in self.tiles)
         if experts := self.experts:
-            nbytes += len(experts.layers) * experts.active * experts.record_bytes
+            nbytes += len(experts.layers) * experts.top_k * experts.record_bytes
         return nbytes
 
     @property
@@ -189,20 +189,20 @@ class DraftPlan(PassPlan):
 class Speculation:
     """How a level does speculative decoding."""
 
-    source: DraftSource
+    source: DraftMethod
     num_draft_tokens: int | None
     """The fixed number of tokens to propose for each step. None means that it adapts."""
     max_verified_rows: int
     """The most chunks in a forward pass that verifies drafts. Each draft token is a chunk."""
     draft: DraftPlan | None = None
     """None if proposing tokens needs no forward pass, as with n-grams."""
-    drafts_while_verifying: bool = False
+    can_overlap_drafting: bool = False
     """Whether the draft keeps running while the target's forward pass waits for the link."""
 
     @property
     def lookahead_tokens(self) -> int:
         """How far beyond its last token a sequence may store KV."""
-        if self.drafts_while_verifying:
+        if self.can_overlap_drafting:
             return 2 * MAX_DRAFT_TOKENS + 1
         return MAX_DRAFT_TOKENS
 
@@ -214,6 +214,10 @@ class Level(PassPlan):
     budget_bytes: int
     num_kv_blocks: int
     speculation: Speculation | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.total_bytes <= self.budget_bytes
 
     @property
     def draft(self) -> DraftPlan | None:

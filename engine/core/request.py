@@ -1,84 +1,81 @@
-"""A request as the engine takes it: token ids, and how to continue them."""
+"""The engine's request: prompt token ids and sampling parameters."""
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import inf
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import ConfigDict, Field, InstanceOf, TypeAdapter, ValidationError
 
 from engine.core.errors import InvalidRequest
 
 MAX_TOP_LOGPROBS = 20
 
-# Each numeric field's type and inclusive range.
-RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 0, inf),
-    "min_tokens": (int, 0, inf),
-    "temperature": (float, 0, 2),
-    "top_k": (int, -1, inf),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
-    "presence_penalty": (float, -2, 2),
-    "frequency_penalty": (float, -2, 2),
-    "repetition_penalty": (float, 0.01, 100),
-    "seed": (int, -(2**63), 2**64 - 1),
-    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (int, 0, MAX_TOP_LOGPROBS),
-}
-_NEVER_NONE = {"min_tokens", "presence_penalty", "frequency_penalty"}
+# The HTTP API declares its request fields with these types too.
+TokenCount = Annotated[int, Field(ge=0)]
+Temperature = Annotated[float, Field(ge=0, le=2)]
+TopK = Annotated[int, Field(ge=-1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
-
-def _check_number(name: str, value: object, kind: type, low: float, high: float) -> None:
-    if isinstance(value, int | float) and isinstance(value, int | kind) and low <= value <= high:
-        return
-    noun = "an integer" if kind is int else "a number"
-    span = f"of at least {low}" if high == inf else f"from {low} to {high}"
-    raise InvalidRequest(name, f"must be {noun} {span}, not {value!r:.40}")
+_LogitBias = Annotated[float, Field(ge=-100, le=100)]
+_StopString = Annotated[str, Field(min_length=1)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    """How to choose tokens and when to stop. docs/api.md describes each field.
+    """Says how to sample tokens and when to stop. docs/api.md describes each field.
 
-    What is None takes the model's default. With none, the temperature is 1 and the rest is off.
+    A field that is None takes the model's default. If the model has none, the temperature
+    is 1 and the other fields have no effect. A bad value raises InvalidRequest.
     """
 
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
+    max_tokens: TokenCount | None = None
+    min_tokens: TokenCount = 0
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: Mapping[int, _LogitBias] = field(default_factory=dict)
+    seed: Seed | None = None
+    logprobs: NumLogprobs | None = None
+    prompt_logprobs: NumLogprobs | None = None
+    stop: _StopString | Sequence[_StopString] = ()
+    stop_token_ids: InstanceOf[Sequence[int]] = ()
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        for name, limits in RANGES.items():
-            value = getattr(self, name)
-            if value is not None or name in _NEVER_NONE:
-                _check_number(name, value, *limits)
-        for name, kind in (("logit_bias", Mapping), ("stop", Sequence), ("stop_token_ids", Sequence)):
-            if not isinstance(getattr(self, name), kind):
-                raise InvalidRequest(
-                    name, f"must be a {kind.__name__.lower()}, not {getattr(self, name)!r:.40}"
-                )
-        for bias in self.logit_bias.values():
-            _check_number("logit_bias", bias, float, -100, 100)
-        if not all(isinstance(text, str) and text for text in self.stop_strings):
-            raise InvalidRequest("stop", "must hold only strings that are not empty")
+        for name in _FIELD_VALIDATORS:
+            _validate_field(name, getattr(self, name))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens", f"must not exceed max_tokens, which is {self.max_tokens}")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        if isinstance(self.stop, str):
+            return (self.stop,)
+        return tuple(self.stop)
+
+
+_FIELD_VALIDATORS: dict[str, TypeAdapter[Any]] = {
+    name: TypeAdapter(annotation, config=ConfigDict(strict=True))
+    for name, annotation in get_type_hints(SamplingParams, include_extras=True).items()
+}
+
+
+def _validate_field(name: str, value: object) -> None:
+    try:
+        _FIELD_VALIDATORS[name].validate_python(value)
+    except ValidationError as error:
+        # A union reports an error for each of its types. The deepest is the most specific.
+        detail = max(error.errors(), key=lambda detail: len(detail["loc"]))
+        raise InvalidRequest(name, f"{detail['msg']}, not {detail['input']!r:.40}") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,21 +84,23 @@ class Request:
     prompt: list[int]
     sampling: SamplingParams
     seed: int
-    """Always set, so that a reply can be rebuilt from its request."""
+    """The seed is always set, so that another engine can reproduce the output."""
     stop_ids: frozenset[int] = frozenset()
     cache_salt: str | None = None
     output: Sequence[int] = ()
-    """The reply so far, if it began on another engine. It counts toward `max_tokens`."""
+    """The output so far, if the request is being resumed. It counts toward `max_tokens`."""
     grammar: str | None = None
-    """In llguidance's Lark syntax. The reply must match it, and it ends with an EOS id."""
-    _distinct: "array[int]" = field(default_factory=lambda: array("q"), init=False, compare=False, repr=False)
+    """A grammar in llguidance's Lark syntax. The output matches it and then ends with an EOS id."""
+    _distinct_ids: "array[int]" = field(
+        default_factory=lambda: array("q"), init=False, compare=False, repr=False
+    )
 
     @property
     def distinct_prompt_ids(self) -> "array[int]":
-        """Kept, since a repetition penalty needs them for every token."""
-        if not self._distinct:
-            self._distinct.extend(set(self.prompt))
-        return self._distinct
+        """The prompt's ids without repeats. They are cached for the repetition penalty."""
+        if not self._distinct_ids:
+            self._distinct_ids.extend(set(self.prompt))
+        return self._distinct_ids
 
     @property
     def length(self) -> int:
@@ -109,23 +108,26 @@ class Request:
 
     @property
     def min_context(self) -> int:
-        """A request that wants no reply may fill the context."""
-        return self.length + (self.sampling.max_tokens != 0)
+        """The shortest context that fits the request and, if it needs one, its next token."""
+        if self.sampling.max_tokens == 0:
+            return self.length
+        return self.length + 1
 
     @property
-    def scores(self) -> bool:
-        """Whether it needs logits for its whole prompt, so that no cache can spare it any."""
+    def needs_prompt_logprobs(self) -> bool:
+        """Whether the request needs logits for its whole prompt, and so skips the prefix cache."""
         return self.sampling.prompt_logprobs is not None and not self.output
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """What a loaded engine can take."""
+    """The context length and vocabulary size that an engine's requests must fit."""
 
     max_model_len: int
     vocabulary: int
 
     def overflow(self, prompt_field: str, length: str) -> InvalidRequest:
+        """Returns the error for a prompt of `length` tokens that does not fit the context."""
         problem = (
             f"this model's maximum context length is {self.max_model_len} tokens, and a prompt of "
             f"{length} tokens leaves no room for a reply"
@@ -133,6 +135,7 @@ class Limits:
         return InvalidRequest(prompt_field, problem, code="context_length_exceeded")
 
     def check(self, request: Request, prompt_field: str = "prompt") -> None:
+        """Raises InvalidRequest if the engine cannot run the request."""
         if not request.prompt:
             raise InvalidRequest(prompt_field, "must hold at least one token")
         if request.min_context > self.max_model_len:
@@ -141,8 +144,8 @@ class Limits:
         self.check_ids("logit_bias", request.sampling.logit_bias)
         self.check_ids("stop_token_ids", request.sampling.stop_token_ids)
 
-    def check_ids(self, field: str, ids: Iterable[int]) -> None:
-        for token in ids:
-            if not (isinstance(token, int) and 0 <= token < self.vocabulary):
-                problem = f"{token!r:.40} is not a token id; they run from 0 to {self.vocabulary - 1}"
+    def check_ids(self, field: str, token_ids: Iterable[int]) -> None:
+        for token_id in token_ids:
+            if not (isinstance(token_id, int) and 0 <= token_id < self.vocabulary):
+                problem = f"{token_id!r:.40} is not a token id; they run from 0 to {self.vocabulary - 1}"
                 raise InvalidRequest(field, problem)

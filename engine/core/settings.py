@@ -1,76 +1,142 @@
-"""What a user may choose about an engine. Whatever is left unset, the plan decides."""
+"""An engine's settings. The planner chooses whatever the user leaves unset."""
 
 import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from engine.core.plan import MAX_DRAFT_TOKENS, DraftSource
-from engine.core.quantisation import Quantisation
+from engine.core.base_settings import Settings, TextFormat
+from engine.core.formats.quantised import Quantisation
+from engine.core.plan import MAX_DRAFT_TOKENS, DraftMethod
 from engine.core.sizes import DType, KiB, parse_size
-from engine.core.spelling import Settings
 
 
-def _size(value: object) -> object:
+def _parse_size(value: object) -> object:
     nbytes = parse_size(value) if isinstance(value, str) else value
+    # So small a number means that the user forgot the unit.
     if isinstance(nbytes, int | float) and nbytes < KiB:
         raise ValueError(f"{value} is read as bytes; give a unit, as in 15.5GiB")
     return nbytes
 
 
-def _size_or_none(value: object) -> object:
-    return 0 if value in (0, "0", "off") else _size(value)
+def _parse_size_or_off(value: object) -> object:
+    if value in (0, "0", "off"):
+        return 0
+    return _parse_size(value)
 
 
-def _device(name: str) -> str:
+def _check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
         raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N")
     return name
 
 
-def _switch(value: object) -> object:
-    return "off" if value is False else value  # as YAML reads a bare off
+def _false_to_off(value: object) -> object:
+    """YAML reads an unquoted `off` as false."""
+    return "off" if value is False else value
+
+
+# Sizes are held in bytes. "off" is held as 0.
+_Size = Annotated[int | None, BeforeValidator(_parse_size), TextFormat("SIZE")]
+_SizeOrOff = Annotated[int | None, BeforeValidator(_parse_size_or_off), TextFormat("SIZE")]
+
+_AcceptsUnquotedOff = BeforeValidator(_false_to_off)
+_FolderOrOff = Annotated[str | None, _AcceptsUnquotedOff, Field(min_length=1), TextFormat("FOLDER")]
 
 
 class EngineSettings(Settings):
+    """The flags that `serve`, `plan` and `bench` share, and the keywords of `LLM`."""
+
+    help_panel = "Engine"
+
     model: str = Field(min_length=1)
-    device: Annotated[str, AfterValidator(_device)] = "auto"
+    """A model on the Hugging Face hub, a folder, or a built-in shape."""
+
+    device: Annotated[str, AfterValidator(_check_device)] = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
     dtype: Literal["auto", DType] = "auto"
-    vram: Annotated[int | None, BeforeValidator(_size)] = None
+    """auto (the checkpoint's), bfloat16, float16 or float32."""
+
+    vram: _Size = None
+    """Device memory for the whole process, such as 15.5GiB. Default: all that is free."""
+
     max_model_len: int | None = Field(default=None, ge=2)
+    """The most tokens in a prompt and its response together.
+    Default: what the model and the KV pool allow."""
+
     kv_tokens: int | None = Field(default=None, ge=2)
+    """Fix the KV pool at this many tokens. Default: it grows and shrinks with the load."""
+
     kv_dtype: Literal["auto", "fp8"] = "auto"
-    host_kv: Annotated[int | None, BeforeValidator(_size_or_none)] = None
-    host_ram: Annotated[int | None, BeforeValidator(_size)] = None
-    disk_cache: Annotated[str | None, BeforeValidator(_switch), Field(min_length=1)] = None
-    expert_cache: Annotated[int | None, BeforeValidator(_size_or_none)] = None
+    """auto (the same as --dtype), or fp8, which halves the KV cache and is lossy."""
+
+    host_kv: _SizeOrOff = None
+    """Pinned host RAM for KV blocks that leave VRAM, or 0 for none.
+    Default: depends on the free RAM."""
+
+    host_ram: _Size = None
+    """The most host RAM that an engine pins. Weights beyond it stream from disk."""
+
+    disk_cache: _FolderOrOff = None
+    """The folder for weights that stream from disk, or off. Default: ~/.cache/headrace."""
+
+    expert_cache: _SizeOrOff = None
+    """VRAM for caching an MoE model's experts, or off.
+    Default: all that the KV cache leaves."""
+
     quantization: Quantisation | None = None
+    """Round the weights to int8, fp8 or int4 as they load, which is lossy.
+    Default: exact weights."""
+
     resident_layers: int | None = Field(default=None, ge=0)
+    """Keep exactly this many layers on the device, and stream the others."""
+
     synthetic: bool = False
-    packing: Annotated[Literal["auto", "off"], BeforeValidator(_switch)] = "auto"
-    speculation: Annotated[Literal["auto", "off", DraftSource], BeforeValidator(_switch)] = "auto"
+    """Use seeded Gaussian weights in place of the checkpoint's, to measure speed."""
+
+    packing: Annotated[Literal["auto", "off"], _AcceptsUnquotedOff] = "auto"
+    """auto (pack weights without loss where that gains speed or KV space), or off."""
+
+    speculation: Annotated[Literal["auto", "off", DraftMethod], _AcceptsUnquotedOff] = "auto"
+    """Where draft tokens come from: auto, off, planes, ngram or draft."""
+
     draft_model: str | None = Field(default=None, min_length=1, validate_default=True)
+    """A small model with the same tokenizer, to draft for one too large for planes."""
+
     draft_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
+    """Always draft this many tokens for a forward pass, up to 31.
+    Default: the number adapts."""
 
     @property
-    def source(self) -> DraftSource | None:
-        """Where drafts come from. Under auto, the plan may still prefer planes to n-grams."""
+    def source(self) -> DraftMethod | None:
+        """Where draft tokens come from, or None if speculation is off.
+
+        With `speculation="auto"`, the planner may still prefer planes to n-grams.
+        """
+        if self.speculation == "off":
+            return None
         if self.speculation == "auto":
             return "draft" if self.draft_model else "ngram"
-        return None if self.speculation == "off" else self.speculation
+        return self.speculation
+
+    # These are field validators so that an error names the flag at fault.
+    # `info.data` holds only the fields that are declared above the validated one.
 
     @field_validator("speculation")
     @classmethod
-    def _planes_need_packing(cls, speculation: str, info: ValidationInfo) -> str:
-        if speculation == "planes" and info.data.get("packing") == "off":
+    def _check_planes_are_possible(cls, speculation: str, info: ValidationInfo) -> str:
+        if speculation != "planes":
+            return speculation
+        if info.data.get("packing") == "off":
             raise ValueError("planes are the top bits of packed weights, so packing cannot be off")
-        if speculation == "planes" and info.data.get("resident_layers") is not None:
+        if info.data.get("resident_layers") is not None:
             raise ValueError("planes keep part of every layer resident, so resident-layers cannot be set")
         return speculation
 
     @field_validator("draft_model")
     @classmethod
-    def _goes_with_its_source(cls, model: str | None, info: ValidationInfo) -> str | None:
+    def _check_draft_model_matches_speculation(cls, model: str | None, info: ValidationInfo) -> str | None:
         speculation = info.data.get("speculation", "auto")
         if model is None and speculation == "draft":
             raise ValueError("must be given when speculation is draft")
@@ -80,7 +146,7 @@ class EngineSettings(Settings):
 
     @field_validator("draft_tokens")
     @classmethod
-    def _only_when_speculating(cls, tokens: int | None, info: ValidationInfo) -> int | None:
-        if tokens is not None and info.data.get("speculation") == "off":
+    def _check_speculation_is_on(cls, num_tokens: int | None, info: ValidationInfo) -> int | None:
+        if num_tokens is not None and info.data.get("speculation") == "off":
             raise ValueError("would go unused, since speculation is off")
-        return tokens
+        return num_tokens

@@ -1,11 +1,15 @@
-"""Byte sizes and element types."""
+"""Byte sizes, as numbers and as text, and the sizes of element types."""
 
 import re
 from typing import Literal
 
-KiB, MiB, GiB = 2**10, 2**20, 2**30
+KiB = 2**10
+MiB = 2**20
+GiB = 2**30
 
 DType = Literal["bfloat16", "float16", "float32"]
+"""The types that a model can compute in."""
+
 ITEM_BYTES = {
     "bfloat16": 2,
     "float16": 2,
@@ -16,26 +20,35 @@ ITEM_BYTES = {
     "int64": 8,
     "uint8": 1,
 }
+"""The size of one element of each type."""
 
 DEVICE_ALIGNMENT_BYTES = 256
 PAGE_BYTES = 4096
 
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE)
+_SIZE_PATTERN = re.compile(
+    r"""
+    (?P<number> \d{1,18} (?:\.\d*)? | \.\d+ )
+    \s*
+    (?: (?P<prefix> [kmgt] ) (?P<suffix> ib | i | b )? | b )?
+    """,
+    re.VERBOSE,
+)
+_PREFIX_EXPONENTS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return (value + multiple - 1) // multiple * multiple
 
 
 def parse_size(text: str) -> int:
-    """Bytes in a size. `16GB` is decimal; `16GiB`, `16Gi` and `16g` are binary."""
-    match = _SIZE.fullmatch(text.strip())
+    """Returns a size in bytes. `16GB` is decimal; `16GiB`, `16Gi` and `16g` are binary."""
+    match = _SIZE_PATTERN.fullmatch(text.strip().lower())
     if match is None:
         raise ValueError(f"{text!r} is not a size; write it like 15.5GiB or 512MB")
-    number, prefix, suffix = match.groups("")
-    base = 1000 if suffix.lower() == "b" else 1024
-    exponent = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * base**exponent)
+
+    base = 1000 if match["suffix"] == "b" else 1024
+    exponent = _PREFIX_EXPONENTS[match["prefix"]]
+    return int(float(match["number"]) * base**exponent)
 
 
 def format_size(nbytes: float) -> str:
@@ -43,4 +56,6 @@ def format_size(nbytes: float) -> str:
         return f"{nbytes / GiB:.2f} GiB"
     if nbytes >= MiB:
         return f"{nbytes / MiB:.1f} MiB"
-    return f"{nbytes / KiB:.1f} KiB" if nbytes >= KiB else f"{nbytes:.0f} B"
+    if nbytes >= KiB:
+        return f"{nbytes / KiB:.1f} KiB"
+    return f"{nbytes:.0f} B"

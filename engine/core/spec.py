@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from engine.core.quantisation import Quantisation, QuantScheme
+from engine.core.formats.quantised import Quantisation, QuantScheme
 from engine.core.sizes import DType
 
 EMBEDDING = "embedding"

@@ -1,8 +1,13 @@
-"""Where a sequence's recurrent state lies in the blocks that it takes from the KV pool.
+"""The layout of a sequence's recurrent state in the blocks that it takes from the KV pool.
 
-For each gated-delta layer it holds the heads' matrices as they were at a block boundary, that position, and
-a tape of the layer's inputs from just before there. Every pass replays the tape from the boundary. So a
-rejected draft needs no undoing, and a state is always a checkpoint of its boundary.
+For each gated delta layer, the state holds three things:
+
+- each head's matrix, as it was at a block boundary;
+- the position of that boundary;
+- a replay buffer with the layer's inputs from just before the boundary onward.
+
+Every forward pass replays the buffer from the boundary. So a rejected draft token needs no undoing,
+and a state is always a valid checkpoint for its boundary.
 """
 
 from dataclasses import dataclass
@@ -11,58 +16,65 @@ from engine.core.sizes import ITEM_BYTES, DType, round_up
 from engine.core.spec import GatedDeltaConfig
 
 REPLAY_BUFFER_TOKENS = 32
-"""How far beyond its boundary a sequence may compute, drafts included."""
+"""How many tokens beyond its state's position a sequence may compute, including draft tokens."""
+_FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True, slots=True)
 class StateLayout:
-    """Offsets count through the pages of a state, which are the starts of its blocks."""
+    """A page is the usable part of one block. Offsets count through a state's pages, end to end."""
 
-    shape: GatedDeltaConfig
+    config: GatedDeltaConfig
     dtype: DType
-    """Of the tape. The matrices and the position are float32."""
-    layers: int
+    """The dtype of the replay buffer. The matrices and the position are float32."""
+    num_layers: int
     block_bytes: int
     first_page: int = 0
-    """A draft model's state follows the model's."""
+    """A draft model's state starts after the target model's."""
 
     @property
-    def line(self) -> int:
-        """No run of so many values that starts at a multiple of this spans two pages."""
-        return max(self.shape.key_size, self.shape.value_size)
+    def alignment(self) -> int:
+        """Everything is aligned to this many values, so that no head's vector spans two pages."""
+        return max(self.config.key_size, self.config.value_size)
+
+    @property
+    def alignment_bytes(self) -> int:
+        return _FLOAT32_BYTES * self.alignment
 
     @property
     def page_bytes(self) -> int:
-        return self.block_bytes // (4 * self.line) * 4 * self.line
+        return self.block_bytes // self.alignment_bytes * self.alignment_bytes
 
     @property
     def replay_rows(self) -> int:
-        """A token's row is its position modulo this."""
-        return REPLAY_BUFFER_TOKENS + self.shape.taps - 1
+        """A token's row in the replay buffer is its position modulo this."""
+        return REPLAY_BUFFER_TOKENS + self.config.taps - 1
 
     @property
     def replay_columns(self) -> int:
-        """The channels, each head's writing rate, each head's decay rate, and padding."""
-        return round_up(self.shape.channels + 2 * self.shape.value_heads, self.line)
+        """A row has the convolution's channels, each head's beta, each head's decay, and padding."""
+        return round_up(self.config.channels + 2 * self.config.value_heads, self.alignment)
 
     @property
     def position_offset_bytes(self) -> int:
-        """Within a layer, as the next is."""
-        return 4 * self.shape.values * self.shape.key_size
+        """Where the position is, from the start of a layer's state."""
+        return _FLOAT32_BYTES * self.config.values * self.config.key_size
 
     @property
     def replay_offset_bytes(self) -> int:
-        return self.position_offset_bytes + 4 * self.line
+        """Where the replay buffer is, from the start of a layer's state."""
+        return self.position_offset_bytes + self.alignment_bytes
 
     @property
     def layer_bytes(self) -> int:
-        tape_bytes = self.replay_rows * self.replay_columns * ITEM_BYTES[self.dtype]
-        return round_up(self.replay_offset_bytes + tape_bytes, 4 * self.line)
+        replay_bytes = self.replay_rows * self.replay_columns * ITEM_BYTES[self.dtype]
+        return round_up(self.replay_offset_bytes + replay_bytes, self.alignment_bytes)
 
     @property
     def end_page(self) -> int:
-        return self.first_page + -(-self.layers * self.layer_bytes // self.page_bytes)
+        state_bytes = round_up(self.num_layers * self.layer_bytes, self.page_bytes)
+        return self.first_page + state_bytes // self.page_bytes
 
     def offset_bytes(self, layer: int) -> int:
-        """`layer` counts only the recurrent ones."""
+        """Returns where a layer's state starts. `layer` counts only the recurrent layers."""
         return self.first_page * self.page_bytes + layer * self.layer_bytes

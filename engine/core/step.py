@@ -1,12 +1,15 @@
-"""What the scheduler hands the runner, and what comes back."""
+"""What the scheduler gives the runner for one step, and what the runner returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.core.events import CopyKind, DraftStats, PassTimes, Scores, Token
+from engine.core.events import CopyKind, DraftStats, PassTimes, PromptLogprobs, Token
 from engine.core.request import Request
 from engine.grammar.matcher import GrammarMatcher
+
+PLACEHOLDER_TOKEN = 0
+"""Stands for a token that the device has not sampled yet. See `Step.is_ahead`."""
 
 
 @dataclass(slots=True)
@@ -15,46 +18,51 @@ class Chunk:
 
     request: Request
     start: int
+    """The position of the chunk's first token in the sequence."""
     tokens: list[int]
-    blocks: list[int]
+    block_table: list[int]
     output: list[int]
-    """The committed reply so far, from which penalties are derived."""
-    guide: GrammarMatcher | None = None
-    room: int = 0
-    """For a decode: how many more tokens its blocks could take, should drafts be accepted."""
-    guessed: Sequence[int] = ()
-    """Drafted tokens that are assumed to follow the reply, up to and including this chunk's."""
-    state: Sequence[int] = ()
-    """The blocks of its recurrent state, if the model has one."""
-    boundary: int = 0
-    """Where the pass leaves that state."""
+    """The sequence's committed output. The list is the scheduler's, and grows with each commit."""
+    grammar_matcher: GrammarMatcher | None = None
+    num_lookahead_slots: int = 0
+    """How many draft tokens fit in the blocks after a decode's own token."""
+    draft_tokens: Sequence[int] = ()
+    """The draft tokens that are assumed to follow the output, up to and including this chunk's."""
+    state_blocks: Sequence[int] = ()
+    """The blocks of the sequence's recurrent state, if the model has one."""
+    state_position: int = 0
+    """The position to which the forward pass advances the recurrent state."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     @property
-    def samples(self) -> bool:
-        """Whether the chunk reaches the sequence's end, so that a new token follows it."""
-        return self.end == len(self.request.prompt) + len(self.output) + len(self.guessed)
+    def needs_sampling(self) -> bool:
+        """Whether the chunk reaches the end of the sequence, so that a new token follows it."""
+        length = len(self.request.prompt) + len(self.output) + len(self.draft_tokens)
+        return self.end >= length
 
     @property
-    def scores(self) -> bool:
-        """Whether the logprobs of `predicted` are wanted."""
-        return self.request.scores and not self.output and self.start + 1 < len(self.request.prompt)
+    def needs_prompt_logprobs(self) -> bool:
+        """Whether the request wants the logprobs of `next_prompt_tokens`."""
+        if self.output or not self.request.needs_prompt_logprobs:
+            return False
+        return self.start + 1 < len(self.request.prompt)
 
     @property
-    def predicted(self) -> list[int]:
-        """The prompt's tokens that follow its own."""
+    def next_prompt_tokens(self) -> list[int]:
+        """The prompt token that follows each token of the chunk."""
         return self.request.prompt[self.start + 1 : self.end + 1]
 
     @property
     def is_decode(self) -> bool:
-        return len(self.tokens) == 1 and bool(self.output) and self.samples
+        """Whether it continues a response. The last token of a prompt is a prefill, even if alone."""
+        return len(self.tokens) == 1 and bool(self.output) and self.needs_sampling
 
 
 class Copy(NamedTuple):
-    """Of one block. Its kind says which tier each number belongs to."""
+    """A copy of one block. The kind says which tier the source and the target are in."""
 
     kind: CopyKind
     source: int
@@ -63,34 +71,44 @@ class Copy(NamedTuple):
 
 
 class Resize(NamedTuple):
-    level: int
+    """A change to another level of the plan, which trades resident weights for KV blocks."""
+
+    level_index: int
 
 
 @dataclass(slots=True)
 class Step:
+    """Memory moves, and then one forward pass. A step without chunks has no forward pass."""
+
     chunks: list[Chunk]
-    """Chunks of one token come first, since attention treats them apart. With none, there is no pass."""
-    target_s: float | None = None
-    """The time beyond which drafting must not stretch the step."""
+    """Chunks of one token come first, because they have their own attention kernel."""
+    max_step_s: float | None = None
+    """Drafting must not make the step take longer than this."""
     moves: list[Copy | Resize] = field(default_factory=list)
-    """Made in order, before the pass. Those that save ahead come last, and may run until the next step."""
-    token_count: int = field(init=False)
-    decodes: int = field(init=False)
+    """The runner makes these in order. "save_ahead" copies come last, and overlap with the pass."""
+    is_ahead: bool = False
+    """Whether the step was scheduled while the previous step was still running.
+
+    If so, it decodes the same sequences in the same order. Its chunks hold placeholders, and the
+    runner replaces those on the device with the tokens that the previous step samples.
+    """
+    num_tokens: int = field(init=False)
+    num_decodes: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.token_count = sum(len(chunk.tokens) for chunk in self.chunks)
-        self.decodes = sum(chunk.is_decode for chunk in self.chunks)
+        self.num_tokens = sum(len(chunk.tokens) for chunk in self.chunks)
+        self.num_decodes = sum(chunk.is_decode for chunk in self.chunks)
 
 
 @dataclass(slots=True)
 class StepResult:
     tokens: list[list[Token] | None]
-    """For each chunk its new tokens: none inside a prompt or if its mask was late, and None if its
-    logits were not finite.
+    """The new tokens of each chunk. The KV of all but the last token has been stored.
 
-    The KV of all but the last has been stored.
+    The list is empty if the chunk ended inside its prompt, or if its grammar mask was not ready
+    in time. It is None if the chunk's logits were not finite.
     """
     times: PassTimes
-    drafting: DraftStats | None = None
-    scores: dict[str, Scores | None] = field(default_factory=dict)
-    """For each request that scores, the prompt's tokens that its chunk predicts. None is as above."""
+    draft_stats: DraftStats | None = None
+    prompt_logprobs: dict[str, PromptLogprobs | None] = field(default_factory=dict)
+    """By request id, for the requests that want them. None if the logits were not finite."""

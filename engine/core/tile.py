@@ -1,9 +1,8 @@
 """A tile: the rows of a matrix that are placed and copied together."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from engine.core.formats.base import WeightFormat
-from engine.core.formats.quantised import QuantScheme
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +19,17 @@ class Tile:
     format: WeightFormat
     num_resident_planes: int
     """The other planes stream together, in one copy."""
+
+    # The planner reads these many thousands of times, so they are computed once.
+    plane_bytes: tuple[int, ...] = field(init=False, compare=False, repr=False)
+    nbytes: int = field(init=False, compare=False, repr=False)
+    streamed_bytes: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        plane_bytes = tuple([self.rows * nbytes for nbytes in self.format.plane_row_bytes(self.columns)])
+        object.__setattr__(self, "plane_bytes", plane_bytes)
+        object.__setattr__(self, "nbytes", sum(plane_bytes))
+        object.__setattr__(self, "streamed_bytes", sum(plane_bytes[self.num_resident_planes :]))
 
     @property
     def name(self) -> str:
@@ -42,56 +52,27 @@ class Tile:
     @property
     def is_streamed(self) -> bool:
         """Whether any of its planes streams."""
-        return self.num_resident_planes < len(self.format.plane_bits)
+        return self.streamed_bytes > 0
 
-    @property
-    def plane_bytes(self) -> list[int]:
-        return [self.rows * nbytes for nbytes in self.format.plane_row_bytes(self.columns)]
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows * sum(self.format.plane_row_bytes(self.columns))
-
-    @property
-    def streamed_bytes(self) -> int:
-        row_bytes = self.format.plane_row_bytes(self.columns)
-        return self.rows * sum(row_bytes[self.num_resident_planes :])
+    def with_resident_planes(self, num_resident_planes: int) -> "Tile":
+        if num_resident_planes == self.num_resident_planes:
+            return self
+        return self._with(self.format, num_resident_planes)
 
     def with_format(self, weight_format: WeightFormat) -> "Tile":
         """Returns the same rows in another format: all resident, or all streamed if any were."""
         num_resident_planes = 0 if self.is_streamed else weight_format.num_planes
-        return replace(self, format=weight_format, num_resident_planes=num_resident_planes)
+        return self._with(weight_format, num_resident_planes)
 
-    # Callers are moving away from the names below.
-
-    weights = num_weights
-    cut_weights = matmul_weights
-    streamed = is_streamed
-
-    @property
-    def cut_rows(self) -> int:
-        return self.matmul_rows
-
-    @property
-    def resident_planes(self) -> int:
-        return self.num_resident_planes
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return self.format.plane_bits
-
-    @property
-    def bits(self) -> int:
-        return self.format.bits
-
-    @property
-    def packed(self) -> bool:
-        return self.format.is_packed
-
-    @property
-    def raw(self) -> bool:
-        return self.format.is_raw
-
-    @property
-    def scheme(self) -> QuantScheme | None:
-        return self.format if isinstance(self.format, QuantScheme) else None
+    def _with(self, weight_format: WeightFormat, num_resident_planes: int) -> "Tile":
+        # `dataclasses.replace` would take twice as long.
+        return Tile(
+            matrix=self.matrix,
+            layer=self.layer,
+            first_row=self.first_row,
+            rows=self.rows,
+            columns=self.columns,
+            matmul_rows=self.matmul_rows,
+            format=weight_format,
+            num_resident_planes=num_resident_planes,
+        )

@@ -1,9 +1,10 @@
-"""What the engine needs of a device: memory, a compute queue, a copy queue, and marks to order them."""
+"""What the engine needs of a device: memory, streams for compute and copies, and events to order them."""
 
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -16,16 +17,29 @@ Work = Callable[[], None]
 
 
 class Event(Protocol):
-    """A point in one of the device's queues."""
+    """A point in one of the device's streams, as a CUDA event is."""
 
     def synchronize(self) -> None:
-        """Block the host until the queue has reached it."""
+        """Blocks the host until the stream has reached the event."""
 
     def query(self) -> bool:
-        """Whether the queue has reached it."""
+        """Returns whether the stream has reached the event."""
 
     def elapsed_time(self, later: Any, /) -> float:
-        """Milliseconds to another mark, once both are reached."""
+        """Returns the milliseconds to another event. Both must have been reached."""
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    """Small tensors that are on their way to the host."""
+
+    host_tensors: list[Tensor]
+    end_event: Event
+
+    def wait(self) -> list[list[Any]]:
+        """Returns each tensor's values. It does not wait for compute that was queued later."""
+        self.end_event.synchronize()
+        return [tensor.tolist() for tensor in self.host_tensors]
 
 
 def seconds_between(first: Event, second: Event) -> float:
@@ -33,80 +47,89 @@ def seconds_between(first: Event, second: Event) -> float:
 
 
 def host_bytes(nbytes: int) -> Tensor:
-    """Page-aligned host memory of exactly this size."""
+    """Returns page-aligned host memory of exactly this size."""
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):  # huge pages pin faster, where the system has them
+    # Huge pages are faster to pin, but not every system has them.
+    with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class Device(ABC):
-    """The defaults are those of a device that needs no pinning and has no graphs."""
+    """The default methods suit a device that needs no pinned memory and has no graphs."""
 
     where: torch.device
     ops: Ops
-    overlaps = True
-    """Whether copies run beside compute. If not, compute stands still for the whole of each."""
+    overlaps_copies = True
+    """Whether copies run at the same time as compute. If not, compute waits for the whole of each."""
 
     @abstractmethod
     def record_event(self) -> Event:
-        """The point after all compute queued so far."""
+        """Returns an event that follows all the compute queued so far."""
 
     @abstractmethod
-    def wait(self, mark: Event) -> None:
-        """Hold compute queued from now on until the mark is reached."""
+    def wait_event(self, event: Event) -> None:
+        """Makes the compute that is queued from now on wait for the event."""
 
     @abstractmethod
     def copy(self, source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
-        """Queue a copy from the host that starts once `after` is reached. Returns its start and end."""
+        """Queues a copy from the host that waits for `after`. Returns its start and end events."""
 
     @abstractmethod
     def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Event:
-        """Queue copies from source to target, either way over the link, on a queue of their own.
+        """Queues a copy from each source to its target, on a stream of their own.
 
-        They run in order, and wait for no compute. Returns their end.
+        They run in order, and do not wait for compute. Returns their end event.
         """
 
     def side_stream(self) -> "Device":
-        """The same device with another compute queue, which runs beside this one and gives way to it."""
+        """Returns the same device with another compute stream, of lower priority."""
         return self
 
     def active(self) -> AbstractContextManager[object]:
-        """The context in which the calling thread's torch operations join the compute queue."""
+        """Returns a context in which this thread's torch operations go to the compute stream."""
         return nullcontext()
 
     def allocate(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.where)
 
     def pin(self, memory: Tensor) -> bool:
-        """Let the device read this host memory directly. False if the system refuses."""
+        """Lets the device read this host memory directly. Returns False if the system refuses."""
         return True
 
     def unpin(self, memory: Tensor) -> None:
-        """Undo `pin`, once no copy reads the memory."""
+        """Waits until nothing reads the memory, and undoes `pin`."""
         return
 
     def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
-        """Queue a small contiguous array's move to the device, never behind the copies of weights."""
+        """Queues the upload of a small contiguous array. It never waits behind copies of weights."""
         tensor = torch.from_numpy(values)
         return tensor.to(self.where) if out is None else out.copy_(tensor)
 
+    def start_download(self, *tensors: Tensor) -> Download:
+        """Queues the download of small tensors, after all the compute queued so far."""
+        return Download([tensor.clone() for tensor in tensors], self.record_event())
+
     def download(self, *tensors: Tensor) -> list[list[Any]]:
-        """Wait for all queued compute, and return small tensors' values."""
-        return [tensor.tolist() for tensor in tensors]
+        """Waits for all queued compute, and returns the values of small tensors."""
+        return self.start_download(*tensors).wait()
+
+    def synchronize(self) -> None:
+        """Waits for all queued compute."""
+        self.download()
 
     def capture(self, work: Work) -> Work:
-        """A cheaper way to queue the same work again, on the same addresses. Does not run it."""
+        """Captures work as a graph, without running it. Returns a function that replays the graph."""
         return work
 
     def forget_captures(self) -> None:
-        """Call when no earlier capture will be used again."""
+        """Frees the memory of the graphs captured so far. They must not be replayed again."""
         return
 
     def outside_graph(self, work: Work) -> None:
-        """Queue work that cannot be captured. Each replay of a capture calls it afresh."""
+        """Queues work that cannot be captured. During a capture, it is instead called by each replay."""
         work()
 
     def release(self) -> None:
-        """Hand memory that nothing refers to back to the system."""
+        """Returns unused cached memory to the system."""
         return

@@ -26,7 +26,7 @@ class _Instant:
 
 
 class CpuDevice(Device):
-    overlaps = False
+    overlaps_copies = False
 
     def __init__(self) -> None:
         self.where = torch.device("cpu")
@@ -35,13 +35,13 @@ class CpuDevice(Device):
     def record_event(self) -> Event:
         return _Instant()
 
-    def wait(self, mark: Event) -> None:
+    def wait_event(self, event: Event) -> None:
         return
 
     def copy(self, source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
-        began = _Instant()
+        start_event = _Instant()
         target.copy_(source)
-        return began, _Instant()
+        return start_event, _Instant()
 
     def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Event:
         for source, target in pairs:

@@ -1,6 +1,7 @@
 """An NVIDIA GPU: one stream computes, others copy, and events order them."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, cast
@@ -11,33 +12,38 @@ from torch import Tensor
 
 from engine.core.errors import PlanError
 from engine.core.sizes import format_size
-from engine.device.base import Device, Event, Work
+from engine.device.base import Device, Download, Event, Work
 from engine.device.reference import Ops
 
+# cudaHostRegisterMapped, which lets kernels read and write the memory.
 _REGISTER_MAPPED = 2
 
 
 class CudaDevice(Device):
-    def __init__(self, where: torch.device, fused: bool, urgent: bool = True) -> None:
+    def __init__(self, where: torch.device, fused: bool, high_priority: bool = True) -> None:
         self.where = where
         self._fused = fused
         self.ops = Ops()
         if fused:
-            from engine.device.fused import FusedOps  # Triton is absent from CPU installs
+            # This import needs Triton, which a CPU install lacks.
+            from engine.device.fused import FusedOps
 
             self.ops = FusedOps(torch.cuda.get_device_properties(where).multi_processor_count)
-        self._compute = torch.cuda.Stream(where, priority=-1 if urgent else 0)
-        self._copies = torch.cuda.Stream(where)
-        self._blocks = torch.cuda.Stream(where)
+        self._compute_stream = torch.cuda.Stream(where, priority=-1 if high_priority else 0)
+        self._weight_stream = torch.cuda.Stream(where)
+        self._kv_stream = torch.cuda.Stream(where)
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._recording: _Recording | None = None
-        self._uploads: list[Tensor] = []  # kept alive until the GPU has read them
+        # Kernels read and write pinned tensors directly, so torch does not know when to free them.
+        # Each is kept here until the GPU has passed the end of the next download.
+        self._staged: list[Tensor] = []
+        self._staged_until: deque[tuple[Event, list[Tensor]]] = deque()
 
     def side_stream(self) -> Device:
-        return CudaDevice(self.where, self._fused, urgent=False)
+        return CudaDevice(self.where, self._fused, high_priority=False)
 
     def active(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._compute)
+        return torch.cuda.stream(self._compute_stream)
 
     def allocate(self, nbytes: int) -> Tensor:
         try:
@@ -50,56 +56,64 @@ class CudaDevice(Device):
             ) from error
 
     def pin(self, memory: Tensor) -> bool:
-        memory.zero_()  # many threads fault pages in faster than the driver's one
-        if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _REGISTER_MAPPED)) == 0:
+        # torch's threads fault the pages in faster than the driver's one thread would.
+        memory.zero_()
+        status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _REGISTER_MAPPED)
+        if int(status) == 0:
             return True
-        # CUDA reports the failure again after the next launch, so spend it on one that does not matter.
+        # CUDA reports the failure again after the next launch, so launch something harmless.
         with suppress(RuntimeError):
             torch.ones(1, device=self.where)
         return False
 
     def unpin(self, memory: Tensor) -> None:
-        for stream in (self._copies, self._blocks, self._compute):
+        for stream in (self._weight_stream, self._kv_stream, self._compute_stream):
             stream.synchronize()
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
     def record_event(self) -> Event:
-        return _record(self._compute)
+        return _record(self._compute_stream)
 
-    def wait(self, mark: Event) -> None:
-        self._compute.wait_event(cast(torch.cuda.Event, mark))
+    def wait_event(self, event: Event) -> None:
+        self._compute_stream.wait_event(cast(torch.cuda.Event, event))
 
     def copy(self, source: Tensor, target: Tensor, after: Event) -> tuple[Event, Event]:
-        self._copies.wait_event(cast(torch.cuda.Event, after))
-        began = _record(self._copies)
-        with torch.cuda.stream(self._copies):
+        self._weight_stream.wait_event(cast(torch.cuda.Event, after))
+        start_event = _record(self._weight_stream)
+        with torch.cuda.stream(self._weight_stream):
             target.copy_(source, non_blocking=True)
-        return began, _record(self._copies)
+        return start_event, _record(self._weight_stream)
 
     def copy_blocks(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Event:
-        with torch.cuda.stream(self._blocks):
+        with torch.cuda.stream(self._kv_stream):
             for source, target in pairs:
                 target.copy_(source, non_blocking=True)
-        return _record(self._blocks)
+        return _record(self._kv_stream)
 
     def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
         staged = torch.from_numpy(values).pin_memory()
-        self._uploads.append(staged)
+        self._staged.append(staged)
         if out is None:
             out = torch.empty_like(staged, device=self.where)
-        self.ops.move(staged, out)
+        self.ops.copy_mapped(staged, out)
         return out
 
-    def download(self, *tensors: Tensor) -> list[list[Any]]:
-        staged = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
-        for tensor, target in zip(tensors, staged, strict=True):
-            self.ops.move(tensor.contiguous(), target)
-        self._compute.synchronize()
-        self._uploads.clear()
-        return [tensor.tolist() for tensor in staged]
+    def start_download(self, *tensors: Tensor) -> Download:
+        host_tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
+        self._staged += host_tensors
+        for tensor, host_tensor in zip(tensors, host_tensors, strict=True):
+            self.ops.copy_mapped(tensor.contiguous(), host_tensor)
+        end_event = self.record_event()
+
+        while self._staged_until and self._staged_until[0][0].query():
+            self._staged_until.popleft()
+        self._staged_until.append((end_event, self._staged))
+        self._staged = []
+        return Download(host_tensors, end_event)
 
     def capture(self, work: Work) -> Work:
-        recording = self._recording = _Recording(self._graph_pool)
+        recording = _Recording(self._graph_pool)
+        self._recording = recording
         try:
             work()
         finally:
@@ -108,7 +122,8 @@ class CudaDevice(Device):
         return recording.replay
 
     def forget_captures(self) -> None:
-        self._graph_pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+        # A pool is freed with its last graph, and cannot be used again.
+        self._graph_pool = torch.cuda.graph_pool_handle()
 
     def outside_graph(self, work: Work) -> None:
         if self._recording is None:
@@ -127,10 +142,11 @@ def _record(stream: torch.cuda.Stream) -> torch.cuda.Event:
 
 
 class _Recording:
-    """A pass as CUDA graphs, with the products by streamed tiles left as calls between them.
+    """A forward pass as CUDA graphs, with a Python call between them for each matrix that streams.
 
-    The ring therefore runs the same way in eager and captured passes: any tile may land in any slot, each
-    transfer is timed, and prefetch crosses from one step into the next. A resident model is one graph.
+    So the ring works the same way in eager and in captured passes: any tile may land in any slot,
+    each transfer is timed, and prefetching continues into the next step. A fully resident model is
+    one graph.
     """
 
     def __init__(self, pool: Any) -> None:
@@ -149,7 +165,8 @@ class _Recording:
 
     def end_graph(self) -> None:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # nothing follows a streamed head
+            # The last graph is empty if the last tile of the pass is streamed.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self._graph.capture_end()
         self._pieces.append(self._graph.replay)
 

@@ -1,6 +1,7 @@
 """The gated delta rule in plain torch, a token at a time. `engine.core.state` has the state's layout."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,83 +10,111 @@ from torch.nn import functional
 from engine.core.state import StateLayout
 from engine.device.batch import Batch
 
-LENGTH_EPSILON = 1e-6
+L2_NORM_EPSILON = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
 class DeltaLayer:
     blocks: Tensor
-    """The bytes of every block of the pool."""
+    """The bytes of every block of the KV pool."""
     layout: StateLayout
     offset_bytes: int
-    """Of this layer, in any state."""
+    """Where this layer starts within any sequence's state."""
     taps: Tensor
-    """float32 [channel, tap]: the convolution, oldest token first."""
+    """float32 [channel, tap]: the convolution's weights, oldest token first."""
     decay: Tensor
-    """float32: for each head the logarithm of its decay's scale, then for each its rate's bias."""
+    """float32 [2 * head]: each head's `A_log`, and then each head's `dt_bias`."""
+
+
+class _Projections(NamedTuple):
+    """The recurrence's inputs. Each is float32 [token, value head, 1, size]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    beta: Tensor
+    decay: Tensor
 
 
 def gated_delta_rule(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
-    layout, pages = layer.layout, layer.blocks[:, : layer.layout.page_bytes]
-    first_page, skipped = divmod(layer.offset_bytes, layout.page_bytes)
-    page_count = -(-(skipped + layout.layer_bytes) // layout.page_bytes)
+    layout = layer.layout
+    pages = layer.blocks[:, : layout.page_bytes]
+    first_page, offset_in_page = divmod(layer.offset_bytes, layout.page_bytes)
+    num_pages = -(-(offset_in_page + layout.layer_bytes) // layout.page_bytes)
+
     assert batch.runs is not None
-    for row, count, start, boundary, table_start in batch.runs.tolist():
-        if count:
-            table = batch.block_tables[table_start + first_page :][:page_count]
-            own, rows = pages[table], slice(row, row + count)
-            _advance(own.view(-1)[skipped:], layer, inputs[rows], start, boundary, out[rows])
-            pages[table] = own
+    for first_row, num_tokens, start, boundary, table_start in batch.runs.tolist():
+        if num_tokens == 0:
+            continue
+        page_ids = batch.block_tables[table_start + first_page :][:num_pages]
+        state_pages = pages[page_ids]
+        state = state_pages.view(-1)[offset_in_page : offset_in_page + layout.layer_bytes]
+        rows = slice(first_row, first_row + num_tokens)
+        _advance(state, layer, inputs[rows], start, boundary, out[rows])
+        pages[page_ids] = state_pages
 
 
 def _advance(
     state: Tensor, layer: DeltaLayer, inputs: Tensor, start: int, boundary: int, out: Tensor
 ) -> None:
-    """`inputs` are those of the tokens from `start` on. The state is left at `boundary`."""
-    layout, shape, end = layer.layout, layer.layout.shape, start + len(inputs)
-    stored, position, tape = state[: layout.layer_bytes].tensor_split(
-        [layout.position_offset_bytes, layout.replay_offset_bytes]
-    )
-    stored, position = stored.view(torch.float32).view(shape.value_heads, shape.key_size, -1), position[:4]
-    tape = tape.view(inputs.dtype)[: layout.replay_rows * layout.replay_columns].view(layout.replay_rows, -1)
-    first = int(position.view(torch.float32)) if start else 0
-    matrices = stored.clone() if first else torch.zeros_like(stored)
+    """Computes the tokens from position `start` on, and saves the state as it is at `boundary`."""
+    layout = layer.layout
+    config = layout.config
+    end = start + len(inputs)
+    num_earlier_taps = config.taps - 1
 
-    earlier = torch.arange(first - shape.taps + 1, start, device=inputs.device)
-    taped = tape[earlier % layout.replay_rows].masked_fill_(earlier[:, None] < 0, 0)
-    steps = zip(range(first, end), *_prepare(torch.cat([taped, inputs]).float(), layer), strict=True)
-    for at, query, key, value, rate, decay in steps:
+    saved_matrices = state[: layout.position_offset_bytes].view(torch.float32)
+    saved_matrices = saved_matrices.view(config.value_heads, config.key_size, config.value_size)
+    saved_position = state[layout.position_offset_bytes :][:4].view(torch.float32)
+    replay_buffer = state[layout.replay_offset_bytes :].view(inputs.dtype)
+    replay_buffer = replay_buffer[: layout.replay_rows * layout.replay_columns].view(layout.replay_rows, -1)
+
+    # A new sequence's blocks still hold whatever was there before.
+    replay_start = int(saved_position) if start > 0 else 0
+    matrices = saved_matrices.clone() if replay_start > 0 else torch.zeros_like(saved_matrices)
+    replay_positions = torch.arange(replay_start - num_earlier_taps, start, device=inputs.device)
+    replayed = replay_buffer[replay_positions % layout.replay_rows]
+    replayed.masked_fill_(replay_positions[:, None] < 0, 0)
+
+    projections = _project(torch.cat([replayed, inputs]).float(), layer)
+    for position, query, key, value, beta, decay in zip(range(replay_start, end), *projections, strict=True):
         matrices *= decay
-        matrices.baddbmm_(key.mT, rate * (value - key @ matrices))
-        if at >= start:
-            out[at - start] = (query @ matrices).flatten()
-        if at + 1 == boundary:
-            stored.copy_(matrices)
+        matrices.baddbmm_(key.mT, beta * (value - key @ matrices))
+        if position >= start:
+            out[position - start] = (query @ matrices).flatten()
+        if position + 1 == boundary:
+            saved_matrices.copy_(matrices)
 
-    kept = torch.arange(max(start, boundary - shape.taps + 1), end, device=inputs.device)
-    tape[kept % layout.replay_rows] = inputs[kept - start]
-    position.view(torch.float32).fill_(boundary)
+    kept_positions = torch.arange(max(start, boundary - num_earlier_taps), end, device=inputs.device)
+    replay_buffer[kept_positions % layout.replay_rows] = inputs[kept_positions - start]
+    saved_position.fill_(boundary)
 
 
-def _prepare(inputs: Tensor, layer: DeltaLayer) -> tuple[Tensor, ...]:
-    """Queries, keys, values, writing rates and decays, each as [token, value head, 1, size].
+def _project(inputs: Tensor, layer: DeltaLayer) -> _Projections:
+    """The first `taps - 1` rows of `inputs` are earlier tokens that only the convolution reads."""
+    config = layer.layout.config
+    num_heads = config.value_heads
+    num_tokens = len(inputs) - config.taps + 1
 
-    The inputs begin with those that only the convolution sees.
-    """
-    shape, heads = layer.layout.shape, layer.layout.shape.value_heads
-    count, keys = len(inputs) - shape.taps + 1, shape.key_heads * shape.key_size
-    mixed = inputs.new_zeros(count, shape.channels)
-    for tap in range(shape.taps):
-        mixed.addcmul_(inputs[tap : tap + count, : shape.channels], layer.taps[:, tap])
-    query, key, value = functional.silu(mixed, inplace=True).tensor_split([keys, 2 * keys], dim=1)
+    convolved = inputs.new_zeros(num_tokens, config.channels)
+    for tap in range(config.taps):
+        convolved.addcmul_(inputs[tap : tap + num_tokens, : config.channels], layer.taps[:, tap])
+    key_width = config.key_heads * config.key_size
+    query, key, value = functional.silu(convolved, inplace=True).tensor_split([key_width, 2 * key_width], 1)
 
-    def unit(each: Tensor) -> Tensor:
-        each = each.reshape(count, shape.key_heads, 1, -1)
-        each = each * torch.rsqrt(each.square().sum(-1, keepdim=True) + LENGTH_EPSILON)
-        return each.repeat_interleave(heads // shape.key_heads, dim=1)
+    def l2_normalised(heads: Tensor) -> Tensor:
+        heads = heads.reshape(num_tokens, config.key_heads, 1, -1)
+        heads = heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_NORM_EPSILON)
+        return heads.repeat_interleave(num_heads // config.key_heads, dim=1)
 
-    writing, decaying = inputs[-count:, shape.channels :][:, : 2 * heads].chunk(2, dim=1)
-    log_scales, biases = layer.decay.chunk(2)
-    decays = torch.exp(-log_scales.exp() * functional.softplus(decaying + biases))
-    scalars = (each[:, :, None, None] for each in (writing.sigmoid(), decays))
-    return unit(query) * shape.key_size**-0.5, unit(key), value.reshape(count, heads, 1, -1), *scalars
+    rates = inputs[-num_tokens:, config.channels : config.channels + 2 * num_heads]
+    beta_logits, dt = rates.chunk(2, dim=1)
+    a_log, dt_bias = layer.decay.chunk(2)
+    decay = torch.exp(-a_log.exp() * functional.softplus(dt + dt_bias))
+    return _Projections(
+        query=l2_normalised(query) * config.key_size**-0.5,
+        key=l2_normalised(key),
+        value=value.reshape(num_tokens, num_heads, 1, -1),
+        beta=beta_logits.sigmoid()[:, :, None, None],
+        decay=decay[:, :, None, None],
+    )

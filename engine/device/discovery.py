@@ -1,7 +1,7 @@
 """Finds the device that a setting names, and describes it to the planner."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,11 +16,14 @@ from engine.device.cuda import CudaDevice
 from engine.device.requirements import why_gpus_are_unusable
 from engine.planning.presets import CPU, pcie_bytes_per_s
 
-# Dense 16-bit operations a clock on one multiprocessor. GeForce halves them when accumulating in 32 bits.
-_FLOPS_PER_CLOCK = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
-_WORKSTATION_FLOPS_PER_CLOCK, _GEFORCE_FLOPS_PER_CLOCK = 1024, 512
-# Replicas that share a card plan at the same time, so none sees what the others will take.
-_SHAREABLE = 0.98
+# Dense 16-bit FLOPs per clock on one multiprocessor, by compute capability.
+_DATACENTRE_FLOPS_PER_CLOCK = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
+_WORKSTATION_FLOPS_PER_CLOCK = 1024
+# GeForce cards run at half rate when they accumulate in float32.
+_GEFORCE_FLOPS_PER_CLOCK = 512
+# Replicas that share a GPU plan at the same time, so they divide this fraction of its total
+# memory, and not what is free.
+_SHAREABLE_FRACTION = 0.98
 
 
 def count_gpus() -> int:
@@ -42,8 +45,10 @@ def find_device(name: str) -> torch.device:
 
 
 def gpus_named(name: str) -> int:
-    """How many GPUs a server with this device uses."""
-    return 0 if find_device(name).type == "cpu" else 1 if ":" in name else count_gpus()
+    """Returns how many GPUs a server uses, given its `--device`."""
+    if find_device(name).type == "cpu":
+        return 0
+    return 1 if ":" in name else count_gpus()
 
 
 def open_device(where: torch.device, hardware: Hardware) -> Device:
@@ -51,36 +56,56 @@ def open_device(where: torch.device, hardware: Hardware) -> Device:
 
 
 def describe(where: torch.device, share: float = 1) -> Hardware:
-    """Asks NVML where it can, since a CUDA context in a process that only plans would waste VRAM."""
+    """Describes the device, or the fraction `share` of it, to the planner."""
     if where.type == "cpu":
         return CPU
     card = torch.cuda.get_device_properties(where)
-    free_bytes, link_bytes_per_s = None, pcie_bytes_per_s(4, 16)
-    try:
-        with _nvml_handle(where) as handle:
-            link_bytes_per_s = pcie_bytes_per_s(
-                pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle),
-                pynvml.nvmlDeviceGetCurrPcieLinkWidth(handle),
-            )
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-            if memory.total < 1.1 * card.total_memory:  # else CUDA has a MIG slice, and this is its card
-                free_bytes = memory.free
-    except pynvml.NVMLError:
-        pass  # NVML does not answer for MIG slices, nor in every container
-    per_clock = _GEFORCE_FLOPS_PER_CLOCK if "GeForce" in card.name else _WORKSTATION_FLOPS_PER_CLOCK
-    per_clock = _FLOPS_PER_CLOCK.get((card.major, card.minor), per_clock)
-    free_bytes = torch.cuda.mem_get_info(where)[0] if free_bytes is None else free_bytes
+    free_bytes = _free_vram_bytes(where)
     if share < 1:
-        free_bytes = min(free_bytes, int(share * _SHAREABLE * card.total_memory))
+        free_bytes = min(free_bytes, int(share * _SHAREABLE_FRACTION * card.total_memory))
+    # CUDA reports clock rates in kHz, and the memory transfers twice per clock.
+    vram_transfers_per_s = 2 * card.memory_clock_rate * 1e3
+    clocks_per_s = card.multi_processor_count * card.clock_rate * 1e3
     return Hardware(
         name=card.name if share == 1 else f"{share:g} of {card.name}",
         vram_bytes=free_bytes,
-        link_bytes_per_s=link_bytes_per_s,
-        vram_bytes_per_s=2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8,
-        flops=per_clock * card.multi_processor_count * card.clock_rate * 1e3,
-        clocks_per_s=card.multi_processor_count * card.clock_rate * 1e3,
+        link_bytes_per_s=_link_bytes_per_s(where),
+        vram_bytes_per_s=vram_transfers_per_s * card.memory_bus_width / 8,
+        flops=_flops_per_clock(card) * clocks_per_s,
+        clocks_per_s=clocks_per_s,
         fused=card.major >= 8 and find_spec("triton") is not None,
     )
+
+
+def _free_vram_bytes(where: torch.device) -> int:
+    """Prefers NVML, because asking CUDA creates a context, which wastes VRAM if we only plan."""
+    # NVML does not answer in every container.
+    with suppress(pynvml.NVMLError), _nvml_handle(where) as handle:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        # If CUDA sees a MIG slice, NVML describes the whole card.
+        is_mig_slice = memory.total >= 1.1 * torch.cuda.get_device_properties(where).total_memory
+        if not is_mig_slice:
+            return int(memory.free)
+    free_bytes, _ = torch.cuda.mem_get_info(where)
+    return free_bytes
+
+
+def _link_bytes_per_s(where: torch.device) -> float:
+    """Assumes PCIe 4.0 x16 if NVML does not answer."""
+    try:
+        with _nvml_handle(where) as handle:
+            generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
+            lanes = pynvml.nvmlDeviceGetCurrPcieLinkWidth(handle)
+    except pynvml.NVMLError:
+        return pcie_bytes_per_s(4, 16)
+    return pcie_bytes_per_s(generation, lanes)
+
+
+def _flops_per_clock(card: Any) -> int:
+    capability = (card.major, card.minor)
+    if capability in _DATACENTRE_FLOPS_PER_CLOCK:
+        return _DATACENTRE_FLOPS_PER_CLOCK[capability]
+    return _GEFORCE_FLOPS_PER_CLOCK if "GeForce" in card.name else _WORKSTATION_FLOPS_PER_CLOCK
 
 
 def pci_address(where: torch.device) -> str:
@@ -89,7 +114,7 @@ def pci_address(where: torch.device) -> str:
 
 
 def pcie_link(where: torch.device) -> dict[str, int] | None:
-    """The generation and lanes that the slot allows, and those that the card could use."""
+    """Returns the PCIe generation and lanes that the slot allows, and those that the card could use."""
     try:
         with _nvml_handle(where) as handle:
             return {
@@ -103,7 +128,7 @@ def pcie_link(where: torch.device) -> dict[str, int] | None:
 
 
 def used_vram_bytes(where: torch.device) -> int | None:
-    """What all processes hold on the card, contexts included, as NVML reports it. None if it will not say."""
+    """Returns the VRAM that all processes use, contexts included, or None if NVML does not answer."""
     if where.type == "cpu":
         return None
     try:

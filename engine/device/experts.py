@@ -1,80 +1,93 @@
-"""What the ops on experts read and write, and the cache's bookkeeping in plain torch."""
+"""The tensors that the ops on experts use, and the expert cache's eviction in plain torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from engine.device.packed import Packed
-from engine.device.quantised import Quantised
+from engine.device.encoded import EncodedWeight
 
-EMPTY, PASSING, CLOSED = -1, 0, 2**62
-"""The stamps of a slot that holds nothing, of one that is next to go, and of one that KV has taken."""
+# Special values of `ExpertSlotTable.last_used`. The slot with the lowest value is evicted first.
+EMPTY = -1
+EVICT_FIRST = 0
+LENT_TO_KV = 2**62
 
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """A pair is a token's use of one expert, numbered token * active experts + rank."""
+    """Which experts each token uses.
 
-    chosen: Tensor
-    """int32 [token, rank]: the expert, or -1 for padding."""
-    shares: Tensor
+    A pair is one token's use of one expert. Its index is `token * top_k + rank`.
+    """
+
+    topk_ids: Tensor
+    """int32 [token, rank]: the expert, or -1 for a padding token."""
+    topk_weights: Tensor
     """float32 [token, rank]."""
-    counts: Tensor
-    """int32 [expert]: its pairs."""
-    members: Tensor
-    """int32 [expert, room for every token]: which those are."""
+    pair_counts: Tensor
+    """int32 [expert]: how many pairs each expert has."""
+    pairs_by_expert: Tensor
+    """int32 [expert, token]: the indexes of each expert's pairs, at the start of its row."""
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertMatrices:
-    """One of the two matrices of a layer's experts."""
+    """The `gate_up` matrices of one layer's experts, or their `down` matrices."""
 
-    slots: Tensor | Packed | Quantised
-    """Its planes have a first axis over the slots. An index has every expert's rows, end to end."""
-    places: Tensor
-    """int32 [expert]: its slot."""
+    slots: Tensor | EncodedWeight
+    """A view of the whole expert cache, with a first axis over its slots."""
+    slot_of_expert: Tensor
+    """int32 [expert]."""
 
-    def of(self, expert: int) -> Tensor | Packed | Quantised:
-        slots, slot = self.slots, int(self.places[expert])
-        if isinstance(slots, Packed):
-            rows = slots.shape[0]
-            index = slots.index[expert * rows :][: rows + 1]
-            return replace(slots, planes=tuple(plane[slot] for plane in slots.planes), index=index)
-        return replace(slots, lines=slots.lines[slot]) if isinstance(slots, Quantised) else slots[slot]
+    def of(self, expert: int) -> Tensor | EncodedWeight:
+        slot = int(self.slot_of_expert[expert])
+        if isinstance(self.slots, Tensor):
+            return self.slots[slot]
+        return self.slots.expert(expert, slot)
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertSlotTable:
-    """Which expert is in which slot. It lives on the device, so that a pass never waits for the host."""
+    """Which expert is in which slot. It is on the device, so that a pass never waits for the host."""
 
-    places: Tensor
-    """int32 [layer, expert]: its slot, or -1."""
-    owners: Tensor
-    """int32 [slot]: layer * experts + expert, or -1."""
-    stamps: Tensor
-    """int64 [slot]: the clock at its last use."""
+    slot_of_expert: Tensor
+    """int32 [layer, expert]: the slot, or -1 if the expert is not cached."""
+    expert_in_slot: Tensor
+    """int32 [slot]: `layer * experts_per_layer + expert`, or -1 if the slot is empty."""
+    last_used: Tensor
+    """int64 [slot]: the clock at the slot's last use."""
     counters: Tensor
-    """int64: the clock, hits and misses."""
-    missed: Tensor
-    """int32 [1 + expert]: how many the last admission missed, then which."""
+    """int64 [3]: the clock, which ticks once per layer, the total hits, and the total misses."""
+    misses: Tensor
+    """int32 [1 + expert]: how many experts the latest layer missed, and then which ones."""
 
 
-def admit(ledger: ExpertSlotTable, layer: int, counts: Tensor | None, passing: bool) -> None:
-    experts = ledger.places.shape[1]
-    places, owners, stamps = ledger.places[layer], ledger.owners, ledger.stamps
-    wanted = torch.ones_like(places, dtype=torch.bool) if counts is None else counts > 0
-    hits, missed = places[wanted & (places >= 0)], (wanted & (places < 0)).nonzero()[:, 0]
-    ledger.counters.add_(ledger.counters.new_tensor([1, len(hits), len(missed)]))
-    now = int(ledger.counters[0])
-    stamps[hits] = now
+def assign_slots(table: ExpertSlotTable, layer: int, pair_counts: Tensor | None, evict_first: bool) -> None:
+    """See `Ops.assign_slots`."""
+    experts_per_layer = table.slot_of_expert.shape[1]
+    layer_slots = table.slot_of_expert[layer]
+    is_needed = torch.ones_like(layer_slots, dtype=torch.bool)
+    if pair_counts is not None:
+        is_needed = pair_counts > 0
+    hit_slots = layer_slots[is_needed & (layer_slots >= 0)]
+    missed_experts = (is_needed & (layer_slots < 0)).nonzero()[:, 0]
+    num_misses = len(missed_experts)
 
-    in_use = stamps == now
-    if counts is None:
-        in_use |= (owners >= 0) & (owners // experts == layer - 1)
-    victims = stamps.masked_fill(in_use, CLOSED).argsort(stable=True)[: len(missed)]
-    evicted = owners[victims]
-    ledger.places.view(-1)[evicted[evicted >= 0]] = -1
-    places[missed], owners[victims] = victims.int(), (layer * experts + missed).int()
-    stamps[victims] = PASSING if passing else now
-    ledger.missed[0], ledger.missed[1 : 1 + len(missed)] = len(missed), missed
+    table.counters.add_(table.counters.new_tensor([1, len(hit_slots), num_misses]))
+    now = int(table.counters[0])
+    table.last_used[hit_slots] = now
+
+    is_in_use = table.last_used == now
+    if pair_counts is None:
+        is_filled = table.expert_in_slot >= 0
+        is_in_use |= is_filled & (table.expert_in_slot // experts_per_layer == layer - 1)
+    eviction_order = table.last_used.masked_fill(is_in_use, LENT_TO_KV).argsort(stable=True)
+    victim_slots = eviction_order[:num_misses]
+    evicted_experts = table.expert_in_slot[victim_slots]
+    table.slot_of_expert.view(-1)[evicted_experts[evicted_experts >= 0]] = -1
+
+    layer_slots[missed_experts] = victim_slots.int()
+    table.expert_in_slot[victim_slots] = (layer * experts_per_layer + missed_experts).int()
+    table.last_used[victim_slots] = EVICT_FIRST if evict_first else now
+    table.misses[0] = num_misses
+    table.misses[1 : 1 + num_misses] = missed_experts

@@ -1,87 +1,91 @@
-"""The ops as Triton kernels."""
+"""The ops as Triton kernels. `engine.device.reference` documents what each computes."""
+
+from types import ModuleType
 
 from torch import Tensor
 
-from engine.core.planes import fuses
-from engine.core.quantisation import fuses_quantised
 from engine.core.spec import Activation
 from engine.device.batch import Batch, SamplingMetadata
 from engine.device.delta import DeltaLayer
+from engine.device.encoded import EncodedWeight
 from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.kernels import (
     attention,
     delta,
-    grouped,
+    expert_cache,
+    grouped_matmul,
     linear,
     mapped,
-    planes,
+    packed,
     pointwise,
     quantised,
     rope,
+    router,
     sampling,
 )
-from engine.device.kernels import routing as router
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 from engine.device.reference import Ops
+
+_KERNELS: dict[type[EncodedWeight], ModuleType] = {Packed: packed, Quantised: quantised}
+"""Each module has `linear` and `unpack`. A format without one is unpacked by torch."""
 
 
 class FusedOps(Ops):
     def __init__(self, multiprocessors: int) -> None:
         self._multiprocessors = multiprocessors
 
-    def move(self, source: Tensor, out: Tensor) -> None:
-        mapped.move(source, out)
+    def copy_mapped(self, source: Tensor, out: Tensor) -> None:
+        mapped.copy(source, out)
 
     def gather_rows(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         mapped.gather_rows(table, rows, out)
 
-    def ignores_tiling(self, x: Tensor) -> bool:
-        return linear.serves(x)
+    def is_tile_invariant(self, x: Tensor) -> bool:
+        return linear.supports(x)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        if linear.serves(x):
+        if linear.supports(x):
             linear.linear(x, weight, bias, out)
         else:
             super().linear(x, weight, bias, out)
 
-    def unpack(self, weight: Packed | Quantised, out: Tensor) -> None:
-        if isinstance(weight, Packed):
-            planes.unpack(weight, out)
+    def unpack(self, weight: EncodedWeight, out: Tensor) -> None:
+        if type(weight) in _KERNELS:
+            _KERNELS[type(weight)].unpack(weight, out)
         else:
-            quantised.unpack(weight, out)
+            super().unpack(weight, out)
 
-    def linear_packed(
+    def linear_encoded(
         self,
         x: Tensor,
-        weight: Packed | Quantised,
+        weight: EncodedWeight,
         bias: Tensor | None,
         out: Tensor,
         scratch: Tensor,
-        cut_rows: int,
+        matmul_rows: int,
     ) -> None:
-        if isinstance(weight, Packed) and fuses(len(x), x.shape[1], x.element_size()):
-            planes.multiply(x, weight, bias, out, self._multiprocessors)
-        elif isinstance(weight, Quantised) and fuses_quantised(len(x), x.element_size()):
-            quantised.multiply(x, weight, bias, out)
+        num_tokens, num_columns = x.shape
+        if weight.format.has_fused_matmul(num_tokens, num_columns, x.element_size()):
+            _KERNELS[type(weight)].linear(x, weight, bias, out, self._multiprocessors)
         else:
-            super().linear_packed(x, weight, bias, out, scratch, cut_rows)
+            super().linear_encoded(x, weight, bias, out, scratch, matmul_rows)
 
-    def add_norm(
+    def add_rms_norm(
         self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
     ) -> None:
-        pointwise.add_norm(residual, branch, scale, epsilon, out)
+        pointwise.add_rms_norm(residual, branch, scale, epsilon, out)
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> None:
-        pointwise.gate(gate_up, activation)
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> None:
+        pointwise.act_and_mul(gate_up, activation)
 
-    def norm_and_gate(self, x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
-        pointwise.norm_and_gate(x, gates, scale, epsilon)
+    def gated_rms_norm(self, x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
+        pointwise.gated_rms_norm(x, gates, scale, epsilon)
 
-    def rotate_and_store(
+    def rope_and_cache(
         self, qkv: Tensor, rotations: Tensor, norms: Tensor | None, epsilon: float, slots: Tensor, kv: Tensor
     ) -> None:
-        rope.rotate_and_store(qkv, rotations, norms, epsilon, slots, kv)
+        rope.rope_and_cache(qkv, rotations, norms, epsilon, slots, kv)
 
     def attend(
         self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
@@ -91,23 +95,27 @@ class FusedOps(Ops):
     def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         delta.gated_delta_rule(inputs, layer, batch, out)
 
-    def route(self, scores: Tensor, slots: Tensor, normalised: bool, routing: Routing) -> None:
-        router.route(scores, slots, normalised, routing)
+    def route(self, router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Routing) -> None:
+        router.route(router_logits, slots, renormalise, routing)
 
-    def admit(self, ledger: ExpertSlotTable, layer: int, counts: Tensor | None, passing: bool) -> None:
-        router.admit(ledger, layer, counts, passing)
+    def assign_slots(
+        self, table: ExpertSlotTable, layer: int, pair_counts: Tensor | None, evict_first: bool
+    ) -> None:
+        expert_cache.assign_slots(table, layer, pair_counts, evict_first)
 
-    def fetch(self, records: Tensor, slots: Tensor, places: Tensor, missed: Tensor) -> None:
-        router.fetch(records, slots, places, missed)
+    def fetch_experts(self, records: Tensor, slots: Tensor, slot_of_expert: Tensor, misses: Tensor) -> None:
+        expert_cache.fetch_experts(records, slots, slot_of_expert, misses)
 
     def linear_experts(self, x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
-        grouped.multiply(x, matrices, routing, out)
+        grouped_matmul.linear_experts(x, matrices, routing, out)
 
-    def combine(self, results: Tensor, routing: Routing, gates: Tensor | None, out: Tensor) -> None:
-        router.combine(results, routing, gates, out)
+    def combine_experts(
+        self, expert_outputs: Tensor, routing: Routing, shared_gate: Tensor | None, out: Tensor
+    ) -> None:
+        router.combine_experts(expert_outputs, routing, shared_gate, out)
 
     def apply_grammar_mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         sampling.apply_grammar_mask(logits, rows, masks)
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata) -> Tensor:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        return sampling.sample(logits, metadata)

@@ -10,10 +10,12 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def cpus_near(address: str, devices: Path = PCI_DEVICES) -> set[int]:
-    """Those that this process may use. Empty if the system does not say."""
+    """Returns the CPUs next to a PCI device that this process may use, if the system says."""
+    near: set[int] = set()
     try:
-        spans = [each.split("-") for each in (devices / address / "local_cpulist").read_text().split(",")]
-        near = {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+        for span in (devices / address / "local_cpulist").read_text().split(","):
+            first, _, last = span.partition("-")
+            near.update(range(int(first), int(last or first) + 1))
     except (OSError, ValueError):
         return set()
     return near & os.sched_getaffinity(0)
@@ -27,5 +29,14 @@ def stay_near(address: str, devices: Path = PCI_DEVICES) -> str | None:
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cpus)
-    starts, ends = (sorted(cpu for cpu in cpus if cpu + step not in cpus) for step in (-1, 1))
-    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+    return _format_cpu_list(cpus)
+
+
+def _format_cpu_list(cpus: set[int]) -> str:
+    """Returns text such as "0-3,8", as Linux writes it."""
+    firsts = sorted(cpu for cpu in cpus if cpu - 1 not in cpus)
+    lasts = sorted(cpu for cpu in cpus if cpu + 1 not in cpus)
+    spans = []
+    for first, last in zip(firsts, lasts, strict=True):
+        spans.append(f"{first}-{last}" if first < last else str(first))
+    return ",".join(spans)

@@ -1,43 +1,49 @@
-"""Measures the two limits that bound a pass."""
+"""Measures the two bandwidths that bound a forward pass."""
 
 from statistics import median
 
 from engine.core.sizes import GiB, MiB
 from engine.device.base import Device, host_bytes, seconds_between
 
-_COPY_BYTES = 64 * MiB
-_ROUNDS = 7
+_NUM_ROUNDS = 7
+_HOST_COPY_BYTES = 64 * MiB
+_VRAM_COPIES_PER_ROUND = 4
 
 
 def link_bytes_per_s(device: Device) -> float:
-    """Back-to-back copies from pinned memory, over more bytes than any cache holds."""
-    source, target = host_bytes(GiB).fill_(1), device.allocate(_COPY_BYTES)
-    pinned = device.pin(source)
+    """Times back-to-back copies from pinned memory, over more bytes than any cache holds."""
+    source = host_bytes(GiB).fill_(1)
+    target = device.allocate(_HOST_COPY_BYTES)
+    is_pinned = device.pin(source)
+
     rates = []
-    for _ in range(_ROUNDS):
+    for _ in range(_NUM_ROUNDS):
         ready = device.record_event()
-        marks = [device.copy(piece, target, ready) for piece in source.split(_COPY_BYTES)]
-        began, done = marks[0][0], marks[-1][1]
-        done.synchronize()
-        rates.append(source.nbytes / seconds_between(began, done))
-    if pinned:
+        copies = [device.copy(piece, target, after=ready) for piece in source.split(_HOST_COPY_BYTES)]
+        start_event, _ = copies[0]
+        _, end_event = copies[-1]
+        end_event.synchronize()
+        rates.append(source.nbytes / seconds_between(start_event, end_event))
+
+    if is_pinned:
         device.unpin(source)
     return median(rates)
 
 
 def vram_bytes_per_s(device: Device, budget_bytes: int) -> float:
-    """A copy within the device, counting bytes read and bytes written."""
+    """Times copies within the device, and counts both the bytes read and the bytes written."""
+    nbytes = min(2 * GiB, budget_bytes // MiB * MiB // 2 or MiB)
     rates = []
     with device.active():
-        source, target = (
-            device.allocate(min(2 * GiB, budget_bytes // MiB * MiB // 2 or MiB)).random_().chunk(2)
-        )
-        for _ in range(_ROUNDS):
-            target.copy_(source)  # keeps the device busy while the timed copies are queued
-            began = device.record_event()
-            for _ in range(4):
+        source, target = device.allocate(nbytes).random_().chunk(2)
+        for _ in range(_NUM_ROUNDS):
+            # This copy keeps the device busy while the timed ones are queued.
+            target.copy_(source)
+            start_event = device.record_event()
+            for _ in range(_VRAM_COPIES_PER_ROUND):
                 target.copy_(source)
-            done = device.record_event()
-            done.synchronize()
-            rates.append(4 * 2 * source.nbytes / seconds_between(began, done))
+            end_event = device.record_event()
+            end_event.synchronize()
+            moved_bytes = _VRAM_COPIES_PER_ROUND * 2 * source.nbytes
+            rates.append(moved_bytes / seconds_between(start_event, end_event))
     return median(rates)

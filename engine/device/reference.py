@@ -1,95 +1,94 @@
-"""The operations of a pass in plain torch. They define what the kernels must compute.
+"""The ops of a forward pass in plain torch. They define what the Triton kernels must compute.
 
-They serve on the CPU and on GPUs too old for Triton. Each writes into `out` or works in place.
+They run on the CPU, and on GPUs too old for Triton. Each writes into `out`, or works in place.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.core.formats.base import max_slice_weights
+from engine.core.formats.packed import BAND_ROWS
+from engine.core.formats.quantised import FP8_MAX
 from engine.core.plan import BLOCK_TOKENS, blocks_for
-from engine.core.planes import slice_weights
-from engine.core.quantisation import LARGEST_FP8
 from engine.core.spec import Activation
-from engine.device import delta, experts, packed, quantised
+from engine.device import delta, experts, sampling
 from engine.device.batch import Batch, SamplingMetadata
 from engine.device.delta import DeltaLayer
+from engine.device.encoded import EncodedWeight
 from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
-from engine.device.packed import Packed
-from engine.device.quantised import Quantised
-
-_LOW_32 = 0xFFFFFFFF
 
 
 class Ops:
-    def move(self, source: Tensor, out: Tensor) -> None:
-        """Copy a small contiguous tensor. Either end may be pinned host memory."""
+    def copy_mapped(self, source: Tensor, out: Tensor) -> None:
+        """Copies a small contiguous tensor. Either end may be pinned host memory."""
         out.copy_(source, non_blocking=True)
 
     def gather_rows(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
-        """`table` is on the device or in pinned host memory."""
+        """Writes `table[rows]`. The table is on the device, or in pinned host memory."""
         self.gather_on_host(table, rows, out)
 
     def gather_on_host(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         """Like `gather_rows`, for a table that the device cannot read."""
         out.copy_(table.index_select(0, rows.to(table.device)))
 
-    def ignores_tiling(self, x: Tensor) -> bool:
-        """Whether `linear` gives this input the same bits however the matrix is cut into rows."""
+    def is_tile_invariant(self, x: Tensor) -> bool:
+        """Returns whether `linear` gives this input the same bits however a matrix is tiled."""
         return False
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        """out = x @ weight.T + bias, where `out` has the type of `x` or is float32."""
-        if out.dtype != x.dtype and x.is_cuda:
+        """Writes `x @ weight.T + bias`. `out` has the type of `x`, or is float32."""
+        if out.dtype == x.dtype:
+            if bias is None:
+                torch.mm(x, weight.T, out=out)
+            else:
+                torch.addmm(bias, x, weight.T, out=out)
+        elif x.is_cuda:
             torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
             if bias is not None:
                 out += bias
-        elif out.dtype != x.dtype:
+        else:
+            # The CPU's matmul has no wider output type, so float16 may overflow.
             product = functional.linear(x, weight, bias)
-            if x.dtype == torch.float16 and not product.isfinite().all():  # the CPU has no wider output
-                product = functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
+            if x.dtype == torch.float16 and not product.isfinite().all():
+                wide_bias = None if bias is None else bias.float()
+                product = functional.linear(x.float(), weight.float(), wide_bias)
             out.copy_(product)
-        elif bias is None:
-            torch.mm(x, weight.T, out=out)
-        else:
-            torch.addmm(bias, x, weight.T, out=out)
 
-    def unpack(self, weight: Packed | Quantised, out: Tensor) -> None:
-        if isinstance(weight, Packed):
-            packed.unpack(weight, out)
-        else:
-            quantised.dequantise(weight, out)
+    def unpack(self, weight: EncodedWeight, out: Tensor) -> None:
+        """Writes the values of packed or quantised weights."""
+        weight.unpack(out)
 
-    def linear_packed(
+    def linear_encoded(
         self,
         x: Tensor,
-        weight: Packed | Quantised,
+        weight: EncodedWeight,
         bias: Tensor | None,
         out: Tensor,
         scratch: Tensor,
-        cut_rows: int,
+        matmul_rows: int,
     ) -> None:
-        """`linear` by packed or quantised rows. They pass through `scratch`, `cut_rows` at a time."""
-        rows, columns = weight.shape
-        for first in range(0, rows, cut_rows):
-            cut = slice(first, min(first + cut_rows, rows))
-            values = scratch[: (cut.stop - first) * columns].view(-1, columns)
-            self.unpack(weight.rows(cut), values)
-            self.linear(x, values, None if bias is None else bias[cut], out[:, cut])
+        """Like `linear`, for weights that it unpacks into `scratch`, `matmul_rows` at a time."""
+        num_rows, num_columns = weight.shape
+        for start in range(0, num_rows, matmul_rows):
+            rows = slice(start, min(start + matmul_rows, num_rows))
+            values = scratch[: (rows.stop - start) * num_columns].view(-1, num_columns)
+            self.unpack(weight.rows(rows), values)
+            self.linear(x, values, None if bias is None else bias[rows], out[:, rows])
 
-    def add_norm(
+    def add_rms_norm(
         self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
     ) -> None:
-        """Add `branch` to `residual`, and write the sum's RMS norm."""
+        """Adds `branch` to `residual`, and writes the sum's RMS norm."""
         if branch is not None:
             residual += branch
-        out.copy_(_norm(residual, scale, epsilon))
+        out.copy_(_rms_norm(residual, scale, epsilon))
 
     def scale(self, x: Tensor, factor: float) -> None:
         x.mul_(factor)
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> None:
-        """Replace the first half of each row with activation(first half) * second half."""
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> None:
+        """Replaces the first half of each row with activation(first half) * second half."""
         gate, up = gate_up.chunk(2, dim=1)
         if activation == "silu":
             functional.silu(gate, inplace=True).mul_(up)
@@ -97,189 +96,193 @@ class Ops:
             torch.ops.aten.gelu_(gate, approximate="tanh").mul_(up)
 
     def gate_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
-        """Spoils the gates."""
+        """Multiplies `x` by sigmoid(gates). This overwrites the gates too."""
         x.mul_(gates.sigmoid_())
 
-    def norm_and_gate(self, x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
-        """Replace each head of `x` with its RMS norm times silu(gates)."""
-        normed = _norm(x.view(len(x), -1, len(scale)).float(), scale, epsilon)
-        x.copy_(normed.flatten(1) * functional.silu(gates.float()))
+    def gated_rms_norm(self, x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
+        """Replaces each head of `x` with its RMS norm times silu(gates)."""
+        heads = x.view(len(x), -1, len(scale)).float()
+        x.copy_(_rms_norm(heads, scale, epsilon).flatten(1) * functional.silu(gates.float()))
 
     def rotations(self, positions: Tensor, frequencies: Tensor, factor: float, out: Tensor) -> None:
-        """out[token] = factor * (cosines, sines)"""
+        """Writes RoPE's cosines and sines, times `factor`, as [token, 2, frequency]."""
         angles = positions[:, None] * frequencies
         torch.cos(angles, out=out[:, 0])
         torch.sin(angles, out=out[:, 1])
         if factor != 1:
             out *= factor
 
-    def rotate_and_store(
+    def rope_and_cache(
         self, qkv: Tensor, rotations: Tensor, norms: Tensor | None, epsilon: float, slots: Tensor, kv: Tensor
     ) -> None:
-        """Apply head norms and RoPE to queries, in place, and to keys. Write keys and values to their slots.
+        """Applies QK norm and RoPE, and writes each token's key and value to its slot of the KV cache.
 
-        `norms` is the queries' scale followed by the keys'. `kv` is [block, 2, KV head, token, head size].
-        If it is of bytes, they are float8 e4m3. What of a head `rotations` do not reach stays unturned.
+        The queries change in place. `norms` is the queries' scale followed by the keys'. A padding
+        token has slot -1. `kv` is [block, 2, KV head, token, head size], and uint8 means FP8 e4m3.
         """
-        _, _, kv_heads, _, size = kv.shape
-        heads = qkv.view(len(qkv), -1, size)
-        query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        _, _, num_kv_heads, _, head_size = kv.shape
+        heads = qkv.view(len(qkv), -1, head_size)
+        num_query_heads = heads.shape[1] - 2 * num_kv_heads
+        query, key, value = heads.split([num_query_heads, num_kv_heads, num_kv_heads], dim=1)
+
+        normed_query = query
         if norms is not None:
-            key = _norm(key.float(), norms[size:], epsilon)
-        query.copy_(
-            _rotate(query if norms is None else _norm(query.float(), norms[:size], epsilon), rotations)
-        )
-        real = slots >= 0
-        slots, pairs = slots[real], torch.stack([_rotate(key, rotations), value], dim=1)[real]
-        stored = _to_fp8(pairs) if kv.dtype == torch.uint8 else pairs.to(kv.dtype)
-        kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = stored
+            normed_query = _rms_norm(query.float(), norms[:head_size], epsilon)
+            key = _rms_norm(key.float(), norms[head_size:], epsilon)
+        query.copy_(_apply_rope(normed_query, rotations))
+
+        is_real = slots >= 0
+        slots = slots[is_real]
+        key_value = torch.stack([_apply_rope(key, rotations), value], dim=1)[is_real]
+        key_value = _to_fp8(key_value) if kv.dtype == torch.uint8 else key_value.to(kv.dtype)
+        kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = key_value
 
     def attend(
         self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
     ) -> None:
-        """Causal attention of each chunk's queries over its sequence's blocks."""
-        _, _, kv_heads, _, size = kv.shape
-        columns = (batch.last_rows, batch.counts, batch.lengths, batch.table_starts)
-        for last_row, count, length, table_start in zip(*(each.tolist() for each in columns), strict=True):
-            rows = slice(last_row + 1 - count, last_row + 1)
-            if length == 0:
+        """Computes causal attention of each chunk's queries over its sequence's KV blocks."""
+        _, _, num_kv_heads, _, head_size = kv.shape
+        chunks = zip(
+            batch.last_rows.tolist(),
+            batch.query_lengths.tolist(),
+            batch.sequence_lengths.tolist(),
+            batch.table_starts.tolist(),
+            strict=True,
+        )
+        for last_row, num_queries, num_keys, table_start in chunks:
+            rows = slice(last_row + 1 - num_queries, last_row + 1)
+            if num_keys == 0:
                 out[rows] = 0
                 continue
-            blocks = batch.block_tables[table_start : table_start + blocks_for(length)]
-            # The query heads that share a KV head form one batch entry: [KV head, group, token, size].
-            query = qkv[rows, : out.shape[1]].view(count, kv_heads, -1, size).permute(1, 2, 0, 3)
-            cached = kv.index_select(0, blocks).permute(1, 2, 0, 3, 4).reshape(2, kv_heads, 1, -1, size)
+
+            # The query heads that share a KV head form one batch entry: [KV head, head, token, size].
+            query = qkv[rows, : out.shape[1]].view(num_queries, num_kv_heads, -1, head_size)
+            query = query.permute(1, 2, 0, 3)
+            block_table = batch.block_tables[table_start : table_start + blocks_for(num_keys)]
+            cached = kv.index_select(0, block_table).permute(1, 2, 0, 3, 4)
+            cached = cached.reshape(2, num_kv_heads, 1, -1, head_size)
             if kv.dtype == torch.uint8:
                 cached = cached.view(torch.float8_e4m3fn).to(qkv.dtype)
-            key, value = cached[:, :, :, :length].expand(-1, -1, query.shape[1], -1, -1)
-            visible = torch.ones(count, length, dtype=torch.bool, device=kv.device).tril_(length - count)
+            key, value = cached[:, :, :, :num_keys].expand(-1, -1, query.shape[1], -1, -1)
+
+            first_position = num_keys - num_queries
+            mask = torch.ones(num_queries, num_keys, dtype=torch.bool, device=kv.device)
+            mask.tril_(first_position)
             if window is not None:
-                visible.triu_(length - count - window + 1)
-            attended = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale)
-            out[rows] = attended.permute(2, 0, 1, 3).reshape(count, -1)
+                mask.triu_(first_position - window + 1)
+            attended = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+            out[rows] = attended.permute(2, 0, 1, 3).reshape(num_queries, -1)
 
     def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
-        """The gated delta rule over each run. `inputs` has rows like the tape's."""
+        """Advances each run's recurrent state. A row of `inputs` is like one of the replay buffer."""
         delta.gated_delta_rule(inputs, layer, batch, out)
 
-    def route(self, scores: Tensor, slots: Tensor, normalised: bool, routing: Routing) -> None:
-        """Give each token that has a KV slot its best experts, and their shares of the softmax."""
-        scores, active = scores[:, : len(routing.counts)], routing.chosen.shape[1]
-        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :active]
-        shares = scores.softmax(1).gather(1, chosen)
-        routing.shares.copy_(shares / shares.sum(1, keepdim=True) if normalised else shares)
-        flat = routing.chosen.copy_(chosen.masked_fill(slots[:, None] < 0, -1)).flatten()
-        counts = routing.counts.copy_((flat + 1).bincount(minlength=len(routing.counts) + 1)[1:]).tolist()
-        pairs = flat.argsort(stable=True)[len(flat) - sum(counts) :]
-        for members, own in zip(routing.members, pairs.split(counts), strict=True):
-            members[: len(own)] = own
+    def route(self, router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Routing) -> None:
+        """Fills `routing` with the top-k experts of each token. Tokens whose KV slot is -1 get none."""
+        num_experts = len(routing.pair_counts)
+        top_k = routing.topk_ids.shape[1]
+        router_logits = router_logits[:, :num_experts]
 
-    def admit(self, ledger: ExpertSlotTable, layer: int, counts: Tensor | None, passing: bool) -> None:
-        """Give the layer's experts that have pairs the slots that have gone unused for longest.
+        topk_ids = router_logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        topk_weights = router_logits.softmax(1).gather(1, topk_ids)
+        if renormalise:
+            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+        routing.topk_weights.copy_(topk_weights)
+        routing.topk_ids.copy_(topk_ids.masked_fill(slots[:, None] < 0, -1))
 
-        Without counts all its experts get one, and the layer before keeps its own, since it may be running.
-        Newcomers that are `passing` will be the first to go.
+        # The padding pairs are counted first, as expert -1.
+        expert_of_pair = routing.topk_ids.flatten()
+        counts = (expert_of_pair + 1).bincount(minlength=num_experts + 1)
+        routing.pair_counts.copy_(counts[1:])
+        _, *pairs_by_expert = expert_of_pair.argsort(stable=True).split(counts.tolist())
+        for row, pairs in zip(routing.pairs_by_expert, pairs_by_expert, strict=True):
+            row[: len(pairs)] = pairs
+
+    def assign_slots(
+        self, table: ExpertSlotTable, layer: int, pair_counts: Tensor | None, evict_first: bool
+    ) -> None:
+        """Gives the least recently used slots to the layer's experts that have pairs but no slot.
+
+        Without `pair_counts`, all of the layer's experts get a slot. The previous layer then keeps
+        its slots, since it may still be running. With `evict_first`, the newly assigned slots will
+        be the next to be evicted.
         """
-        experts.admit(ledger, layer, counts, passing)
+        experts.assign_slots(table, layer, pair_counts, evict_first)
 
-    def empty_slots(self, ledger: ExpertSlotTable, closed: int) -> None:
-        """The first few will not be used again."""
-        ledger.places.fill_(-1)
-        ledger.owners.fill_(-1)
-        ledger.stamps.fill_(experts.EMPTY)[:closed].fill_(experts.CLOSED)
+    def clear_slots(self, table: ExpertSlotTable, num_lent_to_kv: int) -> None:
+        """Empties the expert cache. Its first `num_lent_to_kv` slots will not be assigned."""
+        table.slot_of_expert.fill_(-1)
+        table.expert_in_slot.fill_(-1)
+        table.last_used.fill_(experts.EMPTY)
+        table.last_used[:num_lent_to_kv].fill_(experts.LENT_TO_KV)
 
-    def fetch(self, records: Tensor, slots: Tensor, places: Tensor, missed: Tensor) -> None:
-        """Copy in the experts that `admit` missed. `records` is in pinned host memory."""
-        count, *listed = missed.tolist()
-        for expert in listed[:count]:
-            slots[int(places[expert])].copy_(records[expert], non_blocking=True)
+    def fetch_experts(self, records: Tensor, slots: Tensor, slot_of_expert: Tensor, misses: Tensor) -> None:
+        """Copies the experts that `assign_slots` missed from `records`, in pinned host memory."""
+        num_misses, *missed_experts = misses.tolist()
+        for expert in missed_experts[:num_misses]:
+            slots[int(slot_of_expert[expert])].copy_(records[expert], non_blocking=True)
 
     def linear_experts(self, x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
-        """For each pair, its input times its expert's matrix. `x` has a row for each token, or each pair."""
-        for expert, count in enumerate(routing.counts.tolist()):
-            if not count:
+        """Multiplies each pair's input by its expert's matrix. `x` has a row per token, or per pair."""
+        pairs_per_input = len(out) // len(x)
+        num_columns = x.shape[1]
+        # Raw and packed matrices are sliced alike, so that they round alike.
+        matmul_rows = max(max_slice_weights(x.is_cpu) // num_columns // BAND_ROWS, 1) * BAND_ROWS
+
+        for expert, num_pairs in enumerate(routing.pair_counts.tolist()):
+            if num_pairs == 0:
                 continue
-            pairs, weight = routing.members[expert, :count], matrices.of(expert)
-            inputs, result = x[pairs // (len(out) // len(x))], out.new_empty(count, out.shape[1])
-            # Raw and packed rows are cut alike, so that they round alike.
-            cut_rows = max(slice_weights(x.is_cpu) // x.shape[1] // 16, 1) * 16
+            pairs = routing.pairs_by_expert[expert, :num_pairs]
+            weight = matrices.of(expert)
+            inputs = x[pairs // pairs_per_input]
+            result = out.new_empty(num_pairs, out.shape[1])
             if isinstance(weight, Tensor):
-                for rows, part in zip(weight.split(cut_rows), result.split(cut_rows, dim=1), strict=True):
-                    self.linear(inputs, rows, None, part)
+                for start in range(0, len(weight), matmul_rows):
+                    rows = slice(start, start + matmul_rows)
+                    self.linear(inputs, weight[rows], None, result[:, rows])
             else:
-                self.linear_packed(inputs, weight, None, result, x.new_empty(cut_rows * x.shape[1]), cut_rows)
+                scratch = x.new_empty(matmul_rows * num_columns)
+                self.linear_encoded(inputs, weight, None, result, scratch, matmul_rows)
             out[pairs] = result
 
-    def combine(self, results: Tensor, routing: Routing, gates: Tensor | None, out: Tensor) -> None:
-        """Each token's results by their shares. Given gates, add what `out` holds times their sigmoid."""
-        out.zero_() if gates is None else out.mul_(gates[:, None].sigmoid())
-        for rank, result in enumerate(results.view(*routing.chosen.shape, -1).unbind(1)):
-            out += result.masked_fill(routing.chosen[:, rank, None] < 0, 0) * routing.shares[:, rank, None]
+    def combine_experts(
+        self, expert_outputs: Tensor, routing: Routing, shared_gate: Tensor | None, out: Tensor
+    ) -> None:
+        """Writes the weighted sum of each token's expert outputs.
+
+        With `shared_gate`, `out` holds the shared expert's output, which is gated and added.
+        """
+        if shared_gate is None:
+            out.zero_()
+        else:
+            out.mul_(shared_gate[:, None].sigmoid())
+        outputs_by_rank = expert_outputs.view(*routing.topk_ids.shape, -1).unbind(1)
+        for rank, outputs in enumerate(outputs_by_rank):
+            is_padding = routing.topk_ids[:, rank, None] < 0
+            out += outputs.masked_fill(is_padding, 0) * routing.topk_weights[:, rank, None]
 
     def apply_grammar_mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        """In each of these rows, set to -inf the logits whose bit in its int32 mask is clear or missing."""
-        places = torch.arange(32, dtype=torch.int32, device=masks.device)
-        for row, mask in zip(rows.tolist(), masks, strict=True):
-            allowed = (mask[:, None] >> places & 1).flatten()
-            logits[row].masked_fill_(
-                functional.pad(allowed, (0, logits.shape[1] - len(allowed))) == 0, -torch.inf
-            )
+        """In each of these rows, sets to -inf the logits whose bit in its mask is clear or missing."""
+        sampling.apply_grammar_mask(logits, rows, masks)
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata) -> Tensor:
-        """Each row's token, or -1 if the row holds NaN or +inf.
-
-        The token is the best of logit + temperature * Gumbel noise, which samples the softmax exactly.
-        """
-        tokens = []
-        for row, key, (temperature, *filters) in zip(
-            logits, draws.keys, draws.controls.tolist(), strict=True
-        ):
-            scores = row
-            if temperature > 0:
-                scores = row + temperature * gumbel_noise(key, len(row))
-                scores.masked_fill_(row < _cutoff(row, temperature, *filters), -torch.inf)
-            tokens.append(torch.where(row.max() < torch.inf, scores.argmax(), -1))
-        return torch.stack(tokens)
-
-
-def gumbel_noise(key: Tensor, count: int) -> Tensor:
-    """One value for each token id, a pure function of the key and that id."""
-    bits = torch.arange(count, device=key.device)
-    for word in key.long():
-        # MurmurHash3's 32-bit finaliser.
-        bits = (bits ^ word) & _LOW_32
-        bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW_32
-        bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & _LOW_32
-        bits ^= bits >> 16
-    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp_(max=1 - 2.0**-24)
-    return -torch.log(-torch.log1p(-uniform))
-
-
-def _cutoff(row: Tensor, temperature: float, top_k: float, top_p: float, log_min_p: float) -> Tensor:
-    """The lowest logit that top-k, then top-p, then min-p keep. Equal logits share their fate."""
-    cutoff = row.max() + temperature * log_min_p
-    if top_k >= len(row) and top_p >= 1:
-        return cutoff
-    ranked = row.sort(descending=True).values
-    ranked = ranked.masked_fill(ranked < ranked[int(top_k) - 1], -torch.inf)
-    last = torch.tensor(int(top_k) - 1, device=row.device)
-    if top_p < 1:
-        mass = torch.softmax((ranked - ranked[0]) / temperature, dim=0).cumsum(0)
-        last = last.minimum((mass < top_p).sum())
-    return cutoff.maximum(ranked.take(last))
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        """Returns a token for each row, or -1 if the row holds NaN or +inf."""
+        return sampling.sample(logits, metadata)
 
 
 def _to_fp8(values: Tensor) -> Tensor:
-    """Through float16, as the kernel rounds. What is too large saturates."""
-    halves = (values.clamp(-LARGEST_FP8, LARGEST_FP8) / 256).half()
+    """Rounds through float16, as the kernel does. Values that are too large saturate."""
+    halves = (values.clamp(-FP8_MAX, FP8_MAX) / 256).half()
     return (halves * 256).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-def _norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+def _rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * scale
 
 
-def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+def _apply_rope(heads: Tensor, rotations: Tensor) -> Tensor:
+    """Rotates in NeoX's style. Dimensions beyond the rotary size stay as they are."""
     cos, sin = rotations.chunk(2, dim=1)
-    low, high, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+    half_size = cos.shape[2]
+    first, second, unrotated = heads.tensor_split([half_size, 2 * half_size], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], dim=2)

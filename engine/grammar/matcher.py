@@ -1,8 +1,8 @@
-"""Holds a reply to a grammar, by saying which tokens may come next.
+"""Computes the token bitmasks that constrain a request's output to its grammar.
 
-A guide's state follows from the grammar and the tokens so far, so it is rebuilt anywhere from a request's
-output. Its masks are made on other threads while the device works. A row whose mask is late gets no token
-from that pass, so a costly grammar delays only its own reply.
+A matcher's state depends only on the grammar and the output tokens, so any engine can
+rebuild it. Masks are computed on other threads during the forward pass. A sequence whose
+mask is late gets no token from that pass, so a slow grammar delays only its own request.
 """
 
 import os
@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
+from math import ceil
 from threading import Lock, get_native_id, stack_size
 from time import perf_counter
 from typing import ParamSpec, TypeVar
@@ -20,18 +21,20 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Enough items to choose among 512 tools. They also bound the time for which taking a token holds the GIL.
-LIMITS = LLParserLimits(max_items_in_row=2560, verbose_errors=False)
+# This many parser items suffice to choose among 512 tools. The limit also bounds how
+# long consuming a token holds the GIL.
+PARSER_LIMITS = LLParserLimits(max_items_in_row=2560, verbose_errors=False)
+# llguidance recurses along a schema's references, so its threads need a large stack.
 STACK_BYTES = 32 * 2**20
-"""Compiling a schema recurses along its references."""
-_CACHED_GRAMMARS = 32
-_NICENESS = 5
-_QUICK_S = 0.001
-_GUIDES_PER_THREAD = 16
+
+_MAX_CACHED_GRAMMARS = 32
+_THREAD_NICENESS = 5
+_MAX_FAST_JOB_S = 0.001
+_FAST_JOBS_PER_THREAD = 16
 
 
-class _DeepStackExecutor(ThreadPoolExecutor):
-    """Python's stack size is the whole process's, so it is raised only while a thread may be starting."""
+class _LargeStackExecutor(ThreadPoolExecutor):
+    """Python's stack size is process-wide, so it is raised only while a thread may start."""
 
     _lock = Lock()
 
@@ -45,135 +48,220 @@ class _DeepStackExecutor(ThreadPoolExecutor):
 
 
 class GrammarCompiler:
-    def __init__(self, grammar_tokenizer: LLTokenizer, max_guides: int) -> None:
-        # Threads start only when needed. With one for each guide and grammar, no job waits behind another.
-        self._threads = _DeepStackExecutor(2 * max_guides, "guide", _give_way)
-        self._grammar_tokenizer = grammar_tokenizer
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+    """Compiles grammars in the background, and caches them."""
 
-    def begin(self, grammar: str, cache_salt: str | None = None) -> "GrammarMatcher":
+    def __init__(self, grammar_tokenizer: LLTokenizer, max_matchers: int) -> None:
+        # Threads start on demand. Each matcher can have one to compile its grammar and
+        # one to compute its masks, so no job waits behind another.
+        self._executor = _LargeStackExecutor(
+            max_workers=2 * max_matchers,
+            thread_name_prefix="grammar",
+            initializer=_lower_thread_priority,
+        )
+        self._grammar_tokenizer = grammar_tokenizer
+        self._compile_cached = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
+
+    def new_matcher(self, grammar: str, cache_salt: str | None = None) -> "GrammarMatcher":
+        """Returns at once. The matcher's first job waits for the compilation."""
         return GrammarMatcher(
-            self._threads, self._compiled(grammar, cache_salt), self._grammar_tokenizer.eos_tokens
+            executor=self._executor,
+            compiled=self._compile_cached(grammar, cache_salt),
+            eos_ids=self._grammar_tokenizer.eos_tokens,
         )
 
     def _compile(self, grammar: str, cache_salt: str | None) -> Future[LLMatcher]:
-        """The salt is only part of the cache's key, since a quick start would show who else sent a schema."""
-        return self._threads.submit(LLMatcher, self._grammar_tokenizer, grammar, log_level=0, limits=LIMITS)
+        """The salt is only a cache key. Without it, timing would reveal others' schemas."""
+        return self._executor.submit(
+            LLMatcher, self._grammar_tokenizer, grammar, log_level=0, limits=PARSER_LIMITS
+        )
 
 
 class GrammarMatcher:
-    """Call it from one thread. While a job runs, only the job changes it."""
+    """Tracks one request's position in its grammar, draft tokens included.
 
-    def __init__(self, threads: ThreadPoolExecutor, compiled: Future[LLMatcher], eos_ids: list[int]) -> None:
+    Only the engine's thread may call `prepare` and `mask`. While a job is running, only
+    that job changes the matcher.
+    """
+
+    def __init__(self, executor: ThreadPoolExecutor, compiled: Future[LLMatcher], eos_ids: list[int]) -> None:
+        self.executor = executor
         self.failure: str | None = None
-        """Why the reply cannot go on."""
+        """llguidance's error message, if the request cannot continue."""
         self.job: Future[None] | None = None
-        self.is_quick = False
-        """Whether its last job was."""
-        self.threads, self._compiled, self._eos_ids = threads, compiled, eos_ids
-        self._matcher: LLMatcher | None = None
-        self._path: list[int] = []
-        """The reply, and then guesses."""
-        self._committed = self._consumed = self._kept = 0
-        """How much of the path is the reply, was taken by the matcher, and is as at the last job."""
-        self._masks: dict[int, bytes] = {}
-        """By the length of path before them."""
-        self._takes_guesses = True
+        """Completes when the masks that `prepare` last requested are computed."""
+        self.was_last_job_fast = False
 
-    def prepare(self, output: list[int], guessed: Sequence[int]) -> bool:
-        """Ask for the masks that follow the output and each guess. If True, `work` must make them."""
+        self._compiled = compiled
+        self._eos_ids = eos_ids
+        self._ll_matcher: LLMatcher | None = None
+        self._accepts_drafts = True
+
+        # The output tokens, followed by the draft tokens.
+        self._tokens: list[int] = []
+        # Each of these is the length of a prefix of `_tokens`.
+        self._num_output_tokens = 0
+        self._num_consumed_tokens = 0
+        self._num_unchanged_tokens = 0
+        # The mask at a position says which tokens may follow `_tokens[:position]`.
+        self._mask_by_position: dict[int, bytes] = {}
+
+    def prepare(self, output: list[int], draft_tokens: Sequence[int]) -> bool:
+        """Requests the masks that follow the output and each draft token.
+
+        Returns True if this made a new job, which the caller must run with `compute_masks`.
+        """
         if self.job is not None and not self.job.done():
             return False
-        guessed = guessed if self._takes_guesses else ()
-        if self.failure is not None or self.mask(output, guessed) is not None:
+        if not self._accepts_drafts:
+            draft_tokens = ()
+        if self.failure is not None or self.mask(output, draft_tokens) is not None:
             return False
-        news, kept = [*output[self._committed :], *guessed], self._committed
-        for old, new in zip(self._path[kept:], news, strict=False):
-            if old != new:
-                break
-            kept += 1
-        self._path[self._committed :], self._committed = news, len(output)
-        self._masks = {at: mask for at, mask in self._masks.items() if len(output) <= at <= kept}
-        self._kept, self.job = kept, Future()
+
+        start = self._num_output_tokens
+        new_tokens = [*output[start:], *draft_tokens]
+        self._num_unchanged_tokens = start + _common_prefix_length(self._tokens[start:], new_tokens)
+        self._tokens[start:] = new_tokens
+        self._num_output_tokens = len(output)
+        self._mask_by_position = {
+            position: mask
+            for position, mask in self._mask_by_position.items()
+            if self._num_output_tokens <= position <= self._num_unchanged_tokens
+        }
+        self.job = Future()
         return True
 
-    def work(self) -> None:
-        job, began_s = self.job, perf_counter()
+    def compute_masks(self) -> None:
+        """Runs the job that `prepare` made. Any thread may call this."""
+        job = self.job
         assert job is not None
+        started_s = perf_counter()
         try:
-            self._follow()
-        except BaseException as error:  # a panic in llguidance is not an Exception
+            self._advance()
+        except BaseException as error:
+            # A Rust panic in llguidance is not an Exception.
             self.failure = repr(error)
-        self.is_quick = perf_counter() - began_s < _QUICK_S
+        self.was_last_job_fast = perf_counter() - started_s < _MAX_FAST_JOB_S
         job.set_result(None)
 
-    def mask(self, output: list[int], guessed: Sequence[int]) -> bytes | None:
-        """A bit for each token id. None if it is not ready, or if the grammar forbids a guess."""
-        length = len(output) + len(guessed)
-        on_path = self._path[self._committed : length] == [*output[self._committed :], *guessed]
-        return self._masks.get(length) if on_path else None
+    def mask(self, output: list[int], draft_tokens: Sequence[int]) -> bytes | None:
+        """Returns the mask for the next token, with one bit for each token id.
 
-    def _follow(self) -> None:
-        """Bring the matcher to the end of the path."""
-        if self._matcher is None:
-            self._matcher, self._consumed = self._compiled.result().deep_copy(), 0
-        matcher, path = self._matcher, self._path
-        if self._consumed > self._kept:
-            matcher.rollback(self._consumed - self._kept)
-            self._consumed = self._kept
-            matcher.compute_bitmask()  # or llguidance may serve its last mask again, on another path
-        while self._consumed < self._committed:
-            matcher.consume_token(path[self._consumed])
-            self._consumed += 1
-        while not matcher.is_error():
-            at = self._consumed
-            mask = self._masks.get(at) or matcher.compute_bitmask()
-            if matcher.is_error():
-                break
-            self._masks[at] = mask
-            # Nothing follows an EOS, and llguidance miscounts a rollback over one.
-            if at == len(path) or path[at] in self._eos_ids or not _allows(mask, path[at]):
+        Returns None if the mask is not ready, or if the grammar forbids a draft token.
+        """
+        start = self._num_output_tokens
+        position = len(output) + len(draft_tokens)
+        if self._tokens[start:position] != [*output[start:], *draft_tokens]:
+            return None
+        return self._mask_by_position.get(position)
+
+    def _advance(self) -> None:
+        """Feeds `_tokens` to llguidance, and stores the masks from the output's end onward."""
+        if self._ll_matcher is None:
+            self._ll_matcher = self._compiled.result().deep_copy()
+            self._num_consumed_tokens = 0
+        ll_matcher = self._ll_matcher
+
+        self._roll_back_rejected_drafts(ll_matcher)
+        while self._num_consumed_tokens < self._num_output_tokens:
+            self._consume_next_token(ll_matcher)
+        self._store_masks(ll_matcher)
+        if not ll_matcher.is_error():
+            return
+
+        if self._num_consumed_tokens == self._num_output_tokens:
+            self.failure = ll_matcher.get_error()
+        else:
+            # A draft token must not fail the request. llguidance cannot recover from an
+            # error, so the next job starts again without drafts.
+            self._ll_matcher = None
+            self._accepts_drafts = False
+
+    def _roll_back_rejected_drafts(self, ll_matcher: LLMatcher) -> None:
+        num_rejected = self._num_consumed_tokens - self._num_unchanged_tokens
+        if num_rejected <= 0:
+            return
+        ll_matcher.rollback(num_rejected)
+        self._num_consumed_tokens -= num_rejected
+        # Without this call, llguidance may later return the mask that it cached before the rollback.
+        ll_matcher.compute_bitmask()
+
+    def _store_masks(self, ll_matcher: LLMatcher) -> None:
+        """Stores a mask and consumes a draft token in turn, while the grammar allows them."""
+        while not ll_matcher.is_error():
+            position = self._num_consumed_tokens
+            mask = self._mask_by_position.get(position) or ll_matcher.compute_bitmask()
+            if ll_matcher.is_error():
                 return
-            matcher.consume_token(path[at])
-            self._consumed += 1
-        if self._consumed == self._committed:
-            self.failure = matcher.get_error()
-        else:  # a matcher never leaves an error, and a guess must not decide a reply's fate
-            self._matcher, self._takes_guesses = None, False
+            self._mask_by_position[position] = mask
+            if position == len(self._tokens):
+                return
+
+            # Nothing follows an EOS, and llguidance miscounts a rollback over one.
+            draft_token = self._tokens[position]
+            if draft_token in self._eos_ids or not _is_allowed(mask, draft_token):
+                return
+            self._consume_next_token(ll_matcher)
+
+    def _consume_next_token(self, ll_matcher: LLMatcher) -> None:
+        ll_matcher.consume_token(self._tokens[self._num_consumed_tokens])
+        self._num_consumed_tokens += 1
 
 
 class MaskWorkers:
-    """Does the work of prepared guides. Waking a thread costs more than most masks, so quick ones share."""
+    """Runs the jobs of one forward pass.
+
+    Waking a thread takes longer than most masks do, so fast matchers share threads.
+    """
 
     def __init__(self) -> None:
         self.jobs: list[Future[None]] = []
-        self._line: deque[GrammarMatcher] = deque()
+        self._fast_queue: deque[GrammarMatcher] = deque()
 
-    def begin(self, guides: Sequence[GrammarMatcher]) -> None:
-        self.jobs = [guide.job for guide in guides if guide.job]
-        self._line += (guide for guide in guides if guide.is_quick)
-        slow = [guide for guide in guides if not guide.is_quick]
-        for _ in range(0, len(self._line), _GUIDES_PER_THREAD):
-            guides[0].threads.submit(self._work_through_line)
-        for guide in slow:
-            guide.threads.submit(guide.work)
+    def start(self, matchers: Sequence[GrammarMatcher]) -> None:
+        """Starts the jobs of matchers for which `prepare` has returned True."""
+        self.jobs = [matcher.job for matcher in matchers if matcher.job]
+        slow_matchers = []
+        for matcher in matchers:
+            if matcher.was_last_job_fast:
+                self._fast_queue.append(matcher)
+            else:
+                slow_matchers.append(matcher)
 
-    def spread(self) -> None:
-        """Give a thread to each that still waits, since one ahead of it may have turned out slow."""
-        for guide in self._line.copy():
-            guide.threads.submit(self._work_through_line)
+        num_shared_threads = ceil(len(self._fast_queue) / _FAST_JOBS_PER_THREAD)
+        for _ in range(num_shared_threads):
+            matchers[0].executor.submit(self._drain_fast_queue)
+        for matcher in slow_matchers:
+            matcher.executor.submit(matcher.compute_masks)
 
-    def _work_through_line(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._line.popleft().work()
+    def start_queued_jobs(self) -> None:
+        """Gives each job that is still queued a thread, in case it is stuck behind a slow one."""
+        for matcher in self._fast_queue.copy():
+            matcher.executor.submit(self._drain_fast_queue)
+
+    def _drain_fast_queue(self) -> None:
+        while True:
+            try:
+                matcher = self._fast_queue.popleft()
+            except IndexError:
+                return
+            matcher.compute_masks()
 
 
-def _allows(mask: bytes, token: int) -> bool:
-    return bool(mask[token // 8] >> token % 8 & 1)
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    length = 0
+    for first_token, second_token in zip(first, second, strict=False):
+        if first_token != second_token:
+            break
+        length += 1
+    return length
 
 
-def _give_way() -> None:
-    """On Linux each thread has a priority of its own."""
+def _is_allowed(mask: bytes, token_id: int) -> bool:
+    byte_index, bit_index = divmod(token_id, 8)
+    return bool(mask[byte_index] & (1 << bit_index))
+
+
+def _lower_thread_priority() -> None:
+    """On Linux, `setpriority` with a thread's id affects only that thread."""
     with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, get_native_id(), _NICENESS)
+        os.setpriority(os.PRIO_PROCESS, get_native_id(), _THREAD_NICENESS)

@@ -10,43 +10,88 @@ from engine.core.errors import ModelError
 from engine.core.spec import ModelSpec
 from engine.models.config_keys import unsupported_architecture, unsupported_key
 from engine.models.families import FAMILIES
-from engine.models.published import as_published
+from engine.models.quant_config import with_quant_config
 from engine.models.rope_config import read_ropes, rope_conflict
 from engine.models.specs import build_spec
 from engine.weights.files import read_json, require
 
+_QWEN2_5 = {
+    "model_type": "qwen2",
+    "dtype": "bfloat16",
+    "vocab_size": 152064,
+    "max_position_embeddings": 32768,
+    "rope_theta": 1e6,
+}
 
-def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
-    vocabulary, positions, theta = {
-        "qwen2": (152064, 32768, 1e6),
-        "llama": (128256, 131072, 5e5),
-        "qwen3_moe": (151936, 40960, 1e6),
-        "qwen3_5_text": (248320, 262144, 1e7),
-    }[family]
-    return {
-        "model_type": family,
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen2.5-7b": {
+        **_QWEN2_5,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    },
+    "llama-3.1-8b": {
+        "model_type": "llama",
         "dtype": "bfloat16",
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocabulary,
-        "max_position_embeddings": positions,
-        "rope_theta": theta,
-    }
-
-
-SHAPES = {
-    "qwen2.5-7b": _shape("qwen2", 3584, 18944, 28, 28, 4),
-    "llama-3.1-8b": _shape("llama", 4096, 14336, 32, 32, 8),
-    "qwen2.5-14b": _shape("qwen2", 5120, 13824, 48, 40, 8),
-    "qwen2.5-32b": _shape("qwen2", 5120, 27648, 64, 40, 8),
-    "qwen3-30b-a3b": _shape("qwen3_moe", 2048, 6144, 48, 32, 4)
-    | {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    | {"norm_topk_prob": True},
-    "qwen3.5-27b": _shape("qwen3_5_text", 5120, 17408, 64, 24, 4)
-    | {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48},
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rope_theta": 5e5,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "qwen2.5-14b": {
+        **_QWEN2_5,
+        "hidden_size": 5120,
+        "intermediate_size": 13824,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 8,
+    },
+    "qwen2.5-32b": {
+        **_QWEN2_5,
+        "hidden_size": 5120,
+        "intermediate_size": 27648,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 8,
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "dtype": "bfloat16",
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "qwen3.5-27b": {
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "rope_theta": 1e7,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+    },
 }
 """Configs without weights, for planning and for benchmarks on synthetic ones."""
 
@@ -62,13 +107,16 @@ def read_config(model: str) -> PreTrainedConfig:
         raise ModelError(
             f"Cannot run {model}: its model_type {family!r} is not one of {', '.join(FAMILIES)}."
         )
+    # MLX has a key of its own, and names no method.
     if "quantization" in fields and "quant_method" not in (fields.get("quantization_config") or ()):
-        fields["quantization_config"] = {"quant_method": "mlx"}  # which names no method
+        fields["quantization_config"] = {"quant_method": "mlx"}
     if family == "mistral" and "layer_types" in fields:
         fields["model_type"] = "ministral"
     try:
-        config: PreTrainedConfig = AutoConfig.for_model(**deepcopy(fields))  # it edits nested fields
-    except Exception as error:  # transformers raises many kinds for a field that it rejects
+        # transformers edits nested fields in place.
+        config: PreTrainedConfig = AutoConfig.for_model(**deepcopy(fields))
+    # It raises many kinds of error for a field that it rejects.
+    except Exception as error:
         raise ModelError(f"The config.json of {model} is not valid: {error}") from error
     if problem := _dropped_setting(fields, config):
         raise ModelError(f"Cannot run {model}: {problem}.")
@@ -76,7 +124,7 @@ def read_config(model: str) -> PreTrainedConfig:
 
 
 def _dropped_setting(fields: dict[str, Any], config: PreTrainedConfig) -> str | None:
-    """Names what config.json's `fields` ask for that a spec made from `config` would leave out."""
+    """Describes a setting in config.json's `fields` that the spec would ignore, if there is one."""
     family = FAMILIES[config.model_type]
     rope = read_ropes(config.get_text_config())[0]
     for section in (fields, fields.get("text_config") or {}):
@@ -90,5 +138,5 @@ def read_spec(model: str) -> ModelSpec:
     spec = build_spec(model, config)
     for each in (config, config.get_text_config()):
         if fields := getattr(each, "quantization_config", None):
-            return as_published(spec, fields)
+            return with_quant_config(spec, fields)
     return spec

@@ -70,14 +70,14 @@ _ARCHITECTURES = {
 
 
 def unsupported_key(fields: Mapping[str, Any], family: Family) -> str | None:
-    """Names the first of these fields that the decoder would not honour."""
+    """Describes the first of these fields that the decoder would ignore, if there is one."""
     neutral_values = _NEUTRAL_VALUES | {"attn_output_gate": (family.gated,)}
     if not family.modules_of("head_norms"):
         neutral_values |= {"qk_norm": (False,), "use_qk_norm": (False,)}
     for key, neutral in neutral_values.items():
         if fields.get(key) is not None and fields[key] not in neutral:
             return f"it sets {key} to {fields[key]!r:.80}, which Headrace does not apply"
-    if not family.windowed and _has_window(fields):
+    if not family.has_sliding_window and _has_window(fields):
         return f"it sets sliding_window to {fields['sliding_window']}, which its family does not have"
     activations = [fields[key] for key in ("hidden_act", "hidden_activation") if fields.get(key)]
     if len(activations) == 2 and activations[0] != activations[1]:
@@ -86,7 +86,7 @@ def unsupported_key(fields: Mapping[str, Any], family: Family) -> str | None:
 
 
 def _has_window(fields: Mapping[str, Any]) -> bool:
-    """Whether the config switches on a window that some sequence could outgrow."""
+    """Returns whether the config switches on a window that some sequence could outgrow."""
     window = fields.get("sliding_window")
     if not isinstance(window, int) or fields.get("use_sliding_window") is False:
         return False
@@ -94,7 +94,7 @@ def _has_window(fields: Mapping[str, Any]) -> bool:
 
 
 def unsupported_architecture(fields: Mapping[str, Any]) -> str | None:
-    """A class of the makers' own may compute anything, whatever `model_type` says."""
+    """Describes an unknown class in `architectures`, which may compute anything whatever its `model_type`."""
     names = fields.get("architectures") or []
     if names and not any(str(name).casefold() in _ARCHITECTURES for name in names):
         return f"its architecture {names[0]} is not a language model of the type {fields['model_type']}"

@@ -1,4 +1,8 @@
-"""The one decoder. It holds names, never weights, and writes only into the plan's buffers."""
+"""The forward pass of every supported model family.
+
+The decoder refers to weights by name, and the weight store finds or streams them. It allocates
+nothing, and writes only into the buffers that the plan reserves.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -15,7 +19,7 @@ from engine.models.rope import rope_frequencies
 from engine.weights.store import WeightStore
 
 Scorer = Callable[[int, Tensor], None]
-"""Takes every token's logits, a slice of the vocabulary at a time, after the slice's first id."""
+"""Is called with the first id of each slice of the vocabulary, and every token's logits for it."""
 
 
 class Decoder:
@@ -25,130 +29,186 @@ class Decoder:
         ops: Ops,
         weights: WeightStore,
         buffers: Mapping[str, Tensor],
-        kv: Tensor,
-        blocks: Tensor,
+        kv_caches: Mapping[int, Tensor],
+        kv_blocks: Tensor,
     ) -> None:
-        """`kv` is [block, layer, key or value, KV head, token, head size]: a block is one range of bytes.
-
-        `blocks` has those bytes, in which recurrent states lie too.
-        """
-        spec = self._spec = plan.spec
+        """`kv_caches` has each attention layer's view of `kv_blocks`, which hold recurrent states too."""
+        spec = plan.spec
+        self._spec = spec
         self._ops = ops
         self._weights = weights
         self._buffers = buffers
-        attending = [index for index, layer in enumerate(spec.layers) if not layer.recurrent]
-        self._kv = dict(zip(attending, kv.unbind(1), strict=True))
-        recurring = [index for index, layer in enumerate(spec.layers) if layer.recurrent]
-        self._deltas = {
-            index: DeltaLayer(
-                *(blocks, plan.state, plan.state.offset_bytes(nth)),
-                *(weights.vectors[f"{index}.delta_taps"], weights.vectors[f"{index}.delta_decay"]),
-            )
-            for nth, index in enumerate(recurring)
-            if plan.state
-        }
-        self._ropes = []
-        for rope, memory in zip(spec.ropes, buffers["frequencies"], strict=True):
+        self._kv_caches = kv_caches
+        self._attention_groups = {layer: group for group in spec.attention_groups for layer in group.layers}
+
+        self._delta_layers = {}
+        if plan.state:
+            recurrent_layers = [index for index, layer in enumerate(spec.layers) if layer.recurrent]
+            for position, index in enumerate(recurrent_layers):
+                self._delta_layers[index] = DeltaLayer(
+                    blocks=kv_blocks,
+                    layout=plan.state,
+                    offset_bytes=plan.state.offset_bytes(position),
+                    taps=weights.vectors[f"{index}.delta_taps"],
+                    decay=weights.vectors[f"{index}.delta_decay"],
+                )
+
+        self._rope_factors = []
+        for rope, buffer in zip(spec.ropes, buffers["frequencies"], strict=True):
             frequencies, factor = rope_frequencies(spec, rope, plan.max_model_len)
-            self._ropes.append((memory.copy_(frequencies), factor))
-        # Rounded, as the model was trained with it.
+            buffer.copy_(frequencies)
+            self._rope_factors.append(factor)
+
+        # The scale is rounded to the model's dtype, as it was in training.
         self._embedding_scale = torch.tensor(spec.embedding_scale).to(getattr(torch, plan.dtype)).item()
 
     def forward(self, batch: Batch, scorer: Scorer | None = None) -> None:
-        """Store the batch's KV, and leave the logits of each chunk's last token in the `logits` buffer."""
-        ops, weights, epsilon = self._ops, self._weights, self._spec.norm_epsilon
-        residual, branch, normed = self._rows(len(batch.tokens), "residual", "branch", "normed")
-        last, logits = self._rows(len(batch.counts), "last", "logits")
+        """Stores the batch's KV, and writes the logits of each chunk's last token to the `logits` buffer."""
+        ops = self._ops
+        weights = self._weights
+        epsilon = self._spec.norm_epsilon
+        num_tokens = len(batch.tokens)
+        residual = self._buffers["residual"][:num_tokens]
+        normed = self._buffers["normed"][:num_tokens]
+        # The output of the latest attention or MLP. The next norm adds it to the residual.
+        branch = self._buffers["branch"][:num_tokens]
 
         weights.embed(batch.tokens, out=residual)
         if self._embedding_scale != 1:
             ops.scale(residual, self._embedding_scale)
-        for (frequencies, factor), rotations in zip(self._ropes, self._buffers["rotations"], strict=True):
-            ops.rotations(batch.positions, frequencies, factor, out=rotations[: len(normed)])
-        for index, layer in enumerate(self._spec.layers):
-            scale = weights.vectors[f"{index}.attention_norm"]
-            ops.add_norm(residual, branch if index else None, scale, epsilon, out=normed)
-            (self._recall if layer.recurrent else self._attend)(index, batch, normed, out=branch)
-            self._norm_if_it_has(f"{index}.attended_norm", branch)
+        self._compute_rotations(batch)
 
-            ops.add_norm(residual, branch, weights.vectors[f"{index}.mlp_norm"], epsilon, out=normed)
+        for index, layer in enumerate(self._spec.layers):
+            norm_weight = weights.vectors[f"{index}.attention_norm"]
+            ops.add_rms_norm(residual, branch if index > 0 else None, norm_weight, epsilon, out=normed)
+            if layer.recurrent:
+                self._gated_delta(index, batch, normed, out=branch)
+            else:
+                self._attention(index, batch, normed, out=branch)
+            self._optional_norm(f"{index}.attended_norm", branch)
+
+            ops.add_rms_norm(residual, branch, weights.vectors[f"{index}.mlp_norm"], epsilon, out=normed)
+            # A layer with a shared expert has both. The dense MLP is then that expert.
             if f"{index}.gate_up" in weights.matrices:
                 self._mlp(index, normed, out=branch)
             if f"{index}.router" in weights.matrices:
-                self._mix_experts(index, batch, normed, out=branch)
-            self._norm_if_it_has(f"{index}.down_norm", branch)
+                self._moe(index, batch, normed, out=branch)
+            self._optional_norm(f"{index}.down_norm", branch)
 
-        ops.add_norm(residual, branch, weights.vectors["final_norm"], epsilon, out=normed)
-        ops.gather_rows(normed, batch.last_rows, out=last)
+        ops.add_rms_norm(residual, branch, weights.vectors["final_norm"], epsilon, out=normed)
+        num_chunks = len(batch.last_rows)
+        last_hidden = self._buffers["last"][:num_chunks]
+        logits = self._buffers["logits"][:num_chunks]
+        ops.gather_rows(normed, batch.last_rows, out=last_hidden)
         if scorer is None:
-            weights.multiply(HEAD, last, out=logits)
+            weights.linear(HEAD, last_hidden, out=logits)
         else:
-            self._head_in_slices(normed, last, logits, scorer)
+            self._head_for_all_tokens(normed, last_hidden, logits, scorer)
 
-    def _attend(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
-        ops, weights, spec, layer = self._ops, self._weights, self._spec, self._spec.layers[index]
-        projected, attended = self._rows(len(x), "qkv", "attended")
-        qkv, gates = projected.tensor_split([(spec.heads + 2 * spec.kv_heads) * spec.head_size], dim=1)
-        rotations, kv = self._buffers["rotations"][layer.rope, : len(x)], self._kv[index]
+    def _compute_rotations(self, batch: Batch) -> None:
+        """Computes RoPE's cosines and sines at the batch's positions, once for all layers."""
+        for rope, factor in enumerate(self._rope_factors):
+            frequencies = self._buffers["frequencies"][rope]
+            rotations = self._buffers["rotations"][rope, : len(batch.tokens)]
+            self._ops.rotations(batch.positions, frequencies, factor, out=rotations)
 
-        weights.multiply(f"{index}.qkv", x, out=projected)
+    def _attention(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
+        ops = self._ops
+        weights = self._weights
+        spec = self._spec
+        group = self._attention_groups[index]
+        kv_cache = self._kv_caches[index]
+        projected = self._compact_buffer("qkv", len(x), spec.qkv_width(group))
+        attended = self._compact_buffer("attended", len(x), spec.attention_width(group))
+        gates_start = spec.attention_width(group) + 2 * group.kv_heads * group.head_size
+        qkv = projected[:, :gates_start]
+
+        weights.linear(f"{index}.qkv", x, out=projected)
+        rotations = self._buffers["rotations"][spec.layers[index].rope, : len(x)]
         head_norms = weights.vectors.get(f"{index}.head_norms")
-        ops.rotate_and_store(qkv, rotations, head_norms, spec.norm_epsilon, batch.slots, kv)
-        ops.attend(qkv, kv, batch, layer.window, spec.attention_scale, out=attended)
+        ops.rope_and_cache(qkv, rotations, head_norms, spec.norm_epsilon, batch.slots, kv_cache)
+        ops.attend(qkv, kv_cache, batch, group.window, spec.attention_scale, out=attended)
         if spec.gated:
-            ops.gate_by_sigmoid(attended, gates)
-        weights.multiply(f"{index}.out", attended, out=out)
+            ops.gate_by_sigmoid(attended, projected[:, gates_start:])
+        weights.linear(f"{index}.out", attended, out=out)
 
-    def _recall(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
-        ops, weights, delta = self._ops, self._weights, self._deltas[index]
-        shape = delta.layout.shape
-        projected, recalled = self._rows(len(x), "delta_in", "recalled")
-        gates, inputs = projected.tensor_split([shape.values], dim=1)
+    def _gated_delta(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
+        weights = self._weights
+        layer = self._delta_layers[index]
+        config = layer.layout.config
+        # A row of `projected` has the output gates, the convolution's inputs, and two rates per head.
+        projected = self._buffers["delta_in"][: len(x)]
+        rates_start = config.values + config.channels
+        gates = projected[:, : config.values]
+        rates = projected[:, rates_start : rates_start + 2 * config.value_heads]
+        delta_out = self._buffers["delta_out"][: len(x)]
 
-        weights.multiply(f"{index}.delta_in", x, out=projected[:, : shape.values + shape.channels])
-        weights.multiply(
-            f"{index}.delta_rates", x, out=inputs.narrow(1, shape.channels, 2 * shape.value_heads)
-        )
-        ops.gated_delta_rule(inputs, delta, batch, out=recalled)
-        ops.norm_and_gate(recalled, gates, weights.vectors[f"{index}.delta_norm"], self._spec.norm_epsilon)
-        weights.multiply(f"{index}.delta_out", recalled, out=out)
+        weights.linear(f"{index}.delta_in", x, out=projected[:, :rates_start])
+        weights.linear(f"{index}.delta_rates", x, out=rates)
+        self._ops.gated_delta_rule(projected[:, config.values :], layer, batch, out=delta_out)
+        norm_weight = weights.vectors[f"{index}.delta_norm"]
+        self._ops.gated_rms_norm(delta_out, gates, norm_weight, self._spec.norm_epsilon)
+        weights.linear(f"{index}.delta_out", delta_out, out=out)
 
     def _mlp(self, index: int, x: Tensor, out: Tensor) -> None:
-        (gate_up,) = self._rows(len(x), "gate_up")
-        self._weights.multiply(f"{index}.gate_up", x, out=gate_up)
-        self._ops.gate(gate_up, self._spec.activation)
-        self._weights.multiply(f"{index}.down", gate_up[:, : self._spec.mlp], out=out)
+        gate_up = self._buffers["gate_up"][: len(x)]
+        self._weights.linear(f"{index}.gate_up", x, out=gate_up)
+        # The gated activation overwrites the first half of each row.
+        self._ops.act_and_mul(gate_up, self._spec.activation)
+        self._weights.linear(f"{index}.down", gate_up[:, : self._spec.mlp], out=out)
 
-    def _mix_experts(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
-        """With a shared expert, `out` has its result already."""
-        ops, weights, mixture = self._ops, self._weights, self._spec.moe
-        assert mixture and weights.experts
-        scores, chosen, shares = self._rows(len(x), "scores", "chosen", "shares")
-        gate_up, results = self._rows(chosen.numel(), "expert_gate_up", "expert_results")
-        routing = Routing(chosen, shares, self._buffers["member_counts"], self._buffers["members"])
+    def _moe(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
+        """If there is a shared expert, `out` already has its output."""
+        ops = self._ops
+        buffers = self._buffers
+        moe = self._spec.moe
+        experts = self._weights.experts
+        assert moe is not None
+        assert experts is not None
+        router_logits = buffers["router_logits"][: len(x)]
+        routing = Routing(
+            topk_ids=buffers["topk_ids"][: len(x)],
+            topk_weights=buffers["topk_weights"][: len(x)],
+            pair_counts=buffers["pair_counts"],
+            pairs_by_expert=buffers["pairs_by_expert"],
+        )
+        num_pairs = routing.topk_ids.numel()
+        gate_up = buffers["expert_gate_up"][:num_pairs]
+        expert_outputs = buffers["expert_outputs"][:num_pairs]
 
-        weights.multiply(f"{index}.router", x, out=scores)
-        ops.route(scores, batch.slots, mixture.normalised, routing)
-        with weights.experts.lease(index, routing) as (first, second):
-            ops.linear_experts(x, first, routing, out=gate_up)
-            ops.gate(gate_up, self._spec.activation)
-            ops.linear_experts(gate_up[:, : mixture.mlp], second, routing, out=results)
-        ops.combine(results, routing, scores[:, -1] if mixture.shared else None, out=out)
+        self._weights.linear(f"{index}.router", x, out=router_logits)
+        ops.route(router_logits, batch.slots, moe.normalised, routing)
+        gate_up_weights, down_weights = experts.fetch(index, routing)
+        ops.linear_experts(x, gate_up_weights, routing, out=gate_up)
+        ops.act_and_mul(gate_up, self._spec.activation)
+        ops.linear_experts(gate_up[:, : moe.mlp], down_weights, routing, out=expert_outputs)
+        # The router's last column is the shared expert's gate.
+        shared_gate = router_logits[:, -1] if moe.shared else None
+        ops.combine_experts(expert_outputs, routing, shared_gate, out=out)
 
-    def _norm_if_it_has(self, name: str, branch: Tensor) -> None:
-        if (scale := self._weights.vectors.get(name)) is not None:
-            self._ops.add_norm(branch, None, scale, self._spec.norm_epsilon, out=branch)
+    def _optional_norm(self, name: str, branch: Tensor) -> None:
+        """Some families also normalise the output of attention and of the MLP."""
+        weight = self._weights.vectors.get(name)
+        if weight is not None:
+            self._ops.add_rms_norm(branch, None, weight, self._spec.norm_epsilon, out=branch)
 
-    def _rows(self, count: int, *names: str) -> list[Tensor]:
-        return [self._buffers[name][:count] for name in names]
+    def _compact_buffer(self, name: str, num_rows: int, width: int) -> Tensor:
+        """Returns a contiguous view of a buffer that is sized for the widest attention group."""
+        return self._buffers[name].view(-1)[: num_rows * width].view(num_rows, width)
 
-    def _head_in_slices(self, normed: Tensor, last: Tensor, logits: Tensor, scorer: Scorer) -> None:
-        """The slices lie where the residual was. Their shapes vary, so they use no kernel that compiles."""
-        linear, memory = Ops().linear, self._buffers["residual"].view(-1)
-        width = len(memory) // len(normed) // 8 * 8
-        for first_id, rows in self._weights.plain_rows(HEAD):
-            linear(last, rows, None, logits.narrow(1, first_id, len(rows)))
-            for offset, part in zip(range(0, len(rows), width), rows.split(width), strict=True):
-                out = memory[: len(normed) * len(part)].view(len(normed), -1)
-                linear(normed, part, None, out)
-                scorer(first_id + offset, out)
+    def _head_for_all_tokens(
+        self, hidden: Tensor, last_hidden: Tensor, logits: Tensor, scorer: Scorer
+    ) -> None:
+        """Computes `logits` as usual, and gives the scorer every token's logits in slices."""
+        # The slices' shapes vary, so they use torch's matmul, which compiles nothing.
+        linear = Ops().linear
+        # The residual is no longer needed, so its buffer holds each slice.
+        memory = self._buffers["residual"].view(-1)
+        slice_width = len(memory) // len(hidden) // 8 * 8
+        for first_id, head_rows in self._weights.unpacked_rows(HEAD):
+            linear(last_hidden, head_rows, None, logits[:, first_id : first_id + len(head_rows)])
+            for offset in range(0, len(head_rows), slice_width):
+                slice_rows = head_rows[offset : offset + slice_width]
+                slice_logits = memory[: len(hidden) * len(slice_rows)].view(len(hidden), -1)
+                linear(hidden, slice_rows, None, slice_logits)
+                scorer(first_id + offset, slice_logits)

@@ -1,4 +1,4 @@
-"""Model families as data: what each calls its tensors, and where it departs from Llama."""
+"""Model families as data: each one's tensor names, and how it differs from Llama."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from typing import Any
 from engine.core.spec import MoEConfig
 
 Modules = Mapping[str, tuple[str, ...]]
-"""For each role in a layer, the checkpoint's modules that are stacked to fill it."""
+"""For each weight of a layer, by its role in the decoder, the checkpoint's modules that it stacks."""
 
 _LLAMA: Modules = {
     "attention_norm": ("input_layernorm",),
@@ -51,22 +51,22 @@ _MIXTRAL_EXPERTS: Modules = {
 
 @dataclass(frozen=True, slots=True)
 class Family:
-    """Its functions are given the transformers config of the text model."""
+    """Each function here takes the transformers config of the text model."""
 
     modules: Modules = field(default_factory=dict)
-    """Those that Llama lacks, or names otherwise."""
-    biased: Callable[[Any], set[str]] = lambda config: set()
+    """The modules that Llama lacks, or has under other names."""
+    biased_roles: Callable[[Any], set[str]] = lambda config: set()
     """Which of a layer's matrices have a bias."""
-    windowed: bool = True
+    has_sliding_window: bool = True
     """Whether the config's sliding window applies."""
     partial_rope: bool = False
-    """Whether its `partial_rotary_factor` does."""
+    """Whether the config's `partial_rotary_factor` applies."""
     norm_offset: float = 0
     """What is added to the stored scale of a norm."""
     gated: bool = False
     """Whether each query head is followed by a gate for its output."""
     attention_scale: Callable[[Any], float | None] = lambda config: None
-    """If it is not one over the root of a head's size."""
+    """None means `head_size ** -0.5`."""
     embedding_scale: Callable[[Any], float] = lambda config: 1
     mlp: Callable[[Any], int] = lambda config: config.intermediate_size
     """The width of a dense MLP."""
@@ -82,10 +82,13 @@ def _attention_biases(config: Any) -> set[str]:
 
 
 def _llama_biases(config: Any) -> set[str]:
-    return _attention_biases(config) | ({"gate_up", "down"} if config.mlp_bias else set())
+    roles = _attention_biases(config)
+    if config.mlp_bias:
+        roles |= {"gate_up", "down"}
+    return roles
 
 
-def _qwen_mixture(config: Any, shared: bool) -> MoEConfig:
+def _qwen_moe(config: Any, shared: bool) -> MoEConfig:
     return MoEConfig(
         experts=config.num_experts,
         active=config.num_experts_per_tok,
@@ -95,7 +98,7 @@ def _qwen_mixture(config: Any, shared: bool) -> MoEConfig:
     )
 
 
-def _mixtral_mixture(config: Any) -> MoEConfig:
+def _mixtral_moe(config: Any) -> MoEConfig:
     return MoEConfig(
         experts=config.num_local_experts,
         active=config.num_experts_per_tok,
@@ -106,16 +109,16 @@ def _mixtral_mixture(config: Any) -> MoEConfig:
 
 
 _GEMMA3 = Family(
-    {**_HEAD_NORMS, **_SANDWICH_NORMS},
-    _attention_biases,
+    modules={**_HEAD_NORMS, **_SANDWICH_NORMS},
+    biased_roles=_attention_biases,
     norm_offset=1,
     attention_scale=lambda config: config.query_pre_attn_scalar**-0.5,
     embedding_scale=lambda config: config.hidden_size**0.5,
 )
 _QWEN3_5 = Family(
-    {**_HEAD_NORMS, **_GATED_DELTA},
-    _attention_biases,
-    windowed=False,
+    modules={**_HEAD_NORMS, **_GATED_DELTA},
+    biased_roles=_attention_biases,
+    has_sliding_window=False,
     partial_rope=True,
     norm_offset=1,
     gated=True,
@@ -124,23 +127,24 @@ _QWEN3_5_MOE = replace(
     _QWEN3_5,
     modules={**_QWEN3_5.modules, **_QWEN_EXPERTS, **_SHARED_EXPERT},
     mlp=lambda config: config.shared_expert_intermediate_size,
-    moe=lambda config: _qwen_mixture(config, shared=True),
+    moe=lambda config: _qwen_moe(config, shared=True),
 )
 
 FAMILIES = {
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
-    "llama": Family(biased=_llama_biases, windowed=False),
+    "llama": Family(biased_roles=_llama_biases, has_sliding_window=False),
     "mistral": Family(),
-    "ministral": Family(),  # what transformers calls a Mistral with `layer_types`
-    "mixtral": Family(_MIXTRAL_EXPERTS, moe=_mixtral_mixture),
-    "phi3": Family(_FUSED, partial_rope=True),
-    "qwen2": Family(biased=lambda config: {"qkv"}),
-    "qwen3": Family(_HEAD_NORMS, _attention_biases),
+    # This is what transformers calls a Mistral that has `layer_types`.
+    "ministral": Family(),
+    "mixtral": Family(modules=_MIXTRAL_EXPERTS, moe=_mixtral_moe),
+    "phi3": Family(modules=_FUSED, partial_rope=True),
+    "qwen2": Family(biased_roles=lambda config: {"qkv"}),
+    "qwen3": Family(modules=_HEAD_NORMS, biased_roles=_attention_biases),
     "qwen3_moe": Family(
-        {**_HEAD_NORMS, **_QWEN_EXPERTS},
-        _attention_biases,
-        moe=lambda config: _qwen_mixture(config, shared=False),
+        modules={**_HEAD_NORMS, **_QWEN_EXPERTS},
+        biased_roles=_attention_biases,
+        moe=lambda config: _qwen_moe(config, shared=False),
         has_experts=lambda config, layer: (
             layer not in (config.mlp_only_layers or ()) and (layer + 1) % config.decoder_sparse_step == 0
         ),
@@ -150,4 +154,4 @@ FAMILIES = {
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
 }
-"""By the `model_type` of config.json."""
+"""The supported families, by the `model_type` of config.json."""

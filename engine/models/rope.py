@@ -15,7 +15,7 @@ _OTHER_KEYS = ("attn_factor", "short_mscale", "long_mscale", "mrope_section", "m
 
 
 def rope_frequencies(spec: ModelSpec, rope: Mapping[str, Any], max_model_len: int) -> tuple[Tensor, float]:
-    """Radians per position for each pair that turns, and the factor on cosines and sines."""
+    """Returns RoPE's inverse frequencies, and the factor that scales its cosines and sines."""
     kind = rope["rope_type"]
     if kind == "default":
         exponents = torch.arange(0, spec.rotary_size, 2, dtype=torch.float32) / spec.rotary_size

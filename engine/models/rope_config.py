@@ -42,14 +42,14 @@ _LONGROPE_ALIASES = ("su", "yarn")
 
 
 def read_ropes(config: Any) -> tuple[dict[str, Any], ...]:
-    """The parameters of the layers that see the whole context, and then any others."""
+    """Returns the parameters for full attention, and then any for sliding windows."""
     rope = config.rope_parameters
     ropes = [rope[kind] for kind in _LAYER_TYPES if kind in rope] or [rope]
     return tuple(dict(sorted(each.items())) for each in ropes)
 
 
 def rope_problem(rope: Mapping[str, Any]) -> str | None:
-    """Why these parameters cannot be applied, or None if they can."""
+    """Returns why these parameters cannot be applied, or None if they can."""
     kind = rope.get("rope_type")
     if kind not in _KEYS_BY_TYPE:
         return f"its RoPE type {kind!r} is not one of {', '.join(_KEYS_BY_TYPE)}"
@@ -70,26 +70,26 @@ def rope_problem(rope: Mapping[str, Any]) -> str | None:
 
 
 def rope_conflict(fields: Mapping[str, Any], rope: Mapping[str, Any]) -> str | None:
-    """Names a value in config.json's `fields` that transformers dropped when it settled on `rope`."""
-    for place, key, value in _stated_values(fields):
+    """Describes a value in config.json's `fields` that transformers dropped when it chose `rope`."""
+    for path, key, value in _stated_values(fields):
         if key in ("type", "rope_type"):
-            settled = rope["rope_type"]
-            if settled == "longrope" and value in _LONGROPE_ALIASES:
+            effective = rope["rope_type"]
+            if effective == "longrope" and value in _LONGROPE_ALIASES:
                 continue
         elif key == _ORIGINAL_LENGTH:
-            settled = rope.get(key, value)
+            effective = rope.get(key, value)
         else:
-            settled = rope.get(key)
-        if value is not None and value != settled:
+            effective = rope.get(key)
+        if value is not None and value != effective:
             return (
-                f"its config.json sets {place} to {value!r}, but its other RoPE settings make that "
-                f"{settled!r}. Keep all of them in rope_parameters"
+                f"its config.json sets {path} to {value!r}, but its other RoPE settings make that "
+                f"{effective!r}. Keep all of them in rope_parameters"
             )
     return None
 
 
 def _stated_values(fields: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
-    """The place, key and value of each setting for the layers that see the whole context."""
+    """Yields the path, key and value of each RoPE setting for full attention."""
     for key in ("rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH):
         if key in fields:
             yield key, key, fields[key]

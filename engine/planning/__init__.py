@@ -1,1 +1,4 @@
-"""From a model's spec, the hardware and the settings to a Plan and its predicted speed."""
+"""Turns a model's shape, the hardware and the settings into a plan, and predicts its speed.
+
+Start at `planner.py`.
+"""

@@ -1,15 +1,17 @@
-"""Everything that follows from a placement, a KV size and a source of drafts, whether it fits or not."""
+"""Builds a level from its tiles and the size of its KV cache, whether the result fits or not."""
 
 from dataclasses import dataclass, field, fields, replace
 
 from engine.core.expert_cache import ExpertCache
+from engine.core.formats.base import WeightFormat
+from engine.core.formats.packed import choose_packed_format
 from engine.core.hardware import Hardware
 from engine.core.manifest import Manifest
 from engine.core.plan import (
     BLOCK_TOKENS,
     MAX_DRAFT_TOKENS,
+    DraftMethod,
     DraftPlan,
-    DraftSource,
     KvDType,
     Level,
     MemoryMap,
@@ -17,59 +19,78 @@ from engine.core.plan import (
     Speculation,
     blocks_for,
 )
-from engine.core.planes import fuses
 from engine.core.settings import EngineSettings
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
 from engine.core.spec import ModelSpec
 from engine.core.state import StateLayout
 from engine.core.tile import Tile
 from engine.planning import footprint
-from engine.planning.cost import matrix_time_s, pass_time_s, unpack_time_s
+from engine.planning.cost import pass_time_s
 from engine.planning.manifests import lay_out_host
-from engine.planning.placement import cut_tiles, top_planes
-from engine.planning.shapes import MAX_PADDED_DECODES, decode_shapes, padded_shapes
+from engine.planning.placement import TILE_BYTES, cut_tiles, draft_tiles
+from engine.planning.shapes import MAX_PADDED_DECODES, choose_step_tokens, decode_shapes, padded_shapes
 
+RING_SLOTS = 4
 MAX_SEQUENCES = 128
-MIN_KV_TOKENS, AMPLE_KV_TOKENS = 4096, 16384
+MIN_KV_TOKENS = 4096
+"""Weights stream before the KV cache gets smaller than this, unless the budget is tiny."""
+AMPLE_KV_TOKENS = 16384
+"""A KV cache of this size is enough for a burst of ordinary requests."""
+
 _AMPLE_SEQUENCES = 32
-# A link this slow hides the launch of a layer's kernels, so graphs would only take VRAM.
+# If a layer's weights take this long to stream, that hides the launch of its kernels, and
+# CUDA graphs would only take VRAM.
 _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
-_STEP_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-# A prefill chunk may stretch a pass to this even when it does not ride free, and further if it is alone.
-_TOLERABLE_PASS_S, _TOLERABLE_PREFILL_PASS_S = 0.1, 0.5
-_EFFICIENT_STEP_TOKENS = 256
-_UNPACKING_SHARE = 0.1
-# Each verified token takes a row of logits. Where launches show, a pass must also fit a graph.
-_VERIFIED_ROWS = 256
+# The most rows of logits for verifying drafts, in a pass that need not fit a CUDA graph.
+_MAX_VERIFIED_ROWS = 256
+# The logits may take one part in this many of the VRAM budget.
+_BUDGET_PARTS_FOR_LOGITS = 32
+# Drafting during a pass takes one extra draft step, so the link must be busy for this many.
+_MIN_OVERLAPPED_DRAFT_STEPS = 4
 
 
 @dataclass(frozen=True, slots=True)
 class LevelBudget:
-    """What the foot of a ladder provides for the levels above it."""
+    """What a base level provides for the levels above it, which work in its buffers."""
 
     kv_tokens: int
+    """The size of the top level's KV cache."""
     step_tokens: int
-    shared: MemoryMap = field(default_factory=MemoryMap)
-    """The most that any level needs of the memory that never moves."""
+    shared_memory: MemoryMap = field(default_factory=MemoryMap)
+    """The most that any level needs of the memory that is not resized between levels."""
 
 
-@dataclass(frozen=True, slots=True)
-class Builder:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Limits:
+    """The limits that size a level's buffers."""
+
+    num_kv_blocks: int
+    max_model_len: int
+    max_step_tokens: int
+    max_sequences: int
+    max_verified_rows: int
+    """The most rows of logits in a pass that verifies drafts."""
+    wants_cuda_graphs: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LevelBuilder:
     spec: ModelSpec
+    draft_spec: ModelSpec | None
     hardware: Hardware
     settings: EngineSettings
     dtype: DType
     budget_bytes: int | None
-    tile_bytes: int
-    ring_slots: int
-    source: DraftSource | None
-    draft_spec: ModelSpec | None
+    """None on the CPU without --vram, where every level fits."""
     prefill_only: bool = False
-    """For a replica that hands every reply over after its first token."""
-    reach: LevelBudget | None = None
+    tile_bytes: int = TILE_BYTES
+    ring_slots: int = RING_SLOTS
+    source: DraftMethod | None = None
     experts: ExpertCache | None = None
-    roomy_tokens: int = AMPLE_KV_TOKENS
-    """The most KV for which a fixed pool makes weights stream."""
+    level_budget: LevelBudget | None = None
+    """None builds a level whose KV cache has a fixed size."""
+    max_fixed_kv_tokens: int = AMPLE_KV_TOKENS
+    """The largest fixed KV cache for which weights are made to stream."""
 
     @property
     def kv_dtype(self) -> KvDType:
@@ -77,128 +98,218 @@ class Builder:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """With a draft model's."""
-        specs = [self.spec, self.draft_spec] if self.draft_spec else [self.spec]
-        return sum(spec.kv_values_per_token for spec in specs) * ITEM_BYTES[self.kv_dtype]
+        """This includes a draft model's KV."""
+        num_values = self.spec.kv_values_per_token
+        if self.draft_spec:
+            num_values += self.draft_spec.kv_values_per_token
+        return num_values * ITEM_BYTES[self.kv_dtype]
 
     @property
     def block_bytes(self) -> int:
         return round_up(BLOCK_TOKENS * self.kv_bytes_per_token, DEVICE_ALIGNMENT_BYTES)
 
     @property
-    def state_blocks(self) -> int:
-        states = (self._state(spec) for spec in (self.spec, self.draft_spec) if spec)
-        return max((state.end_page for state in states if state), default=0)
+    def num_state_blocks(self) -> int:
+        """The KV blocks that one sequence's recurrent state takes, a draft model's included."""
+        layouts = [self._state_layout(spec) for spec in (self.spec, self.draft_spec) if spec]
+        return max((layout.end_page for layout in layouts if layout), default=0)
 
     @property
-    def drafts_from_planes(self) -> bool:
-        """Whether it could."""
-        return not (self.spec.quantisation or self.spec.moe)
+    def can_draft_from_planes(self) -> bool:
+        return not self.spec.quantisation and not self.spec.moe
 
     @property
-    def context(self) -> int:
+    def max_model_len(self) -> int:
         return self.settings.max_model_len or self.spec.exact_context
 
     @property
-    def useful_tokens(self) -> int:
-        """No load could fill a larger pool."""
-        return self.with_states(MAX_SEQUENCES * self.context, MAX_SEQUENCES)
+    def max_useful_kv_tokens(self) -> int:
+        """No load could fill a larger KV cache."""
+        return self.tokens_with_states(MAX_SEQUENCES * self.max_model_len, MAX_SEQUENCES)
 
     @property
-    def ample_tokens(self) -> int:
-        return min(self.with_states(AMPLE_KV_TOKENS, _AMPLE_SEQUENCES), self.useful_tokens)
+    def ample_kv_tokens(self) -> int:
+        return min(self.tokens_with_states(AMPLE_KV_TOKENS, _AMPLE_SEQUENCES), self.max_useful_kv_tokens)
 
-    def with_states(self, tokens: int, sequences: int) -> int:
-        """The size of a pool with so much KV for so many. Any pool has one state beside its tokens."""
-        return tokens + (sequences - 1) * self.state_blocks * BLOCK_TOKENS
+    def tokens_with_states(self, num_tokens: int, num_sequences: int) -> int:
+        """Returns the size of a KV cache that holds these tokens and these sequences' states.
 
-    def kv_blocks(self, default_tokens: int) -> int:
-        useful_tokens = min(default_tokens, self.useful_tokens)
-        min_tokens = 2 if self.reach else self.settings.max_model_len or 2
-        return blocks_for(self.settings.kv_tokens or max(useful_tokens, min_tokens)) + self.state_blocks
+        Every KV cache has room for one state beyond its size in tokens.
+        """
+        return num_tokens + (num_sequences - 1) * self.num_state_blocks * BLOCK_TOKENS
 
-    def build(self, tiles: tuple[Tile, ...], kv_blocks: int) -> Level:
-        """The plan does not speculate if its source is planes and too few of them are resident."""
-        state_blocks, hidden = self.state_blocks, self._hides_launches(tiles)
-        kv_tokens = (kv_blocks - state_blocks) * BLOCK_TOKENS
-        step_tokens = min(self.reach.step_tokens if self.reach else self._step_tokens(tiles), kv_tokens)
-        max_tokens = max(kv_tokens, self.reach.kv_tokens if self.reach else 0)
-        held = (blocks_for(max_tokens) + state_blocks) // (1 + state_blocks)
-        held = 2 * held - 1 if state_blocks else held  # so that it is rounded up to a power of two
-        sequences = self._logit_rows(min(MAX_SEQUENCES, held, step_tokens))
-        verified = MAX_PADDED_DECODES if self.hardware.fused and not hidden else _VERIFIED_ROWS
-        if self.source == "ngram" or self.prefill_only:  # which gain too rarely to be worth more logits
-            verified = min(verified, max(sequences, MAX_DRAFT_TOKENS + 1) if state_blocks else sequences)
-        verified = self._logit_rows(verified) if self.source else 0
-        context = min(self.context, max_tokens)
-        return self._whole(tiles, _Sizes(kv_blocks, context, step_tokens, sequences, verified, not hidden))
+    def num_kv_blocks(self, default_tokens: int) -> int:
+        """Returns the blocks of a KV cache of this size, unless the settings ask for another."""
+        min_tokens = 2
+        if self.settings.max_model_len and not self.level_budget:
+            min_tokens = self.settings.max_model_len
+        num_tokens = max(min(default_tokens, self.max_useful_kv_tokens), min_tokens)
+        return blocks_for(self.settings.kv_tokens or num_tokens) + self.num_state_blocks
 
-    def build_above(self, foot: Level, tiles: tuple[Tile, ...], kv_blocks: int) -> Level:
-        """A level that works in the buffers of `foot`."""
-        verified, graphs = foot.max_pass_tokens - foot.max_step_tokens, not self._hides_launches(tiles)
-        sizes = _Sizes(
-            kv_blocks, foot.max_model_len, foot.max_step_tokens, foot.max_sequences, verified, graphs
+    def packed_formats(self) -> dict[str, WeightFormat]:
+        """Returns the packed format of each matrix that can be packed, by its name."""
+        formats: dict[str, WeightFormat] = {}
+        for matrix in self.spec.matrices:
+            if packed_format := choose_packed_format(self.spec, matrix, self.dtype):
+                formats[matrix.name] = packed_format
+        return formats
+
+    def can_serve(self, level: Level) -> bool:
+        """Returns whether the level fits, and drafts from planes if this builder is to."""
+        lacks_planes = self.source == "planes" and level.speculation is None
+        return level.fits and not lacks_planes
+
+    def build(self, tiles: tuple[Tile, ...], num_kv_blocks: int) -> Level:
+        """Returns a level with buffers of its own.
+
+        It does not speculate if its source is planes and too few of them are resident.
+        """
+        kv_tokens = (num_kv_blocks - self.num_state_blocks) * BLOCK_TOKENS
+        if self.level_budget:
+            step_tokens = self.level_budget.step_tokens
+            top_kv_tokens = max(kv_tokens, self.level_budget.kv_tokens)
+        else:
+            step_tokens = self._step_tokens(tiles)
+            top_kv_tokens = kv_tokens
+        step_tokens = min(step_tokens, kv_tokens)
+
+        wants_cuda_graphs = self._wants_cuda_graphs(tiles)
+        max_sequences = self._max_sequences(top_kv_tokens, step_tokens)
+        limits = _Limits(
+            num_kv_blocks=num_kv_blocks,
+            max_model_len=min(self.max_model_len, top_kv_tokens),
+            max_step_tokens=step_tokens,
+            max_sequences=max_sequences,
+            max_verified_rows=self._max_verified_rows(max_sequences, wants_cuda_graphs),
+            wants_cuda_graphs=wants_cuda_graphs,
         )
-        return self._whole(tiles, sizes)
+        return self._build_level(tiles, limits)
 
-    def _whole(self, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Level:
-        plan = self._speculating(self._one_model(self.spec, tiles, sizes), sizes)
-        shared = self.reach.shared if self.reach else MemoryMap()
-        memory = replace(
-            plan.memory,
-            kv_bytes=sizes.kv_blocks * self.block_bytes,
-            draft_bytes=max(plan.memory.draft_bytes, shared.draft_bytes),
-            runtime_bytes=max(plan.memory.runtime_bytes, shared.runtime_bytes),
+    def build_above(self, base_level: Level, tiles: tuple[Tile, ...], num_kv_blocks: int) -> Level:
+        """Returns a level that works in the base level's buffers."""
+        limits = _Limits(
+            num_kv_blocks=num_kv_blocks,
+            max_model_len=base_level.max_model_len,
+            max_step_tokens=base_level.max_step_tokens,
+            max_sequences=base_level.max_sequences,
+            max_verified_rows=base_level.max_pass_tokens - base_level.max_step_tokens,
+            wants_cuda_graphs=self._wants_cuda_graphs(tiles),
         )
-        return replace(plan, memory=memory, budget_bytes=self.budget_bytes or memory.total_bytes)
+        return self._build_level(tiles, limits)
 
-    def _speculating(self, plan: Level, sizes: "_Sizes") -> Level:
+    def _step_tokens(self, tiles: tuple[Tile, ...]) -> int:
+        return choose_step_tokens(
+            self.spec,
+            self.hardware,
+            self.dtype,
+            tiles,
+            self.experts,
+            budget_bytes=self.budget_bytes,
+            prefill_only=self.prefill_only,
+        )
+
+    def _max_sequences(self, kv_tokens: int, step_tokens: int) -> int:
+        state_blocks = self.num_state_blocks
+        # Each sequence takes at least one block of KV, and its state.
+        num_held = (blocks_for(kv_tokens) + state_blocks) // (1 + state_blocks)
+        if state_blocks:
+            # States make the count small, so it is rounded up to a power of two, not down.
+            num_held = 2 * num_held - 1
+        return self._affordable_logit_rows(min(MAX_SEQUENCES, num_held, step_tokens))
+
+    def _max_verified_rows(self, max_sequences: int, wants_cuda_graphs: bool) -> int:
         if self.source is None:
-            return plan
-        speculation = Speculation(self.source, self.settings.draft_tokens, sizes.verified)
-        if self.source == "ngram":
-            return replace(plan, speculation=speculation)
-        if self.draft_spec is not None:
-            tiles = cut_tiles(self.draft_spec, ITEM_BYTES[self.dtype], self.tile_bytes)
-            draft = self._one_model(self.draft_spec, tiles, replace(sizes, verified=0, graphs=True))
-            return self._with_draft(plan, speculation, _as_draft(draft, True))
-        if tops := top_planes(plan.tiles):
-            return self._with_draft(plan, speculation, self._planes_draft(plan, tops, sizes.verified))
-        return plan
+            return 0
+        num_rows = _MAX_VERIFIED_ROWS
+        if self.hardware.fused and wants_cuda_graphs:
+            num_rows = MAX_PADDED_DECODES
+        if self.source == "ngram" or self.prefill_only:
+            # These drafts pay too rarely to be worth a larger buffer of logits.
+            existing_rows = max_sequences
+            if self.num_state_blocks:
+                existing_rows = max(existing_rows, MAX_DRAFT_TOKENS + 1)
+            num_rows = min(num_rows, existing_rows)
+        return self._affordable_logit_rows(num_rows)
 
-    def _state(self, spec: ModelSpec) -> StateLayout | None:
-        if spec.gated_delta is None:
-            return None
-        before = None if spec is self.spec else self._state(self.spec)
-        layers = len(spec.layers) - spec.attention_layers
-        return StateLayout(
-            spec.gated_delta, self.dtype, layers, self.block_bytes, before.end_page if before else 0
-        )
+    def _affordable_logit_rows(self, num_rows: int) -> int:
+        """Returns a power of two, so that any batch has room for its padding."""
+        if self.budget_bytes is not None:
+            row_bytes = self.spec.vocabulary * ITEM_BYTES["float32"]
+            affordable_rows = self.budget_bytes // _BUDGET_PARTS_FOR_LOGITS // row_bytes
+            num_rows = min(num_rows, max(affordable_rows, 1))
+        return 1 << (num_rows.bit_length() - 1)
 
-    def _link_s(self, tiles: tuple[Tile, ...]) -> float:
+    def _link_time_s(self, tiles: tuple[Tile, ...]) -> float:
         return sum(tile.streamed_bytes for tile in tiles) / self.hardware.link_bytes_per_s
 
-    def _hides_launches(self, tiles: tuple[Tile, ...]) -> bool:
-        return self._link_s(tiles) >= len(self.spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
+    def _wants_cuda_graphs(self, tiles: tuple[Tile, ...]) -> bool:
+        return self._link_time_s(tiles) < len(self.spec.layers) * _LAUNCHES_HIDDEN_S_PER_LAYER
 
-    def _one_model(self, spec: ModelSpec, tiles: tuple[Tile, ...], sizes: "_Sizes") -> Level:
-        hardware, dtype = self.hardware, self.dtype
-        # Verified tokens have room of their own, so that prompts never crowd them out.
-        tokens, rows = sizes.step_tokens + sizes.verified, max(sizes.sequences, sizes.verified)
+    def _state_layout(self, spec: ModelSpec) -> StateLayout | None:
+        if spec.gated_delta is None:
+            return None
+        # A draft model's state follows the target model's.
+        first_page = 0
+        if spec is not self.spec and (target_layout := self._state_layout(self.spec)):
+            first_page = target_layout.end_page
+        num_layers = len(spec.layers) - spec.attention_layers
+        return StateLayout(spec.gated_delta, self.dtype, num_layers, self.block_bytes, first_page)
+
+    def _build_level(self, tiles: tuple[Tile, ...], limits: _Limits) -> Level:
+        level = self._build_pass(self.spec, tiles, limits)
+        speculation = self._build_speculation(level, limits)
+
+        draft_bytes = 0
+        runtime_bytes = level.memory.runtime_bytes
+        if speculation and speculation.draft:
+            draft_bytes = speculation.draft.memory.arena_bytes
+            runtime_bytes += footprint.draft_runtime_bytes(speculation.draft)
+        if self.level_budget:
+            draft_bytes = max(draft_bytes, self.level_budget.shared_memory.draft_bytes)
+            runtime_bytes = max(runtime_bytes, self.level_budget.shared_memory.runtime_bytes)
+
+        memory = replace(
+            level.memory,
+            kv_bytes=limits.num_kv_blocks * self.block_bytes,
+            draft_bytes=draft_bytes,
+            runtime_bytes=runtime_bytes,
+        )
+        budget_bytes = self.budget_bytes or memory.total_bytes
+        return replace(level, memory=memory, speculation=speculation, budget_bytes=budget_bytes)
+
+    def _build_pass(self, spec: ModelSpec, tiles: tuple[Tile, ...], limits: _Limits) -> Level:
+        """Returns one model's forward pass. Its memory leaves out the KV cache and any draft."""
+        hardware = self.hardware
+        dtype = self.dtype
         experts = self.experts if spec.moe else None
-        buffers = footprint.step_buffers(spec, dtype, tokens, rows, sizes.context, self.state_blocks)
         all_tiles = (*tiles, *experts.tiles) if experts else tiles
+
+        # Draft tokens have room of their own, so that prompts never crowd them out.
+        num_tokens = limits.max_step_tokens + limits.max_verified_rows
+        num_logit_rows = max(limits.max_sequences, limits.max_verified_rows)
+        buffers = footprint.activation_buffers(
+            spec,
+            dtype,
+            num_tokens=num_tokens,
+            num_logit_rows=num_logit_rows,
+            max_model_len=limits.max_model_len,
+            num_state_blocks=self.num_state_blocks,
+        )
         buffers["unpacked"] = footprint.unpacking_buffer(all_tiles, dtype)
-        shapes = padded_shapes(spec, hardware, dtype, tiles, sizes.step_tokens, rows)
-        graphs = hardware.fused and sizes.graphs
-        slot_bytes = round_up(max(tile.streamed_bytes for tile in tiles), DEVICE_ALIGNMENT_BYTES)
+
+        shapes = padded_shapes(spec, hardware, dtype, tiles, limits.max_step_tokens, num_logit_rows)
+        uses_cuda_graphs = hardware.fused and limits.wants_cuda_graphs
+        num_captured_shapes = len(shapes) if uses_cuda_graphs else 0
+        ring_slot_bytes = round_up(max(tile.streamed_bytes for tile in tiles), DEVICE_ALIGNMENT_BYTES)
         memory = MemoryMap(
             activation_bytes=footprint.activation_bytes(buffers),
             resident_bytes=footprint.resident_bytes(spec, dtype, tiles, experts),
-            expert_bytes=experts.slots * experts.record_bytes if experts else 0,
-            ring_bytes=self.ring_slots * slot_bytes,
-            scratch_bytes=footprint.scratch_bytes(spec, hardware, dtype, all_tiles, tokens, sizes.context),
-            runtime_bytes=footprint.runtime_bytes(hardware, tiles, graphs * len(shapes)),
+            expert_bytes=experts.num_slots * experts.record_bytes if experts else 0,
+            ring_bytes=self.ring_slots * ring_slot_bytes,
+            scratch_bytes=footprint.scratch_bytes(
+                spec, hardware, dtype, all_tiles, num_tokens, limits.max_model_len
+            ),
+            runtime_bytes=footprint.runtime_bytes(hardware, tiles, num_captured_shapes),
         )
         return Level(
             spec=spec,
@@ -210,91 +321,83 @@ class Builder:
             tiles=tiles,
             manifest=lay_out_host(spec, ITEM_BYTES[dtype], tiles, experts),
             buffers=buffers,
-            num_ring_slots=self.ring_slots if slot_bytes else 0,
-            num_kv_blocks=sizes.kv_blocks,
-            max_model_len=sizes.context,
-            max_step_tokens=sizes.step_tokens,
-            max_sequences=sizes.sequences,
+            num_ring_slots=self.ring_slots if ring_slot_bytes else 0,
+            num_kv_blocks=limits.num_kv_blocks,
+            max_model_len=limits.max_model_len,
+            max_step_tokens=limits.max_step_tokens,
+            max_sequences=limits.max_sequences,
             padded_shapes=shapes,
-            uses_cuda_graphs=graphs,
+            uses_cuda_graphs=uses_cuda_graphs,
             experts=experts,
-            state=self._state(spec),
-            num_state_blocks=self.state_blocks,
+            state=self._state_layout(spec),
+            num_state_blocks=self.num_state_blocks,
         )
 
-    def _planes_draft(self, plan: Level, tiles: tuple[Tile, ...], verified: int) -> DraftPlan:
-        """It shares the weights and KV. Its buffers are its own, so that it can run during an exact pass."""
-        hardware, dtype = self.hardware, self.dtype
-        rows = max(min(plan.max_sequences, MAX_PADDED_DECODES, verified // 2), 1)
-        buffers = footprint.step_buffers(
-            plan.spec, dtype, rows, rows, plan.max_model_len, plan.num_state_blocks
+    def _build_speculation(self, target: Level, limits: _Limits) -> Speculation | None:
+        if self.source is None:
+            return None
+        speculation = Speculation(
+            source=self.source,
+            num_draft_tokens=self.settings.draft_tokens,
+            max_verified_rows=limits.max_verified_rows,
         )
-        unfused = [t for t in tiles if not (hardware.fused and fuses(rows, t.columns, ITEM_BYTES[dtype]))]
-        buffers["unpacked"] = footprint.unpacking_buffer(unfused, dtype)
+        if self.source == "planes":
+            draft = self._build_planes_draft(target, limits)
+            if draft is None:
+                return None
+        elif self.draft_spec is not None:
+            draft = self._build_draft_model(self.draft_spec, limits)
+        else:
+            # This source proposes tokens without a forward pass.
+            return speculation
+
+        link_is_slow = self._link_time_s(target.tiles) > _MIN_OVERLAPPED_DRAFT_STEPS * pass_time_s(draft)
+        # With recurrent layers, a draft that ran ahead would overwrite the replay buffer.
+        can_overlap_drafting = self.hardware.overlap and link_is_slow and not target.num_state_blocks
+        return replace(speculation, draft=draft, can_overlap_drafting=can_overlap_drafting)
+
+    def _build_draft_model(self, spec: ModelSpec, limits: _Limits) -> DraftPlan:
+        tiles = cut_tiles(spec, ITEM_BYTES[self.dtype], self.tile_bytes)
+        draft_limits = replace(limits, max_verified_rows=0, wants_cuda_graphs=True)
+        return _as_draft(self._build_pass(spec, tiles, draft_limits), is_separate_model=True)
+
+    def _build_planes_draft(self, target: Level, limits: _Limits) -> DraftPlan | None:
+        """Returns a draft that shares the target's weights and KV, if enough planes are resident.
+
+        Its buffers are its own, so that it can run during the target's forward pass.
+        """
+        tiles = draft_tiles(target.tiles)
+        if tiles is None:
+            return None
+        hardware = self.hardware
+        # Each sequence takes at least two verified rows: its last token and one draft token.
+        num_rows = max(min(target.max_sequences, MAX_PADDED_DECODES, limits.max_verified_rows // 2), 1)
+        buffers = footprint.activation_buffers(
+            target.spec,
+            self.dtype,
+            num_tokens=num_rows,
+            num_logit_rows=num_rows,
+            max_model_len=target.max_model_len,
+            num_state_blocks=target.num_state_blocks,
+        )
+
+        def needs_unpacking(tile: Tile) -> bool:
+            is_fused = tile.format.has_fused_matmul(num_rows, tile.columns, ITEM_BYTES[self.dtype])
+            return not (hardware.fused and is_fused)
+
+        buffers["unpacked"] = footprint.unpacking_buffer(filter(needs_unpacking, tiles), self.dtype)
         return replace(
-            _as_draft(plan, False),
+            _as_draft(target, is_separate_model=False),
             memory=MemoryMap(activation_bytes=footprint.activation_bytes(buffers)),
             tiles=tiles,
             manifest=Manifest({}, (range(0),)),
             buffers=buffers,
             num_ring_slots=0,
-            max_step_tokens=rows,
-            max_sequences=rows,
-            padded_shapes=decode_shapes(hardware, rows),
+            max_step_tokens=num_rows,
+            max_sequences=num_rows,
+            padded_shapes=decode_shapes(hardware, num_rows),
             uses_cuda_graphs=hardware.fused,
         )
-
-    def _with_draft(self, plan: Level, speculation: Speculation, draft: DraftPlan) -> Level:
-        memory = replace(
-            plan.memory,
-            draft_bytes=draft.memory.arena_bytes,
-            runtime_bytes=plan.memory.runtime_bytes + footprint.draft_runtime_bytes(draft),
-        )
-        # The link must leave the device idle for long enough to be worth the extra step that this takes.
-        overlaps = self.hardware.overlap and self._link_s(plan.tiles) > 4 * pass_time_s(draft)
-        overlaps &= not plan.num_state_blocks  # a draft that ran ahead would write over the tape
-        return replace(
-            plan,
-            memory=memory,
-            speculation=replace(speculation, draft=draft, drafts_while_verifying=overlaps),
-        )
-
-    def _logit_rows(self, wanted: int) -> int:
-        """Within a 32nd of the budget, and a power of two so that any batch has room for its padding."""
-        if self.budget_bytes is not None:
-            wanted = min(wanted, max(self.budget_bytes // 32 // (4 * self.spec.vocabulary), 1))
-        return 1 << (wanted.bit_length() - 1)
-
-    def _step_tokens(self, tiles: tuple[Tile, ...]) -> int:
-        """As many tokens as compute while the link is busy anyway, within a 32nd of the budget."""
-        hardware, dtype = self.hardware, self.dtype
-        weights, link_s = sum(tile.weights for tile in tiles if tile.layer is not None), self._link_s(tiles)
-        if experts := self.experts:
-            weights += len(experts.layers) * experts.active * sum(tile.weights for tile in experts.tiles)
-            link_s += experts.host_bytes / hardware.link_bytes_per_s
-        token_s = matrix_time_s(hardware, dtype, weights, 1)
-        unpack_s = sum(unpack_time_s(hardware, dtype, tile) for tile in tiles)
-        tolerable_s = _TOLERABLE_PREFILL_PASS_S if self.prefill_only else _TOLERABLE_PASS_S
-        pass_s = max(link_s, tolerable_s, unpack_s / _UNPACKING_SHARE)
-        # Rounding down to a power of two would waste up to half of each pass, so round to the nearest.
-        most = max(1.4 * pass_s / token_s, _EFFICIENT_STEP_TOKENS)
-        if self.budget_bytes is not None:
-            token_bytes = sum(
-                b.nbytes for b in footprint.step_buffers(self.spec, dtype, 64, 0, 0, 0).values()
-            )
-            most = min(most, 64 * self.budget_bytes / 32 / token_bytes)
-        return max((n for n in _STEP_TOKENS if n <= most), default=_STEP_TOKENS[0])
-
-
-@dataclass(frozen=True, slots=True)
-class _Sizes:
-    kv_blocks: int
-    context: int
-    step_tokens: int
-    sequences: int
-    verified: int
-    """The most rows of a pass that verifies drafts."""
-    graphs: bool
 
 
 def _as_draft(level: Level, is_separate_model: bool) -> DraftPlan:

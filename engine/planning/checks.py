@@ -1,9 +1,9 @@
-"""What to tell a user about their settings: refusals before planning, and notes on the plan."""
+"""Refuses settings that cannot work, and writes the notes that go with a plan."""
 
 from engine.core.errors import PlanError
+from engine.core.formats.packed import choose_packed_format
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan
-from engine.core.planes import packed_bits
 from engine.core.settings import EngineSettings
 from engine.core.sizes import DType, format_size
 from engine.core.spec import ModelSpec
@@ -15,6 +15,7 @@ _VOCABULARY_PADDING = 0.02
 def check_settings(
     spec: ModelSpec, hardware: Hardware, settings: EngineSettings, dtype: DType, draft: ModelSpec | None
 ) -> None:
+    """Raises PlanError if a setting does not suit the model or the hardware."""
     if settings.vram and hardware.vram_bytes is not None and settings.vram > hardware.vram_bytes:
         raise PlanError(
             f"--vram is {format_size(settings.vram)}, but {hardware.name} has "
@@ -34,8 +35,9 @@ def check_settings(
             f"--max-model-len {context} does not fit in --kv-tokens {settings.kv_tokens}. "
             "Raise --kv-tokens or lower --max-model-len."
         )
-    _check_kind(spec, settings, draft)
-    if settings.source == "planes" and not any(packed_bits(spec, each, dtype) for each in spec.matrices):
+    _check_model_kind(spec, settings, draft)
+    can_pack = any(choose_packed_format(spec, matrix, dtype) for matrix in spec.matrices)
+    if settings.source == "planes" and not can_pack:
         cause = "Only bfloat16 and float16 values can."
         if spec.surveyed_bits:
             cause = "Their values are too widely spread, or wider than config.json says."
@@ -50,8 +52,8 @@ def check_settings(
         )
 
 
-def _check_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> None:
-    """Settings that do not suit this kind of model."""
+def _check_model_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> None:
+    """Refuses settings that do not apply to quantised models, or to mixtures, or only to them."""
     if settings.quantization and spec.quant_config:
         raise PlanError(
             f"{spec.name} is quantised already ({spec.quant_config.method}). Leave out --quantization."
@@ -73,7 +75,9 @@ def _check_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | No
 
 
 def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
-    spec, notes = plan.spec, []
+    """Returns what a user should know before relying on the plan."""
+    spec = plan.spec
+    notes = []
     if spec.dtype is None:
         notes.append(f"config.json names no dtype; running in {plan.dtype}, which --dtype changes.")
     elif plan.dtype not in (spec.dtype, "float32"):
@@ -95,10 +99,12 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
         )
     if plan.disk_bytes:
         rate = plan.hardware.disk_bytes_per_s
+        remedy = "More RAM avoids that"
+        if not spec.quantisation:
+            remedy += ", and so may --quantization"
         notes.append(
             f"Slow: host RAM is short, so every pass reads {format_size(plan.disk_bytes)} from disk, which "
-            f"takes {plan.disk_bytes / rate:.2g} s at an assumed {rate / 1e9:.2g} GB/s. More RAM avoids that"
-            f"{'' if spec.quantisation else ', and so may --quantization'}."
+            f"takes {plan.disk_bytes / rate:.2g} s at an assumed {rate / 1e9:.2g} GB/s. {remedy}."
         )
     elif settings.disk_cache not in (None, "off"):
         notes.append("--disk-cache goes unused, since nothing streams from disk.")
@@ -109,9 +115,8 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
             f"LongRoPE's long factors apply to every request; transformers uses the short ones up to "
             f"{spec.exact_context} tokens. Leave out --max-model-len to match it."
         )
-    if (speculation := plan.base_level.speculation) and (
-        speculation.num_draft_tokens or 0
-    ) >= speculation.max_verified_rows:
+    speculation = plan.base_level.speculation
+    if speculation and (speculation.num_draft_tokens or 0) >= speculation.max_verified_rows:
         notes.append(
             f"This budget has logits for a --draft-tokens of only {speculation.max_verified_rows - 1}."
         )

@@ -1,145 +1,214 @@
-"""Predicts a pass's time by playing its tiles through the ring."""
+"""The cost model: predicts the time of a forward pass by simulating its tiles' way through the ring."""
 
 from collections import deque
+from dataclasses import dataclass
 from math import ceil
 
 from engine.core.capacity import PassCosts
 from engine.core.hardware import Hardware
 from engine.core.plan import PassPlan
-from engine.core.planes import fuses
-from engine.core.quantisation import fuses_quantised
 from engine.core.sizes import ITEM_BYTES, DType
 from engine.core.tile import Tile
 
 LAUNCH_S_PER_LAYER = 0.85e-3
-"""What a server's Python takes to launch one layer of a pass that is not a graph."""
+"""How long a server's Python takes to launch one layer of a pass that is not a CUDA graph."""
 
-# The share of the peak matrix rate assumed for a whole prefill pass. docs/performance.md has its error.
-_MATRIX_EFFICIENCY = 0.6
-# Float32 products do not run on tensor cores.
+# The share of the peak FLOP/s that a prefill pass reaches. docs/performance.md has its error.
+_MATMUL_EFFICIENCY = 0.6
+# Float32 matmuls do not run on tensor cores.
 _FLOAT32_SLOWDOWN = 4
-# What the fused product takes of a multiprocessor to decode a byte of planes, fitted on an H100.
-# It takes that long again for every so many tokens.
-_DECODE_CLOCKS_PER_BYTE, _DECODE_TOKENS = 0.11, 64
-# The same for a quantised weight, from a resident 14B in int4.
-_DEQUANTISE_CLOCKS_PER_WEIGHT = 0.12
-# What the temporaries of torch's ops add to the memory traffic of unpacking one weight.
+# The memory traffic that the reference ops' temporaries add to unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
+# The ring reaches its steady state within this many passes.
+_SIMULATED_PASSES = 3
 
 
-def _flops(hardware: Hardware, dtype: DType) -> float:
-    slowdown = _FLOAT32_SLOWDOWN if dtype == "float32" and not hardware.is_cpu else 1
-    return hardware.flops * _MATRIX_EFFICIENCY / slowdown
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PassLoad:
+    """The work in a forward pass."""
+
+    num_streams: int = 0
+    """The sequences that decode."""
+    context_tokens: int = 0
+    """The length of each of those sequences."""
+    num_draft_tokens: int = 0
+    """The draft tokens that are verified for each of them."""
+    num_prefill_tokens: int = 0
+    prefill_context_tokens: float | None = None
+    """How many tokens a prefill token attends to, on average. None means a prompt's start."""
+
+    @property
+    def num_decode_tokens(self) -> int:
+        return self.num_streams * (1 + self.num_draft_tokens)
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_decode_tokens + self.num_prefill_tokens
+
+    @property
+    def num_logit_rows(self) -> int:
+        return self.num_decode_tokens + min(self.num_prefill_tokens, 1)
 
 
-def read_time_s(hardware: Hardware, nbytes: float) -> float:
-    return nbytes / (hardware.vram_bytes_per_s * hardware.kernel_efficiency)
+ONE_TOKEN = PassLoad(num_streams=1)
 
 
-def matrix_time_s(hardware: Hardware, dtype: DType, weights: int, tokens: int) -> float:
-    """The arithmetic of multiplying `tokens` rows by so many weights."""
-    return 2 * tokens * weights / _flops(hardware, dtype)
+def pass_time_s(plan: PassPlan, load: PassLoad = ONE_TOKEN) -> float:
+    """Returns the time of a forward pass, when such passes follow one another."""
+    return pass_and_compute_times_s(plan, load)[0]
 
 
-def unpack_time_s(hardware: Hardware, dtype: DType, tile: Tile) -> float:
-    if tile.raw:
-        return 0
-    written_bytes = ITEM_BYTES[dtype] + (0 if hardware.fused else _REFERENCE_UNPACK_BYTES)
-    return read_time_s(hardware, tile.nbytes + tile.weights * written_bytes)
+def pass_and_compute_times_s(plan: PassPlan, load: PassLoad) -> tuple[float, float]:
+    """Returns the time of a forward pass, and how much of it the GPU spends on the tiles."""
+    compute_times_s = tile_times_s(plan, load)
+    time_s = _ring_time_s(plan, compute_times_s)
+    if plan.experts:
+        time_s = _with_experts_s(plan, load.num_tokens, dense_time_s=time_s)
+    disk_s = plan.disk_bytes / plan.hardware.disk_bytes_per_s
+    return max(time_s, disk_s), sum(compute_times_s)
 
 
-def compute_bound_tokens(plan: PassPlan) -> float:
-    """The size of pass from which multiplying by the weights takes longer than reading them."""
-    return read_time_s(plan.hardware, ITEM_BYTES[plan.dtype]) / matrix_time_s(plan.hardware, plan.dtype, 1, 1)
+def decode_time_s(plan: PassPlan, num_streams: int, context_tokens: int) -> float:
+    """Returns the time of a pass that decodes one token for each of these sequences."""
+    return pass_time_s(plan, PassLoad(num_streams=num_streams, context_tokens=context_tokens))
 
 
-def _product_time_s(hardware: Hardware, dtype: DType, tile: Tile, tokens: int) -> float:
-    arithmetic_s = matrix_time_s(hardware, dtype, tile.weights, tokens)
-    if tile.packed and hardware.fused and fuses(tokens, tile.columns, ITEM_BYTES[dtype]):
-        clocks = tile.nbytes * _DECODE_CLOCKS_PER_BYTE * (1 + tokens / _DECODE_TOKENS)
-        return max(read_time_s(hardware, tile.nbytes), clocks / hardware.clocks_per_s, arithmetic_s)
-    if tile.scheme and hardware.fused and fuses_quantised(tokens, ITEM_BYTES[dtype]):
-        clocks = tile.weights * _DEQUANTISE_CLOCKS_PER_WEIGHT * (1 + tokens / _DECODE_TOKENS)
-        return max(read_time_s(hardware, tile.nbytes), clocks / hardware.clocks_per_s, arithmetic_s)
-    read_s = read_time_s(hardware, tile.weights * ITEM_BYTES[dtype])
-    return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
-
-
-def tile_times_s(
-    plan: PassPlan,
-    streams: int = 1,
-    context: int = 0,
-    prefill_tokens: int = 0,
-    depth: int = 0,
-    attended: int | None = None,
-) -> list[float]:
-    """The compute that follows each tile's arrival. The arguments are those of `pass_time_s`."""
-    hardware, spec, decodes = plan.hardware, plan.spec, streams * (1 + depth)
-    tokens, rows = decodes + prefill_tokens, decodes + bool(prefill_tokens)
-    keys = prefill_tokens / 2 if attended is None else attended
-    attention_flops = 4 * prefill_tokens * keys * spec.heads * spec.head_size * spec.attention_layers
-    state_bytes = plan.state.layers * plan.state.layer_bytes if plan.state else 0
-    attention_s = read_time_s(hardware, streams * (context * plan.kv_bytes_per_token + state_bytes))
-    attention_s += attention_flops / _flops(hardware, plan.dtype)
-    known_s: dict[object, float] = {}  # every layer's tiles are alike
-    times_s = []
-    for tile in plan.tiles:
-        kind = tile.rows, tile.columns, tile.widths, tile.layer is None
-        if kind not in known_s:
-            product_s = _product_time_s(hardware, plan.dtype, tile, rows if tile.layer is None else tokens)
-            known_s[kind] = product_s + attention_s / len(plan.tiles)
-        times_s.append(known_s[kind])
-    return times_s
-
-
-def pass_time_s(
-    plan: PassPlan,
-    streams: int = 1,
-    context: int = 0,
-    prefill_tokens: int = 0,
-    depth: int = 0,
-    attended: int | None = None,
-) -> float:
-    """The steady time of a pass that decodes `streams` sequences of `context` tokens and starts a prompt.
-
-    Each stream also has `depth` drafted tokens verified. If the prefill is not the start of one prompt,
-    `attended` is how many tokens each of its own sees, on average.
-    """
-    hardware, tokens = plan.hardware, streams * (1 + depth) + prefill_tokens
-    time_s = _ring_time_s(plan, tile_times_s(plan, streams, context, prefill_tokens, depth, attended))
-    if experts := plan.experts:
-        wanted = experts.wanted(tokens)
-        each_tokens = ceil(tokens * experts.active * len(experts.layers) / max(wanted, 1))
-        time_s += wanted * sum(_product_time_s(hardware, plan.dtype, t, each_tokens) for t in experts.tiles)
-        fetch_s = experts.missed(tokens) * experts.record_bytes / hardware.link_bytes_per_s
-        # Only a pass that takes every expert knows which to fetch before it has routed.
-        time_s = (
-            max(time_s, fetch_s) if tokens >= experts.scan_tokens and hardware.overlap else time_s + fetch_s
-        )
-    return max(time_s, plan.disk_bytes / hardware.disk_bytes_per_s)
-
-
-def _ring_time_s(plan: PassPlan, compute_s: list[float]) -> float:
-    hardware = plan.hardware
-    if not (hardware.overlap and plan.num_ring_slots):
-        return sum(compute_s) + plan.streamed_bytes / hardware.link_bytes_per_s
-
-    # The first passes only bring the ring to its steady state.
-    copies_s = [tile.streamed_bytes / hardware.link_bytes_per_s for tile in plan.tiles]
-    now_s = link_s = start_s = 0.0
-    freed_s = deque([0.0] * plan.num_ring_slots)
-    for _ in range(3):
-        start_s = now_s
-        for copy_s, work_s in zip(copies_s, compute_s, strict=True):
-            if copy_s:
-                link_s = max(link_s, freed_s.popleft()) + copy_s
-                now_s = max(now_s, link_s) + work_s
-                freed_s.append(now_s)
-            else:
-                now_s += work_s
-    return now_s - start_s
+def prefill_time_s(plan: PassPlan, num_tokens: int) -> float:
+    """Returns the time of a pass that has only the start of one prompt."""
+    return pass_time_s(plan, PassLoad(num_prefill_tokens=num_tokens))
 
 
 def predicted_costs(plan: PassPlan) -> PassCosts:
-    sizes = (*(2**n for n in range((plan.max_pass_tokens - 1).bit_length())), plan.max_pass_tokens)
-    return PassCosts(sizes, tuple(pass_time_s(plan, 0, 0, size) for size in sizes))
+    """Returns the time of a pass at each power of two of tokens, and at the largest size."""
+    num_powers = (plan.max_pass_tokens - 1).bit_length()
+    sizes = (*(2**power for power in range(num_powers)), plan.max_pass_tokens)
+    return PassCosts(sizes, times_s=tuple(prefill_time_s(plan, size) for size in sizes))
+
+
+def compute_bound_tokens(plan: PassPlan) -> float:
+    """Returns the size of pass from which multiplying by a weight takes longer than reading it."""
+    read_s = read_time_s(plan.hardware, ITEM_BYTES[plan.dtype])
+    return read_s / arithmetic_time_s(plan.hardware, plan.dtype, num_weights=1, num_tokens=1)
+
+
+def read_time_s(hardware: Hardware, nbytes: float) -> float:
+    """Returns the time that kernels take to read this much VRAM."""
+    return nbytes / (hardware.vram_bytes_per_s * hardware.kernel_efficiency)
+
+
+def arithmetic_time_s(hardware: Hardware, dtype: DType, num_weights: int, num_tokens: int) -> float:
+    """Returns the time of a matmul's arithmetic alone."""
+    return 2 * num_tokens * num_weights / _flops_per_s(hardware, dtype)
+
+
+def unpack_time_s(hardware: Hardware, dtype: DType, tile: Tile) -> float:
+    """Returns the time to write a tile out in the compute type, for cuBLAS to read."""
+    if tile.format.is_raw:
+        return 0
+    bytes_per_weight = ITEM_BYTES[dtype]
+    if not hardware.fused:
+        bytes_per_weight += _REFERENCE_UNPACK_BYTES
+    return read_time_s(hardware, tile.nbytes + tile.num_weights * bytes_per_weight)
+
+
+def tile_times_s(plan: PassPlan, load: PassLoad) -> list[float]:
+    """Returns the compute that follows each tile's arrival, with attention spread evenly."""
+    attention_s = _attention_time_s(plan, load) / len(plan.tiles)
+    # The layers' tiles are alike, so few times need computing.
+    known_times_s: dict[object, float] = {}
+    times_s = []
+    for tile in plan.tiles:
+        is_head = tile.layer is None
+        kind = (tile.rows, tile.columns, tile.nbytes, is_head)
+        if kind not in known_times_s:
+            num_tokens = load.num_logit_rows if is_head else load.num_tokens
+            known_times_s[kind] = _matmul_time_s(plan.hardware, plan.dtype, tile, num_tokens) + attention_s
+        times_s.append(known_times_s[kind])
+    return times_s
+
+
+def _flops_per_s(hardware: Hardware, dtype: DType) -> float:
+    flops_per_s = hardware.flops * _MATMUL_EFFICIENCY
+    if dtype == "float32" and not hardware.is_cpu:
+        flops_per_s /= _FLOAT32_SLOWDOWN
+    return flops_per_s
+
+
+def _matmul_time_s(hardware: Hardware, dtype: DType, tile: Tile, num_tokens: int) -> float:
+    arithmetic_s = arithmetic_time_s(hardware, dtype, tile.num_weights, num_tokens)
+    item_bytes = ITEM_BYTES[dtype]
+    if hardware.fused and tile.format.has_fused_matmul(num_tokens, tile.columns, item_bytes):
+        unpack_s = tile.format.unpack_clocks(tile.rows, tile.columns, num_tokens) / hardware.clocks_per_s
+        return max(read_time_s(hardware, tile.nbytes), unpack_s, arithmetic_s)
+    read_s = read_time_s(hardware, tile.num_weights * item_bytes)
+    return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
+
+
+def _attention_time_s(plan: PassPlan, load: PassLoad) -> float:
+    """Decoding is bound by reading KV and recurrent states, and prefill by arithmetic."""
+    prefill_context_tokens = load.prefill_context_tokens
+    if prefill_context_tokens is None:
+        prefill_context_tokens = load.num_prefill_tokens / 2
+
+    bytes_per_stream = plan.state.num_layers * plan.state.layer_bytes if plan.state else 0
+    flops_per_prefill_token = 0.0
+    for group in plan.spec.attention_groups:
+        decode_keys = load.context_tokens
+        prefill_keys = prefill_context_tokens
+        if group.window is not None:
+            decode_keys = min(decode_keys, group.window)
+            prefill_keys = min(prefill_keys, group.window)
+        bytes_per_stream += decode_keys * group.values_per_token * ITEM_BYTES[plan.kv_dtype]
+        # The scores and the weighted sum each take a multiplication and an addition.
+        flops_per_prefill_token += 4 * prefill_keys * plan.spec.attention_width(group) * len(group.layers)
+
+    decode_s = read_time_s(plan.hardware, load.num_streams * bytes_per_stream)
+    prefill_s = load.num_prefill_tokens * flops_per_prefill_token / _flops_per_s(plan.hardware, plan.dtype)
+    return decode_s + prefill_s
+
+
+def _with_experts_s(plan: PassPlan, num_tokens: int, dense_time_s: float) -> float:
+    """Returns the time of the whole pass, given that of all but its experts."""
+    cache = plan.experts
+    assert cache is not None
+    hardware = plan.hardware
+
+    num_used = cache.expected_lookups(num_tokens)
+    tokens_per_expert = ceil(num_tokens * cache.top_k * len(cache.layers) / max(num_used, 1))
+    expert_s = sum(_matmul_time_s(hardware, plan.dtype, tile, tokens_per_expert) for tile in cache.tiles)
+    compute_s = dense_time_s + num_used * expert_s
+    fetch_s = cache.expected_misses(num_tokens) * cache.record_bytes / hardware.link_bytes_per_s
+
+    # Only a pass that takes every expert knows which to fetch before it has routed its tokens.
+    if hardware.overlap and num_tokens >= cache.prefetch_all_tokens:
+        return max(compute_s, fetch_s)
+    return compute_s + fetch_s
+
+
+def _ring_time_s(plan: PassPlan, compute_times_s: list[float]) -> float:
+    """Returns the time of a pass in which copies run ahead of compute as far as the ring allows."""
+    link_bytes_per_s = plan.hardware.link_bytes_per_s
+    if not plan.hardware.overlap or not plan.num_ring_slots:
+        return sum(compute_times_s) + plan.streamed_bytes / link_bytes_per_s
+
+    copy_times_s = [tile.streamed_bytes / link_bytes_per_s for tile in plan.tiles]
+    compute_done_s = 0.0
+    copy_done_s = 0.0
+    pass_start_s = 0.0
+    slot_free_times_s = deque([0.0] * plan.num_ring_slots)
+    for _ in range(_SIMULATED_PASSES):
+        pass_start_s = compute_done_s
+        for copy_s, compute_s in zip(copy_times_s, compute_times_s, strict=True):
+            if copy_s:
+                # This loop is most of the planner's time, and an `if` is quicker than `max`.
+                slot_free_s = slot_free_times_s.popleft()
+                if slot_free_s > copy_done_s:
+                    copy_done_s = slot_free_s
+                copy_done_s += copy_s
+                if copy_done_s > compute_done_s:
+                    compute_done_s = copy_done_s
+                compute_done_s += compute_s
+                slot_free_times_s.append(compute_done_s)
+            else:
+                compute_done_s += compute_s
+    return compute_done_s - pass_start_s

@@ -1,118 +1,174 @@
-"""The device memory that weights and a pass take."""
+"""Computes the device memory that weights and a forward pass take."""
 
 from collections.abc import Iterable, Mapping
 
-from engine.core.buffers import SHARING_BUFFERS, Buffer, vector_buffer
+from engine.core.buffers import OVERLAPPING_BUFFERS, Buffer, vector_buffer
 from engine.core.expert_cache import ExpertCache, slot_table_buffers
+from engine.core.formats.base import max_slice_weights
 from engine.core.hardware import Hardware
 from engine.core.plan import SAMPLING_SLICE_ROWS, DraftPlan, input_sizes
-from engine.core.planes import index_buffers, slice_weights
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
 from engine.core.state import REPLAY_BUFFER_TOKENS, StateLayout
 from engine.core.tile import Tile
 
-# By NVML on an H200, whose many multiprocessors should make its context larger than a 16 GB card's.
+# Measured by NVML on an H200. A 16 GB card has fewer multiprocessors, and should need less.
 _CUDA_RUNTIME_BYTES = 880 * MiB
-_GRAPH_BYTES = 128 * KiB
+_CUDA_GRAPH_BYTES = 128 * KiB
 # The loader's staged tile, split attention's partial sums, and the slack of torch's allocator.
 _CUDA_SCRATCH_BYTES = 96 * MiB
-# For each weight of the slice that torch's ops are packing or unpacking.
-_PACKING_BYTES = 24
-# A draft's graphs are whole passes, and its stream has its own cuBLAS workspace and allocator blocks.
-_DRAFT_GRAPH_BYTES, _DRAFT_STREAM_BYTES = 4 * MiB, 40 * MiB
+# The temporaries for each weight of the slice that torch's ops are packing or unpacking.
+_PACKING_BYTES_PER_WEIGHT = 24
+# Each of a draft's graphs is a whole forward pass.
+_DRAFT_GRAPH_BYTES = 4 * MiB
+# A draft's stream has its own cuBLAS workspace and allocator blocks.
+_DRAFT_STREAM_BYTES = 40 * MiB
+_FLOAT32_BYTES = ITEM_BYTES["float32"]
 
 
 def resident_bytes(
     spec: ModelSpec, dtype: DType, tiles: tuple[Tile, ...], experts: ExpertCache | None
 ) -> int:
-    planes = (nbytes for tile in tiles for nbytes in tile.plane_bytes[: tile.resident_planes])
-    packed = {tile.matrix for tile in tiles if tile.packed}
+    """Returns the size of the resident planes, the vectors and all metadata."""
     buffers = [vector_buffer(vector, dtype) for vector in spec.vectors]
-    buffers += [each for m in spec.matrices if m.name in packed for each in index_buffers(m.rows, m.columns)]
+    formats = {tile.matrix: tile.format for tile in tiles}
+    for matrix in spec.matrices:
+        buffers += formats[matrix.name].metadata_buffers(matrix.rows, matrix.columns)
     if experts:
         buffers += slot_table_buffers(experts)
-        indexed = spec.experts if experts.tiles[0].packed else ()
-        buffers += [each for matrix in indexed for each in index_buffers(matrix.rows, matrix.columns)]
-    return sum(round_up(n, DEVICE_ALIGNMENT_BYTES) for n in planes) + sum(each.nbytes for each in buffers)
+        for stack in spec.experts:
+            buffers += experts.tiles[0].format.metadata_buffers(stack.rows, stack.columns)
+
+    plane_bytes = sum(
+        round_up(nbytes, DEVICE_ALIGNMENT_BYTES)
+        for tile in tiles
+        for nbytes in tile.plane_bytes[: tile.num_resident_planes]
+    )
+    return plane_bytes + sum(buffer.nbytes for buffer in buffers)
 
 
 def unpacking_buffer(tiles: Iterable[Tile], dtype: DType) -> Buffer:
-    return Buffer((max((tile.cut_weights for tile in tiles if not tile.raw), default=0),), dtype)
+    """Returns the buffer that these tiles are unpacked into, one cuBLAS call's rows at a time."""
+    num_weights = max((tile.matmul_weights for tile in tiles if not tile.format.is_raw), default=0)
+    return Buffer((num_weights,), dtype)
 
 
-def step_buffers(
-    spec: ModelSpec, dtype: DType, tokens: int, sequences: int, context: int, state_blocks: int
+def activation_buffers(
+    spec: ModelSpec,
+    dtype: DType,
+    *,
+    num_tokens: int,
+    num_logit_rows: int = 0,
+    max_model_len: int = 0,
+    num_state_blocks: int = 0,
 ) -> dict[str, Buffer]:
-    """Every tensor that a pass reads or writes. Fixed addresses make passes replayable as graphs."""
+    """Returns every tensor that a forward pass reads or writes.
+
+    Their addresses are fixed, so that a pass can be replayed as a CUDA graph.
+    """
+    num_inputs = sum(input_sizes(num_tokens, num_logit_rows, max_model_len, num_state_blocks))
+    qkv_width = max(map(spec.qkv_width, spec.attention_groups))
+    attention_width = max(map(spec.attention_width, spec.attention_groups))
     buffers = {
-        "inputs": Buffer((sum(input_sizes(tokens, sequences, context, state_blocks)),), "int32"),
+        "inputs": Buffer((num_inputs,), "int32"),
         "frequencies": Buffer((len(spec.ropes), spec.rotary_size // 2), "float32"),
-        "rotations": Buffer((len(spec.ropes), tokens, 2, spec.rotary_size // 2), "float32"),
-        # The residual and what is added to it can pass float16's largest value.
-        "residual": Buffer((tokens, spec.hidden), "float32"),
-        "branch": Buffer((tokens, spec.hidden), "float32"),
-        "normed": Buffer((tokens, spec.hidden), dtype),
-        "qkv": Buffer((tokens, (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_size), dtype),
-        "attended": Buffer((tokens, spec.heads * spec.head_size), dtype),
-        "gate_up": Buffer((tokens, 2 * spec.mlp), dtype),
-        "last": Buffer((sequences, spec.hidden), dtype),
-        "logits": Buffer((sequences, spec.vocabulary), "float32"),
+        "rotations": Buffer((len(spec.ropes), num_tokens, 2, spec.rotary_size // 2), "float32"),
+        # The residual, and each branch that is added to it, can exceed float16's range.
+        "residual": Buffer((num_tokens, spec.hidden), "float32"),
+        "branch": Buffer((num_tokens, spec.hidden), "float32"),
+        "normed": Buffer((num_tokens, spec.hidden), dtype),
+        "qkv": Buffer((num_tokens, qkv_width), dtype),
+        "attended": Buffer((num_tokens, attention_width), dtype),
+        "gate_up": Buffer((num_tokens, 2 * spec.mlp), dtype),
+        "last": Buffer((num_logit_rows, spec.hidden), dtype),
+        "logits": Buffer((num_logit_rows, spec.vocabulary), "float32"),
     }
     if delta := spec.gated_delta:
-        buffers["delta_in"] = Buffer(
-            (tokens, delta.values + StateLayout(delta, dtype, 0, 0).replay_columns), dtype
-        )
-        buffers["recalled"] = Buffer((tokens, delta.values), dtype)
-    if mixture := spec.moe:
+        replay_columns = StateLayout(delta, dtype, 0, 0).replay_columns
+        buffers["delta_in"] = Buffer((num_tokens, delta.values + replay_columns), dtype)
+        buffers["delta_out"] = Buffer((num_tokens, delta.values), dtype)
+    if moe := spec.moe:
+        num_router_rows = moe.experts + 1 if moe.shared else moe.experts
         buffers |= {
-            "scores": Buffer((tokens, mixture.experts + mixture.shared), "float32"),
-            "chosen": Buffer((tokens, mixture.active), "int32"),
-            "shares": Buffer((tokens, mixture.active), "float32"),
-            "member_counts": Buffer((mixture.experts,), "int32"),
-            "members": Buffer((mixture.experts, tokens), "int32"),
-            "expert_gate_up": Buffer((tokens * mixture.active, 2 * mixture.mlp), dtype),
-            "expert_results": Buffer((tokens * mixture.active, spec.hidden), dtype),
+            "router_logits": Buffer((num_tokens, num_router_rows), "float32"),
+            "topk_ids": Buffer((num_tokens, moe.active), "int32"),
+            "topk_weights": Buffer((num_tokens, moe.active), "float32"),
+            "pair_counts": Buffer((moe.experts,), "int32"),
+            "pairs_by_expert": Buffer((moe.experts, num_tokens), "int32"),
+            "expert_gate_up": Buffer((num_tokens * moe.active, 2 * moe.mlp), dtype),
+            "expert_outputs": Buffer((num_tokens * moe.active, spec.hidden), dtype),
         }
     return buffers
 
 
 def activation_bytes(buffers: Mapping[str, Buffer]) -> int:
-    shared = [each.nbytes for name, each in buffers.items() if name in SHARING_BUFFERS]
-    return sum(each.nbytes for each in buffers.values()) - sum(shared) + max(shared)
+    overlapping = [buffer.nbytes for name, buffer in buffers.items() if name in OVERLAPPING_BUFFERS]
+    separate = [buffer.nbytes for name, buffer in buffers.items() if name not in OVERLAPPING_BUFFERS]
+    return sum(separate) + max(overlapping)
+
+
+def activation_bytes_per_token(spec: ModelSpec, dtype: DType) -> float:
+    """Returns an upper estimate, from a pass that is large enough for padding not to matter."""
+    num_tokens = 64
+    buffers = activation_buffers(spec, dtype, num_tokens=num_tokens)
+    return sum(buffer.nbytes for buffer in buffers.values()) / num_tokens
 
 
 def scratch_bytes(
-    spec: ModelSpec, hardware: Hardware, dtype: DType, tiles: tuple[Tile, ...], tokens: int, context: int
+    spec: ModelSpec,
+    hardware: Hardware,
+    dtype: DType,
+    tiles: tuple[Tile, ...],
+    num_tokens: int,
+    max_model_len: int,
 ) -> int:
-    nbytes = 3 * SAMPLING_SLICE_ROWS * spec.vocabulary * 4
-    # The CPU's BLAS repacks the tile that it multiplies by.
-    cut_weights = max(tile.cut_weights for tile in tiles)
-    nbytes += 2 * cut_weights * ITEM_BYTES[dtype] if hardware.is_cpu else _CUDA_SCRATCH_BYTES
-    if hardware.is_cpu and not all(tile.raw for tile in tiles):
-        nbytes += _PACKING_BYTES * min(slice_weights(on_cpu=True), cut_weights)
-    if not hardware.fused:  # the reference ops also make float32 copies of activations
-        nbytes += context * attention_scratch_bytes(spec, dtype, tokens)
-        nbytes += 16 * tokens * spec.heads * spec.head_size
-        if delta := spec.gated_delta:
-            nbytes += 4 * (
-                8 * (tokens + REPLAY_BUFFER_TOKENS) * delta.channels + 3 * delta.values * delta.key_size
-            )
-        if mixture := spec.moe:
-            nbytes += 12 * tokens * max(spec.hidden, 2 * mixture.mlp)
+    """Returns the most that ops and sampling allocate outside the arena."""
+    # Sampling holds up to three copies of a slice of the logits.
+    nbytes = 3 * SAMPLING_SLICE_ROWS * spec.vocabulary * _FLOAT32_BYTES
+
+    if hardware.is_cpu:
+        # The CPU's BLAS copies the weights that it multiplies by into its own layout.
+        matmul_weights = max(tile.matmul_weights for tile in tiles)
+        nbytes += 2 * matmul_weights * ITEM_BYTES[dtype]
+        if not all(tile.format.is_raw for tile in tiles):
+            nbytes += _PACKING_BYTES_PER_WEIGHT * min(max_slice_weights(on_cpu=True), matmul_weights)
+    else:
+        nbytes += _CUDA_SCRATCH_BYTES
+
+    if not hardware.fused:
+        nbytes += max_model_len * attention_scratch_bytes(spec, dtype, num_tokens)
+        nbytes += _reference_float32_values(spec, num_tokens) * _FLOAT32_BYTES
     return nbytes
 
 
-def attention_scratch_bytes(spec: ModelSpec, dtype: DType, tokens: int) -> int:
-    """For each token of context, the reference ops make a mask and gather one layer's KV."""
-    return 6 * tokens + 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]
+def _reference_float32_values(spec: ModelSpec, num_tokens: int) -> int:
+    """Returns the size of the float32 copies that the reference ops make of activations."""
+    num_values = 4 * num_tokens * spec.heads * spec.head_size
+    if delta := spec.gated_delta:
+        num_values += 8 * (num_tokens + REPLAY_BUFFER_TOKENS) * delta.channels
+        num_values += 3 * delta.values * delta.key_size
+    if moe := spec.moe:
+        num_values += 3 * num_tokens * max(spec.hidden, 2 * moe.mlp)
+    return num_values
 
 
-def runtime_bytes(hardware: Hardware, tiles: tuple[Tile, ...], captures: int) -> int:
-    """Each captured pass is one graph, and one more for every matrix that streams."""
-    graphs = captures * (1 + len({tile.matrix for tile in tiles if tile.streamed}))
-    return 0 if hardware.is_cpu else _CUDA_RUNTIME_BYTES + graphs * _GRAPH_BYTES
+def attention_scratch_bytes(spec: ModelSpec, dtype: DType, num_tokens: int) -> int:
+    """Returns what the reference attention allocates for each token of context."""
+    mask_bytes = 6 * num_tokens
+    gathered_kv_bytes = 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]
+    return mask_bytes + gathered_kv_bytes
+
+
+def runtime_bytes(hardware: Hardware, tiles: tuple[Tile, ...], num_captured_shapes: int) -> int:
+    """Returns what the CUDA runtime takes. Each matrix that streams splits a pass's graph in two."""
+    if hardware.is_cpu:
+        return 0
+    streamed_matrices = {tile.matrix for tile in tiles if tile.is_streamed}
+    num_graphs = num_captured_shapes * (1 + len(streamed_matrices))
+    return _CUDA_RUNTIME_BYTES + num_graphs * _CUDA_GRAPH_BYTES
 
 
 def draft_runtime_bytes(draft: DraftPlan) -> int:
-    return 0 if draft.hardware.is_cpu else _DRAFT_STREAM_BYTES + len(draft.padded_shapes) * _DRAFT_GRAPH_BYTES
+    if draft.hardware.is_cpu:
+        return 0
+    return _DRAFT_STREAM_BYTES + len(draft.padded_shapes) * _DRAFT_GRAPH_BYTES

@@ -1,73 +1,72 @@
-"""The levels above a plan, each of which gives more of the resident weights' bytes to KV."""
+"""Adds levels above a base level. Each gives more of the resident weights' VRAM to the KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.core.capacity import Capacity, LevelCapacity
-from engine.core.plan import BLOCK_TOKENS, DraftSource, Level, MemoryMap, Plan, blocks_for
+from engine.core.plan import BLOCK_TOKENS, DraftMethod, Level, MemoryMap, Plan, blocks_for
 from engine.core.tile import Tile
-from engine.planning.builder import Builder, LevelBudget
-from engine.planning.cost import predicted_costs
+from engine.planning.builder import MIN_KV_TOKENS, LevelBudget, LevelBuilder
 from engine.planning.decode_estimate import estimate_decode
 from engine.planning.footprint import attention_scratch_bytes
 from engine.planning.host_memory import pinnable_bytes
 from engine.planning.placement import evict_planes
 
-# A level adds this much KV or a quarter, whichever is more.
+# Each level's KV cache is larger than the last by this much or by a quarter, whichever is more.
 _STRIDE_TOKENS = 2048
-# The sequences of a burst are taken to be this long, and may cost this share of the best throughput.
-_BURST_TOKENS, _BURST_LOSS = 1024, 0.1
+# The length that is assumed for each sequence of a burst.
+_BURST_SEQUENCE_TOKENS = 1024
+# A burst may climb to a level whose throughput is this much below the best level's.
+_MAX_BURST_LOSS = 0.1
+# The reference attention's scratch may take one part in this many of the VRAM budget.
+_BUDGET_PARTS_FOR_SCRATCH = 32
 
 
-def wanted_reach(builder: Builder, fixed: Level, spare_tokens: int) -> int:
-    """The whole context, with some KV to spare for other requests.
+def wanted_top_kv_tokens(builder: LevelBuilder, fixed_level: Level) -> int:
+    """Returns the KV cache to aim for: the whole context, and some to spare for other requests."""
+    kv_tokens = builder.max_model_len + MIN_KV_TOKENS
+    if not builder.hardware.fused:
+        # The reference ops need scratch for the longest context at every level.
+        token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed_level.max_pass_tokens)
+        affordable_tokens = fixed_level.budget_bytes // _BUDGET_PARTS_FOR_SCRATCH // token_bytes
+        affordable_tokens = max(affordable_tokens, fixed_level.max_model_len)
+        if affordable_tokens < builder.max_model_len:
+            kv_tokens = affordable_tokens
+    return max(kv_tokens, builder.ample_kv_tokens)
 
-    The reference ops need scratch for the longest context at every level, so with them it may be less.
+
+def climb(
+    builder: LevelBuilder, base_level: Level, top_kv_tokens: int, *, within_base_level: bool
+) -> list[Level]:
+    """Returns the base level and the levels above it, up to a KV cache of `top_kv_tokens`.
+
+    The climb ends early if the resident weights, host RAM or planes that were asked for
+    run out. With `within_base_level`, no level needs more shared memory than the base has.
     """
-    token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed.max_pass_tokens)
-    affordable = max(fixed.budget_bytes // 32 // token_bytes, fixed.max_model_len)
-    return (
-        builder.context + spare_tokens
-        if builder.hardware.fused or affordable >= builder.context
-        else affordable
-    )
+    if within_base_level:
+        level_budget = LevelBudget(top_kv_tokens, base_level.max_step_tokens, base_level.memory)
+        builder = replace(builder, level_budget=level_budget)
+    max_host_bytes = pinnable_bytes(base_level) - (builder.settings.host_kv or 0)
+    stride_tokens = min(base_level.kv_tokens, _STRIDE_TOKENS)
 
+    levels = [base_level]
+    while levels[-1].kv_tokens < top_kv_tokens and _any_resident(levels[-1].tiles):
+        below = levels[-1]
+        kv_tokens = below.kv_tokens + max(stride_tokens, below.kv_tokens // 4, BLOCK_TOKENS)
+        if kv_tokens + stride_tokens > top_kv_tokens:
+            kv_tokens = top_kv_tokens
+        num_kv_blocks = blocks_for(kv_tokens) + base_level.num_state_blocks
+        level = _evict_for(builder, base_level, below.tiles, num_kv_blocks, within_base_level)
 
-def sources_beside(builder: Builder, plan: Level) -> list[DraftSource | None]:
-    """Where drafts could come from in another split of the plan's memory."""
-    source = plan.speculation.source if plan.speculation else None
-    chooses = builder.settings.speculation == "auto" and source in ("ngram", "planes")
-    chooses &= builder.drafts_from_planes
-    return ["ngram", "planes"] if chooses and builder.hardware.fused else [source]
-
-
-def climb(builder: Builder, foot: Level, wanted_tokens: int, strict: bool) -> list[Level]:
-    """`foot` and the levels above it, until KV, the weights, host RAM or planes that were asked for run out.
-
-    If `strict`, every level has just as much of the shared memory as the foot has set aside.
-    """
-    if strict:
-        builder = replace(builder, reach=LevelBudget(wanted_tokens, foot.max_step_tokens, foot.memory))
-    max_bytes = pinnable_bytes(foot) - (builder.settings.host_kv or 0)
-    levels, stride = [foot], min(foot.kv_tokens, _STRIDE_TOKENS)
-    while (tokens := levels[-1].kv_tokens) < wanted_tokens and _resident(levels[-1].tiles):
-        tokens += max(stride, tokens // 4, BLOCK_TOKENS)
-        blocks = (
-            blocks_for(wanted_tokens if tokens + stride > wanted_tokens else tokens) + foot.num_state_blocks
-        )
-        level = _level(builder, foot, levels[-1].tiles, blocks, strict)
-        lacks_planes = builder.settings.speculation == "planes" and level.speculation is None
-        if (
-            level.num_kv_blocks <= levels[-1].num_kv_blocks
-            or level.host_weight_bytes > max_bytes
-            or lacks_planes
-        ):
+        lacks_planes = builder.settings.speculation == "planes" and not builder.can_serve(level)
+        gains_kv = level.num_kv_blocks > below.num_kv_blocks
+        if lacks_planes or not gains_kv or level.host_weight_bytes > max_host_bytes:
             break
         levels.append(level)
     return levels
 
 
-def shared_memory(levels: Sequence[Level]) -> MemoryMap:
+def max_shared_memory(levels: Sequence[Level]) -> MemoryMap:
+    """Returns the most that any level needs of the memory that is not resized between levels."""
     return MemoryMap(
         draft_bytes=max(level.memory.draft_bytes for level in levels),
         runtime_bytes=max(level.memory.runtime_bytes for level in levels),
@@ -75,74 +74,78 @@ def shared_memory(levels: Sequence[Level]) -> MemoryMap:
 
 
 def join_levels(levels: Sequence[Level]) -> Plan:
-    """All get the top's context, and its layout of host RAM."""
-    top = levels[-1]
-    context = min(top.max_model_len, top.kv_tokens)
-    foot, *roomier = (replace(level, max_model_len=context, manifest=top.manifest) for level in levels)
-    rates = [_burst_tokens_per_s(level) for level in levels]
-    burst_level = max(n for n, rate in enumerate(rates) if rate >= (1 - _BURST_LOSS) * max(rates))
-    return Plan(levels=(foot, *roomier), burst_level_index=burst_level)
+    """Returns a plan in which every level has the top level's context and host RAM layout."""
+    top_level = levels[-1]
+    max_model_len = min(top_level.max_model_len, top_level.kv_tokens)
+
+    throughputs = [_burst_tokens_per_s(level) for level in levels]
+    min_throughput = (1 - _MAX_BURST_LOSS) * max(throughputs)
+    burst_level_index = max(index for index, each in enumerate(throughputs) if each >= min_throughput)
+
+    plan = Plan(levels=tuple(levels), burst_level_index=burst_level_index)
+    return plan.replace_in_levels(max_model_len=max_model_len, manifest=top_level.manifest)
 
 
-def capacity_of(plan: Plan) -> Capacity:
-    levels = tuple(
-        LevelCapacity(
-            level.num_kv_blocks,
-            level.speculation.lookahead_tokens if level.speculation else 0,
-            predicted_costs(level),
-            estimate_decode(level, 1, 0).tokens_per_s,
-        )
-        for level in plan.levels
-    )
-    return Capacity(
-        *(
-            levels,
-            plan.burst_level_index,
-            plan.num_host_blocks,
-            plan.block_bytes / plan.hardware.link_bytes_per_s,
-        ),
-        *(plan.max_model_len, plan.max_step_tokens, plan.max_sequences, plan.num_state_blocks),
-    )
+def _any_resident(tiles: tuple[Tile, ...]) -> bool:
+    return any(tile.num_resident_planes for tile in tiles)
 
 
-def _resident(tiles: tuple[Tile, ...]) -> bool:
-    return any(tile.resident_planes for tile in tiles)
+def _evict_for(
+    builder: LevelBuilder,
+    base_level: Level,
+    tiles: tuple[Tile, ...],
+    num_kv_blocks: int,
+    within_base_level: bool,
+) -> Level:
+    """Evicts weights to make room for this many blocks. The KV cache gets all that is freed."""
+    while True:
+        level = _with_fastest_drafts(builder, base_level, tiles, num_kv_blocks, within_base_level)
+        spare_bytes = level.budget_bytes - level.memory.total_bytes
+        if spare_bytes >= 0 or not _any_resident(tiles):
+            break
+        tiles = evict_planes(tiles, -spare_bytes)
+
+    num_kv_blocks += spare_bytes // builder.block_bytes
+    memory = replace(level.memory, kv_bytes=num_kv_blocks * builder.block_bytes)
+    return replace(level, num_kv_blocks=num_kv_blocks, memory=memory)
 
 
-def _level(builder: Builder, foot: Level, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Level:
-    """Evicts for so many blocks, or all that is left, and gives KV whatever that frees."""
-    level = _fastest(builder, foot, tiles, blocks, strict)
-    while (over_bytes := level.memory.total_bytes - level.budget_bytes) > 0 and _resident(level.tiles):
-        level = _fastest(builder, foot, evict_planes(level.tiles, over_bytes), blocks, strict)
-    blocks += -over_bytes // builder.block_bytes
-    memory = replace(level.memory, kv_bytes=blocks * builder.block_bytes)
-    return replace(level, num_kv_blocks=blocks, memory=memory)
+def _with_fastest_drafts(
+    builder: LevelBuilder,
+    base_level: Level,
+    tiles: tuple[Tile, ...],
+    num_kv_blocks: int,
+    within_base_level: bool,
+) -> Level:
+    """Builds a level. Under --speculation auto, it uses n-grams once planes no longer pay."""
+    sources: list[DraftMethod | None] = [builder.source]
+    if builder.source == "planes" and builder.settings.speculation == "auto" and builder.hardware.fused:
+        sources = ["ngram", "planes"]
+
+    levels = []
+    for source in sources:
+        level = replace(builder, source=source).build_above(base_level, tiles, num_kv_blocks)
+        if not within_base_level:
+            levels.append(level)
+        elif level.memory.draft_bytes <= base_level.memory.draft_bytes:
+            levels.append(_within_runtime_bytes(level, base_level.memory.runtime_bytes))
+    if len(levels) == 1:
+        return levels[0]
+    return max(levels, key=lambda level: estimate_decode(level, num_streams=1).tokens_per_s)
 
 
-def _fastest(builder: Builder, foot: Level, tiles: tuple[Tile, ...], blocks: int, strict: bool) -> Level:
-    sources = sources_beside(builder, foot)
-    plans = [replace(builder, source=source).build_above(foot, tiles, blocks) for source in sources]
-    if strict:
-        plans = [
-            _within(plan, foot.memory) for plan in plans if plan.memory.draft_bytes <= foot.memory.draft_bytes
-        ]
-    if len(plans) == 1:
-        return plans[0]
-    return max(plans, key=lambda plan: estimate_decode(plan, 1, 0).tokens_per_s)
-
-
-def _within(level: Level, memory: MemoryMap) -> Level:
-    """Graphs that the foot has left no room for are not captured."""
-    if level.memory.runtime_bytes <= memory.runtime_bytes:
+def _within_runtime_bytes(level: Level, runtime_bytes: int) -> Level:
+    """Turns the level's CUDA graphs off if the base level has left no room for them."""
+    if level.memory.runtime_bytes <= runtime_bytes:
         return level
-    return replace(
-        level, uses_cuda_graphs=False, memory=replace(level.memory, runtime_bytes=memory.runtime_bytes)
-    )
+    memory = replace(level.memory, runtime_bytes=runtime_bytes)
+    return replace(level, uses_cuda_graphs=False, memory=memory)
 
 
 def _burst_tokens_per_s(level: Level) -> float:
-    """With the pool full."""
-    length = min(_BURST_TOKENS, level.max_model_len // 4 or 1)
-    streams = min(level.count_sequences_held(length), level.max_sequences)
-    whole = max(int(streams), 1)
-    return estimate_decode(level, whole, length).tokens_per_s * streams / whole
+    """Returns the level's decode throughput with its KV cache full."""
+    context_tokens = min(_BURST_SEQUENCE_TOKENS, max(level.max_model_len // 4, 1))
+    num_held = min(level.count_sequences_held(context_tokens), level.max_sequences)
+    num_streams = max(int(num_held), 1)
+    estimate = estimate_decode(level, num_streams, context_tokens)
+    return estimate.tokens_per_s * num_held / num_streams

@@ -1,7 +1,8 @@
-"""Lays out what is not resident: in host RAM and, where that is short, on disk."""
+"""Lays out the weights that are not resident: in host RAM and, where that is short, on disk."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from math import lcm
 
 from engine.core.expert_cache import ExpertCache
@@ -11,6 +12,7 @@ from engine.core.sizes import ITEM_BYTES, PAGE_BYTES, GiB, round_up
 from engine.core.spec import EMBEDDING, HEAD, ModelSpec
 from engine.core.tile import Tile
 
+# Host RAM is pinned in regions of about this size.
 _REGION_BYTES = GiB
 
 
@@ -19,64 +21,86 @@ def lay_out_host(
     item_bytes: int,
     tiles: tuple[Tile, ...],
     experts: ExpertCache | None,
-    on_disk: Collection[str] = (),
+    tiles_on_disk: Collection[str] = (),
 ) -> Manifest:
-    row_bytes, streamed = spec.hidden * item_bytes, [tile for tile in tiles if tile.streamed]
-    entries = {EMBEDDING: range(spec.vocabulary * row_bytes)}
+    """Returns the place of the embedding, the experts and each tile's streamed planes."""
+    row_bytes = spec.hidden * item_bytes
+    embedding_bytes = spec.vocabulary * row_bytes
+    streamed_tiles = [tile for tile in tiles if tile.is_streamed]
+
+    in_ram = {EMBEDDING: range(embedding_bytes)}
+    # The entries that follow the embedding in RAM, with their sizes.
     sizes: dict[str, int] = {}
-    filed, file_end = {}, 0
-    if on_disk:
-        largest_bytes = max(tile.streamed_bytes for tile in streamed if tile.name in on_disk)
+    if tiles_on_disk:
+        largest_bytes = max(tile.streamed_bytes for tile in streamed_tiles if tile.name in tiles_on_disk)
         sizes |= dict.fromkeys(DISK_STAGING, round_up(largest_bytes, PAGE_BYTES))
-    if experts and not experts.resident:
-        sizes |= dict.fromkeys(map(experts_entry, experts.layers), experts.per_layer * experts.record_bytes)
-    for tile in streamed:
+    if experts and not experts.is_resident:
+        layer_bytes = experts.experts_per_layer * experts.record_bytes
+        sizes |= {experts_entry(layer): layer_bytes for layer in experts.layers}
+
+    on_disk = {}
+    file_end = 0
+    for tile in streamed_tiles:
+        name = tile.name
         if _is_in_embedding(spec, tile):
-            entries[tile.name] = entries[EMBEDDING][tile.first_row * row_bytes :][: tile.nbytes]
-        elif tile.name in on_disk:
-            filed[tile.name] = range(file_end, file_end + tile.streamed_bytes)
+            start = tile.first_row * row_bytes
+            in_ram[name] = range(start, start + tile.nbytes)
+        elif name in tiles_on_disk:
+            on_disk[name] = range(file_end, file_end + tile.streamed_bytes)
             file_end += round_up(tile.streamed_bytes, PAGE_BYTES)
         else:
-            sizes[tile.name] = tile.streamed_bytes
+            sizes[name] = tile.streamed_bytes
 
-    end, starts = round_up(spec.vocabulary * row_bytes, PAGE_BYTES), [0]
+    # The embedding has a region to itself.
+    region_starts = [0]
+    end = round_up(embedding_bytes, PAGE_BYTES)
     for name, nbytes in sizes.items():
-        if len(starts) == 1 or end - starts[-1] >= _REGION_BYTES:
-            starts.append(end)
-        entries[name] = range(end, end + nbytes)
+        if len(region_starts) == 1 or end - region_starts[-1] >= _REGION_BYTES:
+            region_starts.append(end)
+        in_ram[name] = range(end, end + nbytes)
         end += round_up(nbytes, PAGE_BYTES)
-    return Manifest(entries, tuple(map(range, starts, [*starts[1:], end])), filed)
+    return Manifest(in_ram, _regions(region_starts, end), on_disk)
 
 
 def spill_to_disk(plan: Plan, nbytes: int, folder: str | None) -> Plan:
-    """A layout that pins at least `nbytes` less, or else as little as it can.
+    """Returns a plan that pins at least `nbytes` less, or else as little as it can.
 
-    The disk gets a steady share of the bytes passed so far, so that it never waits for a run from RAM.
+    The tiles on disk are spread evenly over the pass, so that the disk is never idle.
     """
-    tiles = [
-        tile for tile in plan.base_level.tiles if tile.streamed and not _is_in_embedding(plan.spec, tile)
-    ]
+    level = plan.base_level
+    tiles = [tile for tile in level.tiles if tile.is_streamed and not _is_in_embedding(plan.spec, tile)]
     sizes = [round_up(tile.streamed_bytes, PAGE_BYTES) for tile in tiles]
-    total_bytes, wanted_bytes = sum(sizes), nbytes + len(DISK_STAGING) * max(sizes, default=0)
-    on_disk, passed_bytes, chosen_bytes = set(), 0, 0
-    for tile, own_bytes in zip(tiles, sizes, strict=True):
-        passed_bytes += own_bytes
+    total_bytes = sum(sizes)
+    staging_bytes = len(DISK_STAGING) * max(sizes, default=0)
+    wanted_bytes = nbytes + staging_bytes
+
+    tiles_on_disk = set()
+    passed_bytes = 0
+    chosen_bytes = 0
+    for tile, tile_bytes in zip(tiles, sizes, strict=True):
+        passed_bytes += tile_bytes
+        # This keeps chosen_bytes / passed_bytes at wanted_bytes / total_bytes.
         if chosen_bytes * total_bytes < wanted_bytes * passed_bytes:
-            chosen_bytes += own_bytes
-            on_disk.add(tile.name)
-    manifest = lay_out_host(
-        plan.spec, ITEM_BYTES[plan.dtype], plan.base_level.tiles, plan.base_level.experts, on_disk
-    )
+            chosen_bytes += tile_bytes
+            tiles_on_disk.add(tile.name)
+
+    manifest = lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], level.tiles, level.experts, tiles_on_disk)
     return plan.replace_in_levels(manifest=replace(manifest, disk_folder=folder))
 
 
-def lay_out_blocks(count: int, block_bytes: int) -> Manifest:
-    """The KV tier in host RAM. Its blocks lie end to end, and need no names."""
-    unit_bytes, end = lcm(block_bytes, PAGE_BYTES), count * block_bytes
-    starts = range(0, end, max(_REGION_BYTES // unit_bytes, 1) * unit_bytes)
-    return Manifest({}, tuple(map(range, starts, [*starts[1:], end])))
+def lay_out_blocks(num_blocks: int, block_bytes: int) -> Manifest:
+    """Returns the layout of the KV tier in host RAM. Its blocks lie end to end, and have no names."""
+    # A region must hold whole blocks and whole pages.
+    unit_bytes = lcm(block_bytes, PAGE_BYTES)
+    region_bytes = max(_REGION_BYTES // unit_bytes, 1) * unit_bytes
+    end = num_blocks * block_bytes
+    return Manifest({}, _regions(range(0, end, region_bytes), end))
+
+
+def _regions(starts: Sequence[int], end: int) -> tuple[range, ...]:
+    return tuple(range(start, stop) for start, stop in pairwise([*starts, end]))
 
 
 def _is_in_embedding(spec: ModelSpec, tile: Tile) -> bool:
-    """A tied head streams out of the embedding."""
-    return tile.matrix == HEAD and spec.tied and not tile.packed
+    """An output head that is tied to the embedding streams from it, unless it is packed."""
+    return tile.matrix == HEAD and spec.tied and not tile.format.is_packed

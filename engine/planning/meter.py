@@ -1,4 +1,4 @@
-"""How long passes take: the plan's prediction, corrected by what is measured."""
+"""Corrects the cost model's pass times by those that are measured."""
 
 from bisect import bisect_left
 from collections import deque
@@ -7,50 +7,76 @@ from typing import NamedTuple
 
 from engine.core.capacity import PassCosts
 
-_SAMPLES, _MIN_SAMPLES = 7, 3
-# A size that has not run for this many passes borrows a neighbour's correction, so one bad spell ends.
+_MAX_SAMPLES = 7
+_MIN_SAMPLES = 3
+# A band that has not run for this many passes is forgotten, so that a slow spell does not last.
 _STALE_PASSES = 2000
+# A median that moves by less than this share does not change the costs.
 _NOISE = 0.05
 
 
 class _Sample(NamedTuple):
     ratio: float
-    """Measured time over predicted."""
-    tokens: int
+    """The measured time divided by the predicted time."""
+    num_tokens: int
 
 
 class CostMeter:
-    """Passes fall into bands of size, each twice the last. A band's median pass pins the curve."""
+    """Sorts passes into bands by size, each twice the last, and fits the costs to their medians."""
 
     def __init__(self, predicted: PassCosts) -> None:
-        self.costs = self._predicted = predicted
-        self._passes = 0
+        self.costs = predicted
+        self._predicted = predicted
+        self._num_passes = 0
+        # These are keyed by band, which is an index into the predicted sizes.
         self._samples: dict[int, deque[_Sample]] = {}
         self._medians: dict[int, _Sample] = {}
         self._last_pass: dict[int, int] = {}
 
-    def record(self, tokens: int, duration_s: float) -> None:
-        self._passes += 1
-        band = bisect_left(self._predicted.sizes, tokens)
-        self._last_pass[band] = self._passes
-        samples = self._samples.setdefault(band, deque(maxlen=_SAMPLES))
-        samples.append(_Sample(duration_s / self._predicted.time_s(tokens), tokens))
-        median = sorted(samples)[(len(samples) - 1) // 2]
-        moved = abs(median.ratio - self._medians.get(band, _Sample(0, 0)).ratio) > _NOISE * median.ratio
-        if len(samples) >= _MIN_SAMPLES and (moved or self._passes % _STALE_PASSES == 0):
-            self._medians[band] = median
-            self._correct()
+    def record(self, num_tokens: int, duration_s: float) -> None:
+        self._num_passes += 1
+        band = bisect_left(self._predicted.sizes, num_tokens)
+        self._last_pass[band] = self._num_passes
+        samples = self._samples.setdefault(band, deque(maxlen=_MAX_SAMPLES))
+        samples.append(_Sample(duration_s / self._predicted.time_s(num_tokens), num_tokens))
+        if len(samples) < _MIN_SAMPLES:
+            return
 
-    def _correct(self) -> None:
-        medians, predicted = self._medians, self._predicted
-        for band in [each for each in medians if self._passes - self._last_pass[each] > _STALE_PASSES]:
-            del medians[band], self._samples[band]
-        knots = {medians[band].tokens if band in medians else n for band, n in enumerate(predicted.sizes)}
-        sizes, times_s = sorted({*knots, predicted.sizes[-1]}), [0.0]
-        for size in sizes:
-            _, (ratio, tokens) = min((abs(log(size / each.tokens)), each) for each in medians.values())
-            scaled_s = predicted.time_s(size) * ratio
-            # A smaller pass's error may be a fixed overhead or a wrong rate. Assume the milder.
-            shifted_s = predicted.time_s(size) + (ratio - 1) * predicted.time_s(tokens)
-            times_s.append(max(times_s[-1], min(scaled_s, shifted_s) if size > tokens else scaled_s))
-        self.costs = PassCosts(tuple(sizes), tuple(times_s[1:]))
+        median = sorted(samples)[(len(samples) - 1) // 2]
+        old_ratio = self._medians[band].ratio if band in self._medians else 0
+        has_moved = abs(median.ratio - old_ratio) > _NOISE * median.ratio
+        if has_moved or self._num_passes % _STALE_PASSES == 0:
+            self._medians[band] = median
+            self._forget_stale_bands()
+            self.costs = self._corrected_costs()
+
+    def _forget_stale_bands(self) -> None:
+        for band in list(self._medians):
+            if self._num_passes - self._last_pass[band] > _STALE_PASSES:
+                del self._medians[band]
+                del self._samples[band]
+
+    def _corrected_costs(self) -> PassCosts:
+        # A band that has been measured is represented by the size of its median pass.
+        sizes = {self._predicted.sizes[-1]}
+        for band, size in enumerate(self._predicted.sizes):
+            sizes.add(self._medians[band].num_tokens if band in self._medians else size)
+
+        times_s = []
+        time_s = 0.0
+        for size in sorted(sizes):
+            # A larger pass never takes less time.
+            time_s = max(time_s, self._corrected_time_s(size))
+            times_s.append(time_s)
+        return PassCosts(tuple(sorted(sizes)), tuple(times_s))
+
+    def _corrected_time_s(self, size: int) -> float:
+        """Returns the predicted time, corrected by the measured pass that is nearest in size."""
+        nearest = min(self._medians.values(), key=lambda each: (abs(log(size / each.num_tokens)), each))
+        predicted_s = self._predicted.time_s(size)
+        scaled_s = predicted_s * nearest.ratio
+        if size <= nearest.num_tokens:
+            return scaled_s
+        # A smaller pass's error may be a wrong rate or a fixed overhead. This assumes the milder.
+        overhead_s = (nearest.ratio - 1) * self._predicted.time_s(nearest.num_tokens)
+        return min(scaled_s, predicted_s + overhead_s)

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
+from math import ceil
 
-from engine.core.formats.packed import PackedFormat
+from engine.core.formats.base import WeightFormat
+from engine.core.formats.packed import BFLOAT16_CODE_BITS, MAX_DRAFT_BITS, MIN_DRAFT_BITS
 from engine.core.formats.raw import RawFormat
-from engine.core.planes import MAX_DRAFT_BITS, MIN_DRAFT_BITS, NARROW_BITS
 from engine.core.sizes import MiB, round_up
 from engine.core.spec import HEAD, ModelSpec, Weight
 from engine.core.tile import Tile
@@ -14,135 +15,182 @@ from engine.core.tile import Tile
 TILE_BYTES = 64 * MiB
 """The smallest copy that runs at the link's full speed."""
 
-# Keeps tiles aligned for tensor cores, and adjacent in the device arena without padding.
+# This keeps tiles aligned for tensor cores, and adjacent in the device arena without padding.
 _ROW_MULTIPLE = 128
 
 
 def cut_tiles(spec: ModelSpec, item_bytes: int, tile_bytes: int) -> tuple[Tile, ...]:
-    """Near-equal tiles of each matrix, all resident and none packed.
+    """Returns the tiles of every matrix, all resident and none packed.
 
-    The cuts depend on the model alone. cuBLAS rounds differently for different shapes, so only then do
-    streamed and resident weights give the same bits.
+    The cuts depend on the model alone. cuBLAS rounds differently for different shapes, so
+    only then do streamed and resident weights give the same results, bit for bit.
     """
-    largest_bytes = max(matrix.rows * matrix.columns for matrix in spec.matrices[:-1]) * item_bytes
-    limit_bytes = min(tile_bytes, largest_bytes)
-    return tuple(tile for matrix in spec.matrices for tile in cut(matrix, item_bytes, limit_bytes))
+    layer_matrices = spec.matrices[:-1]
+    largest_bytes = max(matrix.rows * matrix.columns for matrix in layer_matrices) * item_bytes
+    max_bytes = min(tile_bytes, largest_bytes)
+    return tuple(tile for matrix in spec.matrices for tile in cut_matrix(matrix, item_bytes, max_bytes))
 
 
-def cut(matrix: Weight, item_bytes: int, limit_bytes: int) -> Iterator[Tile]:
-    """The limit is for a tile's values, even if it is quantised."""
-    row_bytes, rows, scheme = matrix.columns * item_bytes, matrix.rows, matrix.scheme
-    if rows * row_bytes > limit_bytes:
-        max_rows = max(limit_bytes // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
-        pieces = -(-rows // max_rows)
-        rows = round_up(-(-rows // pieces), _ROW_MULTIPLE)
-    for first in range(0, matrix.rows, rows):
-        shape = min(rows, matrix.rows - first), matrix.columns
-        yield Tile(matrix.name, matrix.layer, first, *shape, rows, scheme or RawFormat(item_bytes), 1)
+def cut_matrix(matrix: Weight, item_bytes: int, max_bytes: int) -> Iterator[Tile]:
+    """Yields tiles of near-equal size. `max_bytes` limits a tile's size in the compute type."""
+    row_bytes = matrix.columns * item_bytes
+    tile_rows = matrix.rows
+    if matrix.rows * row_bytes > max_bytes:
+        max_rows = max(max_bytes // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+        num_tiles = ceil(matrix.rows / max_rows)
+        tile_rows = round_up(ceil(matrix.rows / num_tiles), _ROW_MULTIPLE)
+
+    weight_format = matrix.scheme or RawFormat(item_bytes)
+    for first_row in range(0, matrix.rows, tile_rows):
+        yield Tile(
+            matrix=matrix.name,
+            layer=matrix.layer,
+            first_row=first_row,
+            rows=min(tile_rows, matrix.rows - first_row),
+            columns=matrix.columns,
+            matmul_rows=tile_rows,
+            format=weight_format,
+            num_resident_planes=weight_format.num_planes,
+        )
 
 
-def pack_tiles(tiles: tuple[Tile, ...], bits: Mapping[str, int]) -> tuple[Tile, ...]:
-    """Pack the raw tiles of these matrices into so many bits, where they are."""
-
-    def packed(tile: Tile) -> Tile:
-        return tile.with_format(PackedFormat(bits[tile.matrix]))
-
-    return tuple(packed(tile) if tile.matrix in bits else tile for tile in tiles)
+def pack_tiles(tiles: tuple[Tile, ...], formats: Mapping[str, WeightFormat]) -> tuple[Tile, ...]:
+    """Returns the tiles with those of the named matrices in these formats."""
+    return tuple(tile.with_format(formats[tile.matrix]) if tile.matrix in formats else tile for tile in tiles)
 
 
-def stream_layers(tiles: tuple[Tile, ...], layers: int, streamed: int) -> tuple[Tile, ...]:
-    """Stream whole layers, evenly spaced."""
-    chosen = {(2 * index + 1) * layers // (2 * streamed) for index in range(streamed)}
-    return tuple(replace(tile, num_resident_planes=0) if tile.layer in chosen else tile for tile in tiles)
+def stream_layers(tiles: tuple[Tile, ...], num_layers: int, num_streamed: int) -> tuple[Tile, ...]:
+    """Returns the tiles with this many whole layers streamed, evenly spaced."""
+    streamed_layers = {(2 * index + 1) * num_layers // (2 * num_streamed) for index in range(num_streamed)}
+    return tuple(tile.with_resident_planes(0) if tile.layer in streamed_layers else tile for tile in tiles)
 
 
-def stream_planes(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int) -> tuple[Tile, ...]:
-    """Stream at least `nbytes` of the named matrices, or all of them."""
-    return _join(_lower(tiles, among, nbytes, by_matrix=False))
+def stream_planes(tiles: tuple[Tile, ...], matrices: Collection[str], nbytes: int) -> tuple[Tile, ...]:
+    """Returns tiles that stream at least `nbytes` more of the named matrices, or all of them."""
+    return _join_small_copies(_stream_lowest_planes(tiles, matrices, nbytes, whole_matrices=False))
 
 
 def evict_planes(tiles: tuple[Tile, ...], nbytes: int) -> tuple[Tile, ...]:
-    """Stream at least `nbytes` more of the same tiles, or all.
+    """Returns the same tiles with at least `nbytes` more streamed, or everything.
 
-    What is resident of a matrix's plane is one byte range, so it goes as a whole.
+    The resident part of a matrix's plane is one range of bytes, so it is evicted whole.
     """
-    return tuple(_lower(tiles, {tile.matrix for tile in tiles}, nbytes, by_matrix=True))
+    matrices = {tile.matrix for tile in tiles}
+    return tuple(_stream_lowest_planes(tiles, matrices, nbytes, whole_matrices=True))
 
 
-def _lower(tiles: tuple[Tile, ...], among: Collection[str], nbytes: int, by_matrix: bool) -> list[Tile]:
-    """The lowest planes go first. A raw tile is one plane, so it goes last, and until then serves a draft."""
+def draft_tiles(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
+    """Returns each matrix's top planes as one tile, or None if too few are resident to draft from."""
+    drafts = []
+    for _, group in groupby(tiles, key=lambda tile: tile.matrix):
+        matrix_tiles = list(group)
+        first = matrix_tiles[0]
+        draft_format = first.format.draft_format(min(tile.num_resident_planes for tile in matrix_tiles))
+        if draft_format is None:
+            return None
+        rows = sum(tile.rows for tile in matrix_tiles)
+        drafts.append(
+            replace(first, rows=rows, format=draft_format, num_resident_planes=draft_format.num_planes)
+        )
+    if not any(tile.format.is_packed for tile in drafts):
+        return None
+    return tuple(drafts)
+
+
+def _stream_lowest_planes(
+    tiles: tuple[Tile, ...], matrices: Collection[str], nbytes: int, whole_matrices: bool
+) -> list[Tile]:
+    """Streams the least significant planes first.
+
+    A raw tile has only one plane, so it streams last. Until then a draft can read it.
+    """
     placed = list(tiles)
     while nbytes > 0:
-        left = {i: t for i, t in enumerate(placed) if t.matrix in among and t.resident_planes}
-        if not left:
+        movable = {
+            index: tile
+            for index, tile in enumerate(placed)
+            if tile.matrix in matrices and tile.num_resident_planes
+        }
+        if not movable:
             break
-        # A quantised model has planes only in its head, whose copies would all come at the end of a pass.
-        left = {index: tile for index, tile in left.items() if tile.scheme} or left
-        bits = max(map(_bits_without_lowest, left.values()))
-        due = {index: tile for index, tile in left.items() if _bits_without_lowest(tile) == bits}
-        narrows_draft = MIN_DRAFT_BITS <= bits < MAX_DRAFT_BITS
-        for index in _fewest_matrices(due, nbytes) if narrows_draft else _evenly(due, nbytes, by_matrix):
-            nbytes -= _lowest_bytes(placed[index])
-            placed[index] = replace(placed[index], num_resident_planes=placed[index].resident_planes - 1)
+        # In a quantised model only the head is packed, and its copies would all come at
+        # the end of a pass. So the quantised tiles go first.
+        if quantised := {index: tile for index, tile in movable.items() if tile.format.is_lossy}:
+            movable = quantised
+
+        bits_left = {index: _bits_above_lowest_plane(tile) for index, tile in movable.items()}
+        max_bits_left = max(bits_left.values())
+        due = {index: tile for index, tile in movable.items() if bits_left[index] == max_bits_left}
+        if MIN_DRAFT_BITS <= max_bits_left < MAX_DRAFT_BITS:
+            chosen = _choose_fewest_matrices(due, nbytes)
+        else:
+            chosen = _choose_evenly(due, nbytes, whole_matrices)
+
+        for index in chosen:
+            tile = placed[index]
+            nbytes -= _lowest_plane_bytes(tile)
+            placed[index] = tile.with_resident_planes(tile.num_resident_planes - 1)
     return placed
 
 
-def _bits_without_lowest(tile: Tile) -> int:
-    return sum(tile.widths[: tile.resident_planes - 1])
+def _bits_above_lowest_plane(tile: Tile) -> int:
+    """Returns the bits of each weight that stay resident if one more plane streams."""
+    return sum(tile.format.plane_bits[: tile.num_resident_planes - 1])
 
 
-def _lowest_bytes(tile: Tile) -> int:
-    return tile.plane_bytes[tile.resident_planes - 1]
+def _lowest_plane_bytes(tile: Tile) -> int:
+    return tile.plane_bytes[tile.num_resident_planes - 1]
 
 
-def _evenly(tiles: Mapping[int, Tile], nbytes: int, by_matrix: bool) -> Iterator[int]:
-    """A steady share of the bytes passed so far, so that the link never runs dry."""
-    total_bytes = sum(map(_lowest_bytes, tiles.values()))
-    passed_bytes = chosen_bytes = 0
-    for _, group in groupby(tiles, key=lambda index: tiles[index].matrix if by_matrix else index):
-        indices = list(group)
-        own_bytes = sum(_lowest_bytes(tiles[index]) for index in indices)
-        passed_bytes += own_bytes
+def _choose_evenly(tiles: Mapping[int, Tile], nbytes: int, whole_matrices: bool) -> Iterator[int]:
+    """Yields the indexes of tiles that are spread over the pass, so that the link is never idle."""
+    total_bytes = sum(map(_lowest_plane_bytes, tiles.values()))
+    passed_bytes = 0
+    chosen_bytes = 0
+    for _, group in groupby(tiles, key=lambda index: tiles[index].matrix if whole_matrices else index):
+        indexes = list(group)
+        group_bytes = sum(_lowest_plane_bytes(tiles[index]) for index in indexes)
+        passed_bytes += group_bytes
+        # This keeps chosen_bytes / passed_bytes at nbytes / total_bytes.
         if chosen_bytes * total_bytes < nbytes * passed_bytes:
-            chosen_bytes += own_bytes
-            yield from indices
+            chosen_bytes += group_bytes
+            yield from indexes
 
 
-def _fewest_matrices(tiles: Mapping[int, Tile], nbytes: int) -> Iterator[int]:
-    """A draft reads a matrix at one width, so whole ones give way: the largest first, and the head last."""
+def _choose_fewest_matrices(tiles: Mapping[int, Tile], nbytes: int) -> Iterator[int]:
+    """Yields the indexes of whole matrices' tiles: the largest matrix first, and the head last.
+
+    A draft reads all of a matrix at the width of its narrowest tile.
+    """
+
+    def order(indexes: list[int]) -> tuple[bool, int]:
+        is_head = tiles[indexes[0]].matrix == HEAD
+        return is_head, -sum(tiles[index].num_weights for index in indexes)
+
     matrices = [list(group) for _, group in groupby(tiles, key=lambda index: tiles[index].matrix)]
-    matrices.sort(key=lambda each: (tiles[each[0]].matrix == HEAD, -sum(tiles[i].weights for i in each)))
-    for indices in matrices:
-        if nbytes > 0:
-            nbytes -= sum(_lowest_bytes(tiles[index]) for index in indices)
-            yield from indices
+    for indexes in sorted(matrices, key=order):
+        if nbytes <= 0:
+            return
+        nbytes -= sum(_lowest_plane_bytes(tiles[index]) for index in indexes)
+        yield from indexes
 
 
-def _join(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
-    """Make one tile of neighbours that stream only a few planes, since each copy has a fixed cost."""
+def _join_small_copies(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
+    """Joins neighbours that stream only a few planes, since each copy has a fixed cost."""
     joined: list[Tile] = []
     for tile in tiles:
-        last = joined[-1] if joined else None
-        if (
-            last is not None
-            and tile.streamed
-            and (last.matrix, last.resident_planes) == (tile.matrix, tile.resident_planes)
-            and last.streamed_bytes + tile.streamed_bytes <= tile.cut_weights * NARROW_BITS // 8
-        ):
-            joined[-1] = replace(last, rows=last.rows + tile.rows)
+        if joined and _can_join(joined[-1], tile):
+            joined[-1] = replace(joined[-1], rows=joined[-1].rows + tile.rows)
         else:
             joined.append(tile)
     return tuple(joined)
 
 
-def top_planes(tiles: tuple[Tile, ...]) -> tuple[Tile, ...] | None:
-    """Each matrix as a draft reads it, in one tile. None if too little of some matrix is resident."""
-    drafts = []
-    for _, group in groupby(tiles, key=lambda tile: tile.matrix):
-        each = list(group)
-        draft = each[0].format.draft_format(min(tile.num_resident_planes for tile in each))
-        if draft is None:
-            return None
-        rows = sum(tile.rows for tile in each)
-        drafts.append(replace(each[0], rows=rows, format=draft, num_resident_planes=draft.num_planes))
-    return tuple(drafts) if any(tile.packed for tile in drafts) else None
+def _can_join(first: Tile, second: Tile) -> bool:
+    max_copy_bytes = second.matmul_weights * BFLOAT16_CODE_BITS // 8
+    return (
+        second.is_streamed
+        and first.matrix == second.matrix
+        and first.num_resident_planes == second.num_resident_planes
+        and first.streamed_bytes + second.streamed_bytes <= max_copy_bytes
+    )

@@ -1,4 +1,7 @@
-"""Cards to plan for without having them. Rates are the maker's; links assume a slot as fast as the card."""
+"""The cards that `headrace plan --gpu` knows.
+
+The rates are the makers'. Each link's speed assumes a slot that is as fast as the card.
+"""
 
 from engine.core.errors import PlanError
 from engine.core.hardware import Hardware
@@ -6,6 +9,7 @@ from engine.core.sizes import GiB
 
 # Pinned copies reached 53 of PCIe 5 x16's 63 GB/s.
 _LINK_EFFICIENCY = 0.84
+# By PCIe generation.
 _LANE_BYTES_PER_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
 
 
@@ -13,25 +17,54 @@ def pcie_bytes_per_s(generation: int, lanes: int) -> float:
     return _LANE_BYTES_PER_S[min(generation, 6)] * lanes * _LINK_EFFICIENCY
 
 
-CPU = Hardware("CPU", None, 10e9, 30e9, 0.3e12, 6e9, overlap=False, fused=False)
-"""Nominal rates for a small machine: good for choosing a chunk size, rough as a prediction."""
+CPU = Hardware(
+    name="CPU",
+    vram_bytes=None,
+    link_bytes_per_s=10e9,
+    vram_bytes_per_s=30e9,
+    flops=0.3e12,
+    clocks_per_s=6e9,
+    overlap=False,
+    fused=False,
+)
+"""Nominal rates for a small machine. They serve to choose a chunk size, but predict only roughly."""
 
-_FREE_BYTES = int(15.5 * GiB)
-GPUS = {
-    card.name: card
-    for card in (
-        Hardware("rtx-4060-ti", _FREE_BYTES, pcie_bytes_per_s(4, 8), 288e9, 44e12, 86e9),
-        Hardware("rtx-4070-ti-super", _FREE_BYTES, pcie_bytes_per_s(4, 16), 672e9, 88e12, 172e9),
-        Hardware("rtx-4080", _FREE_BYTES, pcie_bytes_per_s(4, 16), 717e9, 97e12, 190e9),
-        Hardware("rtx-4080-super", _FREE_BYTES, pcie_bytes_per_s(4, 16), 736e9, 104e12, 204e9),
-        Hardware("rtx-5060-ti", _FREE_BYTES, pcie_bytes_per_s(5, 8), 448e9, 47e12, 93e9),
-        Hardware("rtx-5070-ti", _FREE_BYTES, pcie_bytes_per_s(5, 16), 896e9, 88e12, 172e9),
-        Hardware("rtx-5080", _FREE_BYTES, pcie_bytes_per_s(5, 16), 960e9, 113e12, 220e9),
-        Hardware("rtx-a4000", _FREE_BYTES, pcie_bytes_per_s(4, 16), 448e9, 77e12, 75e9),
-        Hardware("t4", int(14.5 * GiB), pcie_bytes_per_s(3, 16), 320e9, 65e12, 64e9, fused=False),
-        Hardware("h100", 78 * GiB, pcie_bytes_per_s(5, 16), 3352e9, 989e12, 241e9),
+
+def _card(
+    name: str,
+    *,
+    pcie: int,
+    lanes: int,
+    gb_per_s: int,
+    tflops: int,
+    gigaclocks: int,
+    free_gib: float = 15.5,
+    fused: bool = True,
+) -> Hardware:
+    return Hardware(
+        name=name,
+        vram_bytes=int(free_gib * GiB),
+        link_bytes_per_s=pcie_bytes_per_s(pcie, lanes),
+        vram_bytes_per_s=gb_per_s * 1e9,
+        flops=tflops * 1e12,
+        clocks_per_s=gigaclocks * 1e9,
+        fused=fused,
     )
-}
+
+
+_CARDS = (
+    _card("rtx-4060-ti", pcie=4, lanes=8, gb_per_s=288, tflops=44, gigaclocks=86),
+    _card("rtx-4070-ti-super", pcie=4, lanes=16, gb_per_s=672, tflops=88, gigaclocks=172),
+    _card("rtx-4080", pcie=4, lanes=16, gb_per_s=717, tflops=97, gigaclocks=190),
+    _card("rtx-4080-super", pcie=4, lanes=16, gb_per_s=736, tflops=104, gigaclocks=204),
+    _card("rtx-5060-ti", pcie=5, lanes=8, gb_per_s=448, tflops=47, gigaclocks=93),
+    _card("rtx-5070-ti", pcie=5, lanes=16, gb_per_s=896, tflops=88, gigaclocks=172),
+    _card("rtx-5080", pcie=5, lanes=16, gb_per_s=960, tflops=113, gigaclocks=220),
+    _card("rtx-a4000", pcie=4, lanes=16, gb_per_s=448, tflops=77, gigaclocks=75),
+    _card("t4", pcie=3, lanes=16, gb_per_s=320, tflops=65, gigaclocks=64, free_gib=14.5, fused=False),
+    _card("h100", pcie=5, lanes=16, gb_per_s=3352, tflops=989, gigaclocks=241, free_gib=78),
+)
+GPUS = {card.name: card for card in _CARDS}
 
 
 def preset(name: str) -> Hardware:

@@ -1,7 +1,9 @@
-"""Runs one step on the device: its moves of memory, drafting if any, an exact pass, then sampling."""
+"""Runs steps on the device: memory moves, any drafting, the forward pass, and sampling."""
 
-from dataclasses import replace
-from functools import cache, partial
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
 from time import perf_counter, time
 from typing import cast
@@ -11,167 +13,220 @@ from torch import Tensor
 from engine.core.errors import GenerationError
 from engine.core.events import ExpertUse, Move, MoveKind, PassTimes
 from engine.core.hashing import kv_fingerprint, model_digest
-from engine.core.plan import BLOCK_TOKENS, Plan, blocks_for
-from engine.core.request import Request, SamplingParams
-from engine.core.step import Chunk, Copy, Resize, Step, StepResult
-from engine.device.base import Device, Work
-from engine.runner.copier import Copier
-from engine.runner.forward import Forward
+from engine.core.plan import BLOCK_TOKENS, Plan
+from engine.core.step import Copy, Resize, Step, StepResult
+from engine.device.base import Device, Event, seconds_between
+from engine.forward.pending_pass import PendingPass
+from engine.runner.block_copier import BlockCopier
 from engine.runner.levels import load_levels
-from engine.runner.logprobs import PromptScorer
-from engine.runner.masks import run_with_masks
-from engine.runner.sampler import begin_sampling
+from engine.runner.warm_up import warm_up
 from engine.weights.source import Progress, WeightSource
 
 
+@dataclass(frozen=True, slots=True)
+class _StepInFlight:
+    step: Step
+    forward_pass: PendingPass
+    submitted_s: float
+    """By `perf_counter`."""
+    start_event: Event
+
+
 class Runner:
+    """For each step, call `move`, `submit` and `collect`.
+
+    If `can_run_ahead`, the next step may be submitted before this one is collected.
+    """
+
     def __init__(
         self,
         plan: Plan,
         device: Device,
         source: WeightSource,
         progress: Progress,
-        draft_source: WeightSource | None = None,
+        draft_weights: WeightSource | None = None,
     ) -> None:
-        """`draft_source` has the draft model's weights, if the plan uses one."""
+        """`draft_weights` has the draft model's weights, if the plan uses one."""
         self._device = device
         self._block_bytes = plan.block_bytes
+        self._in_flight: deque[_StepInFlight] = deque()
         self._last_pass_s = 0.0
+        self._failure: str | None = None
+        self._needs_reset = False
+
         with device.active():
-            loaded = load_levels(plan, device, source, draft_source, progress)
-            self.levels, self._weights = loaded.levels, loaded.weights
+            self._loaded = load_levels(plan, device, source, draft_weights, progress)
+            self.levels = self._loaded.levels
             self.level = self.levels[0]
             self.level.enter()
-            device.download()  # the draft's queue does not wait for this one
-        self._copier = Copier(device, loaded.blocks, plan.num_host_blocks)
+            # Drafts run on another stream, which does not wait for the loading on this one.
+            device.synchronize()
+        self._copier = BlockCopier(device, self._loaded.kv_blocks, plan.num_host_blocks)
         self.host_memory = self._copier.host_memory
-        self._failure: str | None = None
+
         self.model_digest = model_digest(plan.spec, source.revision)
         digests = [self.model_digest]
-        if plan.base_level.draft and draft_source:
-            digests.append(model_digest(plan.base_level.draft.spec, draft_source.revision))
+        if plan.base_level.draft and draft_weights:
+            digests.append(model_digest(plan.base_level.draft.spec, draft_weights.revision))
         self.kv_fingerprint = kv_fingerprint(plan, digests)
+
         device.release()
         if plan.hardware.fused:
-            self._warm_up()
+            warm_up(self.levels)
+
+    @property
+    def submits_quickly(self) -> bool:
+        """Whether submitting a step of decodes takes just the launch of one CUDA graph."""
+        level = self.level
+        streams_weights = level.plan.num_ring_slots > 0
+        return level.plan.uses_cuda_graphs and not streams_weights and level.draft_forward is None
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether a step of decodes can be queued before the tokens that it takes are sampled."""
+        level = self.level
+        return self.submits_quickly and level.speculator is None and level.model.weights.experts is None
 
     def move(self, step: Step) -> list[Move]:
-        """Make the step's moves. Only saves ahead are still under way afterwards."""
-        self._copier.finish()
+        """Makes the step's moves. Only "save_ahead" copies may still be running when it returns."""
+        if self._needs_reset:
+            self._reset()
+        self._copier.wait()
         made = []
-        for _, run in groupby(step.moves, lambda m: (m.kind, m.request_id) if isinstance(m, Copy) else None):
-            start_s, began_s, moves = time(), perf_counter(), list(run)
-            if isinstance(last := moves[-1], Resize):
-                kind, nbytes, tokens = self._resize(last.level)
-            else:
-                kind, nbytes, tokens = self._copy(cast(list[Copy], moves))
-            request_id = last.request_id if isinstance(last, Copy) else None
-            made += [Move(kind, nbytes, tokens, start_s, perf_counter() - began_s, request_id)] * bool(nbytes)
+        for _, group in groupby(step.moves, key=_batch_key):
+            moves = list(group)
+            last = moves[-1]
+            move = (
+                self._resize(last.level_index)
+                if isinstance(last, Resize)
+                else self._copy(cast(list[Copy], moves))
+            )
+            if move.nbytes:
+                made.append(move)
         return made
 
-    def run(self, step: Step, meanwhile: Work = lambda: None) -> StepResult:
-        """Calls `meanwhile` once: while the device works if launching is quick, and otherwise first."""
-        if self._failure is not None:
-            raise GenerationError(self._failure)
+    def submit(self, step: Step) -> None:
+        """Drafts if the level speculates, and then queues the step's forward pass."""
         speculator = self.level.speculator
-        try:
-            if speculator is None:
-                return self._pass(step.chunks, meanwhile)
-            meanwhile = cache(meanwhile)
-            chunks = speculator.propose(step, meanwhile)
-            result = self._pass(chunks, meanwhile)
-            return replace(speculator.settle(step, result.tokens, result.times), scores=result.scores)
-        except GenerationError as error:  # the ring stopped in mid-pass, so no later pass would be right
-            self._failure = str(error)
-            raise
-        except KeyboardInterrupt:  # in a notebook, the engine outlives Ctrl-C
+        model = self.level.model
+        with self._failing_for_good():
+            chunks = speculator.propose(step) if speculator else step.chunks
             with self._device.active():
-                self.level.enter()
-            if speculator is not None:
-                speculator.forget()
-            raise
+                input_tokens = None
+                if step.is_ahead:
+                    previous = self._in_flight[-1].forward_pass
+                    input_tokens = previous.queue_sampling()
 
-    def last_logits(self, rows: int) -> Tensor:
-        """A host copy of the model's logits for the latest pass's first chunks."""
-        return self.level.exact.logits[:rows].to("cpu", copy=True)
+                submitted_s = perf_counter()
+                start_event = self._device.record_event()
+                model.weights.ring.begin_pass(speculator.draft_overlapped if speculator else None)
+                forward_pass = PendingPass(model, chunks, self._last_pass_s, input_tokens)
+        self._in_flight.append(_StepInFlight(step, forward_pass, submitted_s, start_event))
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest step in flight, and returns its tokens."""
+        in_flight = self._in_flight.popleft()
+        forward_pass = in_flight.forward_pass
+        weights = self.level.model.weights
+        with self._failing_for_good(), self._device.active():
+            transfers = []
+            # If a step runs ahead, submitting it has already queued this one's sampling.
+            if not self._in_flight:
+                forward_pass.queue_sampling()
+                transfers = weights.ring.end_pass()
+            tokens = forward_pass.wait_for_tokens()
+            prompt_logprobs = forward_pass.wait_for_prompt_logprobs()
+            expert_use = weights.experts.take_usage() if weights.experts else ExpertUse()
+
+        if in_flight.step.is_ahead:
+            # The step waited behind the previous one, so only the device knows when it started.
+            duration_s = seconds_between(in_flight.start_event, forward_pass.end_event)
+        else:
+            duration_s = perf_counter() - in_flight.submitted_s
+        self._last_pass_s = duration_s
+        times = PassTimes(time() - duration_s, duration_s, transfers, expert_use)
+        result = StepResult(tokens, times, prompt_logprobs=prompt_logprobs)
+        if speculator := self.level.speculator:
+            return speculator.verify(in_flight.step, result)
+        return result
+
+    def discard_in_flight(self) -> None:
+        """Forgets the steps in flight, after an error or an interrupt."""
+        self._in_flight.clear()
+        # The reset waits for the next step, because the device may be what has failed.
+        self._needs_reset = self._failure is None
+
+    def last_logits(self, num_rows: int) -> Tensor:
+        """Returns a host copy of the logits of the latest forward pass's first chunks."""
+        return self.level.model.logits[:num_rows].to("cpu", copy=True)
 
     def close(self) -> None:
-        """Free the device's and the host's memory now, whoever still refers to this runner."""
-        for weights in self._weights:
-            weights.close()
+        """Frees the memory on the device and the host now, even if something still refers to this."""
+        self._loaded.close()
         self._copier.close()
-        del self.level, self.levels, self._weights, self._copier, self.host_memory
+        del self.level, self.levels, self._loaded, self._copier, self.host_memory, self._in_flight
         self._device.release()
 
-    def _copy(self, copies: list[Copy]) -> tuple[MoveKind, int, int]:
-        self._copier.begin(copies)
-        if (kind := copies[0].kind) != "save_ahead":
-            self._copier.finish()
-        return kind, len(copies) * self._block_bytes, len(copies) * BLOCK_TOKENS
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """If streaming the weights fails in the middle of a pass, no later pass would be right."""
+        if self._failure is not None:
+            raise GenerationError(self._failure)
+        try:
+            yield
+        except GenerationError as error:
+            self._failure = str(error)
+            raise
 
-    def _resize(self, level: int) -> tuple[MoveKind, int, int]:
-        old, new = self.level.plan, self.levels[level].plan
-        gained_bytes = new.memory.weight_bytes - old.memory.weight_bytes
+    def _reset(self) -> None:
+        if self.level.speculator:
+            self.level.speculator.reset()
+        with self._device.active():
+            self._device.synchronize()
+            self.level.enter()
+        self._needs_reset = False
+
+    def _copy(self, copies: list[Copy]) -> Move:
+        start_s = time()
+        start_perf_s = perf_counter()
+        kind = copies[0].kind
+        self._copier.start(copies)
+        if kind != "save_ahead":
+            self._copier.wait()
+        return Move(
+            kind=kind,
+            nbytes=len(copies) * self._block_bytes,
+            tokens=len(copies) * BLOCK_TOKENS,
+            start_s=start_s,
+            duration_s=perf_counter() - start_perf_s,
+            request_id=copies[0].request_id,
+        )
+
+    def _resize(self, level_index: int) -> Move:
+        start_s = time()
+        start_perf_s = perf_counter()
+        old = self.level.plan
+        new = self.levels[level_index].plan
+        returning_weight_bytes = new.memory.weight_bytes - old.memory.weight_bytes
         with self._device.active():
             self.level.leave()
             self._device.release()
-            if gained_bytes > 0:
-                self._weights[0].bring_back(old, new)
-            self.level = self.levels[level]
+            if returning_weight_bytes > 0:
+                self._loaded.weights.restore_planes(old, new)
+            self.level = self.levels[level_index]
             self.level.enter()
-        return "shrink" if gained_bytes > 0 else "grow", abs(gained_bytes), new.kv_tokens
-
-    def _warm_up(self) -> None:
-        """Compile every level's kernels and capture this one's graphs, so that no request waits for that.
-
-        Only drafts have kernels that differ by level. They read planes that are resident here too.
-        """
-        _warm_up(self.level.exact, capture=True)
-        compiled: set[object] = set()
-        for level in self.levels:
-            draft = level.drafter.model if level.drafter else None
-            kinds = {(t.columns, t.rows, t.widths) for t in draft.plan.tiles} if draft else compiled
-            if draft and not kinds <= compiled:
-                _warm_up(draft, capture=level is self.level)
-                compiled |= kinds
-
-    def _pass(self, chunks: list[Chunk], meanwhile: Work) -> StepResult:
-        device, exact, speculator = self._device, self.level.exact, self.level.speculator
-        ring, experts = exact.weights.ring, exact.weights.experts
-        with device.active():
-            start_s, began_s = time(), perf_counter()
-            ring.begin_pass(speculator.draft_ahead if speculator else None)
-            scorer = PromptScorer(device, chunks) if any(chunk.scores for chunk in chunks) else None
-            forward = partial(exact.run, scorer=scorer.take if scorer else None)
-            logits, masks = run_with_masks(device, forward, chunks, meanwhile, self._last_pass_s)
-            tokens = begin_sampling(device, logits, chunks, masks)
-            transfers = ring.end_pass()
-            sampled, scored = tokens(), scorer.collect() if scorer else {}
-            used = experts.take_use() if experts else ExpertUse()
-            self._last_pass_s = perf_counter() - began_s
-            return StepResult(sampled, PassTimes(start_s, self._last_pass_s, transfers, used), scores=scored)
+        kind: MoveKind = "shrink" if returning_weight_bytes > 0 else "grow"
+        return Move(
+            kind=kind,
+            nbytes=abs(returning_weight_bytes),
+            tokens=new.kv_tokens,
+            start_s=start_s,
+            duration_s=perf_counter() - start_perf_s,
+        )
 
 
-def _warm_up(model: Forward, capture: bool) -> None:
-    plan, ring = model.plan, model.weights.ring
-    everything = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
-    longest = min(plan.max_step_tokens, plan.max_model_len)
-    with model.device.active():
-        model.prepare_shapes(capture)
-        for length, params in (
-            (longest, everything),
-            (min(2, longest), SamplingParams()),
-            (1, SamplingParams()),
-        ):
-            request, blocks = Request("warm-up", [0] * length, params, 0), list(range(blocks_for(length)))
-            state = range(len(blocks), len(blocks) + plan.num_state_blocks)
-            boundary = (length - 1) // BLOCK_TOKENS * BLOCK_TOKENS
-            chunks = [Chunk(request, 0, request.prompt, blocks, [], state=state, boundary=boundary)]
-            ring.begin_pass()
-            collect = begin_sampling(model.device, model.run(chunks), chunks, masks={0: b"\xff" * 4})
-            ring.end_pass()
-            collect()
-        if experts := model.weights.experts:
-            experts.open()
-        if not capture:
-            model.forget_graphs()
+def _batch_key(move: Copy | Resize) -> tuple[str, str | None] | None:
+    """Consecutive moves with the same key are made as one. Of several resizes, only the last counts."""
+    if isinstance(move, Resize):
+        return None
+    return move.kind, move.request_id

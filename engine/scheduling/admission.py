@@ -1,20 +1,29 @@
-"""The rules of admission. A scheduler applies them, and a router uses them to foresee its answer."""
+"""The rules of admission. The scheduler applies them, and the router predicts with them."""
 
 from collections.abc import Iterable
 from typing import Literal
 
 Refusal = Literal["kv", "backlog", "sequences", "context"]
-"""What a request lacks: KV blocks, room among the prompts, a place in the batch, or a long enough context."""
+"""Why a request cannot start now.
+
+There are too few KV blocks, too many prompt tokens are queued, the batch is full, or the context
+is too short.
+"""
 
 # One pass runs, one is ready, and one covers the time that the router takes to send more.
-_BACKLOG_PASSES = 3
+_MAX_BACKLOG_PASSES = 3
 
 
-def backlog_tokens(prefills: Iterable[int], uncached: int, step_tokens: int) -> int:
-    """The prompt tokens that a newcomer must reckon with. A short one overtakes most of a long one."""
-    most = max(uncached, step_tokens)
-    return sum([pending if pending < most else most for pending in prefills])
+def backlog_tokens(prefills: Iterable[int], num_uncached_tokens: int, max_step_tokens: int) -> int:
+    """Returns how many queued prompt tokens a new request would wait for.
+
+    `prefills` has the tokens left in each running prompt. A short prompt overtakes a long one
+    (see `prefill_budget`), so it waits for only a part of it.
+    """
+    cap = max(num_uncached_tokens, max_step_tokens)
+    # The router calls this in its inner loop, where a comparison is much faster than min().
+    return sum([num_tokens if num_tokens < cap else cap for num_tokens in prefills])
 
 
-def backlog_limit(step_tokens: int) -> int:
-    return _BACKLOG_PASSES * step_tokens
+def backlog_limit(max_step_tokens: int) -> int:
+    return _MAX_BACKLOG_PASSES * max_step_tokens

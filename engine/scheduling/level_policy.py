@@ -1,73 +1,96 @@
-"""Which level of the plan to run at. The pool grows as soon as it must, and shrinks once that pays."""
+"""Chooses the level of the plan to run at.
+
+A higher level has more KV blocks and fewer resident weights, so it decodes more slowly. The engine
+goes up as soon as it needs the blocks. It goes down once staying has cost more time than going
+down and up again would. So whatever the load does next, a change wastes no more than staying did.
+"""
 
 from engine.core.capacity import Capacity, LevelCapacity
 from engine.core.plan import BLOCK_TOKENS
 
-# A level that the demand would all but fill is no place to go down to.
-_MARGIN = 1.125
-# What a trip down and up again costs beyond its copies: drafts are dropped, and graphs captured anew.
-_TRIP_S = 0.25
-_LONGEST_PAUSE_S = 0.4
-REST_S = 10
-"""An engine that has been idle for this long goes back to the lowest level."""
+IDLE_SHRINK_S = 10
+"""An engine that has been idle for this long goes back to the base level."""
+# The engine goes down only to a level that has this many times the blocks that it needs.
+_HEADROOM = 1.125
+# Going down and up again costs this beyond the copies, for lost drafts and new CUDA graphs.
+_ROUND_TRIP_OVERHEAD_S = 0.25
+# The engine goes down in stages that each pause the running requests for at most this long.
+_MAX_PAUSE_S = 0.4
 
 
 class LevelPolicy:
     def __init__(self, capacity: Capacity) -> None:
-        self.index = 0
+        self.level_index = 0
+        self.num_burst_blocks = capacity.levels[capacity.burst_level_index].num_blocks
+        self.num_top_blocks = capacity.levels[-1].num_blocks
         self._capacity = capacity
         self._levels = capacity.levels
-        self.burst_blocks, self.top_blocks = (self._levels[n].blocks for n in (capacity.burst_level, -1))
-        self._lost_s = [0.0] * len(self._levels)  # against each level, since it was last too small
+        # For each lower level, the time that it would have saved since it was last too small.
+        self._lost_s = [0.0] * len(self._levels)
 
     @property
     def level(self) -> LevelCapacity:
-        return self._levels[self.index]
+        return self._levels[self.level_index]
 
-    def ceiling(self, longest_blocks: int) -> int:
-        """How far the pool may grow, given its longest sequence."""
-        return self.top_blocks if longest_blocks > self.burst_blocks else self.burst_blocks
+    def max_pool_blocks(self, longest_sequence_blocks: int) -> int:
+        """Returns how far the pool may grow. Only a long sequence takes it past the burst level."""
+        if longest_sequence_blocks > self.num_burst_blocks:
+            return self.num_top_blocks
+        return self.num_burst_blocks
 
-    def holding(self, blocks: float) -> int:
-        """The lowest level that has so many blocks, or else the top."""
-        return next(
-            (n for n, each in enumerate(self._levels) if each.blocks >= blocks), len(self._levels) - 1
-        )
+    def lowest_level_with(self, num_blocks: float) -> int:
+        """Returns the index of the lowest level that has so many blocks, or else of the top level."""
+        for index, level in enumerate(self._levels):
+            if level.num_blocks >= num_blocks:
+                return index
+        return len(self._levels) - 1
 
-    def go(self, index: int) -> None:
-        if index > self.index:
+    def set_level(self, index: int) -> None:
+        if index > self.level_index:
             self._lost_s = [0.0] * len(self._levels)
-        self.index = index
+        self.level_index = index
 
-    def spent(self, step_s: float, demand_blocks: int) -> None:
-        """Count what a step lost by running at this level, against each lower one that would have done."""
-        enough = range(self.holding(_MARGIN * demand_blocks), self.index)
-        self._lost_s = [
-            lost_s + step_s * max(1 - self.level.tokens_per_s / level.tokens_per_s, 0) if n in enough else 0
-            for n, (level, lost_s) in enumerate(zip(self._levels, self._lost_s, strict=True))
-        ]
+    def record_step(self, duration_s: float, num_needed_blocks: int) -> None:
+        """Adds up the time that each lower level would have saved on this step."""
+        large_enough = self._lower_levels_with_room(num_needed_blocks)
+        for index, level in enumerate(self._levels):
+            if index in large_enough:
+                saved_fraction = max(1 - self.level.tokens_per_s / level.tokens_per_s, 0)
+                self._lost_s[index] += duration_s * saved_fraction
+            else:
+                self._lost_s[index] = 0
 
-    def lower(self, demand_blocks: int, used_blocks: int) -> int:
-        """The level for the next step. It is lower once more time has been lost than a round trip takes.
+    def next_level(self, num_needed_blocks: int, num_used_blocks: int) -> int:
+        """Returns the index of the level for the next step: this one, or a lower one.
 
-        So whatever the load does next, trips waste no more than staying did. `used_blocks` counts the cache.
+        `num_used_blocks` includes the idle blocks of the prefix cache.
         """
-        token_s = self.level.costs.times_s[-1] / self.level.costs.sizes[-1]
-        for target in range(self.holding(_MARGIN * demand_blocks), self.index):
-            recompute_s = self.dropped_blocks(target, used_blocks) * BLOCK_TOKENS * token_s
-            if self._lost_s[target] > _TRIP_S + self._pause_s(target) + recompute_s:
-                return self.toward(target)
-        return self.index
+        costs = self.level.pass_costs
+        prefill_token_s = costs.times_s[-1] / costs.sizes[-1]
+        for target in self._lower_levels_with_room(num_needed_blocks):
+            num_dropped_tokens = self.num_dropped_blocks(target, num_used_blocks) * BLOCK_TOKENS
+            recompute_s = num_dropped_tokens * prefill_token_s
+            round_trip_s = _ROUND_TRIP_OVERHEAD_S + self._pause_s(target) + recompute_s
+            if self._lost_s[target] > round_trip_s:
+                return self.next_stage_toward(target)
+        return self.level_index
 
-    def dropped_blocks(self, index: int, used_blocks: int) -> int:
-        """How much of the cache would have no place in either tier at that level."""
-        return max(used_blocks - self._levels[index].blocks - self._capacity.host_blocks, 0)
+    def num_dropped_blocks(self, index: int, num_used_blocks: int) -> int:
+        """Returns how many cached blocks would fit in neither tier at that level."""
+        room = self._levels[index].num_blocks + self._capacity.num_host_blocks
+        return max(num_used_blocks - room, 0)
 
-    def toward(self, target: int) -> int:
-        """As far as one short pause goes."""
-        within = (n for n in range(target, self.index) if self._pause_s(n) <= _LONGEST_PAUSE_S)
-        return next(within, self.index - 1)
+    def next_stage_toward(self, target: int) -> int:
+        """Returns the lowest level, down to `target`, that one short pause can reach."""
+        for index in range(target, self.level_index):
+            if self._pause_s(index) <= _MAX_PAUSE_S:
+                return index
+        return self.level_index - 1
+
+    def _lower_levels_with_room(self, num_needed_blocks: int) -> range:
+        return range(self.lowest_level_with(_HEADROOM * num_needed_blocks), self.level_index)
 
     def _pause_s(self, index: int) -> float:
-        """KV goes out, and as many bytes of weights come in."""
-        return 2 * (self.level.blocks - self._levels[index].blocks) * self._capacity.block_s
+        """Returns the time to go down to a level. KV leaves VRAM, and as many bytes of weights enter."""
+        num_blocks = self.level.num_blocks - self._levels[index].num_blocks
+        return 2 * num_blocks * self._capacity.block_transfer_s

@@ -1,7 +1,7 @@
-"""Host blocks that are held while their bytes travel to or from another engine.
+"""Keeps host blocks from being evicted while their KV travels to or from another replica.
 
-The engine's thread opens and ends a lease. In between, once it is granted, any one other thread may read or
-write its blocks, and so a transfer never waits for a pass.
+The engine's thread pins and unpins the blocks. Once a pin is ready, one other thread may read or
+write its blocks, so a KV transfer never waits for a forward pass.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from engine.core.errors import GenerationError
-from engine.scheduling.tiers import TieredPool
+from engine.scheduling.tiered_pool import TieredPool
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,83 +18,101 @@ class KVPayload:
     kv_fingerprint: str
     hashes: Sequence[bytes]
     blocks: np.ndarray
-    """The bytes of each."""
+    """One row of bytes for each hash."""
 
 
 @dataclass(slots=True)
-class _Lease:
-    slots: dict[bytes, int]
-    written: set[bytes] = field(default_factory=set)
+class _Pin:
+    host_blocks: dict[bytes, int]
+    written_hashes: set[bytes] = field(default_factory=set)
 
 
 class PinnedBlocks:
-    """A lease is asked for with hashes, and granted for a range of them, which may be empty."""
+    """A caller asks to pin a list of hashes, and later learns which range of the list it got."""
 
     def __init__(self, pool: TieredPool, kv_fingerprint: str, host_memory: np.ndarray) -> None:
-        self._pool, self._kv_fingerprint, self._memory = pool, kv_fingerprint, host_memory
-        self._open: dict[str, _Lease] = {}
-        self._asked: dict[str, range] = {}
-        self._granted: dict[str, range] = {}
+        self._pool = pool
+        self._kv_fingerprint = kv_fingerprint
+        self._host_memory = host_memory
+        self._pins: dict[str, _Pin] = {}
+        # A pin is pending until the runner has made the copies that fill or free its blocks.
+        self._pending: dict[str, range] = {}
+        self._ready: dict[str, range] = {}
 
     @property
-    def are_waiting(self) -> bool:
-        return bool(self._asked)
+    def has_pending(self) -> bool:
+        return bool(self._pending)
 
-    def lend(self, lease_id: str, hashes: Sequence[bytes]) -> None:
-        """The leading blocks that are cached, as far as host RAM holds them."""
-        pool, slots = self._pool, {}
-        spared = [slot for digest in hashes if (slot := pool.host.find(digest)) is not None]
-        pool.host.share(spared)  # or saving the first blocks could evict the later ones
-        for digest in hashes:
-            block, slot = pool.find(digest), pool.host.find(digest)
-            if block is not None:
-                slot = pool.save(block, digest, "save")
-            elif slot is not None:
-                pool.host.share([slot])
-            if slot is None:
-                break
-            slots[digest] = slot
-        pool.host.release(spared)
-        self._open[lease_id], self._asked[lease_id] = _Lease(slots), range(len(slots))
-
-    def receive(self, lease_id: str, hashes: Sequence[bytes]) -> None:
-        """Room for what follows the leading blocks that are cached already."""
+    def pin_for_send(self, pin_id: str, hashes: Sequence[bytes]) -> None:
+        """Pins the longest cached prefix in host RAM, as far as there is room for it."""
         pool = self._pool
-        have, spared = pool.reach(hashes)
-        pool.host.share(spared)
-        slots = {digest: pool.host.allocate() for digest in hashes[have:][: pool.host.available]}
-        pool.host.release(spared)
-        self._open[lease_id], self._asked[lease_id] = _Lease(slots), range(have, have + len(slots))
+        # These are held for now, or saving the first blocks could evict the later ones.
+        found = [pool.host.find(block_hash) for block_hash in hashes]
+        already_in_host = [host_block for host_block in found if host_block is not None]
+        pool.host.acquire(already_in_host)
 
-    def grant(self) -> None:
-        """Call once the pool's moves have been made."""
-        self._granted |= self._asked
-        self._asked = {}
+        host_blocks = {}
+        for block_hash in hashes:
+            block = pool.find(block_hash)
+            host_block = pool.host.find(block_hash)
+            if block is not None:
+                host_block = pool.save(block, block_hash, "save")
+            elif host_block is not None:
+                pool.host.acquire([host_block])
+            if host_block is None:
+                break
+            host_blocks[block_hash] = host_block
 
-    def take_granted(self) -> dict[str, range]:
-        granted, self._granted = self._granted, {}
-        return granted
+        pool.host.release(already_in_host)
+        self._pins[pin_id] = _Pin(host_blocks)
+        self._pending[pin_id] = range(len(host_blocks))
 
-    def end(self, lease_id: str) -> None:
-        """What was written enters the cache. An unknown lease is ignored."""
-        if (lease := self._open.pop(lease_id, None)) is None:
+    def pin_for_receive(self, pin_id: str, hashes: Sequence[bytes]) -> None:
+        """Pins empty host blocks for the hashes that follow the longest cached prefix."""
+        host = self._pool.host
+        cached = self._pool.match_both_tiers(hashes)
+        # The prefix is held for now, or making room for the rest could evict it.
+        host.acquire(cached.host_blocks)
+        start = cached.num_blocks
+        missing_hashes = hashes[start : start + host.num_free_blocks]
+        host_blocks = {block_hash: host.allocate() for block_hash in missing_hashes}
+        host.release(cached.host_blocks)
+        self._pins[pin_id] = _Pin(host_blocks)
+        self._pending[pin_id] = range(start, start + len(host_blocks))
+
+    def mark_ready(self) -> None:
+        """Marks every pending pin as ready. Call it once the runner has made the pool's moves."""
+        self._ready |= self._pending
+        self._pending = {}
+
+    def take_ready(self) -> dict[str, range]:
+        """Returns the pins that became ready since the last call. A range may be empty."""
+        ready = self._ready
+        self._ready = {}
+        return ready
+
+    def unpin(self, pin_id: str) -> None:
+        """Releases a pin's blocks, and caches those that were written. An unknown id is ignored."""
+        pin = self._pins.pop(pin_id, None)
+        if pin is None:
             return
-        self._asked.pop(lease_id, None)
-        self._granted.pop(lease_id, None)
-        for digest in lease.written:
-            self._pool.host.publish(lease.slots[digest], digest)
-        self._pool.host.release(list(lease.slots.values()))
+        self._pending.pop(pin_id, None)
+        self._ready.pop(pin_id, None)
+        for block_hash in pin.written_hashes:
+            self._pool.host.add_to_cache(pin.host_blocks[block_hash], block_hash)
+        self._pool.host.release(list(pin.host_blocks.values()))
 
-    def read(self, lease_id: str, hashes: Sequence[bytes]) -> KVPayload:
-        slots = self._open[lease_id].slots
-        return KVPayload(self._kv_fingerprint, hashes, self._memory[[slots[digest] for digest in hashes]])
+    def read(self, pin_id: str, hashes: Sequence[bytes]) -> KVPayload:
+        pin = self._pins[pin_id]
+        host_blocks = [pin.host_blocks[block_hash] for block_hash in hashes]
+        return KVPayload(self._kv_fingerprint, hashes, self._host_memory[host_blocks])
 
-    def write(self, lease_id: str, parcel: KVPayload) -> None:
-        if parcel.kv_fingerprint != self._kv_fingerprint:
+    def write(self, pin_id: str, payload: KVPayload) -> None:
+        if payload.kv_fingerprint != self._kv_fingerprint:
             raise GenerationError(
-                f"the blocks are of {parcel.kv_fingerprint}, and this engine's of {self._kv_fingerprint}"
+                f"the blocks are of {payload.kv_fingerprint}, and this engine's of {self._kv_fingerprint}"
             )
-        lease = self._open[lease_id]
-        for digest, block in zip(parcel.hashes, parcel.blocks, strict=True):
-            self._memory[lease.slots[digest]] = block
-            lease.written.add(digest)
+        pin = self._pins[pin_id]
+        for block_hash, block_bytes in zip(payload.hashes, payload.blocks, strict=True):
+            self._host_memory[pin.host_blocks[block_hash]] = block_bytes
+            pin.written_hashes.add(block_hash)

@@ -1,31 +1,44 @@
-"""How prompts share the tokens of a pass, so that a long one neither starves nor holds up short ones."""
+"""Divides a step's tokens among prompts, so that a long one neither starves nor delays short ones."""
+
+from collections.abc import Callable
 
 from engine.scheduling.sequence import Sequence
 
 
-def share_pass(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """Half goes to the oldest prompt, which is the first, and the rest to those nearest their end.
+def divide_prefill_budget(
+    prompts: list[Sequence],
+    budget: int,
+    next_cache_key: Callable[[Sequence], bytes | None],
+) -> dict[Sequence, int]:
+    """Returns how many tokens each prompt computes in this step. `prompts` has the oldest first.
 
-    A prompt whose next block an older one is about to compute waits to take it from the cache, unless the
-    pass has room to finish it anyway.
+    Half of the budget goes to the oldest prompt, and the rest to those that are nearest their end.
+
+    If two prompts are about to compute the same prefix, they have the same `next_cache_key`. The
+    younger one then waits to take that prefix from the cache, unless it can finish in this step.
     """
     leaders: list[Sequence] = []
     followers: list[Sequence] = []
-    claimed: set[object] = set()
+    claimed_keys: set[bytes | None] = set()
     for sequence in prompts:
-        digest = sequence.awaited()
-        (followers if digest in claimed else leaders).append(sequence)
-        claimed.add(digest)
+        key = next_cache_key(sequence)
+        if key is not None and key in claimed_keys:
+            followers.append(sequence)
+        else:
+            leaders.append(sequence)
+            claimed_keys.add(key)
 
     oldest = leaders[0]
-    counts = {oldest: min(oldest.pending, (budget + 1) // 2)}
-    budget -= counts[oldest]
-    for sequence in sorted(leaders, key=lambda each: each.pending):
-        if more := min(sequence.pending - counts.get(sequence, 0), budget):
-            counts[sequence] = counts.get(sequence, 0) + more
-            budget -= more
+    num_scheduled = {oldest: min(oldest.num_uncomputed_tokens, (budget + 1) // 2)}
+    budget -= num_scheduled[oldest]
+    for sequence in sorted(leaders, key=lambda leader: leader.num_uncomputed_tokens):
+        num_so_far = num_scheduled.get(sequence, 0)
+        num_more = min(sequence.num_uncomputed_tokens - num_so_far, budget)
+        if num_more:
+            num_scheduled[sequence] = num_so_far + num_more
+            budget -= num_more
     for sequence in followers:
-        if sequence.pending <= budget:
-            counts[sequence] = sequence.pending
-            budget -= sequence.pending
-    return counts
+        if sequence.num_uncomputed_tokens <= budget:
+            num_scheduled[sequence] = sequence.num_uncomputed_tokens
+            budget -= sequence.num_uncomputed_tokens
+    return num_scheduled

@@ -1,7 +1,8 @@
-"""Continuous batching over paged KV.
+"""Continuous batching with chunked prefill.
 
-Preempted requests are readmitted first, and preemption takes the youngest. The oldest sequence therefore
-never loses its blocks, and since the pool can grow to the context it always finishes: no livelock.
+When blocks run out, the youngest sequence is preempted, and preempted sequences are readmitted
+before new ones. So the oldest sequence never loses its blocks. The pool can grow to hold the whole
+context, so that sequence always finishes.
 """
 
 from collections import deque
@@ -9,344 +10,368 @@ from dataclasses import replace
 
 from engine.core.capacity import GROWTH_TOKENS, Capacity
 from engine.core.errors import GenerationError, unsupported_grammar
-from engine.core.events import FinishReason, RequestOutput, SchedulerStats, Token, Totals
+from engine.core.events import FinishReason, PromptLogprobs, RequestOutput, SchedulerStats, Token, Totals
 from engine.core.hashing import root_hash
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.request import Request
-from engine.core.step import Chunk, Resize, Step, StepResult
+from engine.core.step import PLACEHOLDER_TOKEN, Chunk, Step, StepResult
 from engine.grammar.matcher import GrammarMatcher
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
-from engine.scheduling.level_policy import REST_S, LevelPolicy
-from engine.scheduling.prefill_budget import share_pass
+from engine.scheduling.kv_cache_manager import KVCacheManager
+from engine.scheduling.prefill_budget import divide_prefill_budget
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.states import States
-from engine.scheduling.tiers import TieredPool
-from engine.scheduling.transfer_budget import restore_allowance, save_allowance, swapping_pays
+from engine.scheduling.transfer_budget import max_blocks_to_restore
 
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try --dtype bfloat16 or float32"
 
 
 class Scheduler:
-    """Call `schedule`, run the step, then `commit`. Add and abort only between steps."""
+    """Call `schedule`, run the step, and then `commit` it.
+
+    While one step is in flight, `schedule_ahead` may give the next. Commit steps in their order.
+    """
 
     def __init__(self, model: str, capacity: Capacity) -> None:
-        levels = capacity.levels
-        assert blocks_for(capacity.max_model_len) + capacity.state_blocks <= levels[-1].blocks
-        assert capacity.max_sequences <= capacity.step_tokens
-        assert all(each.lookahead_tokens <= GROWTH_TOKENS for each in levels), "admission must cover drafts"
-        self.pool = TieredPool(levels[0].blocks, capacity.host_blocks)
-        self.ladder = LevelPolicy(capacity)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self._sequences: dict[str, Sequence] = {}
-        self._totals = Totals()
-        self._states = States(self.pool, capacity.state_blocks) if capacity.state_blocks else None
+        longest_sequence_blocks = blocks_for(capacity.max_model_len) + capacity.num_state_blocks
+        assert longest_sequence_blocks <= capacity.levels[-1].num_blocks
+        assert capacity.max_sequences <= capacity.max_step_tokens
+        # Admission reserves room for growth, and draft tokens must fit in that room.
+        assert all(level.lookahead_tokens <= GROWTH_TOKENS for level in capacity.levels)
+
         self._model = model
         self._capacity = capacity
+        self._totals = Totals()
+        self.kv_cache = KVCacheManager(capacity, self._totals)
+        self.waiting: deque[Sequence] = deque()
+        # The oldest sequence comes first.
+        self.running: list[Sequence] = []
+        self._sequence_by_id: dict[str, Sequence] = {}
+        # For each step in flight, the sequence of each of its chunks.
+        self._in_flight: deque[list[Sequence]] = deque()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self.pool.moves)
+        return bool(self._sequence_by_id or self._in_flight or self.kv_cache.pool.moves)
+
+    @property
+    def has_only_decodes(self) -> bool:
+        return not self.waiting and all(sequence.is_decoding for sequence in self.running)
 
     def stats(self) -> SchedulerStats:
-        pool, (demand, ceiling) = self.pool, self._demand()
+        kv_cache = self.kv_cache
+        max_pool_blocks = kv_cache.max_pool_blocks()
         return SchedulerStats(
-            *(len(self.running), len(self.waiting), self.ladder.index, pool.size - pool.available),
-            *(ceiling - demand, self.ladder.top_blocks - ceiling, pool.host.cached),
-            *(self._prefills(), replace(self._totals)),
+            running=len(self.running),
+            waiting=len(self.waiting),
+            level=kv_cache.level_policy.level_index,
+            held_blocks=kv_cache.pool.num_held_blocks,
+            spare_blocks=max_pool_blocks - kv_cache.num_needed_blocks(),
+            long_request_blocks=kv_cache.level_policy.num_top_blocks - max_pool_blocks,
+            host_cached_blocks=kv_cache.pool.host.num_cached_blocks,
+            prefills=self._remaining_prefills(),
+            totals=replace(self._totals),
         )
 
-    def add(self, request: Request, guide: GrammarMatcher | None = None) -> None:
-        sequence = self._sequences[request.id] = self._new_sequence(request, guide)
+    def add(self, request: Request, grammar_matcher: GrammarMatcher | None = None) -> None:
+        """Queues a request until there is room for it."""
+        sequence = self._new_sequence(request, grammar_matcher)
+        self._sequence_by_id[request.id] = sequence
         self.waiting.append(sequence)
 
-    def offer(self, request: Request, guide: GrammarMatcher | None = None) -> Refusal | None:
-        """Admit a request now, or say why not. Sequences that were preempted come first."""
-        sequence = self._new_sequence(request, guide)
-        refusal = "kv" if self.waiting else self._admit(sequence)
+    def try_add(self, request: Request, grammar_matcher: GrammarMatcher | None = None) -> Refusal | None:
+        """Admits a request now, or returns why it cannot. Waiting sequences have priority."""
+        # In a replica, a sequence waits here only if it was preempted for lack of KV.
+        if self.waiting:
+            return "kv"
+        sequence = self._new_sequence(request, grammar_matcher)
+        refusal = self._admit(sequence)
         if refusal is None:
-            self._sequences[request.id] = sequence
+            self._sequence_by_id[request.id] = sequence
         return refusal
 
     def remove(self, request_id: str) -> None:
-        """Drop a request and free its blocks. One that has already ended is ignored."""
-        sequence = self._sequences.pop(request_id, None)
-        if sequence is not None:
-            (self.running if sequence.blocks else self.waiting).remove(sequence)
-            if self._states and sequence.blocks:
-                self._states.donate(sequence)
-            self.pool.release(sequence.blocks + sequence.state)
-            self._hold_in_host(sequence, [])
-
-    def rest(self, idle_s: float) -> None:
-        """With nothing to do, shrink the pool, unless the cache would lose by it."""
-        ladder = self.ladder
-        if ladder.index and idle_s >= REST_S and not ladder.dropped_blocks(0, self.pool.cached):
-            self.resize(ladder.toward(0))
-
-    def resize(self, index: int) -> None:
-        """Go to a level that holds what is running. The next step makes the moves."""
-        if index == self.ladder.index:
+        """Drops a request. One that has already ended is ignored."""
+        sequence = self._sequence_by_id.pop(request_id, None)
+        if sequence is None:
             return
-        self.ladder.go(index)
-        if (size := self.ladder.level.blocks) > self.pool.size:
-            self.pool.grow(size)
+        is_running = bool(sequence.block_table)
+        if is_running:
+            self.running.remove(sequence)
         else:
-            moved = self.pool.shrink(size)
-            for sequence in self.running:
-                sequence.blocks = [moved.get(block, block) for block in sequence.blocks]
-                sequence.state = [moved.get(block, block) for block in sequence.state]
-        self.pool.moves.append(Resize(index))
+            self.waiting.remove(sequence)
+        sequence.is_removed = True
+        if not sequence.num_chunks_in_flight:
+            self.kv_cache.free(sequence)
 
-    def schedule(self, max_tokens: int | None = None, target_s: float | None = None) -> Step:
-        """`target_s` is how long the step should take at most, which `max_tokens` keeps a pass to."""
-        for spoilt in [each for each in reversed(self.running) if each.boundary is None]:  # by Ctrl-C
-            self.running.remove(spoilt)
-            self._preempt(spoilt)
-        self._fit_pool()
-        self._grow_running()
+    def schedule(self, token_budget: int | None = None, max_step_s: float | None = None) -> Step:
+        """Returns the next step: a token for each decode, and then prompt tokens up to `token_budget`.
+
+        Restores from host RAM and drafting must not make the step take longer than `max_step_s`.
+        """
+        assert not self._in_flight
+        self.kv_cache.resize_for_load(may_shrink=not self.waiting)
+        self._extend_or_preempt()
         while self.waiting and self._admit(self.waiting[0]) is None:
             self.waiting.popleft()
 
-        capacity, level, step_tokens = self._capacity, self.ladder.level, self._capacity.step_tokens
-        counts = {sequence: 1 for sequence in self.running if sequence.is_decoding}
-        if prompts := [sequence for sequence in self.running if sequence not in counts]:
-            allowance = left = restore_allowance(capacity, level, len(counts), target_s)
-            for sequence in prompts.copy():
-                if (left := self._catch_up(sequence, max(left, 0))) < 0:
-                    prompts.remove(sequence)
-            budget = min(max_tokens or step_tokens, step_tokens) - len(counts)
-            if target_s is not None and counts:  # restores and prompts share the time that the decodes leave
-                budget = budget * max(left, 0) // allowance
-                target_s -= (allowance - max(left, 0)) * capacity.block_s
-            counts |= share_pass(prompts, max(budget, 1)) if prompts else {}
-        chunks = [self._chunk(sequence, count) for sequence, count in counts.items()]
-        self.pool.save_ahead(save_allowance(capacity, level, sum(counts.values())))
-        moves, self.pool.moves = self.pool.moves, []
-        return Step(sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1), target_s, moves)
+        num_scheduled = {sequence: 1 for sequence in self.running if sequence.is_decoding}
+        num_decodes = len(num_scheduled)
+        prompts = [sequence for sequence in self.running if sequence not in num_scheduled]
+        if prompts:
+            level = self.kv_cache.level_policy.level
+            max_restored = max_blocks_to_restore(self._capacity, level, num_decodes, max_step_s)
+            prompts, num_restored = self._skip_cached_blocks(prompts, max_restored)
+
+            max_step_tokens = self._capacity.max_step_tokens
+            budget = min(token_budget or max_step_tokens, max_step_tokens) - num_decodes
+            if max_step_s is not None and num_decodes:
+                # Restores and prompts share the time that the decodes leave.
+                budget = budget * (max_restored - num_restored) // max_restored
+                max_step_s -= num_restored * self._capacity.block_transfer_s
+            if prompts:
+                num_scheduled |= divide_prefill_budget(prompts, max(budget, 1), self.kv_cache.next_cache_key)
+
+        chunks = {}
+        for sequence, num_tokens in num_scheduled.items():
+            start = sequence.num_computed_tokens
+            chunks[sequence] = self._new_chunk(sequence, start, sequence.tokens(start, start + num_tokens))
+        return self._new_step(chunks, max_step_s=max_step_s)
+
+    def schedule_ahead(self) -> Step | None:
+        """Returns the step after the one in flight, if it is sure to decode the same sequences.
+
+        A sequence may still stop at the token that the step in flight samples. Then its chunk in
+        this step is wasted, and `commit` ignores it.
+        """
+        if len(self._in_flight) != 1:
+            return None
+        sequences = self._in_flight[0]
+        if sequences != self.running or self.waiting:
+            return None
+        if self.kv_cache.pool.moves or self.kv_cache.may_resize_soon():
+            return None
+        num_missing_blocks = 0
+        for sequence in sequences:
+            next_length = sequence.length + 1
+            # A grammar's next mask depends on the token that is being sampled.
+            if not sequence.is_decoding or sequence.grammar_matcher or next_length >= sequence.max_length:
+                return None
+            num_missing_blocks += self.kv_cache.num_missing_blocks(sequence, next_length)
+        if num_missing_blocks > self.kv_cache.pool.num_free_blocks:
+            return None
+
+        chunks = {}
+        for sequence in sequences:
+            self.kv_cache.extend(sequence, sequence.length + 1)
+            chunks[sequence] = self._new_chunk(sequence, start=sequence.length, tokens=[PLACEHOLDER_TOKEN])
+        return self._new_step(chunks, is_ahead=True)
 
     def commit(self, step: Step, result: StepResult) -> list[RequestOutput]:
-        totals, updates = self._totals, []
-        demand = self._demand()[0] if self.ladder.index else 0
+        """Applies the result of the oldest step in flight. Returns what is new for each request."""
+        sequences = self._in_flight.popleft()
+        self._count_step(result)
+        outputs = []
+        for sequence, chunk, tokens in zip(sequences, step.chunks, result.tokens, strict=True):
+            sequence.num_chunks_in_flight -= 1
+            if sequence.is_removed:
+                self._commit_removed(sequence, is_finite=tokens is not None)
+                continue
+            prompt_logprobs = result.prompt_logprobs.get(chunk.request.id, {})
+            if output := self._commit_chunk(sequence, chunk, tokens, prompt_logprobs):
+                outputs.append(output)
+        for output in outputs:
+            if output.is_last:
+                self.remove(output.request_id)
+        # Checkpoints of recurrent states come last, so that they can use finished sequences' blocks.
+        for sequence, chunk in zip(sequences, step.chunks, strict=True):
+            if not sequence.is_removed:
+                self.kv_cache.checkpoint(sequence, chunk)
+        return outputs
+
+    def discard_in_flight(self) -> None:
+        """Forgets the steps in flight, after an interrupt. Their tokens are scheduled again."""
+        interrupted = {sequence for sequences in self._in_flight for sequence in sequences}
+        self._in_flight.clear()
+        for sequence in interrupted:
+            sequence.num_chunks_in_flight = 0
+            self.kv_cache.discard_doubtful_blocks(sequence)
+            if sequence.is_removed:
+                self.kv_cache.free(sequence)
+        if not self.kv_cache.survives_interrupted_pass:
+            for sequence in self.running[::-1]:
+                if sequence in interrupted:
+                    self._preempt(sequence)
+
+    def _new_sequence(self, request: Request, grammar_matcher: GrammarMatcher | None) -> Sequence:
+        assert request.id not in self._sequence_by_id
+        max_length = self._capacity.max_model_len
+        if request.sampling.max_tokens is not None:
+            max_length = min(max_length, len(request.prompt) + request.sampling.max_tokens)
+        return Sequence(
+            request=request,
+            max_length=max_length,
+            root_hash=root_hash(self._model, request.cache_salt),
+            output=list(request.output),
+            grammar_matcher=grammar_matcher,
+            is_new=not request.output,
+        )
+
+    def _admit(self, sequence: Sequence) -> Refusal | None:
+        """Starts a sequence, if the batch, the KV pool and the prefill backlog all have room."""
+        if len(self.running) >= self._capacity.max_sequences:
+            return "sequences"
+        hit = self.kv_cache.find_hit(sequence)
+        if not self.kv_cache.can_allocate(sequence, hit):
+            return "kv"
+        max_step_tokens = self._capacity.max_step_tokens
+        num_uncached_tokens = sequence.length - hit.num_blocks * BLOCK_TOKENS
+        backlog = backlog_tokens(self._remaining_prefills(), num_uncached_tokens, max_step_tokens)
+        if backlog >= backlog_limit(max_step_tokens):
+            return "backlog"
+
+        self.kv_cache.allocate(sequence, hit)
+        if sequence.is_new:
+            self._totals.prompt_tokens += sequence.length
+        self.running.append(sequence)
+        return None
+
+    def _remaining_prefills(self) -> tuple[int, ...]:
+        return tuple(
+            sequence.length - max(sequence.num_computed_tokens, sequence.num_hit_tokens)
+            for sequence in self.running
+            if not sequence.is_decoding
+        )
+
+    def _extend_or_preempt(self) -> None:
+        """Gives each sequence blocks for all its tokens, and preempts the youngest if none are free."""
+        index = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            if self.kv_cache.extend(sequence, sequence.length):
+                index += 1
+            else:
+                self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.kv_cache.preempt(sequence)
+        sequence.num_computed_tokens = 0
+        sequence.is_new = False
+        self.waiting.appendleft(sequence)
+        self._totals.preemptions += 1
+
+    def _skip_cached_blocks(self, prompts: list[Sequence], max_restored: int) -> tuple[list[Sequence], int]:
+        """Returns the prompts that are ready to compute, and how many blocks were restored."""
+        ready = []
+        num_restored = 0
+        for sequence in prompts:
+            num_blocks = self.kv_cache.skip_cached_blocks(sequence, max_restored - num_restored)
+            if num_blocks is None:
+                num_restored = max_restored
+            else:
+                num_restored += num_blocks
+                ready.append(sequence)
+        return ready, num_restored
+
+    def _new_chunk(self, sequence: Sequence, start: int, tokens: list[int]) -> Chunk:
+        chunk = Chunk(
+            request=sequence.request,
+            start=start,
+            tokens=tokens,
+            block_table=sequence.block_table,
+            output=sequence.output,
+            grammar_matcher=sequence.grammar_matcher,
+        )
+        self.kv_cache.prepare_chunk(sequence, chunk)
+        return chunk
+
+    def _new_step(
+        self, chunks: dict[Sequence, Chunk], max_step_s: float | None = None, is_ahead: bool = False
+    ) -> Step:
+        sequences = sorted(chunks, key=lambda sequence: len(chunks[sequence].tokens) > 1)
+        step = Step([chunks[sequence] for sequence in sequences], max_step_s=max_step_s, is_ahead=is_ahead)
+        step.moves = self.kv_cache.take_moves(step.num_tokens)
+        # A step without chunks has no result, so it is never committed.
+        if sequences:
+            self._in_flight.append(sequences)
+        for sequence in sequences:
+            sequence.num_chunks_in_flight += 1
+        return step
+
+    def _commit_chunk(
+        self,
+        sequence: Sequence,
+        chunk: Chunk,
+        tokens: list[Token] | None,
+        prompt_logprobs: PromptLogprobs | None,
+    ) -> RequestOutput | None:
+        request_id = sequence.request.id
+        if tokens is None or prompt_logprobs is None:
+            self.kv_cache.discard_doubtful_blocks(sequence)
+            return RequestOutput(request_id, tokens=[], error=GenerationError(NOT_FINITE))
+        matcher = sequence.grammar_matcher
+        if not tokens and matcher and matcher.failure:
+            self.kv_cache.discard_doubtful_blocks(sequence)
+            return RequestOutput(request_id, tokens=[], error=unsupported_grammar(matcher.failure))
+
+        sequence.num_computed_tokens = chunk.end
+        if chunk.needs_sampling and not tokens:
+            # The grammar mask was not ready in time, so the last token runs again.
+            sequence.num_computed_tokens -= 1
+        kept_tokens, finish_reason = self._append_tokens(sequence, tokens)
+        self.kv_cache.commit_chunk(sequence, chunk)
+        if not tokens and not prompt_logprobs:
+            return None
+        return RequestOutput(
+            request_id,
+            tokens=kept_tokens,
+            cached_tokens=sequence.num_cached_tokens,
+            finish_reason=finish_reason,
+            prompt_logprobs=prompt_logprobs or None,
+        )
+
+    def _commit_removed(self, sequence: Sequence, is_finite: bool) -> None:
+        """Frees a sequence that ended while this chunk was in flight, once it has no other."""
+        if not is_finite:
+            self.kv_cache.discard_doubtful_blocks(sequence)
+        if not sequence.num_chunks_in_flight:
+            self.kv_cache.free(sequence)
+
+    def _append_tokens(
+        self, sequence: Sequence, tokens: list[Token]
+    ) -> tuple[list[Token], FinishReason | None]:
+        """Appends tokens until one ends the sequence. Returns those it appended, and why it ended."""
+        if not tokens:
+            return [], None
+        if sequence.request.sampling.max_tokens == 0:
+            return [], "length"
+        kept_tokens = []
+        finish_reason = None
+        for token in tokens:
+            kept_tokens.append(token)
+            finish_reason = sequence.append(token.id)
+            if finish_reason:
+                break
+        # All tokens but the last are accepted drafts, whose KV the pass has already stored.
+        num_accepted = len(kept_tokens) - 1
+        sequence.num_computed_tokens += num_accepted
+        self._totals.accepted_tokens += num_accepted
+        self._totals.generated_tokens += len(kept_tokens)
+        return kept_tokens, finish_reason
+
+    def _count_step(self, result: StepResult) -> None:
+        totals = self._totals
         totals.passes += 1
         totals.streamed_bytes += result.times.streamed_bytes
         totals.disk_bytes += result.times.disk_bytes
         totals.expert_hits += result.times.experts.hits
         totals.expert_misses += result.times.experts.misses
-        if drafting := result.drafting:
-            totals.draft_steps += drafting.steps + drafting.steps_ahead
-            totals.drafts += len(drafting.verified)
-            totals.draft_tokens += drafting.verified_tokens
-        for chunk, tokens in zip(step.chunks, result.tokens, strict=True):
-            sequence = self._sequences[chunk.request.id]
-            scores = result.scores.get(chunk.request.id, {})
-            if tokens is None or scores is None:
-                updates.append(RequestOutput(chunk.request.id, [], error=GenerationError(NOT_FINITE)))
-                continue
-            if not tokens and sequence.guide and sequence.guide.failure:
-                updates.append(
-                    RequestOutput(chunk.request.id, [], error=unsupported_grammar(sequence.guide.failure))
-                )
-                continue
-            # If its mask was late, the last token runs again.
-            sequence.computed = chunk.end - (not tokens and chunk.samples)
-            if tokens or scores:
-                kept, finish = self._extend(sequence, tokens) if tokens else ([], None)
-                updates.append(
-                    RequestOutput(
-                        chunk.request.id, kept, sequence.cached_tokens, finish, None, scores or None
-                    )
-                )
-            for index in range(chunk.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
-                self.pool.publish(sequence.blocks[index], sequence.hash_of(index))
-            if self._states:
-                self._states.commit(sequence, chunk)
-        for update in updates:
-            if update.is_last:
-                self.remove(update.request_id)
-        for chunk in step.chunks:
-            if (
-                self._states
-                and chunk.boundary < len(chunk.request.prompt)
-                and chunk.request.id in self._sequences
-            ):
-                spare_blocks = self.pool.size - self._demand()[0]
-                self._states.checkpoint(self._sequences[chunk.request.id], chunk, spare_blocks)
-        if self.ladder.index:
-            self.ladder.spent(result.times.duration_s + (drafting.duration_s if drafting else 0), demand)
-        return updates
-
-    def _new_sequence(self, request: Request, guide: GrammarMatcher | None) -> Sequence:
-        assert request.id not in self._sequences
-        max_tokens, context = request.sampling.max_tokens, self._capacity.max_model_len
-        wanted = len(request.prompt) + (context if max_tokens is None else max_tokens)
-        root = root_hash(self._model, request.cache_salt)
-        output, blocks = list(request.output), self._capacity.state_blocks
-        return Sequence(
-            request, min(wanted, context), root, output, guide, is_new=not output, state_blocks=blocks
-        )
-
-    def _chunk(self, sequence: Sequence, count: int) -> Chunk:
-        start, room = sequence.computed, self._lend(sequence)
-        tokens = sequence.tokens(start, start + count)
-        chunk = Chunk(sequence.request, start, tokens, sequence.blocks, sequence.output, sequence.guide, room)
-        if self._states:
-            self._states.shape(sequence, chunk)
-        return chunk
-
-    def _extend(self, sequence: Sequence, tokens: list[Token]) -> tuple[list[Token], FinishReason | None]:
-        if sequence.request.sampling.max_tokens == 0:
-            return [], "length"
-        kept, finish = [], None
-        for token in tokens:
-            kept.append(token)
-            if finish := sequence.append(token.id):
-                break
-        sequence.computed += len(kept) - 1
-        self._totals.generated_tokens += len(kept)
-        self._totals.accepted_tokens += len(kept) - 1
-        return kept, finish
-
-    def _grow_running(self) -> None:
-        """Give each sequence blocks for all its tokens, taking them from the youngest if need be."""
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if len(sequence.blocks) >= blocks_for(sequence.length):
-                index += 1
-            elif self.pool.available:
-                sequence.blocks.append(self.pool.allocate())
-            elif not self._recall_lent():
-                self._preempt(self.running.pop())
-
-    def _lend(self, sequence: Sequence) -> int:
-        """Add free blocks for a decode's drafts, and return the room that it then has."""
-        lookahead_tokens = self.ladder.level.lookahead_tokens
-        if not (lookahead_tokens and sequence.is_decoding):
-            return 0
-        length, blocks = sequence.length, sequence.blocks
-        reach = min(length + lookahead_tokens, sequence.max_length - 1)
-        while len(blocks) * BLOCK_TOKENS < reach and self.pool.available:
-            blocks.append(self.pool.allocate())
-        return min(reach, len(blocks) * BLOCK_TOKENS) - length
-
-    def _recall_lent(self) -> bool:
-        """Take back a block that holds only drafts, so that drafts never cause a preemption."""
-        for sequence in reversed(self.running):
-            if len(sequence.blocks) > blocks_for(sequence.length):
-                self.pool.release([sequence.blocks.pop()])
-                return True
-        return False
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """Swap out the blocks that it alone holds, or let them go when their place is needed."""
-        pool = self.pool
-        full = sequence.blocks[: sequence.computed // BLOCK_TOKENS] if sequence.takes_from_cache else []
-        own = [(block, sequence.hash_of(n)) for n, block in enumerate(full) if pool.holders[block] == 1]
-        state = self._states.donate(sequence) if self._states else []
-        swaps = len(own + state) <= pool.host.available and swapping_pays(
-            self._capacity, self.ladder.level, len(own), len(self.running)
-        )
-        for block, digest in own + state if swaps else ():
-            slot = pool.save(block, digest, "swap", sequence.request.id)
-            sequence.host_blocks += [] if slot is None else [slot]
-        pool.release(sequence.blocks + sequence.state, worth_saving=False)
-        sequence.blocks, sequence.state, sequence.computed, sequence.is_new = [], [], 0, False
-        self.waiting.appendleft(sequence)
-        self._totals.preemptions += 1
-        self._totals.swaps += swaps
-
-    def _prefills(self) -> tuple[int, ...]:
-        return tuple(s.length - max(s.computed, s.supplied) for s in self.running if not s.is_decoding)
-
-    def _demand(self, newcomer_blocks: int = 0) -> tuple[int, int]:
-        """The blocks that the running hold or may soon need, and the size to which the pool may grow."""
-        wanted = [each.wanted_blocks for each in self.running]
-        growth = sum(wanted) - sum(len(each.blocks) + len(each.state) for each in self.running)
-        ceiling = self.ladder.ceiling(max([newcomer_blocks, *wanted]))
-        return self.pool.size - self.pool.available + growth, ceiling
-
-    def _fit_pool(self) -> None:
-        ladder, pool = self.ladder, self.pool
-        if len(self._capacity.levels) > 1:
-            demand, ceiling = self._demand()
-            self._make_room(min(demand, ceiling))
-            if not self.waiting:
-                self.resize(ladder.lower(max(demand, pool.size - pool.available), max(pool.cached, demand)))
-
-    def _make_room(self, blocks: int) -> None:
-        if blocks > self.pool.size:
-            self.resize(self.ladder.holding(blocks))
-
-    def _admit(self, sequence: Sequence) -> Refusal | None:
-        """Start a sequence with blocks for all its tokens, if the batch, the pool and the backlog allow."""
-        pool, step_tokens = self.pool, self._capacity.step_tokens
-        if len(self.running) >= self._capacity.max_sequences:
-            return "sequences"
-        hashes = list(sequence.uncomputed_hashes())
-        if self._states:
-            del hashes[self._states.find(sequence) :]
-        hits, (reach, slots) = pool.match(hashes), pool.reach(hashes)
-        demand, ceiling = self._demand(sequence.wanted_blocks)
-        if (demand := demand + sequence.wanted_blocks - pool.count_held(hits)) > ceiling:
-            return "kv"
-        uncached = sequence.length - reach * BLOCK_TOKENS
-        if backlog_tokens(self._prefills(), uncached, step_tokens) >= backlog_limit(step_tokens):
-            return "backlog"
-
-        self._make_room(demand)
-        if self._states:
-            self._resume(self._states, sequence, reach)
-        else:
-            self._hold_in_host(sequence, slots)
-            pool.share(hits)
-            sequence.blocks = hits + [pool.allocate() for _ in range(blocks_for(sequence.length) - len(hits))]
-            sequence.supplied = reach * BLOCK_TOKENS
-            self._skip_to(sequence, len(hits))
-        self._totals.prompt_tokens += sequence.length if sequence.is_new else 0
-        self.running.append(sequence)
-        return None
-
-    def _catch_up(self, sequence: Sequence, allowance: int) -> int:
-        """Skip ahead over cached blocks, restoring so many at most. Returns how many are left of that.
-
-        Less than none means that the sequence must wait for more to be restored.
-        """
-        pool = self.pool
-        if self._states:
-            if blocks := self._states.find(sequence):
-                self._resume(self._states, sequence, blocks)
-            return allowance
-        for index, digest in enumerate(sequence.uncomputed_hashes(), sequence.computed // BLOCK_TOKENS):
-            if (block := pool.find(digest)) is not None:
-                pool.share([block])
-                pool.release([sequence.blocks[index]])
-                sequence.blocks[index] = block
-            elif (slot := pool.host.find(digest)) is None:
-                break
-            elif (allowance := allowance - 1) < 0:
-                return allowance
-            else:
-                pool.restore(slot, sequence.blocks[index], digest, sequence.request.id)
-                self._totals.restored_tokens += BLOCK_TOKENS * sequence.is_new
-            self._skip_to(sequence, index + 1)
-        self._hold_in_host(sequence, [])
-        return allowance
-
-    def _resume(self, states: States, sequence: Sequence, blocks: int) -> None:
-        """A hybrid takes all that precedes its checkpoint at once."""
-        self._totals.restored_tokens += states.resume(sequence, blocks) * BLOCK_TOKENS * sequence.is_new
-        self._hold_in_host(sequence, [])
-        sequence.supplied = blocks * BLOCK_TOKENS
-        self._skip_to(sequence, blocks)
-
-    def _skip_to(self, sequence: Sequence, blocks: int) -> None:
-        gained, sequence.computed = blocks * BLOCK_TOKENS - sequence.computed, blocks * BLOCK_TOKENS
-        if sequence.is_new:
-            sequence.cached_tokens += gained
-            self._totals.cached_tokens += gained
-
-    def _hold_in_host(self, sequence: Sequence, slots: list[int]) -> None:
-        self.pool.host.share(slots)
-        self.pool.host.release(sequence.host_blocks)
-        sequence.host_blocks = slots
+        duration_s = result.times.duration_s
+        if draft_stats := result.draft_stats:
+            totals.draft_steps += draft_stats.num_passes + draft_stats.num_overlapped_passes
+            totals.drafts += len(draft_stats.verified)
+            totals.draft_tokens += draft_stats.verified_tokens
+            duration_s += draft_stats.duration_s
+        level_policy = self.kv_cache.level_policy
+        if level_policy.level_index > 0:
+            level_policy.record_step(duration_s, self.kv_cache.num_needed_blocks())

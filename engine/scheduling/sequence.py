@@ -1,18 +1,13 @@
-"""A request's progress through the scheduler."""
+"""The scheduler's record of one request."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from engine.core.capacity import wanted_blocks
 from engine.core.events import FinishReason
-from engine.core.hashing import block_hash
+from engine.core.hashing import hash_block
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
 from engine.grammar.matcher import GrammarMatcher
-
-MIN_CHECKPOINT_TOKENS = 64
-"""A checkpoint that would save fewer is not worth its room."""
-_REWRITTEN_TOKENS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -21,81 +16,85 @@ class Sequence:
     max_length: int
     root_hash: bytes
     output: list[int]
-    guide: GrammarMatcher | None = None
-    blocks: list[int] = field(default_factory=list)
-    computed: int = 0
-    """Tokens whose KV is committed. Tokens in a running step count only once it returns."""
-    host_blocks: list[int] = field(default_factory=list)
-    """Held from a swap or from admission, until they have been restored."""
-    supplied: int = 0
-    """How far the cache reached on admission."""
-    cached_tokens: int = 0
-    """Prompt tokens that the cache supplied."""
+    grammar_matcher: GrammarMatcher | None = None
+    num_computed_tokens: int = 0
+    """The tokens whose KV is stored. Those of a step count only once the step is committed."""
+    num_chunks_in_flight: int = 0
+    """How many of its chunks are scheduled but not yet committed."""
+    is_removed: bool = False
+    """Whether it has finished or was aborted. It keeps its blocks while it has chunks in flight."""
     is_new: bool = True
-    """Until its first token, here or elsewhere, or a preemption. Later hits are not counted as savings."""
-    state_blocks: int = 0
-    """How many its recurrent state takes. The next three are for a model that has one."""
-    state: list[int] = field(default_factory=list)
-    boundary: int | None = 0
-    """The position that the state is a checkpoint of. None while a pass may be changing it."""
-    junction: int = 0
-    """Where its prompt leaves a cached one that has no checkpoint there."""
-    _hashes: list[bytes] = field(default_factory=list)
+    """True until its first token or preemption. Only a new sequence's cache hits are counted."""
+
+    num_hit_tokens: int = 0
+    """The length of the cached prefix that it was admitted with, in VRAM and host RAM together."""
+    num_cached_tokens: int = 0
+    """The prompt tokens that it took from the cache, as reported to the user."""
+    host_blocks: list[int] = field(default_factory=list)
+    """Host blocks that it holds, after a swap or a cache hit, until they are restored to VRAM."""
+
+    # `AttentionCache` manages this field.
+    block_table: list[int] = field(default_factory=list)
+
+    # `RecurrentStateCache` manages these fields.
+    state_blocks: list[int] = field(default_factory=list)
+    state_position: int = 0
+    """The position of its recurrent state, once its chunks in flight have run."""
+    branch_position: int = 0
+    """Where its prompt branches off from a cached prompt that has no state checkpoint there."""
+
+    _block_hashes: list[bytes] = field(default_factory=list)
 
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.output)
 
     @property
-    def pending(self) -> int:
-        return self.length - self.computed
+    def num_uncomputed_tokens(self) -> int:
+        return self.length - self.num_computed_tokens
+
+    @property
+    def num_computed_blocks(self) -> int:
+        """The number of full blocks."""
+        return self.num_computed_tokens // BLOCK_TOKENS
 
     @property
     def is_decoding(self) -> bool:
-        return bool(self.output) and self.pending == 1
+        return bool(self.output) and self.num_uncomputed_tokens == 1
 
     @property
-    def wanted_blocks(self) -> int:
-        return wanted_blocks(self.length, self.max_length) + self.state_blocks
-
-    @property
-    def takes_from_cache(self) -> bool:
-        return bool(self.output) or not self.request.scores
-
-    @property
-    def mark(self) -> int:
-        """Where its prompt leaves a checkpoint. A chat's next turn may rewrite the last few tokens."""
-        return max(len(self.request.prompt) - _REWRITTEN_TOKENS, 0) // BLOCK_TOKENS * BLOCK_TOKENS
-
-    def awaited(self) -> object:
-        """What would let it skip ahead, were another sequence to compute it."""
-        if not self.state_blocks:
-            return next(self.uncomputed_hashes(), self)
-        waits = not (self.output or self.request.scores) and self.mark >= max(
-            self.computed, self.supplied + MIN_CHECKPOINT_TOKENS
-        )
-        return self.hash_of(self.mark // BLOCK_TOKENS - 1) if waits else self
+    def can_use_cache(self) -> bool:
+        """False while it needs logits for its whole prompt, which the cache cannot give."""
+        return bool(self.output) or not self.request.needs_prompt_logprobs
 
     def uncomputed_hashes(self) -> Iterator[bytes]:
-        """Of the blocks that a cache could supply. The last token is always computed, for its logits."""
-        end = (self.length - 1) // BLOCK_TOKENS if self.takes_from_cache else 0
-        return map(self.hash_of, range(self.computed // BLOCK_TOKENS, end))
+        """Yields the hashes of the further blocks that it could take from the cache."""
+        if self.can_use_cache:
+            # The last token is always computed, because its logits are needed.
+            end = (self.length - 1) // BLOCK_TOKENS
+            yield from map(self.block_hash, range(self.num_computed_blocks, end))
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.request.prompt
-        return prompt[start:end] + self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+        output_start = max(start - len(prompt), 0)
+        output_end = max(end - len(prompt), 0)
+        return prompt[start:end] + self.output[output_start:output_end]
 
-    def hash_of(self, index: int) -> bytes:
-        """The chained hash of a full block."""
-        while len(self._hashes) <= index:
-            start = len(self._hashes) * BLOCK_TOKENS
-            parent = self._hashes[-1] if self._hashes else self.root_hash
-            self._hashes.append(block_hash(parent, self.tokens(start, start + BLOCK_TOKENS)))
-        return self._hashes[index]
+    def block_hash(self, index: int) -> bytes:
+        """Returns the hash of a full block. It covers all the tokens up to the block's end."""
+        hashes = self._block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * BLOCK_TOKENS
+            parent = hashes[-1] if hashes else self.root_hash
+            hashes.append(hash_block(parent, self.tokens(start, start + BLOCK_TOKENS)))
+        return hashes[index]
 
     def append(self, token: int) -> FinishReason | None:
+        """Adds a token to the output. Returns a finish reason if it is the last."""
         self.output.append(token)
         self.is_new = False
         if token in self.request.stop_ids:
             return "stop"
-        return "length" if self.length >= self.max_length else None
+        if self.length >= self.max_length:
+            return "length"
+        return None

@@ -1,4 +1,4 @@
-"""The two allocations that hold nearly everything: one on the device, one in pinned host RAM."""
+"""The two allocations that hold nearly everything: one on the device, and one in pinned host RAM."""
 
 import logging
 import weakref
@@ -17,40 +17,37 @@ logger = logging.getLogger(__name__)
 
 
 def view_as(memory: Tensor, buffer: Buffer) -> Tensor:
-    """The start of a tensor of bytes, seen as the buffer."""
+    """Views the start of a tensor of bytes with the buffer's type and shape."""
     nbytes = prod(buffer.shape) * ITEM_BYTES[buffer.dtype]
     return memory[:nbytes].view(getattr(torch, buffer.dtype)).view(buffer.shape)
 
 
-def plane_buffer(tile: Tile, number: int, rows: int, dtype: str) -> Buffer:
-    """For so many rows of one of the tile's planes."""
-    kind = "uint8" if tile.scheme else "int16" if tile.packed else dtype
-    return Buffer((rows, tile.plane_bytes[number] // tile.rows // ITEM_BYTES[kind]), kind)
+def view_planes(tile: Tile, memory: Tensor, compute_dtype: str, first_plane: int = 0) -> tuple[Tensor, ...]:
+    """Views bytes as the tile's planes from `first_plane` on, which lie end to end.
 
-
-def planes_in(tile: Tile, memory: Tensor, dtype: torch.dtype, first: int = 0) -> tuple[Tensor, ...]:
-    """The tile's planes from this one on, which lie end to end at the start of the last axis's bytes."""
-    sizes = tile.plane_bytes[first:]
-    words = memory[..., : sum(sizes)].view(
-        torch.uint8 if tile.scheme else torch.int16 if tile.packed else dtype
-    )
-    planes = words.split_with_sizes([nbytes // words.element_size() for nbytes in sizes], dim=-1)
+    The bytes are the last axis of `memory`. Each plane keeps any axes before that one.
+    """
+    plane_bytes = tile.plane_bytes[first_plane:]
+    dtype = getattr(torch, tile.format.plane_dtype(compute_dtype))
+    values = memory[..., : sum(plane_bytes)].view(dtype)
+    planes = values.split_with_sizes([nbytes // dtype.itemsize for nbytes in plane_bytes], dim=-1)
     return tuple(plane.view(*plane.shape[:-1], tile.rows, -1) for plane in planes)
 
 
 class DeviceArena:
-    """Hands out the plan's bytes front to back."""
+    """A bump allocator over bytes that the plan has reserved."""
 
     def __init__(self, memory: Tensor) -> None:
-        self._rest = memory
+        self._free = memory
 
     @property
     def free_bytes(self) -> int:
-        return len(self._rest)
+        return len(self._free)
 
     def take_bytes(self, nbytes: int) -> Tensor:
         assert nbytes <= self.free_bytes, "the plan left no room for this"
-        taken, self._rest = self._rest[:nbytes], self._rest[nbytes:]
+        taken = self._free[:nbytes]
+        self._free = self._free[nbytes:]
         return taken
 
     def take(self, buffer: Buffer) -> Tensor:
@@ -58,29 +55,35 @@ class DeviceArena:
 
 
 class HostArena:
-    """The manifest's bytes, pinned in place: torch's pinned allocator would round up to a power of two."""
+    """The host RAM that a manifest lays out.
 
-    def __init__(self, device: Device, manifest: Manifest, contents: str) -> None:
-        """`contents` is for the warning that not all could be pinned."""
+    It is pinned in place, because torch's pinned allocator rounds sizes up to a power of two.
+    """
+
+    def __init__(self, device: Device, manifest: Manifest, description: str) -> None:
+        """`description` names the contents in the warning that not all of them could be pinned."""
         self._device = device
         self._manifest = manifest
         self.memory = host_bytes(manifest.nbytes)
         self._pinned: list[Tensor] = []
-        self._staging: list[Tensor] = []
-        # Memory must be unpinned before it is unmapped, also when nobody calls `close`.
-        self.close = weakref.finalize(self, _unpin, device, self._pinned)
+        self._staging_buffers: list[Tensor] = []
+        # Memory must be unpinned before it is unmapped, even if nobody calls `close`.
+        self.close = weakref.finalize(self, _unpin_all, device, self._pinned)
         self.close.atexit = False
 
         for region in manifest.regions:
             if not self._pin(self.memory[region.start : region.stop]):
+                # Unpinning the last region leaves room to pin staging buffers.
                 if self._pinned:
-                    device.unpin(self._pinned.pop())  # leaves room to pin staging buffers
+                    device.unpin(self._pinned.pop())
                 break
-        self._pinned_bytes = sum(map(len, self._pinned))
+        self._pinned_bytes = sum(len(region) for region in self._pinned)
         if not self.all_pinned:
             logger.warning(
                 "Only %s of %s of %s could be pinned. The rest go through staging buffers, which is slower.",
-                *(format_size(self._pinned_bytes), format_size(manifest.nbytes), contents),
+                format_size(self._pinned_bytes),
+                format_size(manifest.nbytes),
+                description,
             )
 
     @property
@@ -90,26 +93,32 @@ class HostArena:
     def is_pinned(self, name: str) -> bool:
         return self._manifest.entries[name].start < self._pinned_bytes
 
-    def bytes_of(self, name: str, nbytes: int | None = None) -> Tensor:
-        """The entry, or its last `nbytes`."""
+    def bytes_of(self, name: str) -> Tensor:
         entry = self._manifest.entries[name]
-        return self.memory[entry.stop - (nbytes or len(entry)) : entry.stop]
+        return self.memory[entry.start : entry.stop]
+
+    def streamed_bytes_of(self, tile: Tile) -> Tensor:
+        """Returns the planes that this tile streams. Its entry may have more, for higher levels."""
+        return self.bytes_of(tile.name)[-tile.streamed_bytes :]
 
     def staging_buffers(self, count: int) -> list[Tensor]:
-        """Each holds any tile. Every caller gets the same ones."""
-        while len(self._staging) < count:
-            tiles = (entry for name, entry in self._manifest.entries.items() if name.endswith("]"))
-            nbytes = max(map(len, tiles), default=1)
-            self._staging.append(host_bytes(nbytes))
-            self._pin(self._staging[-1])  # if even this is refused, copies from it still work, synchronously
-        return self._staging[:count]
+        """Returns buffers that each hold any tile. Every caller gets the same ones."""
+        # Only a tile's name ends with a range of rows.
+        tile_sizes = [len(entry) for name, entry in self._manifest.entries.items() if name.endswith("]")]
+        while len(self._staging_buffers) < count:
+            buffer = host_bytes(max(tile_sizes, default=1))
+            # If pinning fails again, copies from the buffer still work, but block the host.
+            self._pin(buffer)
+            self._staging_buffers.append(buffer)
+        return self._staging_buffers[:count]
 
     def _pin(self, memory: Tensor) -> bool:
-        if pinned := self._device.pin(memory):
+        is_pinned = self._device.pin(memory)
+        if is_pinned:
             self._pinned.append(memory)
-        return pinned
+        return is_pinned
 
 
-def _unpin(device: Device, pinned: list[Tensor]) -> None:
+def _unpin_all(device: Device, pinned: list[Tensor]) -> None:
     while pinned:
         device.unpin(pinned.pop())

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from engine.core.errors import ModelError
-from engine.core.quantisation import QuantScheme
+from engine.core.formats.quantised import QuantScheme
 from engine.core.sizes import DType
 from engine.core.spec import HEAD_TENSOR, ModelSpec, Part, Weight
-from engine.device.quantised import Codes
+from engine.device.quantised import QuantCodes
 from engine.weights.digest import TensorDigest
-from engine.weights.published import open_codes
+from engine.weights.quantised_checkpoint import create_code_reader
 from engine.weights.shards import Shards
-from engine.weights.tensors import Tensors
+from engine.weights.tensors import TensorReader
 
 _DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_DECODED_ROWS = 128
+_DEQUANTISE_ROWS = 128
 _COMPARED_ROWS = 1024
 # Headrace quantises neither activations nor KV by a checkpoint's scales.
 _ACTIVATION_SCALES = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
@@ -28,21 +28,28 @@ _HARMLESS_IF_ZERO = (".bias", ".weight_zero_point")
 
 
 class Checkpoint:
-    """Opening downloads what is missing and checks every header, so a bad file is refused before loading.
+    """Opening one downloads missing files and checks every header, so a bad file fails before loading.
 
-    Load it by a plan for the spec that `as_stored` returns.
+    The plan that loads it must be made for the spec that `as_stored` returns.
     """
 
     def __init__(self, model: str, spec: ModelSpec) -> None:
         self._shards = Shards(model)
-        self._tensors = Tensors(self._shards)
-        self._codes = open_codes(self._tensors, spec.quant_config) if spec.quant_config else None
-        self._group = spec.quant_config.group if spec.quant_config else 0
+        self._tensors = TensorReader(self._shards)
+        self._code_reader = None
+        self._group_size = 0
+        if spec.quant_config:
+            self._code_reader = create_code_reader(self._tensors, spec.quant_config)
+            self._group_size = spec.quant_config.group
+
         parts = [replace(part, span=None) for weight in spec.weights for part in weight.parts]
         if spec.tied:
             parts = [part for part in parts if part != spec.embedding.parts[0]]
-            parts += self._stored_tables(spec)
-        used = {name for part in dict.fromkeys(parts) for name in self._check_part(part)}
+            parts += self._stored_tied_parts(spec)
+        used = set()
+        for part in dict.fromkeys(parts):
+            used.update(self._check_part(part))
+
         unused = [name for name in self._tensors.stored if name not in used and not self._is_harmless(name)]
         if unused:
             others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
@@ -53,7 +60,7 @@ class Checkpoint:
 
     @cached_property
     def digest(self) -> TensorDigest:
-        """The first use starts to compute it."""
+        """The hash of all tensors. The first access starts to compute it."""
         return TensorDigest(self._shards.tensors)
 
     @property
@@ -61,70 +68,80 @@ class Checkpoint:
         return self.digest.result()
 
     def check_unchanged(self) -> None:
-        self.digest.result()  # it must have read the same bytes as the loader
+        # The digest must be complete first, so that the check covers the bytes that it read too.
+        self.digest.result()
         self._shards.check_unchanged()
 
     def as_stored(self, spec: ModelSpec, planned_dtype: DType) -> ModelSpec:
-        """Corrects what a config only suggests: a tied head, the weights' type, and which are quantised."""
+        """Corrects the spec by the tensors: whether the head is tied, their type, and which are quantised."""
 
         def scheme_of(weight: Weight) -> QuantScheme | None:
-            return weight.scheme if all(map(self._is_coded, weight.parts)) else None
+            return weight.scheme if all(map(self._is_quantised, weight.parts)) else None
 
         if spec.tied:
             spec = self._with_stored_head(spec)
         if spec.quant_config:
             spec = spec.with_schemes(scheme_of)
-        if planned_dtype == "float32":  # which holds a weight of any type
+        # Float32 holds weights of any type.
+        if planned_dtype == "float32":
             return spec
         return self._with_stored_dtype(spec)
 
-    def quant_config(self, part: Part, rows: range, scheme: QuantScheme, where: torch.device) -> Codes | None:
-        return self._codes.read(part, rows, scheme.group, where) if self._codes else None
+    def read_codes(
+        self, part: Part, rows: range, scheme: QuantScheme, where: torch.device
+    ) -> QuantCodes | None:
+        if self._code_reader is None:
+            return None
+        return self._code_reader.read(part, rows, scheme.group, where)
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
-        wanted = range(first_row, first_row + len(out))
-        if self._codes and self._is_coded(part):
-            for first in wanted[::_DECODED_ROWS]:
-                some = range(first, min(first + _DECODED_ROWS, wanted.stop))
-                codes = self._codes.read(part, some, gcd(self._group, part.shape[1]), out.device)
-                out[first - first_row :][: len(some)] = codes.values()
+        rows = range(first_row, first_row + len(out))
+        if self._code_reader and self._is_quantised(part):
+            group_size = gcd(self._group_size, part.shape[1])
+            for start in range(0, len(rows), _DEQUANTISE_ROWS):
+                block = slice(start, start + _DEQUANTISE_ROWS)
+                out[block] = self._code_reader.read(part, rows[block], group_size, out.device).dequantise()
             return
-        rows = self._tensors.rows(part.name, wanted)
-        if out.dtype == torch.float16 != rows.dtype and rows.abs().max().item() > torch.finfo(out.dtype).max:
+
+        values = self._tensors.rows(part.name, rows)
+        is_narrowed = out.dtype == torch.float16 and values.dtype != torch.float16
+        if is_narrowed and values.abs().max().item() > torch.finfo(torch.float16).max:
             raise ModelError(
                 f"{part.name} holds values too large for float16. Use --dtype bfloat16 or float32."
             )
-        out.copy_(rows)
+        out.copy_(values)
 
-    def _is_coded(self, part: Part) -> bool:
-        return bool(self._codes and self._codes.names(part))
+    def _is_quantised(self, part: Part) -> bool:
+        return bool(self._code_reader and self._code_reader.names(part))
 
     def _check_part(self, part: Part) -> list[str]:
-        """Returns the names of the tensors that hold it."""
-        if self._codes and (names := self._codes.names(part)):
-            self._codes.check(part)
-            return names
+        """Checks the tensors that hold the part, and returns their names."""
+        if self._code_reader and self._is_quantised(part):
+            self._code_reader.check(part)
+            return self._code_reader.names(part)
         self._tensors.check(part.name, _DTYPES, part.shape)
         return [part.name]
 
     def _is_harmless(self, name: str) -> bool:
-        """Whether the model is the same without this tensor, which the config does not describe."""
-        if self._codes and _ACTIVATION_SCALES.search(name):
+        """Returns whether the model is the same without this tensor, which the config does not describe."""
+        if self._code_reader and _ACTIVATION_SCALES.search(name):
             return True
         return name.endswith(_HARMLESS_IF_ZERO) and not self._tensors.whole(name).float().any()
 
-    def _stored_tables(self, spec: ModelSpec) -> list[Part]:
+    def _stored_tied_parts(self, spec: ModelSpec) -> list[Part]:
         """A checkpoint whose config ties the head may hold the embedding, the head, or both."""
         embedding = spec.embedding.parts[0]
-        tables = [embedding, replace(embedding, name=HEAD_TENSOR)]
-        stored = [part for part in tables if part.name in self._tensors.stored or self._is_coded(part)]
+        candidates = [embedding, replace(embedding, name=HEAD_TENSOR)]
+        stored = [
+            part for part in candidates if part.name in self._tensors.stored or self._is_quantised(part)
+        ]
         return stored or [embedding]
 
     def _with_stored_head(self, spec: ModelSpec) -> ModelSpec:
         """As in transformers, a stored head that differs from the embedding is not tied to it."""
-        tables = self._stored_tables(spec)
-        embedding = tables[0]
-        head = tables[-1]
+        parts = self._stored_tied_parts(spec)
+        embedding = parts[0]
+        head = parts[-1]
         if head != embedding and self._have_equal_values(head, embedding):
             head = embedding
         return replace(
@@ -148,7 +165,7 @@ class Checkpoint:
         norms = [vector for vector in spec.vectors if not vector.name.endswith(".bias")]
         biases = [vector for vector in spec.vectors if vector.name.endswith(".bias")]
         if spec.quant_config:
-            # Decoded weights are rounded in any type, so a bias or router of another type earns no float32.
+            # Dequantised weights are rounded anyway, so a bias of another type is no reason for float32.
             dtypes = self._dtypes_of(spec.embedding) or {spec.dtype or "float32"}
         else:
             dtypes = self._dtypes_of(spec.embedding, *spec.matrices, *spec.experts, *biases)
@@ -160,5 +177,5 @@ class Checkpoint:
         return replace(spec, dtype=dtype, vectors=tuple(vectors))
 
     def _dtypes_of(self, *weights: Weight) -> set[DType]:
-        parts = [part for weight in weights for part in weight.parts if not self._is_coded(part)]
+        parts = [part for weight in weights for part in weight.parts if not self._is_quantised(part)]
         return {_DTYPES[self._tensors.stored[part.name].dtype] for part in parts}

@@ -7,16 +7,16 @@ from xxhash import xxh3_128
 
 from engine.core.errors import ModelError
 from engine.core.sizes import MiB
-from engine.weights.shards import Stored
+from engine.weights.shards import TensorInfo
 
 _THREADS = 4
 _PIECE_BYTES = 4 * MiB
 
 
 class TensorDigest:
-    """Starts at once. The result does not depend on how the tensors are divided among files."""
+    """Hashing starts at once. The result does not depend on how the tensors are divided among files."""
 
-    def __init__(self, tensors: Iterable[Stored]) -> None:
+    def __init__(self, tensors: Iterable[TensorInfo]) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "digest")
         self._digests = {stored.key: self._threads.submit(_hash_tensor, stored) for stored in tensors}
         self._threads.shutdown(wait=False)
@@ -32,7 +32,7 @@ class TensorDigest:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _hash_tensor(stored: Stored) -> bytes:
+def _hash_tensor(stored: TensorInfo) -> bytes:
     """Reads into a small buffer, since a mapping of the file would count towards the process's memory."""
     digest = xxh3_128(repr((stored.key, stored.dtype, stored.shape)).encode())
     left_bytes = len(stored.file_bytes)

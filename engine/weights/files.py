@@ -11,7 +11,7 @@ from engine.core.errors import ModelError
 
 
 def fetch(model: str, name: str) -> Path | None:
-    """The path of one of the model's files, downloaded first if need be. None if it is not to be had."""
+    """Returns the path of one of the model's files, after any download, or None if it has no such file."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
@@ -23,7 +23,8 @@ def fetch(model: str, name: str) -> Path | None:
         return None
     except HFValidationError:
         raise ModelError(f"{model!r} is neither a folder nor the name of a model on the hub.") from None
-    except Exception as error:  # the hub's client raises its HTTP library's errors beside its own
+    # The hub's client raises its HTTP library's errors as well as its own.
+    except Exception as error:
         raise ModelError(
             f"{model!r} is not a folder, and the hub did not give its {name}: {error}"
         ) from error

@@ -1,6 +1,7 @@
-"""The loaded weights, as each level of the plan sees them.
+"""Gives each level of the plan its own view of the loaded weights.
 
-A plane has one place in VRAM for good. Evicting it takes no copy, since host RAM has had it from the start.
+A plane keeps one address in VRAM. Evicting it needs no copy, because the loader has also written it
+to host RAM.
 """
 
 from collections.abc import Sequence
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from engine.core.plan import PassPlan
 from engine.core.tile import Tile
-from engine.weights.arena import planes_in
+from engine.weights.arena import view_planes
 from engine.weights.disk import DiskReader
 from engine.weights.ring import Ring
-from engine.weights.store import WeightStore
+from engine.weights.store import PlacedTile, WeightStore
 
 
 def tiles_by_matrix(plan: PassPlan) -> dict[str, list[Tile]]:
@@ -22,37 +23,44 @@ def tiles_by_matrix(plan: PassPlan) -> dict[str, list[Tile]]:
 
 
 @dataclass(frozen=True, slots=True)
-class Residency:
-    loaded: WeightStore
-    """As the lowest level has them, but with every matrix's tiles listed and no ring. It runs no pass."""
+class LoadedWeights:
+    base_store: WeightStore
+    """The weights as the base level places them. It has no ring, so it cannot run a pass."""
     disk: DiskReader | None
 
-    def store(self, level: PassPlan, slots: Sequence[Tensor]) -> WeightStore:
-        loaded, matrices = self.loaded, {}
+    def store_for(self, level: PassPlan, ring_slots: Sequence[Tensor] = ()) -> WeightStore:
+        base = self.base_store
+        matrices = {}
         for name, tiles in tiles_by_matrix(level).items():
-            matrix = loaded.matrices[name]
-            placed = [(t, own[: t.resident_planes]) for t, (_, own) in zip(tiles, matrix.tiles, strict=True)]
-            whole = matrix.planes[: min(tile.resident_planes for tile in tiles)]
-            matrices[name] = replace(matrix, planes=whole, tiles=placed * any(t.streamed for t in tiles))
-        ring = Ring(
-            loaded.device, loaded.host, [tile for tile in level.tiles if tile.streamed], slots, self.disk
-        )
-        experts = replace(loaded.experts, plan=level.experts) if loaded.experts and level.experts else None
-        return replace(loaded, ring=ring, matrices=matrices, experts=experts)
+            matrix = base.matrices[name]
+            placed_tiles = [
+                PlacedTile(tile, base_tile.resident_planes[: tile.num_resident_planes])
+                for tile, base_tile in zip(tiles, matrix.tiles, strict=True)
+            ]
+            num_whole_planes = min(tile.num_resident_planes for tile in tiles)
+            matrices[name] = replace(matrix, planes=matrix.planes[:num_whole_planes], tiles=placed_tiles)
+
+        streamed_tiles = [tile for tile in level.tiles if tile.is_streamed]
+        ring = Ring(base.device, base.host, streamed_tiles, ring_slots, self.disk)
+        experts = None
+        if base.experts and level.experts:
+            experts = replace(base.experts, cache=level.experts)
+        return replace(base, ring=ring, matrices=matrices, experts=experts)
+
+    def restore_planes(self, higher_level: PassPlan, lower_level: PassPlan) -> None:
+        """Copies back the planes that only the lower level keeps resident. Their VRAM must be unused."""
+        base = self.base_store
+        base_tiles = [placed for matrix in base.matrices.values() for placed in matrix.tiles]
+        copies: list[tuple[Tensor, Tensor]] = []
+        for old, new, placed in zip(higher_level.tiles, lower_level.tiles, base_tiles, strict=True):
+            targets = placed.resident_planes[old.num_resident_planes : new.num_resident_planes]
+            if targets:
+                host_bytes = base.host.streamed_bytes_of(old)
+                sources = view_planes(old, host_bytes, base.dtype, old.num_resident_planes)
+                copies.extend(zip(sources, targets, strict=False))
+        base.device.copy_blocks(copies).synchronize()
 
     def close(self) -> None:
         if self.disk is not None:
             self.disk.close()
-        self.loaded.host.close()
-
-    def bring_back(self, upper: PassPlan, lower: PassPlan) -> None:
-        """Copy in the planes that are resident at the lower level only. Nothing may be using their bytes."""
-        loaded = self.loaded
-        homes = (planes for matrix in loaded.matrices.values() for _, planes in matrix.tiles)
-        pairs: list[tuple[Tensor, Tensor]] = []
-        for old, new, planes in zip(upper.tiles, lower.tiles, homes, strict=True):
-            if missing := planes[old.resident_planes : new.resident_planes]:
-                pinned = loaded.host.bytes_of(old.name, old.streamed_bytes)
-                spares = planes_in(old, pinned, loaded.unpacked.dtype, old.resident_planes)
-                pairs += zip(spares, missing, strict=False)
-        loaded.device.copy_blocks(pairs).synchronize()
+        self.base_store.host.close()

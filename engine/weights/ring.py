@@ -1,16 +1,15 @@
-"""The ring of device buffers through which streamed tiles pass.
+"""The ring: a few slots in VRAM through which the streamed tiles pass.
 
-Every pass uses the same tiles in the same order. So the moment a slot is returned, the copy of the next
-tile that has none is queued into it, whether that tile belongs to this pass or the next.
+Every forward pass uses the same tiles in the same order. So as soon as a slot's tile has been used,
+the copy of the next tile that has no slot is queued into it. That tile may belong to the next pass.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle
-from time import sleep, time
+from time import perf_counter, sleep, time
 
 from torch import Tensor
 
@@ -20,122 +19,162 @@ from engine.device.base import Device, Event, seconds_between
 from engine.weights.arena import HostArena
 from engine.weights.disk import DiskReader
 
-# Short against a draft step, and it lets other threads have the GIL.
-_POLL_S = 0.00005
+# This is short compared with a draft pass, and lets other threads have the GIL.
+_POLL_INTERVAL_S = 0.00005
 
 
 @dataclass(frozen=True, slots=True)
 class _Copy:
     tile: Tile
     slot: int
-    began: Event
-    done: Event
+    start_event: Event
+    end_event: Event
     disk_wait_s: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class _Use:
+    copy: _Copy
+    needed_event: Event
+    """When the compute stream was ready for the tile."""
+
+
 class Ring:
-    """It leaves its slots alone until `rewind`, and again after `stop`."""
+    """It does not write to its slots before `rewind`, or after `stop`."""
 
     def __init__(
         self,
         device: Device,
         host: HostArena,
-        tiles: Sequence[Tile],
-        slots: Sequence[Tensor],
+        tiles: Sequence[Tile] = (),
+        slots: Sequence[Tensor] = (),
         disk: DiskReader | None = None,
     ) -> None:
         self._device = device
         self._host = host
+        self._tiles = tiles
         self._slots = slots
-        self._staging = [] if host.all_pinned else host.staging_buffers(len(slots))
         self._disk = disk
-        self._sources = [
-            (tile, disk if disk and disk.has(tile.name) else host.bytes_of(tile.name, tile.streamed_bytes))
-            for tile in tiles
-        ]
-        self._queued: deque[_Copy] = deque()
-        self._leased: list[tuple[_Copy, Event]] = []
-        self._other_work: Callable[[], bool] | None = None
+        self._staging_buffers = [] if host.all_pinned else host.staging_buffers(len(slots))
+        self._host_bytes = {
+            tile.name: host.streamed_bytes_of(tile) for tile in tiles if not (disk and disk.has(tile.name))
+        }
+        self._queued_copies: deque[_Copy] = deque()
+        self._uses: list[_Use] = []
+        self._idle_work: Callable[[], bool] | None = None
 
     def stop(self) -> None:
-        """Wait for the copies under way, and forget them."""
-        if self._queued:
-            self._queued[-1].done.synchronize()
-        self._queued.clear()
-        self._leased.clear()
-        self._other_work = None
+        """Waits for the copies in flight, and forgets them."""
+        if self._queued_copies:
+            self._queued_copies[-1].end_event.synchronize()
+        self._queued_copies.clear()
+        self._uses.clear()
+        self._idle_work = None
 
     def rewind(self) -> None:
-        """Prefetch from the first tile: at the start, and after a pass that was cut short."""
+        """Starts to prefetch from the first tile: at the start, and after an interrupted pass."""
         self.stop()
         if self._disk is not None:
             self._disk.rewind()
-        self._upcoming = cycle(self._sources)
+        self._upcoming_tiles = cycle(self._tiles)
         for slot in range(len(self._slots)):
             self._refill(slot, previous=None)
 
     @contextmanager
-    def lease(self, tile: Tile) -> Iterator[Tensor]:
-        """The slot that holds the tile, for compute queued inside the block. The host does not wait."""
-        copy = self._queued.popleft()
-        assert copy.tile is tile, f"{tile.name} was leased where the plan has {copy.tile.name}"
-        self._leased.append((copy, self._device.record_event()))
-        self._device.wait(copy.done)
+    def acquire(self, tile: Tile) -> Iterator[Tensor]:
+        """Yields the slot that holds the tile, for the compute that is queued inside the block.
+
+        The compute stream waits for the tile's copy, but the host does not.
+        """
+        copy = self._queued_copies.popleft()
+        assert copy.tile is tile, f"{tile.name} was wanted where the plan has {copy.tile.name}"
+        self._uses.append(_Use(copy, needed_event=self._device.record_event()))
+        self._device.wait_event(copy.end_event)
         yield self._slots[copy.slot]
         self._refill(copy.slot, previous=copy)
-        self._tend()
+        self._do_idle_work()
 
-    def begin_pass(self, other_work: Callable[[], bool] | None = None) -> None:
-        """Tie the device's clock to the wall's. Compute must be idle, so that it reaches a mark at once.
+    def begin_pass(self, idle_work: Callable[[], bool] | None = None) -> None:
+        """Starts to time a pass's transfers. The compute stream must be idle.
 
-        `other_work` is called after each tile, and over and over while `end_pass` waits, until it says False.
+        A pass that streams leaves the GPU idle for most of its time, which drafting can use.
+        `idle_work` is called after each tile, and while `end_pass` waits, until it returns False.
         """
-        self._other_work = other_work
+        self._idle_work = idle_work
         if self._slots:
-            self._anchor, self._anchor_s = self._device.record_event(), time()
+            # An idle stream reaches this event at once, which ties the device's clock to the host's.
+            self._start_event = self._device.record_event()
+            self._start_s = time()
 
     def end_pass(self) -> list[Transfer]:
-        """Every transfer of the pass just queued. Each is read while the device works on the next."""
-        leased, self._leased = self._leased, []
-        if not leased:
+        """Waits for the pass to use its tiles, and returns the times of their transfers."""
+        uses = self._uses
+        self._uses = []
+        if not uses:
             return []
-        ends = [needed for _, needed in leased[1:]] + [self._device.record_event()]
-        leased[0][1].synchronize()
-        needed_s, transfers = self._time_of(leased[0][1]), []
-        for (copy, _), end in zip(leased, ends, strict=True):
-            while not end.query() and self._tend():
-                sleep(_POLL_S)
-            end.synchronize()
-            began_s, done_s, end_s = map(self._time_of, (copy.began, copy.done, end))
-            used_s = max(needed_s, done_s)
-            wait_s = used_s - needed_s if self._device.overlaps else done_s - began_s
-            name, nbytes = copy.tile.name, copy.tile.streamed_bytes
-            transfers.append(
-                Transfer(
-                    name, nbytes, began_s, done_s - began_s, wait_s, used_s, end_s - used_s, copy.disk_wait_s
-                )
-            )
-            needed_s = end_s
-        self._other_work = None
+        # The compute for a tile ends when the next tile is needed.
+        compute_end_events = [use.needed_event for use in uses[1:]]
+        compute_end_events.append(self._device.record_event())
+
+        # Each transfer's events are read while the device works on later tiles.
+        transfers = []
+        uses[0].needed_event.synchronize()
+        needed_s = self._wall_time_s(uses[0].needed_event)
+        for use, compute_end_event in zip(uses, compute_end_events, strict=True):
+            while not compute_end_event.query() and self._do_idle_work():
+                sleep(_POLL_INTERVAL_S)
+            compute_end_event.synchronize()
+            compute_end_s = self._wall_time_s(compute_end_event)
+            transfers.append(self._transfer(use.copy, needed_s, compute_end_s))
+            needed_s = compute_end_s
+        self._idle_work = None
         return transfers
 
-    def _tend(self) -> bool:
-        if self._other_work is not None and not self._other_work():
-            self._other_work = None
-        return self._other_work is not None
+    def _transfer(self, copy: _Copy, needed_s: float, compute_end_s: float) -> Transfer:
+        copy_start_s = self._wall_time_s(copy.start_event)
+        copy_end_s = self._wall_time_s(copy.end_event)
+        copy_s = copy_end_s - copy_start_s
+        compute_start_s = max(needed_s, copy_end_s)
+        return Transfer(
+            tile=copy.tile.name,
+            nbytes=copy.tile.streamed_bytes,
+            start_s=copy_start_s,
+            duration_s=copy_s,
+            wait_s=compute_start_s - needed_s if self._device.overlaps_copies else copy_s,
+            compute_start_s=compute_start_s,
+            compute_s=compute_end_s - compute_start_s,
+            disk_wait_s=copy.disk_wait_s,
+        )
 
-    def _time_of(self, mark: Event) -> float:
-        return self._anchor_s + seconds_between(self._anchor, mark)
+    def _do_idle_work(self) -> bool:
+        """Returns whether there is more."""
+        if self._idle_work is not None and not self._idle_work():
+            self._idle_work = None
+        return self._idle_work is not None
+
+    def _wall_time_s(self, event: Event) -> float:
+        return self._start_s + seconds_between(self._start_event, event)
 
     def _refill(self, slot: int, previous: _Copy | None) -> None:
-        tile, source = next(self._upcoming)
+        """Queues the copy of the next tile. It starts when the compute queued so far has ended."""
+        tile = next(self._upcoming_tiles)
         target = self._slots[slot][: tile.streamed_bytes]
-        copy = partial(self._device.copy, target=target, after=self._device.record_event())
-        if isinstance(source, DiskReader):
-            self._queued.append(_Copy(tile, slot, *source.send(tile.name, copy)))
+        slot_free_event = self._device.record_event()
+
+        if self._disk is not None and self._disk.has(tile.name):
+            wait_start_s = perf_counter()
+            source = self._disk.wait_for(tile.name)
+            disk_wait_s = perf_counter() - wait_start_s
+            start_event, end_event = self._device.copy(source, target, after=slot_free_event)
+            self._disk.release(end_event)
+            self._queued_copies.append(_Copy(tile, slot, start_event, end_event, disk_wait_s))
             return
-        if self._staging and not self._host.is_pinned(tile.name):
+
+        source = self._host_bytes[tile.name]
+        if self._staging_buffers and not self._host.is_pinned(tile.name):
+            # The slot's previous copy may still be reading its staging buffer.
             if previous is not None:
-                previous.done.synchronize()  # it may still be reading this staging buffer
-            source = self._staging[slot][: tile.streamed_bytes].copy_(source)
-        self._queued.append(_Copy(tile, slot, *copy(source)))
+                previous.end_event.synchronize()
+            source = self._staging_buffers[slot][: tile.streamed_bytes].copy_(source)
+        start_event, end_event = self._device.copy(source, target, after=slot_free_event)
+        self._queued_copies.append(_Copy(tile, slot, start_event, end_event))

@@ -22,22 +22,24 @@ _NOT_OF_THE_TEXT_MODEL = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class TensorInfo:
     path: Path
     key: str
     dtype: str
     shape: tuple[int, ...]
     file_bytes: range
     """Where the whole tensor of that key lies in the file."""
-    within: tuple[int, int] | None = None
-    """If it is part of a stack of experts: which one, and its first row there."""
+    expert: int | None = None
+    """If the key's tensor stacks all of a layer's experts, the one that this describes."""
+    first_row: int = 0
+    """Where this matrix starts among that expert's rows."""
 
     def __str__(self) -> str:
         return f"{self.key} in {self.path}"
 
 
 class Shards:
-    """Opening downloads what is missing and reads every header."""
+    """A model's safetensors files. Opening them downloads what is missing, and reads every header."""
 
     def __init__(self, model: str) -> None:
         index = fetch(model, _INDEX)
@@ -46,7 +48,7 @@ class Shards:
         _check_one_model(model, paths)
         self._versions = {path: _version(path) for path in paths.values()}
         self.tensors = [stored for path in paths.values() for stored in _read_header(path)]
-        """Those of the text model."""
+        """The tensors of the text model."""
         if index and set(paths) == set(weight_map.values()):
             _check_index(index, {key: paths[name] for key, name in weight_map.items()}, self.tensors)
 
@@ -71,7 +73,7 @@ def _read_weight_map(index: Path) -> dict[str, str]:
 
 
 def _find_shards(model: str, weight_map: dict[str, str]) -> dict[str, Path]:
-    """By file name. Some repositories hold their weights twice, so no other file is fetched."""
+    """Returns the paths by file name. No other file is fetched, as some repositories have two copies."""
     names = sorted(set(weight_map.values()))
     single = fetch(model, _SINGLE)
     if single and _SINGLE not in names:
@@ -103,7 +105,7 @@ def _check_one_model(model: str, paths: dict[str, Path]) -> None:
 
 
 def _version(path: Path) -> tuple[int, ...]:
-    """Changes with every write. Unlike the time of modification, a program cannot set ctime back."""
+    """Returns a value that changes with every write. A program can set mtime back, but not ctime."""
     try:
         status = path.stat()
     except OSError as error:
@@ -111,7 +113,7 @@ def _version(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _read_header(path: Path) -> list[Stored]:
+def _read_header(path: Path) -> list[TensorInfo]:
     """safetensors validates the header, but does not tell where each tensor lies."""
     keys = open_shard(path).offset_keys()
     with path.open("rb") as file:
@@ -123,11 +125,11 @@ def _read_header(path: Path) -> list[Stored]:
             entry = header[key]
             start, stop = entry["data_offsets"]
             file_bytes = range(data_start + start, data_start + stop)
-            tensors.append(Stored(path, key, entry["dtype"], tuple(entry["shape"]), file_bytes))
+            tensors.append(TensorInfo(path, key, entry["dtype"], tuple(entry["shape"]), file_bytes))
     return tensors
 
 
-def _check_index(index: Path, listed: dict[str, Path], tensors: list[Stored]) -> None:
+def _check_index(index: Path, listed: dict[str, Path], tensors: list[TensorInfo]) -> None:
     for stored in tensors:
         if stored.key not in listed:
             raise ModelError(f"{index} does not list {stored}.")

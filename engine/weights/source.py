@@ -1,4 +1,4 @@
-"""What weights are read from: a checkpoint, or synthetic ones."""
+"""The interface to what weights are read from: a checkpoint, or a generator of synthetic weights."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -6,43 +6,53 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from engine.core.quantisation import QuantScheme
+from engine.core.formats.quantised import QuantScheme
 from engine.core.spec import Part, Weight
-from engine.device.quantised import Codes
+from engine.device.quantised import QuantCodes
 
 Progress = Callable[..., Any]
-"""Makes a progress bar: `tqdm`, or anything called like it."""
+"""Makes a progress bar: `tqdm`, or anything that is called like it."""
 
 
 class WeightSource(Protocol):
     @property
     def revision(self) -> str:
-        """Differs if any byte of the weights does."""
+        """An identifier that changes if any byte of the weights does."""
 
     def check_unchanged(self) -> None:
-        """Raises ModelError unless all that has been read so far is of that revision."""
+        """Raises ModelError unless everything read so far belongs to that revision."""
 
-    def quant_config(self, part: Part, rows: range, scheme: QuantScheme, where: torch.device) -> Codes | None:
-        """The rows as their makers quantised them, if they did."""
+    def read_codes(
+        self, part: Part, rows: range, scheme: QuantScheme, where: torch.device
+    ) -> QuantCodes | None:
+        """Returns the rows as the checkpoint quantised them, or None if it is not quantised."""
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
-        """Fill `out`, on any device and in any float type, with the part's rows from `first_row` on."""
+        """Fills `out`, of any device and float type, with the part's rows from `first_row` on."""
 
 
-def pieces(weight: Weight, first_row: int, count: int) -> Iterator[tuple[Part, range, slice]]:
-    """Each part that has some of these rows of the weight: its own numbers for them, and their places."""
-    start = -first_row
+def parts_of_rows(weight: Weight, first_row: int, num_rows: int) -> Iterator[tuple[Part, range, slice]]:
+    """Finds the checkpoint tensors that hold these rows of a weight.
+
+    Yields each part, its rows in its own tensor, and where those go among the `num_rows`.
+    """
+    end_row = first_row + num_rows
+    part_start = 0
     for part in weight.parts:
-        rows = part.rows[max(-start, 0) : count - start]
-        if rows:
-            yield part, rows, slice(max(start, 0), max(start, 0) + len(rows))
-        if (start := start + len(part.rows)) >= count:
+        part_end = part_start + len(part.rows)
+        start = max(part_start, first_row)
+        end = min(part_end, end_row)
+        if start < end:
+            part_rows = part.rows[start - part_start : end - part_start]
+            yield part, part_rows, slice(start - first_row, end - first_row)
+        if part_end >= end_row:
             return
+        part_start = part_end
 
 
 def read_rows(source: WeightSource, weight: Weight, first_row: int, out: Tensor) -> None:
-    """Fill `out` with rows of the weight, which may come from several parts."""
-    for part, rows, place in pieces(weight, first_row, len(out)):
-        source.read(part, rows.start, out[place])
+    """Fills `out` with rows of the weight, which may come from several tensors of the checkpoint."""
+    for part, part_rows, out_rows in parts_of_rows(weight, first_row, len(out)):
+        source.read(part, part_rows.start, out[out_rows])
         if part.offset:
-            out[place] += part.offset
+            out[out_rows] += part.offset

@@ -1,124 +1,143 @@
-"""Weights by name. Callers never learn whether one is resident or streams, nor how it is stored."""
+"""The decoder's view of the weights. It hides their format, and whether they are resident or stream."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
+from typing import Self
 
-import torch
 from torch import Tensor
 
-from engine.core.quantisation import QuantScheme
+from engine.core.sizes import DType
 from engine.core.spec import EMBEDDING
 from engine.core.tile import Tile
 from engine.device.base import Device
-from engine.device.packed import Packed
-from engine.device.quantised import Quantised
-from engine.weights.arena import HostArena, planes_in
-from engine.weights.experts import Experts
+from engine.device.encoded import EncodedWeight
+from engine.weights.arena import HostArena, view_planes
+from engine.weights.experts import ExpertStore
+from engine.weights.formats.base import WeightMethod
 from engine.weights.ring import Ring
 
 
 @dataclass(frozen=True, slots=True)
+class PlacedTile:
+    tile: Tile
+    resident_planes: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Matrix:
-    """A raw or quantised matrix is one plane, and has no index or escapes."""
-
+    method: WeightMethod
     planes: tuple[Tensor, ...]
-    """Those that are resident for every row."""
-    tiles: list[tuple[Tile, tuple[Tensor, ...]]]
-    """If any of it streams: each tile, with its resident planes."""
-    cut_rows: int
-    index: Tensor | None
-    escapes: Tensor | None
+    """The planes that are resident for every row."""
+    tiles: list[PlacedTile]
     bias: Tensor | None
-    scheme: QuantScheme | None
-    columns: int
+
+    @property
+    def is_resident(self) -> bool:
+        return len(self.planes) == self.tiles[0].tile.format.num_planes
+
+    @property
+    def matmul_rows(self) -> int:
+        return self.tiles[0].tile.matmul_rows
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class WeightStore:
     device: Device
     host: HostArena
     ring: Ring
+    dtype: DType
+    """The compute type."""
     embedding: Tensor
+    """It stays in host RAM, since a pass reads only a row for each token."""
     matrices: Mapping[str, Matrix]
     vectors: Mapping[str, Tensor]
-    unpacked: Tensor
-    """Where packed or quantised rows are unpacked for a product that cannot read planes."""
-    stored: torch.dtype
-    experts: Experts | None
+    experts: ExpertStore | None
+    unpack_buffer: Tensor
+    """Where packed or quantised rows are unpacked, if no kernel multiplies by them directly."""
 
-    def top_planes(self, tiles: Iterable[Tile], device: Device, unpacked: Tensor) -> "WeightStore":
-        """The draft: the same memory, with each matrix read only as far as its one tile here says."""
+    def for_draft(self, draft_tiles: Iterable[Tile], device: Device, unpack_buffer: Tensor) -> Self:
+        """Returns a store over the same memory that reads only each matrix's top planes.
+
+        A draft has one tile for each matrix, whose format says how many planes to read.
+        """
         matrices = {}
-        for tile in tiles:
+        for tile in draft_tiles:
             matrix = self.matrices[tile.matrix]
-            planes = matrix.planes[: len(tile.widths)]
-            matrices[tile.matrix] = replace(matrix, planes=planes, tiles=[], escapes=None)
-        ring = Ring(device, self.host, [], [])
-        return replace(self, device=device, ring=ring, matrices=matrices, unpacked=unpacked)
+            planes = matrix.planes[: tile.format.num_planes]
+            matrices[tile.matrix] = replace(
+                matrix, method=matrix.method.for_draft(), planes=planes, tiles=[PlacedTile(tile, planes)]
+            )
+        return replace(
+            self, device=device, ring=Ring(device, self.host), matrices=matrices, unpack_buffer=unpack_buffer
+        )
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
+        ops = self.device.ops
         if self.host.is_pinned(EMBEDDING):
-            self.device.ops.gather_rows(self.embedding, tokens, out)
+            ops.gather_rows(self.embedding, tokens, out)
         else:
-            self.device.outside_graph(partial(self.device.ops.gather_on_host, self.embedding, tokens, out))
+            self.device.outside_graph(partial(ops.gather_on_host, self.embedding, tokens, out))
 
-    def multiply(self, name: str, x: Tensor, out: Tensor) -> None:
-        """out = x @ matrix.T + bias"""
+    def linear(self, name: str, x: Tensor, out: Tensor) -> None:
+        """Writes `x @ matrix.T + bias` to `out`."""
         matrix = self.matrices[name]
-        if matrix.tiles:
-            self.device.outside_graph(partial(self._multiply_tiles, matrix, x, out))
+        if matrix.is_resident:
+            self._linear_rows(matrix, 0, matrix.planes, x, out)
         else:
-            self._multiply_rows(matrix, 0, matrix.planes, x, out)
+            # A CUDA graph cannot capture the ring, whose slots differ from one pass to the next.
+            self.device.outside_graph(partial(self._linear_by_tiles, matrix, x, out))
 
-    def plain_rows(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """An exact matrix's values, a cut at a time with its first row. Each lasts until the next."""
+    def unpacked_rows(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        """Yields a matrix's values in slices, each with its first row. A slice is valid until the next."""
         matrix = self.matrices[name]
-        for first_row, planes in self._leased(matrix) if matrix.tiles else [(0, matrix.planes)]:
-            for first in range(0, len(planes[0]), matrix.cut_rows):
-                cut = slice(first, min(first + matrix.cut_rows, len(planes[0])))
-                if matrix.index is None:
-                    yield first_row + first, planes[0][cut]
-                    continue
-                weight = Packed(planes, matrix.index[first_row:], matrix.escapes, self.stored).rows(cut)
-                values = self.unpacked[: prod(weight.shape)].view(weight.shape)
-                self.device.ops.unpack(weight, values)
-                yield first_row + first, values
+        tiles = [(0, matrix.planes)] if matrix.is_resident else self._acquire_tiles(matrix)
+        for first_row, planes in tiles:
+            weight = matrix.method.view(planes, first_row)
+            num_rows, num_columns = weight.shape
+            for start in range(0, num_rows, matrix.matmul_rows):
+                rows = slice(start, min(start + matrix.matmul_rows, num_rows))
+                if isinstance(weight, EncodedWeight):
+                    values = self.unpack_buffer[: (rows.stop - start) * num_columns].view(-1, num_columns)
+                    self.device.ops.unpack(weight.rows(rows), values)
+                else:
+                    values = weight[rows]
+                yield first_row + start, values
 
-    def _multiply_tiles(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
-        for first_row, planes in self._leased(matrix):
-            self._multiply_rows(matrix, first_row, planes, x, out)
+    def _linear_by_tiles(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
+        for first_row, planes in self._acquire_tiles(matrix):
+            self._linear_rows(matrix, first_row, planes, x, out)
 
-    def _leased(self, matrix: Matrix) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
-        """Each tile's first row and all its planes, for compute queued before the next is asked for."""
-        for tile, planes in matrix.tiles:
-            if not tile.streamed:
-                yield tile.first_row, planes
-                continue
-            with self.ring.lease(tile) as slot:
-                yield (
-                    tile.first_row,
-                    planes + planes_in(tile, slot, self.unpacked.dtype, tile.resident_planes),
-                )
+    def _acquire_tiles(self, matrix: Matrix) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+        """Yields each tile's first row and all its planes. Queue its compute before taking the next."""
+        for placed in matrix.tiles:
+            tile = placed.tile
+            if tile.is_streamed:
+                with self.ring.acquire(tile) as slot:
+                    streamed_planes = view_planes(tile, slot, self.dtype, tile.num_resident_planes)
+                    yield tile.first_row, placed.resident_planes + streamed_planes
+            else:
+                yield tile.first_row, placed.resident_planes
 
-    def _multiply_rows(
+    def _linear_rows(
         self, matrix: Matrix, first_row: int, planes: tuple[Tensor, ...], x: Tensor, out: Tensor
     ) -> None:
-        ops, rows, bias, index = self.device.ops, len(planes[0]), matrix.bias, matrix.index
-        if rows < out.shape[1]:
-            out = out.narrow(1, first_row, rows)
-            bias = None if bias is None else bias.narrow(0, first_row, rows)
-            index = None if index is None else index.narrow(0, first_row, rows + 1)
-        if index is not None:
-            weight = Packed(planes, index, matrix.escapes, self.stored)
-            ops.linear_packed(x, weight, bias, out, self.unpacked, matrix.cut_rows)
-        elif matrix.scheme:
-            quantised = Quantised(planes[0], matrix.scheme, matrix.columns)
-            ops.linear_packed(x, quantised, bias, out, self.unpacked, matrix.cut_rows)
-        elif rows <= matrix.cut_rows or ops.ignores_tiling(x):
-            ops.linear(x, planes[0], bias, out)
+        """Computes the columns of `out` that belong to the rows in `planes`."""
+        ops = self.device.ops
+        num_rows = len(planes[0])
+        bias = matrix.bias
+        if num_rows < out.shape[1]:
+            out = out.narrow(1, first_row, num_rows)
+            bias = None if bias is None else bias.narrow(0, first_row, num_rows)
+
+        weight = matrix.method.view(planes, first_row)
+        if isinstance(weight, EncodedWeight):
+            ops.linear_encoded(x, weight, bias, out, self.unpack_buffer, matrix.matmul_rows)
+        elif num_rows <= matrix.matmul_rows or ops.is_tile_invariant(x):
+            ops.linear(x, weight, bias, out)
         else:
-            for first in range(0, rows, matrix.cut_rows):
-                cut = slice(first, first + matrix.cut_rows)
-                ops.linear(x, planes[0][cut], None if bias is None else bias[cut], out[:, cut])
+            # cuBLAS rounds differently for each shape. Giving it the same shapes whether a matrix is
+            # resident or streams keeps the results independent of where the weights are.
+            for start in range(0, num_rows, matrix.matmul_rows):
+                rows = slice(start, start + matrix.matmul_rows)
+                ops.linear(x, weight[rows], None if bias is None else bias[rows], out[:, rows])

@@ -7,25 +7,25 @@ from functools import lru_cache
 from torch import Tensor
 
 from engine.core.errors import ModelError
-from engine.weights.shards import Shards, Stored, open_shard
+from engine.weights.shards import Shards, TensorInfo, open_shard
 
-# Only a few are mapped at a time, so pages already read can leave the process.
+# Only a few shards are mapped at a time, so that pages already read can leave the process.
 _OPEN_SHARDS = 4
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-class Tensors:
+class TensorReader:
     def __init__(self, shards: Shards) -> None:
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, TensorInfo] = {}
         self._open = lru_cache(_OPEN_SHARDS)(open_shard)
         for tensor in shards.tensors:
-            for name, stored in _named(tensor):
+            for name, stored in _standard_names(tensor):
                 if name in self.stored:
                     raise ModelError(f"{name} is stored twice: as {self.stored[name]}, and as {stored}.")
                 self.stored[name] = stored
 
     def check(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> None:
-        """Refuses a tensor that is missing, or that has none of these types or none of these shapes."""
+        """Raises ModelError if the tensor is missing, or has none of these types or none of these shapes."""
         stored = self.stored.get(name)
         if stored is None:
             raise ModelError(f"The checkpoint lacks the tensor {name}.")
@@ -39,11 +39,11 @@ class Tensors:
     def rows(self, name: str, rows: range) -> Tensor:
         stored = self.stored[name]
         view = self._open(stored.path).get_slice(stored.key)
-        if stored.within is None:
+        if stored.expert is None:
             values: Tensor = view[rows.start : rows.stop]
         else:
-            expert, first = stored.within
-            values = view[expert : expert + 1, first + rows.start : first + rows.stop]
+            start = stored.first_row + rows.start
+            values = view[stored.expert : stored.expert + 1, start : start + len(rows)]
         return values.reshape(len(rows), *stored.shape[1:])
 
     def columns(self, name: str, columns: range) -> Tensor:
@@ -56,19 +56,28 @@ class Tensors:
         return values
 
 
-def _named(stored: Stored) -> Iterator[tuple[str, Stored]]:
+def _standard_names(stored: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
+    """Yields each matrix or vector that the tensor holds, with its name."""
     name = stored.key.replace("language_model.", "")
     shape = stored.shape
-    stem, _, last = name.rpartition(".")
-    if len(shape) != 3:
+    prefix, _, last_word = name.rpartition(".")
+    if len(shape) == 3 and prefix.endswith(".experts") and last_word in _STACKED_EXPERTS:
+        yield from _unstack_experts(stored, prefix, _STACKED_EXPERTS[last_word])
+    elif len(shape) == 3 and shape[1] == 1:
+        # A depthwise convolution is [channel, 1, tap].
+        yield name, replace(stored, shape=(shape[0], shape[2]))
+    else:
         yield name, stored
-    elif stem.endswith(".experts") and (modules := _STACKED_EXPERTS.get(last)):
-        rows, spare_rows = divmod(shape[1], len(modules))
-        if spare_rows:
-            raise ModelError(f"{stored} has shape {list(shape)}, which does not split into gate and up.")
-        for expert in range(shape[0]):
-            for nth, module in enumerate(modules):
-                own = replace(stored, shape=(rows, shape[2]), within=(expert, nth * rows))
-                yield f"{stem}.{expert}.{module}.weight", own
-    else:  # a convolution has one input for each channel
-        yield name, replace(stored, shape=shape[::2]) if shape[1] == 1 else stored
+
+
+def _unstack_experts(
+    stored: TensorInfo, prefix: str, modules: tuple[str, ...]
+) -> Iterator[tuple[str, TensorInfo]]:
+    num_experts, stacked_rows, num_columns = stored.shape
+    if stacked_rows % len(modules):
+        raise ModelError(f"{stored} has shape {list(stored.shape)}, which does not split into gate and up.")
+    num_rows = stacked_rows // len(modules)
+    for expert in range(num_experts):
+        for index, module in enumerate(modules):
+            matrix = replace(stored, shape=(num_rows, num_columns), expert=expert, first_row=index * num_rows)
+            yield f"{prefix}.{expert}.{module}.weight", matrix

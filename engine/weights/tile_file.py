@@ -1,4 +1,4 @@
-"""The file that holds the tiles which stream from disk. It is a cache, rebuilt unless it is just right.
+"""The file that holds the tiles which stream from disk. It is a cache, and is rebuilt if it is stale.
 
 Layout: the magic bytes, the format's version, a digest of all that the contents depend on, and each piece's
 XXH3 checksum, padded to whole pages. Then each tile's streamed planes, at the page that the manifest gives.
@@ -35,13 +35,13 @@ VERSION = 2
 _PIECE_BYTES = 4 * MiB
 
 
-def path_of(plan: PassPlan) -> Path:
+def tile_file_path(plan: PassPlan) -> Path:
     """A model has one file, so that stale ones do not pile up."""
     name = plan.spec.name
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "headrace")
-    whole = str(Path(name).resolve()) if Path(name).is_dir() else name
-    label = re.sub(r"[^\w.-]", "_", Path(whole).name)[:64]
-    digest = blake2b(os.fsencode(whole), digest_size=4).hexdigest()
+    full_name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    label = re.sub(r"[^\w.-]", "_", Path(full_name).name)[:64]
+    digest = blake2b(os.fsencode(full_name), digest_size=4).hexdigest()
     return Path(plan.manifest.disk_folder or default).expanduser() / f"{label}-{digest}.tiles"
 
 
@@ -60,34 +60,38 @@ class Piece:
 
 
 class TileFile:
-    """Tiles bypass the page cache, so their memory must be page-aligned and have room for whole pages."""
+    """The file uses direct I/O, so a tile's memory must be page-aligned, with room for whole pages."""
 
     def __init__(self, plan: PassPlan, model_digest: str) -> None:
-        self.path = path_of(plan)
-        self.places = plan.manifest.on_disk
-        self.is_whole = False
+        self.path = tile_file_path(plan)
+        self.tile_ranges = plan.manifest.on_disk
+        self.is_valid = False
         numbers = count()
-        self.pieces = {name: list(_cut(place, numbers)) for name, place in self.places.items()}
+        self.pieces = {
+            name: list(_split_into_pieces(tile_range, numbers))
+            for name, tile_range in self.tile_ranges.items()
+        }
         self._checksums = [0] * next(numbers)
         self._table = struct.Struct(f"<{len(self._checksums)}Q")
-        tiles = [tile for tile in plan.tiles if tile.name in self.places]
+        tiles = [tile for tile in plan.tiles if tile.name in self.tile_ranges]
         parts = [matrix.parts for matrix in plan.spec.matrices]
-        facts = (model_digest, plan.dtype, plan.spec.dtype, plan.hardware.is_cpu, tiles, parts)
-        self._identity = MAGIC + struct.pack("<I", VERSION) + blake2b(repr(facts).encode()).digest()
-        self._header_bytes = round_up(len(self._identity) + self._table.size, PAGE_BYTES)
-        self._nbytes = self._header_bytes + round_up(self.places[tiles[-1].name].stop, PAGE_BYTES)
+        inputs = (model_digest, plan.dtype, plan.spec.dtype, plan.hardware.is_cpu, tiles, parts)
+        self._header_prefix = MAGIC + struct.pack("<I", VERSION) + blake2b(repr(inputs).encode()).digest()
+        self._header_bytes = round_up(len(self._header_prefix) + self._table.size, PAGE_BYTES)
+        self._nbytes = self._header_bytes + round_up(self.tile_ranges[tiles[-1].name].stop, PAGE_BYTES)
         self._is_in_default_folder = not plan.manifest.disk_folder
         self._descriptors: list[int] = []
         self.close = weakref.finalize(self, _close, self._descriptors)
 
     @contextmanager
     def checked_or_rebuilt(self, memory: Tensor) -> Iterator[None]:
-        """Inside, `write` every tile, unless the file `is_whole`. Other processes wait."""
+        """Checks the file under a lock. Unless it `is_valid`, the caller must `write` every tile inside."""
         partial = self.path.with_suffix(".partial")
         with ExitStack() as cleanup:
-            with self._explained():
+            with self._as_plan_error():
                 self.path.parent.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
-                if self._is_in_default_folder:  # a folder that the user names may have other uses
+                # A folder that the user names may have other uses, so it keeps its permissions.
+                if self._is_in_default_folder:
                     self.path.parent.chmod(FOLDER_MODE)
                 lock = open_lock(self.path.with_suffix(".lock"))
                 cleanup.callback(os.close, lock)
@@ -95,16 +99,16 @@ class TileFile:
                 cleanup.callback(partial.unlink, missing_ok=True)
                 self._begin(partial, memory)
             yield
-            with self._explained():
+            with self._as_plan_error():
                 self._finish(partial)
 
     def write(self, name: str, memory: Tensor) -> None:
-        if self.is_whole:
+        if self.is_valid:
             return
         for piece in self.pieces[name]:
             pages = piece.pages_in(memory.numpy().data)
             self._checksums[piece.number] = xxh3_64_intdigest(pages[: piece.nbytes])
-            with self._explained():
+            with self._as_plan_error():
                 self._write_at(self._header_bytes + piece.data_offset, pages)
 
     def read(self, piece: Piece, tile_memory: memoryview) -> None:
@@ -135,21 +139,23 @@ class TileFile:
         if os.path.lexists(self.path):
             problem = self._open_and_check(memory.numpy().data)
             if problem is None:
-                self.is_whole = True
+                self.is_valid = True
                 return
             logger.warning("%s %s, and is being rebuilt.", self.path, problem)
             _close(self._descriptors)
-            self.path.unlink()  # a process that still reads it keeps its own
+            # A process that has the old file open can go on reading it.
+            self.path.unlink()
         partial.unlink(missing_ok=True)
-        if (free_bytes := shutil.disk_usage(self.path.parent).free) < self._nbytes:
+        free_bytes = shutil.disk_usage(self.path.parent).free
+        if free_bytes < self._nbytes:
             raise OSError(errno.ENOSPC, f"only {format_size(free_bytes)} is free")
         self._open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL)
 
     def _finish(self, partial: Path) -> None:
-        if self.is_whole:
+        if self.is_valid:
             return
         header = mmap.mmap(-1, self._header_bytes)
-        header.write(self._identity + self._table.pack(*self._checksums))
+        header.write(self._header_prefix + self._table.pack(*self._checksums))
         self._write_at(0, memoryview(header))
         os.fsync(self._descriptors[0])
         partial.rename(self.path)
@@ -162,10 +168,10 @@ class TileFile:
         header = mmap.mmap(-1, self._header_bytes)
         try:
             self._read_at(0, memoryview(header))
-            identity = header[: len(self._identity)]
-            if identity.startswith(MAGIC) and identity != self._identity:
+            identity = header[: len(self._header_prefix)]
+            if identity.startswith(MAGIC) and identity != self._header_prefix:
                 return "is for other weights, another plan or another version"
-            if identity != self._identity or os.fstat(self._descriptors[0]).st_size != self._nbytes:
+            if identity != self._header_prefix or os.fstat(self._descriptors[0]).st_size != self._nbytes:
                 return "is damaged"
             self._checksums = list(self._table.unpack_from(header, len(identity)))
             for pieces in self.pieces.values():
@@ -184,7 +190,7 @@ class TileFile:
             logger.warning("%s has no direct I/O, so tiles pass through the page cache.", path.parent)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_plan_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -194,13 +200,13 @@ class TileFile:
             ) from error
 
 
-def _cut(place: range, numbers: Iterator[int]) -> Iterator[Piece]:
-    for offset in range(0, len(place), _PIECE_BYTES):
+def _split_into_pieces(tile_range: range, numbers: Iterator[int]) -> Iterator[Piece]:
+    for offset in range(0, len(tile_range), _PIECE_BYTES):
         yield Piece(
             number=next(numbers),
             tile_offset=offset,
-            data_offset=place.start + offset,
-            nbytes=min(_PIECE_BYTES, len(place) - offset),
+            data_offset=tile_range.start + offset,
+            nbytes=min(_PIECE_BYTES, len(tile_range) - offset),
         )
 
 

@@ -69,7 +69,7 @@ def test_keys_never_share_a_compiled_schema(keyed, monkeypatch):
     run_job = checker._run
 
     def check(name, *arguments):
-        if name == "faults":
+        if name == "find_grammar_errors":
             compilers.append("checker")
         return run_job(name, *arguments)
 
@@ -92,7 +92,7 @@ def test_keys_never_share_a_compiled_schema(keyed, monkeypatch):
 def test_health_tells_only_a_keys_holder_how_a_replica_was_lost(tiny_chat):
     with serve(tiny_chat, api={"api_key": "first"}) as served:
         served.keep()
-        wait_until(lambda: not served.gateway.views)
+        wait_until(lambda: not served.gateway.replicas)
         status, text = fetch(f"{served.url}/health")
         assert status == 503 and "drained" not in text
         assert "drained" in fetch(f"{served.url}/health", headers={"x-api-key": "first"})[1]

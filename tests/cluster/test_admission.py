@@ -72,15 +72,21 @@ def test_an_itl_target_below_one_pass_warns_once_and_prompts_still_move(tiny_cha
 
 def test_max_itl_shrinks_chunks_beside_a_stream_and_only_there(tiny_chat):
     with serve(tiny_chat, engine={"kv_tokens": 2048}, max_itl="60ms") as served:
-        run, sizes = served.r0.engine.runner.run, []
+        runner, sizes = served.r0.engine.runner, []
+        submit, collect = runner.submit, runner.collect
 
-        def slow_run(step, meanwhile):
-            result = run(step, meanwhile)
-            sizes.append(step.token_count)
-            object.__setattr__(result.times, "duration_s", 0.01 + 0.001 * step.token_count)
+        def counted_submit(step):
+            sizes.append(step.num_tokens)
+            submitted.append(step.num_tokens)
+            submit(step)
+
+        def slow_collect():
+            result = collect()
+            object.__setattr__(result.times, "duration_s", 0.01 + 0.001 * submitted.pop(0))
             return result
 
-        served.r0.engine.runner.run = slow_run
+        submitted = []
+        runner.submit, runner.collect = counted_submit, slow_collect
         for length in (30, 60, 120, 1000) * 3:
             complete(served.url, prompt=[5] * length, max_tokens=2, cache_salt=str(len(sizes)))
         assert max(sizes) == 1000

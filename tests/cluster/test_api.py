@@ -175,6 +175,10 @@ def test_every_api_takes_every_name_for_the_token_limit(served, route, name):
     assert usage.get("completion_tokens", usage.get("output_tokens")) == 3
 
 
+def test_a_body_may_start_with_a_byte_order_mark(served):
+    assert fetch(f"{served.url}/tokenize", '{"prompt": "a"}'.encode("utf-8-sig"))[0] == 200
+
+
 BAD_REQUESTS = [
     ("completions", {"prompt": [49216]}, "prompt"),
     ("completions", {"prompt": [1, "a"]}, "prompt"),
@@ -195,6 +199,7 @@ BAD_REQUESTS = [
     ("completions", {"prompt": "a", "lora_path": "b"}, "lora_path"),
     ("completions", {"prompt": "\ud800"}, "body"),
     ("completions", b"{", "body"),
+    ("completions", b'{"prompt": "\xff"}', "body"),
     ("completions", b"[" * 5000, "body"),
     ("completions", [], "body"),
     ("chat/completions", {"messages": []}, "messages"),
@@ -288,7 +293,7 @@ def test_a_client_that_hangs_up_is_aborted_within_two_steps(served, stream, queu
         wait_until(lambda: metrics(served.url)["num_requests_waiting"] == queued)
         for connection in reversed(connections):
             connection.close()
-        wait_until(lambda: not served.gateway.flights and not served.r0.replica.thread.inbox.empty())
+        wait_until(lambda: not served.gateway.requests and not served.r0.replica.thread.inbox.empty())
     wait_until(lambda: metrics(served.url)["kv_cache_usage_perc"] == 0)
     after = metrics(served.url)
     assert after["passes_total"] <= passes + 2 and after["num_requests_waiting"] == 0

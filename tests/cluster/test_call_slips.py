@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.chat.conversation import Function
-from cluster.chat.json_calls import BARE, LISTED, NAMED, TAGGED
-from cluster.chat.parser import Layout
-from cluster.chat.xml_calls.syntax import XML
+from cluster.chat.json_calls import HERMES, LLAMA_JSON, MISTRAL_ARGS, MISTRAL_LIST
+from cluster.chat.parser import ParserConfig
+from cluster.chat.xml_calls.call_format import QWEN_XML
 from tests.support.cost import count_calls
 from tests.support.parsing import THINK, parsed
 
@@ -24,27 +24,31 @@ FUNCTIONS = {
     "run": Function(name="run", parameters=taking(cmd="string", cwd="string", timeout="integer")),
     "find": Function(name="find", parameters={"oneOf": [taking(zip="string"), taking(n="integer")]}),
 }
-SYNTAXES = {"tagged": TAGGED, "xml": XML, "listed": LISTED, "named": NAMED}
+SYNTAXES = {"tagged": HERMES, "xml": QWEN_XML, "listed": MISTRAL_LIST, "named": MISTRAL_ARGS}
 RUN = ("run", '{"cmd": "ls"}')
 
 
 def written(syntax, arguments, name="run"):
     """A call as the family's template writes it."""
-    if syntax is XML:
+    if syntax is QWEN_XML:
         lines = [f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()]
         return f"<tool_call>\n<function={name}>\n{''.join(lines)}</function>\n</tool_call>"
-    if syntax is NAMED:
+    if syntax is MISTRAL_ARGS:
         return f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}"
     call = json.dumps({"name": name, "arguments": arguments})
-    return f"[TOOL_CALLS][{call}]" if syntax is LISTED else f"<tool_call>\n{call}\n</tool_call>"
+    return f"[TOOL_CALLS][{call}]" if syntax is MISTRAL_LIST else f"<tool_call>\n{call}\n</tool_call>"
 
 
-def read(syntax, text, is_cut=False, **fields):
+def read(syntax, text, is_truncated=False, **fields):
     """Whole, by the character and in threes, which must all agree."""
-    layout = replace(Layout(THINK, syntax, FUNCTIONS), **fields)
-    whole = parsed(layout, [text], is_cut=is_cut)
+    layout = replace(ParserConfig(THINK, syntax, FUNCTIONS), **fields)
+    whole = parsed(layout, [text], is_truncated=is_truncated)
     threes = [text[start : start + 3] for start in range(0, len(text), 3)]
-    assert parsed(layout, text, is_cut=is_cut) == parsed(layout, threes, is_cut=is_cut) == whole
+    assert (
+        parsed(layout, text, is_truncated=is_truncated)
+        == parsed(layout, threes, is_truncated=is_truncated)
+        == whole
+    )
     return whole
 
 
@@ -104,7 +108,7 @@ def test_a_call_after_a_quotation_is_made(syntax, prose):
 @pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=SYNTAXES)
 def test_a_fence_that_the_prompt_opened_quotes_the_response(syntax):
     text = written(syntax, {"cmd": "ls"}) + "\n```"
-    assert read(syntax, text, prefill="An example:\n```\n", thinking=None) == [("text", text)]
+    assert read(syntax, text, continued_text="An example:\n```\n", reasoning=None) == [("text", text)]
 
 
 @pytest.mark.parametrize(
@@ -118,24 +122,24 @@ def test_a_call_that_ends_a_line_of_prose_is_made(syntax, prose):
 def test_llamas_call_is_the_whole_response_or_follows_its_tag():
     call = '{"name": "run", "parameters": {"cmd": "ls"}}'
     for text in (f"```json\n{call}\n```", f"For example, {call}", f"Write `<|python_tag|>{call}` for that."):
-        assert read(BARE, text) == [("text", text)]
-    assert read(BARE, f"Listing now.<|python_tag|>{call}") == [("text", "Listing now."), RUN]
+        assert read(LLAMA_JSON, text) == [("text", text)]
+    assert read(LLAMA_JSON, f"Listing now.<|python_tag|>{call}") == [("text", "Listing now."), RUN]
 
 
 @pytest.mark.parametrize(
     ("syntax", "call"),
     [
-        (XML, "<function=run>\n<parameter=cmd>\nls\n</parameter>\n</function>\n</tool_call>"),
-        (XML, "<function=run><parameter=cmd>ls</parameter></function>"),
-        (XML, '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'),
+        (QWEN_XML, "<function=run>\n<parameter=cmd>\nls\n</parameter>\n</function>\n</tool_call>"),
+        (QWEN_XML, "<function=run><parameter=cmd>ls</parameter></function>"),
+        (QWEN_XML, '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'),
         (
-            XML,
+            QWEN_XML,
             '<tool_call>\n<function="run">\n<parameter="cmd">\nls\n</parameter>\n</function>\n</tool_call>',
         ),
-        (TAGGED, '{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'),
-        (TAGGED, '<tool_call>\n{"name": "run", "cmd": "ls"}\n</tool_call>'),
-        (TAGGED, '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}}\n</tool_call>'),
-        (NAMED, '[TOOL_CALLS]run{"cmd": "ls"}'),
+        (HERMES, '{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'),
+        (HERMES, '<tool_call>\n{"name": "run", "cmd": "ls"}\n</tool_call>'),
+        (HERMES, '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}}\n</tool_call>'),
+        (MISTRAL_ARGS, '[TOOL_CALLS]run{"cmd": "ls"}'),
     ],
 )
 def test_a_call_with_a_slip_in_its_opening_is_made(syntax, call):
@@ -145,11 +149,11 @@ def test_a_call_with_a_slip_in_its_opening_is_made(syntax, call):
 @pytest.mark.parametrize(
     ("syntax", "text"),
     [
-        (XML, "<function=other>\n<parameter=cmd>\nls\n</parameter>\n</function>\n</tool_call>"),
-        (XML, "The tag <function=run> opens it."),
-        (XML, "I would write <function=run><parameter=cmd>rm x</parameter></function> but I did not."),
-        (TAGGED, '{"name": "run", "arguments": {"cmd": "ls"}}'),
-        (TAGGED, '{"name": "other", "arguments": {}}\n</tool_call>'),
+        (QWEN_XML, "<function=other>\n<parameter=cmd>\nls\n</parameter>\n</function>\n</tool_call>"),
+        (QWEN_XML, "The tag <function=run> opens it."),
+        (QWEN_XML, "I would write <function=run><parameter=cmd>rm x</parameter></function> but I did not."),
+        (HERMES, '{"name": "run", "arguments": {"cmd": "ls"}}'),
+        (HERMES, '{"name": "other", "arguments": {}}\n</tool_call>'),
     ],
 )
 def test_without_its_opener_only_a_whole_call_of_an_offered_function_is_made(syntax, text):
@@ -176,28 +180,31 @@ def test_a_missing_closing_tag_gives_the_intended_arguments(body, is_block):
     text = f"<tool_call>\n<function=run>\n{body}"
     if not is_block:
         text = text.replace("\n", "")
-    assert read(XML, text) == [("run", json.dumps(BOTH))]
+    assert read(QWEN_XML, text) == [("run", json.dumps(BOTH))]
     if text.endswith("</tool_call>"):
-        assert read(XML, f"{text}\n{written(XML, {'cmd': 'ls'})}") == [("run", json.dumps(BOTH)), RUN]
+        assert read(QWEN_XML, f"{text}\n{written(QWEN_XML, {'cmd': 'ls'})}") == [
+            ("run", json.dumps(BOTH)),
+            RUN,
+        ]
 
 
 def test_a_value_ends_at_an_invented_parameter_or_a_doubled_tag():
-    text = written(XML, {"cmd": "ls", "reason": "why"})
+    text = written(QWEN_XML, {"cmd": "ls", "reason": "why"})
     expected = [("run", '{"cmd": "ls", "reason": "why"}')]
-    assert read(XML, text.replace("</parameter>\n", "", 1)) == expected
-    assert read(XML, text.replace("</parameter>\n", "</parameter>\n" * 2)) == expected
+    assert read(QWEN_XML, text.replace("</parameter>\n", "", 1)) == expected
+    assert read(QWEN_XML, text.replace("</parameter>\n", "</parameter>\n" * 2)) == expected
 
 
 def test_arguments_beside_the_name_keep_every_key_that_the_function_has():
     functions = {"file": Function(name="file", parameters=taking(type="string"))}
     text = '<tool_call>{"id": "call_1", "name": "file", "type": "bug"}</tool_call>'
-    assert read(TAGGED, text, functions=functions) == [("file", '{"type": "bug"}')]
+    assert read(HERMES, text, functions=functions) == [("file", '{"type": "bug"}')]
 
 
 def test_arguments_that_a_limit_cut_short_never_pass_for_whole():
-    text = written(XML, {"cmd": "rm -r build/old", "timeout": 120})
+    text = written(QWEN_XML, {"cmd": "rm -r build/old", "timeout": 120})
     for end in range(text.index("cmd>"), text.index("</function>")):
-        name, arguments = read(XML, text[:end], is_cut=True)[0]
+        name, arguments = read(QWEN_XML, text[:end], is_truncated=True)[0]
         assert name == "run"
         with pytest.raises(json.JSONDecodeError):
             json.loads(arguments)
@@ -208,27 +215,27 @@ def test_arguments_that_a_limit_cut_short_never_pass_for_whole():
 def test_a_call_that_ends_an_unclosed_thought_is_made(syntax, begun):
     call = written(syntax, {"cmd": "ls"})
 
-    def thinking(text, is_cut=False):
+    def thinking(text, is_truncated=False):
         opener = "" if begun else "<think>\n"
-        return read(syntax, opener + text, is_cut, thinking=replace(THINK, begun=begun))
+        return read(syntax, opener + text, is_truncated, reasoning=replace(THINK, is_open=begun))
 
     assert thinking(f"I should look.\n{call}") == [("reasoning", "I should look."), RUN]
     assert thinking(f"Twice.\n{call}\n{call}") == [("reasoning", "Twice."), RUN, RUN]
     assert thinking(f"Maybe {call}\n</think>\nNo.") == [("reasoning", f"Maybe {call}"), ("text", "No.")]
     for inert in (f"Maybe {call} but no.", f"So:\n```\n{call}"):
         assert thinking(inert) == [("reasoning", inert)]
-    assert thinking(f"Maybe {call}", is_cut=True) == [("reasoning", f"Maybe {call}")]
+    assert thinking(f"Maybe {call}", is_truncated=True) == [("reasoning", f"Maybe {call}")]
 
 
 @pytest.mark.parametrize("quotation", ["`</think>`", '"</think>"', "\n```\n</think>\n```\n"])
 def test_a_quoted_closer_does_not_end_a_thought(quotation):
-    thought = f"I end with {quotation} as always. Maybe\n{written(TAGGED, {'cmd': 'ls'})}\nNo."
-    assert read(TAGGED, f"<think>{thought}</think>Done.") == [("reasoning", thought), ("text", "Done.")]
+    thought = f"I end with {quotation} as always. Maybe\n{written(HERMES, {'cmd': 'ls'})}\nNo."
+    assert read(HERMES, f"<think>{thought}</think>Done.") == [("reasoning", thought), ("text", "Done.")]
 
 
 def test_a_fence_that_a_thought_left_open_does_not_hide_its_end():
-    text = f"<think>So:\n```\nls\n</think>\nListing.\n{written(TAGGED, {'cmd': 'ls'})}"
-    assert read(TAGGED, text) == [("reasoning", "So:\n```\nls"), ("text", "Listing."), RUN]
+    text = f"<think>So:\n```\nls\n</think>\nListing.\n{written(HERMES, {'cmd': 'ls'})}"
+    assert read(HERMES, text) == [("reasoning", "So:\n```\nls"), ("text", "Listing."), RUN]
 
 
 @pytest.mark.parametrize(
@@ -249,7 +256,7 @@ def test_a_fence_that_a_thought_left_open_does_not_hide_its_end():
 )
 def test_an_unquoted_value_takes_its_type_from_wherever_the_schema_gives_it(schema, arguments):
     functions = {"find": Function(name="find", parameters=schema)}
-    found = read(XML, written(XML, arguments, "find"), functions=functions)
+    found = read(QWEN_XML, written(QWEN_XML, arguments, "find"), functions=functions)
     assert calls_in(found) == [("find", arguments)]
 
 
@@ -304,27 +311,27 @@ def test_markers_in_thoughts_prose_and_values_are_read_back_as_they_were_written
     st.lists(st.sampled_from([*MARKERS, *WORDS[:4], "<parameter=timeout>", "<parameter=", "\n"]), max_size=25)
 )
 def test_arguments_that_are_converted_from_xml_are_always_json(fragments):
-    found = read(XML, "<tool_call>\n<function=run>\n<parameter=cmd>" + "".join(fragments))
+    found = read(QWEN_XML, "<tool_call>\n<function=run>\n<parameter=cmd>" + "".join(fragments))
     assert all(isinstance(arguments, dict) for _, arguments in calls_in(found))
 
 
 @pytest.mark.parametrize(
     ("syntax", "opening", "repeated"),
     [
-        (TAGGED, "", '<tool_call>{"a": ["'),
-        (TAGGED, "", '{"name": "run", "arguments": ['),
-        (TAGGED, "<think>", '<tool_call>{"name": "run", "arguments": {}} and '),
-        (TAGGED, "`", '<tool_call>{"name": "run", "arguments": ['),
-        (TAGGED, "", " \n"),
-        (NAMED, "", "[TOOL_CALLS]a "),
-        (XML, "", "<tool_call>\n<function=run>\n<parameter=cmd>\nls\n"),
-        (XML, "<tool_call>\n<function=run>\n", "<parameter=cmd>\nls </parameter> so\n"),
-        (XML, "", "<tool_call><function=run><parameter=cmd>ls</function></tool_call>"),
+        (HERMES, "", '<tool_call>{"a": ["'),
+        (HERMES, "", '{"name": "run", "arguments": ['),
+        (HERMES, "<think>", '<tool_call>{"name": "run", "arguments": {}} and '),
+        (HERMES, "`", '<tool_call>{"name": "run", "arguments": ['),
+        (HERMES, "", " \n"),
+        (MISTRAL_ARGS, "", "[TOOL_CALLS]a "),
+        (QWEN_XML, "", "<tool_call>\n<function=run>\n<parameter=cmd>\nls\n"),
+        (QWEN_XML, "<tool_call>\n<function=run>\n", "<parameter=cmd>\nls </parameter> so\n"),
+        (QWEN_XML, "", "<tool_call><function=run><parameter=cmd>ls</function></tool_call>"),
     ],
 )
 def test_no_response_takes_more_than_linear_work(syntax, opening, repeated):
     def work(count):
         pieces = [opening, *[repeated] * count]
-        return count_calls(lambda: parsed(Layout(THINK, syntax, FUNCTIONS), pieces))
+        return count_calls(lambda: parsed(ParserConfig(THINK, syntax, FUNCTIONS), pieces))
 
     assert work(1600) < 5 * work(400)

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.timeout(120)
 @pytest.fixture(scope="module")
 def module_server(tiny_chat):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "CONNECTIONS", MAX_CONNECTIONS)
+        patch.setattr(limits, "MAX_CONNECTIONS", MAX_CONNECTIONS)
         with serve(tiny_chat) as served:
             patch.undo()
             yield served
@@ -44,7 +44,7 @@ def either_layer(request, served, monkeypatch):
     if request.param == "ingress":
         monkeypatch.setattr(served.server.config, "http_protocol_class", HttpToolsProtocol)
     else:
-        monkeypatch.setattr("cluster.api.app.whole_body", unbounded_body)
+        monkeypatch.setattr("cluster.api.app.read_body", unbounded_body)
     return served
 
 
@@ -61,7 +61,7 @@ def open_connections(served):
 
 
 def test_headers_of_exactly_the_limit_pass_on_every_request_and_one_more_byte_does_not(served):
-    padding = limits.HEADER_BYTES - len(head("GET /health", x=""))
+    padding = limits.MAX_HEADER_BYTES - len(head("GET /health", x=""))
     with connect(served.url) as connection:
         for _ in range(2):
             connection.sendall(head("GET /health", x="a" * padding))
@@ -74,7 +74,7 @@ OVERSIZED = {
     "value": b"GET /health HTTP/1.1\r\nX: " + b"a" * 2**20,
     "name": b"GET /health HTTP/1.1\r\n" + b"a" * 2**20,
     "path": b"GET /" + b"a" * 2**20,
-    "fields": b"GET /health HTTP/1.1\r\n" + b"a:\r\n" * (limits.HEADER_FIELDS + 2),
+    "fields": b"GET /health HTTP/1.1\r\n" + b"a:\r\n" * (limits.MAX_HEADER_FIELDS + 2),
     "blank lines": b"\r\n" * 2**19,
     "trailer": CHUNKED + b"1\r\n{\r\n0\r\nX: " + b"a" * 2**20,
     "chunk extension": CHUNKED + b"1;" + b"a" * 2**20,
@@ -121,7 +121,7 @@ def test_no_deadline_runs_while_the_server_is_the_slow_one(served, monkeypatch):
 def test_connections_that_keep_the_server_waiting_give_way_and_a_busy_one_does_not(served, sent):
     with served.r0.gated():
         busy = connect(served.url, COMPLETION)
-        wait_until(lambda: served.gateway.flights)
+        wait_until(lambda: served.gateway.requests)
         with connections(served.url, MAX_CONNECTIONS - 1, sent) as first:
             if sent == HEALTH:
                 assert {response_on(each)[0] for each in first} == {200}
@@ -135,7 +135,7 @@ def test_connections_that_keep_the_server_waiting_give_way_and_a_busy_one_does_n
 
 def test_a_connection_beyond_those_being_answered_gets_a_503(served):
     with served.r0.gated(), connections(served.url, MAX_CONNECTIONS, COMPLETION):
-        wait_until(lambda: len(served.gateway.flights) == MAX_CONNECTIONS)
+        wait_until(lambda: len(served.gateway.requests) == MAX_CONNECTIONS)
         with connect(served.url) as connection:
             status, message = response_on(connection)
     assert status == 503 and f"{MAX_CONNECTIONS} connections" in message
@@ -176,13 +176,13 @@ def test_a_body_that_drips_gets_a_408(either_layer, monkeypatch):
 
 
 def test_a_body_with_no_stated_length_is_bounded_too(either_layer, monkeypatch):
-    monkeypatch.setattr(limits, "BODY_BYTES", 2**20)
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 2**20)
     with connect(either_layer.url, CHUNKED + (b"1000\r\n" + b" " * 0x1000 + b"\r\n") * 300) as connection:
         assert response_on(connection) == (413, "body: is larger than 1.0 MiB")
 
 
 def test_the_oldest_unfinished_bodies_give_way_when_all_hold_too_much(either_layer, monkeypatch):
-    monkeypatch.setattr(limits, "TOTAL_BODY_BYTES", 4 * 2**20)
+    monkeypatch.setattr(limits, "MAX_TOTAL_BODY_BYTES", 4 * 2**20)
     unfinished = head(content_length=2**20 + 1) + BODY.ljust(2**20)
     with connections(either_layer.url, 8, unfinished) as uploads:
         wait_until(lambda: all(map(has_input, uploads[:4])))

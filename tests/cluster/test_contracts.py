@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from cluster.chat.checker import violation_of
+from cluster.chat.checker import find_schema_violation
 from tests.cluster.test_grammars import wander
 from tests.support.scripted import answer, call, refusal
 
@@ -130,11 +130,11 @@ def test_a_forced_call_fits_a_branch_of_its_root(family):
     ],
 )
 def test_a_response_that_is_right_passes_a_schema_as_people_write_it(schema, text):
-    assert violation_of(schema, text) == ""
+    assert find_schema_violation(schema, text) == ""
 
 
 def test_a_check_that_would_never_end_fails_and_the_next_is_made():
     steps = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
     doubling = {"$ref": "#/$defs/0", "$defs": steps | {"40": {}}}
-    assert "takes more than" in violation_of(doubling, "1")
-    assert "maximum" in violation_of({"maximum": 0}, "1")
+    assert "takes more than" in find_schema_violation(doubling, "1")
+    assert "maximum" in find_schema_violation({"maximum": 0}, "1")

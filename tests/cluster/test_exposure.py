@@ -97,20 +97,24 @@ def tools(count, **function):
 
 
 BEYOND = [
-    ({"messages": HELLO * (limits.MESSAGES + 1)}, "messages", limits.MESSAGES),
-    ({"tools": tools(limits.TOOLS + 1)}, "tools", limits.TOOLS),
+    ({"messages": HELLO * (limits.MAX_MESSAGES + 1)}, "messages", limits.MAX_MESSAGES),
+    ({"tools": tools(limits.MAX_TOOLS + 1)}, "tools", limits.MAX_TOOLS),
     (
-        {"tools": tools(1, parameters={"title": "a" * limits.SCHEMA_BYTES})},
+        {"tools": tools(1, parameters={"title": "a" * limits.MAX_SCHEMA_BYTES})},
         "tools[0].function.parameters",
         "256.0 KiB",
     ),
-    ({"n": limits.CHOICES + 1}, "n", limits.CHOICES),
-    ({"stop": ["a"] * (limits.STOP_STRINGS + 1)}, "stop", limits.STOP_STRINGS),
-    ({"stop": "a" * (limits.STOP_CHARACTERS + 1)}, "stop[0]", limits.STOP_CHARACTERS),
-    ({"logit_bias": dict.fromkeys(range(limits.BIASES + 1), 1)}, "logit_bias", limits.BIASES),
-    ({"unknown": nested(limits.NESTING)}, "body", limits.NESTING),
-    ({"unknown": [[]] * limits.MEMBERS}, "body", limits.MEMBERS),
-    ({"unknown": nested(900)}, "body", limits.NESTING),
+    ({"n": limits.MAX_CHOICES + 1}, "n", limits.MAX_CHOICES),
+    ({"stop": ["a"] * (limits.MAX_STOP_STRINGS + 1)}, "stop", limits.MAX_STOP_STRINGS),
+    ({"stop": "a" * (limits.MAX_STOP_CHARACTERS + 1)}, "stop[0]", limits.MAX_STOP_CHARACTERS),
+    (
+        {"logit_bias": dict.fromkeys(range(limits.MAX_LOGIT_BIASES + 1), 1)},
+        "logit_bias",
+        limits.MAX_LOGIT_BIASES,
+    ),
+    ({"unknown": nested(limits.MAX_JSON_DEPTH)}, "body", limits.MAX_JSON_DEPTH),
+    ({"unknown": [[]] * limits.MAX_JSON_MEMBERS}, "body", limits.MAX_JSON_MEMBERS),
+    ({"unknown": nested(900)}, "body", limits.MAX_JSON_DEPTH),
 ]
 
 
@@ -125,10 +129,12 @@ def test_the_limits_on_a_whole_request_and_what_lies_just_within(served):
     def status(**body):
         return fetch(f"{served.url}/v1/completions", {"prompt": "a", "max_tokens": 1} | body)[0]
 
-    assert status(unknown=nested(limits.NESTING - 1), stop=["b" * 1024] * 64, n=limits.CHOICES) == 200
+    assert (
+        status(unknown=nested(limits.MAX_JSON_DEPTH - 1), stop=["b" * 1024] * 64, n=limits.MAX_CHOICES) == 200
+    )
     assert status(prompt=["a"] * 17, n=128) == status(prompt=[[1] * 500] * 200, echo=True, logprobs=20) == 400
-    assert status(unknown="a" * limits.BODY_BYTES) == 413
-    schema = {"enum": [nested(limits.NESTING - 5)]}
+    assert status(unknown="a" * limits.MAX_BODY_BYTES) == 413
+    schema = {"enum": [nested(limits.MAX_JSON_DEPTH - 5)]}
     assert status(response_format={"type": "json_schema", "json_schema": {"schema": schema}}) == 200
 
 
@@ -144,7 +150,9 @@ def test_a_client_that_reads_nothing_holds_up_nobody(served):
 def test_a_request_that_is_slow_to_prepare_holds_up_nobody(served, monkeypatch, costly):
     owner, name = (checker, "_run") if costly == "schema" else (served.text_processor.tokenizer, "encode")
     began, release, real = threading.Event(), threading.Event(), getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: (began.set(), release.wait(60), real(*given))[-1])
+    monkeypatch.setattr(
+        owner, name, lambda *given, **named: (began.set(), release.wait(60), real(*given, **named))[-1]
+    )
     form = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
     body = {"prompt": [1], "response_format": form} if costly == "schema" else {"prompt": " wheel" * 400}
     with ThreadPoolExecutor(1) as pool:

@@ -9,10 +9,14 @@ import jsonschema
 import pytest
 import torch
 
+from cluster.gateway.request_state import RequestContext, RequestState
 from cluster.replica.replica import Replica
 from cluster.settings import ClusterSettings
+from engine.core.errors import GenerationError
+from engine.core.events import RequestOutput, Token
 from tests.support.http import Stream, fetch, metric_by, metrics, wait_until
 from tests.support.in_process import serve
+from tests.support.models import request
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -37,14 +41,14 @@ def test_replies_resume_elsewhere_with_no_gap_or_repeat(tiny_chat, fault):
     with serve(tiny_chat, replicas=2, hang_timeout="2s") as served:
         expected = [stream.result() for stream in start_streams(served)]
         served.keep("r0")
-        wait_until(lambda: list(served.gateway.views) == ["r0"])
+        wait_until(lambda: list(served.gateway.replicas) == ["r0"])
         served.r0.before_step = after_steps(20, (lambda: 1 / 0) if fault == "fails" else thawed.wait)
         streams = start_streams(served)
         wait_until(lambda: all(stream.tokens for stream in streams))
         served.keep("r0", "r1")
         assert [stream.result() for stream in streams] == expected
         assert metric_by(served.url, "resumed_total") == {"r0": 4}
-        assert list(served.gateway.views) == ["r1"]
+        assert list(served.gateway.replicas) == ["r1"]
 
         served.r0.before_step = lambda: None
         thawed.set()
@@ -59,7 +63,7 @@ def test_a_reply_under_a_schema_resumes_elsewhere_with_drafts_and_stays_valid(ti
     with serve(tiny_chat, replicas=2, engine={"speculation": "ngram", "draft_tokens": 3}) as served:
         expected = Stream(served.url, **ask).ended().tokens
         served.keep("r0")
-        wait_until(lambda: list(served.gateway.views) == ["r0"])
+        wait_until(lambda: list(served.gateway.replicas) == ["r0"])
         served.r0.before_step = after_steps(15, lambda: 1 / 0)
         stream = Stream(served.url, **ask)
         wait_until(lambda: stream.tokens)
@@ -110,9 +114,12 @@ def panic(*_):
 
 def test_a_panic_between_passes_fails_the_replica_and_its_request_goes_elsewhere(tiny_chat):
     with serve(tiny_chat, replicas=2) as served:
-        served.r0.engine.offer = panic
+        served.r0.engine.try_add = panic
         assert [len(stream.result()) for stream in start_streams(served)] == [40] * 4
-        assert list(served.gateway.views) == ["r1"] and "Panic: index out" in served.gateway.fleet.last_loss
+        assert (
+            list(served.gateway.replicas) == ["r1"]
+            and "Panic: index out" in served.gateway.replica_set.last_loss
+        )
 
 
 def test_a_panic_while_loading_ends_the_start():
@@ -125,7 +132,7 @@ def test_a_request_that_breaks_every_engine_is_stopped_before_it_reaches_them_al
         for n in range(5):
             getattr(served, f"r{n}").before_step = lambda: 1 / 0
         assert "4 replicas failed" in Stream(served.url, prompt="a").ended().error["message"]
-        assert len(served.gateway.views) == 1
+        assert len(served.gateway.replicas) == 1
 
 
 def test_a_draining_replica_finishes_its_streams_and_takes_no_new_ones(tiny_chat):
@@ -139,7 +146,7 @@ def test_a_draining_replica_finishes_its_streams_and_takes_no_new_ones(tiny_chat
             new = Stream(served.url, prompt=[5] * 99, max_tokens=9)
             wait_until(lambda: new.status)
         assert len(old.result()) == len(new.result()) == 9
-        wait_until(lambda: list(served.gateway.fleet.links) == [staying])
+        wait_until(lambda: list(served.gateway.replica_set.clients) == [staying])
         assert metric_by(served.url, "request_success_total") == {"r0": 1, "r1": 1}
         assert metrics(served.url)["resumed_total"] == 0
 
@@ -149,3 +156,15 @@ def test_unequal_replicas_keep_to_the_shortest_context_so_that_either_can_resume
         assert [model.max_model_len for model in served.client.models.list()] == [64]
         streams = [Stream(served.url, prompt=[5 + n] * 10, max_tokens=200) for n in range(3)]
         assert [len(stream.result()) for stream in streams] == [54] * 3
+
+
+def test_tokens_that_were_not_read_before_an_error_still_reach_the_reader():
+    async def read_both():
+        state = RequestState(request("a", [1]), RequestContext("client", 0), ticket=None)
+        state.deliver(RequestOutput("a", [Token(5)]))
+        state.deliver(RequestOutput("a", [Token(6)], error=GenerationError("the logits are not finite")))
+        assert [token.id for token in (await state.next()).tokens] == [5, 6]
+        with pytest.raises(GenerationError, match="not finite"):
+            await state.next()
+
+    asyncio.run(read_both())

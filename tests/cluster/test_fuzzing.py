@@ -33,7 +33,7 @@ def served(tmp_path_factory):
         yield served
         assert complete(served.url, prompt="a")["choices"][0]["text"]
         wait_until(lambda: metrics(served.url)["kv_cache_usage_perc"] == 0)
-        assert served.gateway.fleet.last_loss == ""
+        assert served.gateway.replica_set.last_loss == ""
 
 
 POSTED = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/responses/input_tokens"]
@@ -232,13 +232,13 @@ def test_work_and_memory_grow_no_faster_than_the_request_and_its_reply(schema):
         )
 
         def work():
-            writer = schema.parse(raw).begin(Prompter(text_processor, Limits(10**6, 10**6)), "tiny")
+            writer = schema.parse(raw).prepare(Prompter(text_processor, Limits(10**6, 10**6)), "tiny")
             for update in [
                 *(RequestOutput("a", [Token(token)]) for token in ids),
-                RequestOutput("a", [], finish="stop"),
+                RequestOutput("a", [], finish_reason="stop"),
             ]:
-                writer.framed(writer.events(0, writer.replies[0].advance(update)))
-            writer.framed(writer.closing())
+                writer.encode_events(writer.delta_events(0, writer.responses[0].advance(update)))
+            writer.encode_events(writer.end_events())
 
         return cost_of(work)
 

@@ -14,7 +14,7 @@ from cluster.generation.prompts import Prompter
 from engine.core.errors import InvalidRequest
 from engine.core.events import RequestOutput, Token
 from engine.core.request import Limits, SamplingParams
-from engine.grammar.matcher import LIMITS, GrammarCompiler
+from engine.grammar.matcher import PARSER_LIMITS, GrammarCompiler
 from tests.cluster.test_parsing import ARGUMENTS, EDIT, written_by_template
 from tests.support.families import CLOCK, THINKING, WEATHER, WITH_TOOLS, lexicon_of, text_processor_of
 
@@ -59,7 +59,7 @@ def begin(family, sampling=None, **fields):
 
 
 def matcher_of(family, reply):
-    return LLMatcher(lexicon_of(family), reply.request.grammar, log_level=0, limits=LIMITS)
+    return LLMatcher(lexicon_of(family), reply.request.grammar, log_level=0, limits=PARSER_LIMITS)
 
 
 def wander(family, seed, **fields):
@@ -77,7 +77,7 @@ def wander(family, seed, **fields):
         token, plan = int(plan[0]), plan[1:]
         matcher.consume_token(token)
         if reply.advance(
-            RequestOutput("a", [Token(token)], finish="stop" if token in tokenizer.eos_ids else None)
+            RequestOutput("a", [Token(token)], finish_reason="stop" if token in tokenizer.eos_ids else None)
         ).finish:
             return reply.whole
     raise AssertionError(reply.whole)
@@ -173,7 +173,7 @@ def test_a_model_left_free_has_no_grammar():
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "llama3_1", "mistral-v13"])
 def test_the_most_tools_allowed_can_be_enforced(family):
-    tools = [{"function": WEATHER["function"] | {"name": f"tool{n}"}} for n in range(limits.TOOLS)]
+    tools = [{"function": WEATHER["function"] | {"name": f"tool{n}"}} for n in range(limits.MAX_TOOLS)]
     assert wander(family, 0, tools=tools, tool_choice="required", parallel_tool_calls=False).parts[-1].call
 
 
@@ -222,11 +222,11 @@ def test_a_schema_that_would_crash_or_stall_the_compiler_is_refused_and_the_next
         InvalidRequest, match=r"response_format: .* too deep, or compiling it takes more than"
     ):
         begin("smollm2", **formatted(schema))
-    guide = GrammarCompiler(lexicon_of("smollm2"), 1).begin(
+    guide = GrammarCompiler(lexicon_of("smollm2"), 1).new_matcher(
         begin("smollm2", **formatted(chained(900))).request.grammar
     )
     assert guide.prepare([], [])
-    guide.work()
+    guide.compute_masks()
     assert guide.mask([], [])
 
 

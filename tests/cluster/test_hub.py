@@ -55,7 +55,8 @@ def load(hub, cache):
     variables = {"HF_ENDPOINT": hub, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
     variables |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NO_PROXY": "127.0.0.1"}
     script = (
-        "import json; from cluster.text.tokenizer import Codec; codec = Codec('mill/tiny');"
+        "import json; from cluster.text.tokenizer import ModelTokenizer;"
+        "codec = ModelTokenizer('mill/tiny');"
         "print(json.dumps([codec.encode('A mill race'), codec.hf_tokenizer.chat_template]))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables, timeout=120)
@@ -66,7 +67,7 @@ def load(hub, cache):
 def test_files_with_byte_order_marks_load_into_an_empty_cache(files, moving_hub, tiny_chat, tmp_path, ending):
     files |= {name: BOM_UTF8 + content for name, content in files.items() if name.endswith(ending)}
     plain = ModelTokenizer(str(tiny_chat))
-    assert load(moving_hub, tmp_path) == [plain.encode("A mill race"), plain.tokenizer.chat_template]
+    assert load(moving_hub, tmp_path) == [plain.encode("A mill race"), plain.hf_tokenizer.chat_template]
 
 
 def test_the_tokenizer_comes_from_the_commit_that_the_models_other_files_do(moving_hub, tmp_path):

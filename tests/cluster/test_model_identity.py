@@ -25,15 +25,15 @@ def add_replica_with_other_weights(served, folder):
 
     async def join():
         await other.replica.thread.start()
-        served.gateway.fleet.set_replicas({"r0": served.r0.replica, "r1": other.replica})
+        served.gateway.replica_set.set_replicas({"r0": served.r0.replica, "r1": other.replica})
 
-    asyncio.run_coroutine_threadsafe(join(), served.gateway._ticker.get_loop()).result(30)
+    asyncio.run_coroutine_threadsafe(join(), served.gateway._upkeep_task.get_loop()).result(30)
 
 
 def test_a_replica_with_other_weights_gets_no_requests_and_the_log_says_why(folder, caplog):
     with serve(folder) as served:
         add_replica_with_other_weights(served, folder)
-        wait_until(lambda: "r1" in caplog.text or "r1" in served.gateway.views)
+        wait_until(lambda: "r1" in caplog.text or "r1" in served.gateway.replicas)
         streams = [Stream(served.url, prompt=[20 + n] * 9, max_tokens=4) for n in range(4)]
         assert [len(stream.result()) for stream in streams] == [4] * 4
         assert metric_by(served.url, "request_success_total") == {"r0": 4}

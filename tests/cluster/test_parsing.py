@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.chat.conversation import Conversation, Function
-from cluster.chat.json_calls import BARE, LISTED, NAMED, TAGGED
-from cluster.chat.parser import Layout
-from cluster.chat.xml_calls.syntax import XML
+from cluster.chat.json_calls import HERMES, LLAMA_JSON, MISTRAL_ARGS, MISTRAL_LIST
+from cluster.chat.parser import ParserConfig
+from cluster.chat.xml_calls.call_format import QWEN_XML
 from cluster.generation.prompts import Prompter
 from cluster.text.parts import merged
 from engine.core.events import RequestOutput, Token
@@ -75,7 +75,7 @@ def test_a_turn_that_the_template_wrote_is_read_back_however_it_is_split(family)
     ]
     expected += [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
     text, reply = written_by_template(family, message), begin(family)
-    layout = reply.spec.layout
+    layout = reply.spec.parser_config
 
     for cut in range(len(text) + 1):
         assert parsed(layout, [text[:cut], text[cut:]]) == expected, cut
@@ -83,7 +83,7 @@ def test_a_turn_that_the_template_wrote_is_read_back_however_it_is_split(family)
 
     ids = text_processor_of(family).tokenizer.encode_continuation(text)
     deltas = [reply.advance(RequestOutput("a", [Token(token)])) for token in ids]
-    deltas.append(reply.advance(RequestOutput("a", [], finish="stop")))
+    deltas.append(reply.advance(RequestOutput("a", [], finish_reason="stop")))
     assert (
         blocks(merged(part for delta in deltas for part in delta.parts))
         == blocks(reply.whole.parts)
@@ -100,59 +100,63 @@ def test_a_plain_answer_is_all_text(family):
     message = {"content": 'It is {"name": "Bob"} < 3 [TOOL'} | (
         {"reasoning_content": "Hm."} if family in THINKING else {}
     )
-    found = parsed(begin(family).spec.layout, written_by_template(family, message))
+    found = parsed(begin(family).spec.parser_config, written_by_template(family, message))
     assert [(kind, text.strip()) for kind, text in found][-1] == ("text", message["content"])
     assert len(found) == len(message)
 
 
 ODD = [
-    (TAGGED, '<tool_call>{"arguments": {"a": 1}, "name": "edit"}</tool_call>', [("edit", '{"a": 1}')]),
-    (TAGGED, '<tool_call>{"name": "edit", "arguments": "{\\"a\\": 1}"}', [("edit", '{"a": 1}')]),
+    (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "edit"}</tool_call>', [("edit", '{"a": 1}')]),
+    (HERMES, '<tool_call>{"name": "edit", "arguments": "{\\"a\\": 1}"}', [("edit", '{"a": 1}')]),
     (
-        TAGGED,
+        HERMES,
         '<tool_call>[{"name": "a"}, {"name": "b", "arguments": null}]</tool_call>',
         [("a", "{}"), ("b", "{}")],
     ),
-    (TAGGED, '<tool_call>{"name": "edit", "arguments": {"a": "cut', [("edit", '{"a": "cut')]),
+    (HERMES, '<tool_call>{"name": "edit", "arguments": {"a": "cut', [("edit", '{"a": "cut')]),
     (
-        TAGGED,
+        HERMES,
         '<tool_call>{"name": "a", "arguments": {"b": [1}</tool_call> Oh',
         [("a", '{"b": [1}'), ("text", "Oh")],
     ),
-    (TAGGED, 'Use <tool_call> so \n<tool_call>{"na', [("text", 'Use <tool_call> so \n<tool_call>{"na')]),
-    (TAGGED, " \n Spaces stay <tool_ \n", [("text", " \n Spaces stay <tool_ \n")]),
-    (TAGGED, "\n<think>\nnever ends </thin", [("reasoning", "never ends </thin")]),
-    (TAGGED, "<think>\n\n</think>\n\nOf <think>", [("text", "Of <think>")]),
-    (XML, "<tool_call>\n<function=edit>\n<parameter=path>\ncut", [("edit", '{"path": "cut')]),
-    (XML, "<tool_call><function=edit><parameter=line>x</parameter></function>", [("edit", '{"line": "x"}')]),
+    (HERMES, 'Use <tool_call> so \n<tool_call>{"na', [("text", 'Use <tool_call> so \n<tool_call>{"na')]),
+    (HERMES, " \n Spaces stay <tool_ \n", [("text", " \n Spaces stay <tool_ \n")]),
+    (HERMES, "\n<think>\nnever ends </thin", [("reasoning", "never ends </thin")]),
+    (HERMES, "<think>\n\n</think>\n\nOf <think>", [("text", "Of <think>")]),
+    (QWEN_XML, "<tool_call>\n<function=edit>\n<parameter=path>\ncut", [("edit", '{"path": "cut')]),
     (
-        XML,
+        QWEN_XML,
+        "<tool_call><function=edit><parameter=line>x</parameter></function>",
+        [("edit", '{"line": "x"}')],
+    ),
+    (
+        QWEN_XML,
         "<tool_call><function=edit><parameter=zip>None</parameter></function>",
         [("edit", '{"zip": null}')],
     ),
     (
-        XML,
+        QWEN_XML,
         "<tool_call><function=edit><parameter=zip>123</parameter></function>",
         [("edit", '{"zip": "123"}')],
     ),
-    (XML, "<tool_call><function=new><parameter=n>[1]</parameter></function>", [("new", '{"n": [1]}')]),
-    (BARE, '{"name": "Bob", "parameters": {}}', [("text", '{"name": "Bob", "parameters": {}}')]),
-    (BARE, '{"age": 3, "name": "edit"}', [("text", '{"age": 3, "name": "edit"}')]),
+    (QWEN_XML, "<tool_call><function=new><parameter=n>[1]</parameter></function>", [("new", '{"n": [1]}')]),
+    (LLAMA_JSON, '{"name": "Bob", "parameters": {}}', [("text", '{"name": "Bob", "parameters": {}}')]),
+    (LLAMA_JSON, '{"age": 3, "name": "edit"}', [("text", '{"age": 3, "name": "edit"}')]),
     (
-        BARE,
+        LLAMA_JSON,
         '<|python_tag|>{"type": "function", "name": "edit", "parameters": {}}; {"name": "get_time"}',
         [("edit", "{}"), ("get_time", "{}")],
     ),
-    (XML, '<tool_call><function=edit><parameter=path>"a"</parameter>', [("edit", r'{"path": "\"a\""')]),
-    (LISTED, "[TOOL_CALLS] no", [("text", "[TOOL_CALLS] no")]),
-    (NAMED, "Hi[TOOL_CALLS]edit", [("text", "Hi[TOOL_CALLS]edit")]),
+    (QWEN_XML, '<tool_call><function=edit><parameter=path>"a"</parameter>', [("edit", r'{"path": "\"a\""')]),
+    (MISTRAL_LIST, "[TOOL_CALLS] no", [("text", "[TOOL_CALLS] no")]),
+    (MISTRAL_ARGS, "Hi[TOOL_CALLS]edit", [("text", "Hi[TOOL_CALLS]edit")]),
 ]
 
 
 @pytest.mark.parametrize(("syntax", "text", "expected"), ODD)
 def test_what_is_malformed_or_cut_short_raises_nothing_and_loses_nothing(syntax, text, expected):
     for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
-        assert parsed(Layout(THINK, syntax, FUNCTIONS), pieces, is_cut=True) == expected
+        assert parsed(ParserConfig(THINK, syntax, FUNCTIONS), pieces, is_truncated=True) == expected
 
 
 FRAGMENTS = [
@@ -180,22 +184,26 @@ FRAGMENTS = [
 ]
 
 
-@pytest.mark.parametrize("syntax", [TAGGED, XML, LISTED, NAMED, BARE])
+@pytest.mark.parametrize("syntax", [HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_ARGS, LLAMA_JSON])
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=30), st.integers(1, 9), st.booleans())
-def test_any_text_reads_the_same_whole_and_in_pieces(syntax, fragments, size, is_cut):
-    text, layout = "".join(fragments), Layout(THINK, syntax, FUNCTIONS)
+def test_any_text_reads_the_same_whole_and_in_pieces(syntax, fragments, size, is_truncated):
+    text, layout = "".join(fragments), ParserConfig(THINK, syntax, FUNCTIONS)
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    whole = parsed(layout, [text], is_cut=is_cut)
-    assert parsed(layout, pieces, is_cut=is_cut) == parsed(layout, fragments, is_cut=is_cut) == whole
+    whole = parsed(layout, [text], is_truncated=is_truncated)
+    assert (
+        parsed(layout, pieces, is_truncated=is_truncated)
+        == parsed(layout, fragments, is_truncated=is_truncated)
+        == whole
+    )
 
 
 def test_stop_strings_are_sought_in_the_text_alone():
     call = '<tool_call>{"name": "edit", "arguments": {"a": "END"}}</tool_call>'
     text = f"<think>a END</think>Go EN{call}D so END no"
     expected = [("reasoning", "a END"), ("text", "Go EN"), ("edit", '{"a": "END"}'), ("text", "D so ")]
-    assert parsed(Layout(THINK, TAGGED, FUNCTIONS), text, ["END"]) == expected
+    assert parsed(ParserConfig(THINK, HERMES, FUNCTIONS), text, ["END"]) == expected
 
 
 def test_an_opener_inside_a_json_answer_is_part_of_it():
     text = '{"a": "<tool_call>{\\"name\\": 1} [TOOL_CALLS]edit[ARGS]{}"}'
-    assert parsed(Layout(None, NAMED, FUNCTIONS, is_json=True), text) == [("text", text)]
+    assert parsed(ParserConfig(None, MISTRAL_ARGS, FUNCTIONS, is_json=True), text) == [("text", text)]

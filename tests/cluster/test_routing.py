@@ -12,13 +12,13 @@ from benchmarks.simulation.__main__ import plan_for, workloads
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.policies import BASELINES, Headrace
 from benchmarks.simulation.replica import CostModel
-from benchmarks.simulation.trial import Trial, capacity
+from benchmarks.simulation.trial import Scenario, Trial, saturated_requests_per_s
+from cluster.kv_transfer import KVTransferSpeed
 from cluster.protocol import Abort, Offer
-from cluster.replica.pressure import pressure, replicas_wanted
+from cluster.replica.demand import replica_demand, replicas_wanted
 from cluster.routing.fair_queue import FairQueue
-from cluster.routing.prefixes import PrefixIndex
+from cluster.routing.prefix_index import PrefixIndex
 from cluster.routing.ticket import Ticket
-from cluster.routing.transfer_speed import TransferSpeed
 from engine.core.capacity import PassCosts
 from engine.core.settings import EngineSettings
 from engine.models.config import read_spec
@@ -34,25 +34,25 @@ plan_for = cache(plan_for)
 class Cluster:
     def __init__(self, replicas, model="qwen2.5-14b", plan=None):
         self.clock, self.first_token_s, self.last = Clock(), {}, {}
-        self.policy = Headrace(CostModel(plan or plan_for(model)), replicas, self.clock, self._hear)
-        self.views, self.placements = self.policy.dispatcher.router.views, {}
-        pump = self.policy.dispatcher.pump
+        self.policy = Headrace([CostModel(plan or plan_for(model))] * replicas, self.clock, self._on_output)
+        self.replicas, self.placements = self.policy.dispatcher.router.replicas, {}
+        dispatch = self.policy.dispatcher.dispatch
 
-        def watched_pump(now_s):
-            placements, shed = pump(now_s)
+        def watched_dispatch(now_s):
+            placements, shed = dispatch(now_s)
             self.placements |= {each.ticket.id: each for each in placements}
             return placements, shed
 
-        self.policy.dispatcher.pump = watched_pump
+        self.policy.dispatcher.dispatch = watched_dispatch
 
-    def ask(self, name, prompt, max_tokens=4, **more):
+    def submit(self, name, prompt, max_tokens=4, **more):
         self.policy.submit(request(name, prompt, max_tokens=max_tokens, **more), client=name)
         return self.placements.get(name)
 
     def finish(self, *names):
         self.clock.run(until=lambda: self.last.keys() >= set(names))
 
-    def _hear(self, update):
+    def _on_output(self, update):
         self.first_token_s.setdefault(update.request_id, self.clock.now_s)
         if update.is_last:
             self.last[update.request_id] = update
@@ -69,7 +69,7 @@ def test_the_index_finds_each_replicas_longest_prefix(holdings, prompt):
     for n, tokens in enumerate(holdings):
         index.add(1 << n, hashes(tokens) + hashes(prompt))
         index.remove(1 << n, hashes(prompt))
-    index.drop(1)
+    index.remove_replica(1)
     common = {
         1 << n: len(set(hashes(tokens)) & set(hashes(prompt))) for n, tokens in enumerate(holdings) if n
     }
@@ -78,19 +78,19 @@ def test_the_index_finds_each_replicas_longest_prefix(holdings, prompt):
 
 def test_a_prefix_goes_back_to_its_replica_even_before_that_has_reported_it():
     cluster = Cluster(4)
-    firsts = [cluster.ask(f"first{n}", [n] * 600) for n in range(4)]
-    seconds = [cluster.ask(f"second{n}", [n] * 600 + [9] * 20) for n in range(4)]
+    firsts = [cluster.submit(f"first{n}", [n] * 600) for n in range(4)]
+    seconds = [cluster.submit(f"second{n}", [n] * 600 + [9] * 20) for n in range(4)]
     assert len({each.replica for each in firsts}) == 4
     assert [(each.replica, each.reason) for each in seconds] == [(e.replica, "cached_prefix") for e in firsts]
     cluster.finish(*cluster.placements)
-    assert cluster.ask("later", [2] * 600).cached_tokens == 592
-    assert cluster.ask("salted", [2] * 600, cache_salt="x").cached_tokens == 0
+    assert cluster.submit("later", [2] * 600).cached_tokens == 592
+    assert cluster.submit("salted", [2] * 600, cache_salt="x").cached_tokens == 0
 
 
 def test_a_shared_chat_template_does_not_draw_every_request_to_one_replica():
     cluster = Cluster(2)
     for n in range(8):
-        cluster.ask(str(n), [1] * 32 + [n + 2] * 20)
+        cluster.submit(str(n), [1] * 32 + [n + 2] * 20)
         cluster.finish(str(n))
     assert sorted(each.replica for each in cluster.placements.values()) == ["0"] * 4 + ["1"] * 4
 
@@ -98,61 +98,61 @@ def test_a_shared_chat_template_does_not_draw_every_request_to_one_replica():
 @pytest.mark.parametrize(("prefix", "reason"), [(160, "spill"), (3200, "cached_prefix")])
 def test_a_prefix_spills_only_when_waiting_would_cost_more_than_recomputing(prefix, reason):
     cluster = Cluster(2, "qwen2.5-7b")
-    home = cluster.ask("first", [1] * prefix).replica
+    home = cluster.submit("first", [1] * prefix).replica
     cluster.finish("first")
-    cluster.policy.replicas[int(home)].engine.offer(request("a backlog, only there", [5] * 2000))
+    cluster.policy.replicas[int(home)].engine.try_add(request("a backlog, only there", [5] * 2000))
     cluster.policy.replicas[int(home)].call_between_steps(lambda: None)
-    cluster.clock.run(until=lambda: cluster.views[home].running)
-    assert cluster.ask("again", [1] * prefix + [2] * 8).reason == reason
+    cluster.clock.run(until=lambda: cluster.replicas[home].num_running)
+    assert cluster.submit("again", [1] * prefix + [2] * 8).reason == reason
 
 
 def test_a_replica_that_measures_itself_slow_is_passed_over():
     cluster = Cluster(2)
-    slow, costs = cluster.views["0"], cluster.views["0"].load.costs
-    slow.observe(replace(slow.load, costs=replace(costs, times_s=tuple(4 * t for t in costs.times_s))), 0)
-    assert {cluster.ask(str(n), [n] * 50).replica for n in range(4)} == {"1"}
+    slow, costs = cluster.replicas["0"], cluster.replicas["0"].load.costs
+    slow.on_load(replace(slow.load, costs=replace(costs, times_s=tuple(4 * t for t in costs.times_s))), 0)
+    assert {cluster.submit(str(n), [n] * 50).replica for n in range(4)} == {"1"}
 
 
 def test_a_refusal_that_the_router_did_not_foresee_sends_the_request_on():
     cluster = Cluster(2)
-    cluster.policy.replicas[0].engine.offer(request("from another ingress", [1] * 8000))
-    assert cluster.ask("a", [2] * 1000).replica == "0"
+    cluster.policy.replicas[0].engine.try_add(request("from another ingress", [1] * 8000))
+    assert cluster.submit("a", [2] * 1000).replica == "0"
     cluster.finish("a")
-    assert cluster.placements["a"].replica == "1" and cluster.last["a"].finish == "length"
+    assert cluster.placements["a"].replica == "1" and cluster.last["a"].finish_reason == "length"
 
 
 @pytest.mark.parametrize("flow", ["light", "overloading", "through another ingress"])
 def test_a_prompt_that_needs_most_of_the_pool_gets_through_a_steady_flow_of_short_ones(flow):
     cluster, gap_s = Cluster(1), 1 / 6 if flow == "overloading" else 1
     for n in range(int(90 / gap_s)):
-        send = partial(cluster.ask, str(n), [n] * 150, max_tokens=20)
+        send = partial(cluster.submit, str(n), [n] * 150, max_tokens=20)
         if flow == "through another ingress":
             send = partial(cluster.policy.replicas[0].send, Offer(request(str(n), [n] * 150, max_tokens=20)))
         cluster.clock.call_later(n * gap_s, send)
-    cluster.clock.call_later(20.5, partial(cluster.ask, "long", [999] * 7500))
+    cluster.clock.call_later(20.5, partial(cluster.submit, "long", [999] * 7500))
     cluster.finish("long")
-    assert (cluster.placements["long"].reason, cluster.last["long"].finish) == ("reserved", "length")
+    assert (cluster.placements["long"].reason, cluster.last["long"].finish_reason) == ("reserved", "length")
     assert flow != "light" or cluster.first_token_s["22"] < 24  # short ones went ahead meanwhile
 
 
 def test_a_request_refused_in_the_same_breath_as_room_is_freed_is_offered_again():
     cluster = Cluster(1)
     (replica,) = cluster.policy.replicas
-    replica.engine.offer(request("unseen", [1] * 8000))
+    replica.engine.try_add(request("unseen", [1] * 8000))
     apply = replica._worker.apply
     replica._worker.apply = lambda command: (apply(command), apply(Abort("unseen")))
-    cluster.ask("a", [2] * 1000)
+    cluster.submit("a", [2] * 1000)
     cluster.finish("a")
     assert cluster.first_token_s["a"] < 2
 
 
 def test_a_replica_whose_pass_is_long_overdue_is_passed_over_despite_its_cache():
     cluster = Cluster(2)
-    stuck = cluster.ask("a", [1] * 600, max_tokens=99).replica
+    stuck = cluster.submit("a", [1] * 600, max_tokens=99).replica
     cluster.clock.run(until=lambda: "a" in cluster.first_token_s)
-    assert cluster.ask("b", [1] * 600).replica == stuck
+    assert cluster.submit("b", [1] * 600).replica == stuck
     cluster.clock.now_s += 10  # and nothing is heard
-    assert cluster.ask("c", [1] * 600).replica != stuck
+    assert cluster.submit("c", [1] * 600).replica != stuck
 
 
 def test_the_queue_alternates_between_clients_and_puts_a_resumed_reply_first():
@@ -197,13 +197,13 @@ def test_a_prefix_in_vram_beats_one_in_host_ram_which_beats_a_fetch_which_beats_
 
     def first_token_s(earlier, plan=plan, drains=False):
         cluster = Cluster(2, plan=plan)
-        cluster.views["1"].closed_s = 0
+        cluster.replicas["1"].draining_since_s = 0
         for index, tokens in enumerate(earlier):
-            cluster.ask(str(index), tokens, max_tokens=1)
+            cluster.submit(str(index), tokens, max_tokens=1)
             cluster.finish(str(index))
         if drains:
-            cluster.views["0"].closed_s, cluster.views["1"].closed_s = 0, inf
-        placed = cluster.ask("again", prompt)
+            cluster.replicas["0"].draining_since_s, cluster.replicas["1"].draining_since_s = 0, inf
+        placed = cluster.submit("again", prompt)
         return placed.first_token_s, placed.reason, placed.cached_tokens
 
     ways = [[prompt]], [[prompt, [2] * 8190]], [[prompt], plan, True], [[]]
@@ -217,38 +217,38 @@ def test_a_prefix_in_vram_beats_one_in_host_ram_which_beats_a_fetch_which_beats_
 
 
 def test_the_predicted_transfer_follows_measured_ones_and_recovers_from_a_bad_spell():
-    speed = TransferSpeed()
+    speed = KVTransferSpeed()
     assert speed.time_s(10**9) == pytest.approx(1, rel=0.05)
     speed.record(10**9, 10)
     assert speed.time_s(10**9) == pytest.approx(10, rel=0.05)
     for _ in range(2000):
-        speed.fade()
+        speed.decay()
     assert speed.time_s(10**9) == pytest.approx(1, rel=0.1)
 
 
 def test_the_router_foresees_that_only_a_long_request_grows_the_pool_past_its_burst_level():
-    plan = default_plan("qwen2.5-7b", "h100")
+    plan = default_plan("qwen2.5-7b", "h100", packing="off")
     cluster = Cluster(1, plan=plan)
-    assert plan.burst_level_index == 0 and cluster.ask("first", [1] * 15000, max_tokens=900)
+    assert plan.burst_level_index == 0 and cluster.submit("first", [1] * 15000, max_tokens=900)
     cluster.clock.run(until=lambda: "first" in cluster.first_token_s)
-    assert cluster.ask("second", [2] * 8000) is None
-    assert cluster.ask("long", [3] * (plan.kv_tokens + 100)).replica == "0"
+    assert cluster.submit("second", [2] * 8000) is None
+    assert cluster.submit("long", [3] * (plan.kv_tokens + 100)).replica == "0"
     cluster.finish("second", "long")
-    assert [cluster.last[name].finish for name in ("second", "long")] == ["length"] * 2
+    assert [cluster.last[name].finish_reason for name in ("second", "long")] == ["length"] * 2
 
 
 def test_a_target_below_one_pass_keeps_the_tokens_that_ride_free():
     costs = PassCosts((1, 512, 1024), (0.5, 0.5, 1.0))
-    assert [costs.tokens_within(target_s, 8) for target_s in (0.05, 0.75, 9)] == [563, 768, 1024]
+    assert [costs.max_tokens_within(max_step_s, 8) for max_step_s in (0.05, 0.75, 9)] == [563, 768, 1024]
 
 
-def test_pressure_calls_for_replicas_by_kv_and_by_queue():
-    view = Cluster(1).views["0"]
+def test_demand_follows_kv_and_the_queue():
+    replica = Cluster(1).replicas["0"]
 
     def wanted(queued, kv_usage, **stats):
-        stats["held_blocks"] = kv_usage * view.info.burst_blocks
+        stats["held_blocks"] = kv_usage * replica.info.burst_blocks
         return replicas_wanted(
-            [pressure(view.info, replace(view.load.stats, **stats), queued)] * 2, running=2
+            [replica_demand(replica.info, replace(replica.load.stats, **stats), queued)] * 2, num_running=2
         )
 
     assert [wanted(0, kv_usage=usage) for usage in (0.3, 0.7, 0.95)] == [1, 2, 3]
@@ -259,9 +259,9 @@ def test_pressure_calls_for_replicas_by_kv_and_by_queue():
 @pytest.mark.parametrize("workload", workloads(4))
 def test_simulated_first_tokens_keep_up_with_the_best_plain_balancer(workload):
     plan, traffic = plan_for("qwen2.5-14b"), workloads(4)[workload]
-    scene = plan, 4, traffic, 0.7 * 4 * capacity(plan, traffic), 400
-    others_s = {name: Trial(kind, *scene).p95_s() for name, kind in BASELINES.items()}
-    ours = Trial(Headrace, *scene)
-    assert ours.p95_s() <= 1.1 * min(others_s.values())
-    assert "prefixes" not in workload or ours.p95_s() <= others_s["round-robin"] / 2
+    scenario = Scenario(plan, 4, traffic, 0.7 * 4 * saturated_requests_per_s(plan, traffic), 400)
+    others_s = {name: Trial(kind, scenario).p95_first_token_s() for name, kind in BASELINES.items()}
+    ours = Trial(Headrace, scenario)
+    assert ours.p95_first_token_s() <= 1.1 * min(others_s.values())
+    assert "prefixes" not in workload or ours.p95_first_token_s() <= others_s["round-robin"] / 2
     assert all(replica.engine.stats().held_blocks == 0 for replica in ours.policy.replicas)

@@ -122,14 +122,16 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(family, effort, s
 @pytest.mark.parametrize("family", ["qwen3", "llama3_1", "mistral-v3", "mistral-v13", "smollm2"])
 def test_the_name_of_a_special_token_in_a_message_or_a_tool_stays_text(family):
     tokenizer = text_processor_of(family).tokenizer
-    names = "".join(list(tokenizer.special.values())[:12] + list(tokenizer.special.values())[-6:])
+    names = "".join(
+        list(tokenizer.special_tokens.values())[:12] + list(tokenizer.special_tokens.values())[-6:]
+    )
 
     def ids(text):
         tool = {"function": {"name": "f", "description": text, "parameters": {"properties": {text: {}}}}}
         return ids_of(family, [{"role": "user", "content": f"({text})"}], tools=[tool])
 
-    assert [each for each in ids(names) if each in tokenizer.special] == [
-        each for each in ids("a") if each in tokenizer.special
+    assert [each for each in ids(names) if each in tokenizer.special_tokens] == [
+        each for each in ids("a") if each in tokenizer.special_tokens
     ]
     assert tokenizer.decode(ids(names)).count(names) == 3
 
@@ -159,7 +161,7 @@ def voice_with(template, folder):
 
 
 def rendered(text_processor, messages, **fields):
-    return text_processor.template.render(Conversation.check({"messages": messages, **fields}))[0]
+    return text_processor.template.render(Conversation.check({"messages": messages, **fields})).text
 
 
 def test_a_system_prompt_is_kept_when_the_last_turn_is_a_tools_result(tmp_path):

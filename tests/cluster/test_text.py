@@ -11,11 +11,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from cluster.chat.conversation import Conversation, JsonSchema
-from cluster.chat.grammar import json_grammar
+from cluster.chat.grammar import build_json_grammar
 from cluster.generation.prompts import Prompter
 from cluster.generation.text_processor import TextProcessor
 from cluster.text.detokenizer import Detokenizer
-from cluster.text.stops import StopScanner
+from cluster.text.stop_strings import StopStringMatcher
 from cluster.text.tokenizer import ModelTokenizer
 from cluster.text.vocabulary import Vocabulary
 from engine.core.errors import InvalidRequest, ModelError
@@ -114,7 +114,8 @@ def test_an_added_tokens_bytes_are_what_it_decodes_to(family, tmp_path):
         assert text_processor.tokenizer.token_bytes(token) == expected.encode()
 
     matcher = LLMatcher(
-        text_processor.grammar_tokenizer(len(tokenizer)), json_grammar(JsonSchema(schema={"type": "object"}))
+        text_processor.grammar_tokenizer(len(tokenizer)),
+        build_json_grammar(JsonSchema(schema={"type": "object"})),
     )
     is_indentation = matcher.try_consume_tokens([*before, ids[0]]) == len(before) + 1
     assert is_indentation == (family == "mistral-v3")
@@ -143,7 +144,7 @@ def test_tokens_that_yield_no_text_are_not_held(text_processor, tokenizer, byte_
 def test_stop_strings_that_keep_almost_matching_cost_no_more_for_being_long():
     def cost(length):
         stops = ["a" * (length - 1) + "b", *(f"ab{number}".ljust(length, "c") for number in range(63))]
-        scanner = StopScanner(stops)
+        scanner = StopStringMatcher(stops)
         return count_calls(lambda: [scanner.push("aa") for _ in range(600)])
 
     assert cost(1024) < 1.5 * cost(16)
@@ -151,7 +152,7 @@ def test_stop_strings_that_keep_almost_matching_cost_no_more_for_being_long():
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stop_strings_cut_at_the_same_place_however_the_text_is_split(pieces, stops):
-    scanner, text, sent = StopScanner(stops), "".join(pieces), ""
+    scanner, text, sent = StopStringMatcher(stops), "".join(pieces), ""
     for piece in pieces:
         sent += "" if scanner.match else scanner.push(piece)
     ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))]
@@ -171,7 +172,9 @@ def test_text_that_may_start_a_stop_string_is_held_then_dropped_or_released(
     tokens, sent = text_processor.tokenizer.encode("red green blue sky"), []
     while reply.finish is None:
         token = Token(tokens.pop(0))
-        sent.append(reply.advance(RequestOutput("a", [token], finish=None if tokens else "length")).text)
+        sent.append(
+            reply.advance(RequestOutput("a", [token], finish_reason=None if tokens else "length")).text
+        )
     assert (sent, reply.finish, reply.whole.text) == (texts, finish, "".join(texts))
 
 
@@ -216,7 +219,7 @@ def test_unset_sampling_fields_come_from_the_generation_config(tiny_chat, tmp_pa
         **config | {"temperature": 0, "top_k": 0}
     )
     assert settled(config | {"do_sample": False}).temperature == 0
-    with pytest.raises(ModelError, match=r"generation_config\.json .* top_p: must be a number"):
+    with pytest.raises(ModelError, match=r"generation_config\.json .* top_p: Input should be a valid number"):
         settled({"top_p": "high"})
 
 
@@ -227,7 +230,7 @@ def test_a_huge_prompt_is_refused_without_tokenizing_it_and_a_long_one_is_exact(
     assert complete(long, SamplingParams()).request.prompt == tokenizer.encode(long)
     encode, lengths = tokenizer.encode, []
     monkeypatch.setattr(
-        tokenizer, "encode", lambda text, special: lengths.append(len(text)) or encode(text, special)
+        tokenizer, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)
     )
     with pytest.raises(InvalidRequest, match=r"maximum context length is 40000 .* about 15000000 tokens"):
         complete("1 2 3 4 5 " * 1_500_000, SamplingParams())

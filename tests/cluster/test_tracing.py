@@ -21,7 +21,7 @@ from tests.support.models import HYBRID, MIXTURE, save_tiny_chat_model
 
 
 def spans_of(served, exporter):
-    wait_until(lambda: not served.gateway.flights)
+    wait_until(lambda: not served.gateway.requests)
     served.tracing.flush()
     spans = exporter.get_finished_spans()
     exporter.clear()
@@ -29,11 +29,11 @@ def spans_of(served, exporter):
 
 
 def test_a_long_prompt_and_reply_are_covered_by_a_bounded_number_of_spans(tiny_chat, monkeypatch):
-    monkeypatch.setattr("cluster.telemetry.spans._MAX_TRANSFERS", 10)  # this model has 18
+    monkeypatch.setattr("cluster.telemetry.spans._MAX_TRANSFER_SPANS", 10)  # this model has 18
     exporter = InMemorySpanExporter()
     with serve(tiny_chat, exporters=[exporter], engine={"tile_bytes": 4096, "resident_layers": 0}) as served:
         engine = served.r0.engine
-        schedule, engine.scheduler.schedule = engine.scheduler.schedule, lambda most, target_s: schedule(4)
+        schedule, engine.scheduler.schedule = engine.scheduler.schedule, lambda most, max_step_s: schedule(4)
         complete(served.url, prompt=[5] * 200, max_tokens=256)
         spans = spans_of(served, exporter)
 
@@ -52,7 +52,7 @@ def test_drafts_show_under_decode_spans_and_in_the_metrics(tiny_chat):
     with serve(tiny_chat, exporters=[exporter], engine=settings) as served:
         complete(served.url, prompt=[5] * 20, max_tokens=201, logit_bias={"5": 100})
         spans = spans_of(served, exporter)
-        page = render(replica_metrics(served.gateway.views.values(), "tiny")).decode()
+        page = render(replica_metrics(served.gateway.replicas.values(), "tiny")).decode()
     decodes = {span.context.span_id: span for span in spans if span.name == "decode"}
     drafts, verifies = ([span for span in spans if span.name == name] for name in ("draft", "verify"))
     assert len(decodes) == len(drafts) == len(verifies) == 5  # for 25 passes

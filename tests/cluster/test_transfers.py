@@ -26,9 +26,9 @@ PREFILL = {"adjust": lambda plan: replace(plan, prefill_only=True), "resident_la
 def slow_prefill_and_small_parcels(monkeypatch):
     """As for a large model, where a fetch beats recomputing and takes many parcels."""
     monkeypatch.setattr(
-        "cluster.routing.replica_state.ReplicaState.work_s", lambda view, tokens: tokens / 100
+        "cluster.routing.replica_state.ReplicaState.prefill_work_s", lambda view, tokens: tokens / 100
     )
-    monkeypatch.setattr("cluster.gateway.courier._PARCEL_BYTES", 1)
+    monkeypatch.setattr("cluster.kv_transfer._PAYLOAD_BYTES", 1)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def cached(reply):
 
 
 def spans(served, exporter, name):
-    wait_until(lambda: not served.gateway.flights)
+    wait_until(lambda: not served.gateway.requests)
     served.tracing.flush()
     found = [span for span in exporter.get_finished_spans() if span.name == name]
     return [{key.removeprefix("headrace."): value for key, value in s.attributes.items()} for s in found]
@@ -58,20 +58,22 @@ def doctors_lines(served, replica):
 
 def wait_until_nothing_is_held(*replicas):
     pools = [
-        pool for each in replicas for pool in (each.engine.scheduler.pool, each.engine.scheduler.pool.host)
+        pool
+        for each in replicas
+        for pool in (each.engine.scheduler.kv_cache.pool, each.engine.scheduler.kv_cache.pool.host)
     ]
-    wait_until(lambda: all(pool.available == pool.size for pool in pools))
+    wait_until(lambda: all(pool.num_free_blocks == pool.num_blocks for pool in pools))
 
 
 @contextmanager
 def only_r0_has_the_prompt_and_is_full(folder, **more):
     with serve(folder, replicas=2, **({"engine": HOST} | more)) as served:
         served.keep("r0")
-        wait_until(lambda: list(served.gateway.views) == ["r0"])
+        wait_until(lambda: list(served.gateway.replicas) == ["r0"])
         complete(served.url, **ASK)
         served.keep("r0", "r1")
-        wait_until(lambda: len(served.gateway.views) == 2)
-        served.gateway.views["r0"].refusal = lambda *arguments: "kv"
+        wait_until(lambda: len(served.gateway.replicas) == 2)
+        served.gateway.replicas["r0"].predict_refusal = lambda *arguments: "kv"
         yield served
 
 
@@ -120,7 +122,7 @@ def test_nothing_is_fetched_into_another_format_or_without_a_host_tier(tiny_chat
 def test_a_transfer_that_fails_half_way_keeps_what_came_and_computes_the_rest(
     tiny_chat, expected, fault, monkeypatch
 ):
-    monkeypatch.setattr("cluster.gateway.courier._GRACE_S", 1 if fault == "too slow" else 600)
+    monkeypatch.setattr("cluster.kv_transfer._MIN_TIMEOUT_S", 1 if fault == "too slow" else 600)
     with only_r0_has_the_prompt_and_is_full(tiny_chat) as served:
         cut = Event()
         stalled = stall_reads(served.r0.replica, 10, cut)
@@ -141,7 +143,7 @@ def test_a_client_that_leaves_in_mid_transfer_leaves_nothing_held(tiny_chat, exp
         read, stalled = served.r0.replica.read, stall_reads(served.r0.replica, 10, Event())
         with open_completion(served.url, **ASK):
             assert stalled.wait(60)
-        wait_until(lambda: not served.gateway.flights)
+        wait_until(lambda: not served.gateway.requests)
         wait_until_nothing_is_held(served.r0, served.r1)
         assert served.r1.requests == []
         served.r0.replica.read = read
@@ -152,7 +154,7 @@ def test_a_draining_replica_hands_over_the_prefixes_that_only_it_has(tiny_chat, 
     exporter = InMemorySpanExporter()
     with only_r0_has_the_prompt_and_is_full(tiny_chat, exporters=[exporter]) as served:
         served.keep("r1")
-        wait_until(lambda: list(served.gateway.fleet.links) == ["r1"])
+        wait_until(lambda: list(served.gateway.replica_set.clients) == ["r1"])
         reply = complete(served.url, **ASK)
         assert tokens_of(reply) == expected and cached(reply) == CACHEABLE
         assert [each["purpose"] for each in spans(served, exporter, "kv_transfer")] == ["drain"]
@@ -165,8 +167,8 @@ def pools(folder, prefillers=1, prefill=None, **more):
     """r0 decodes and the others prefill."""
     others = PREFILL | (prefill or {})
     with serve(folder, replicas=1 + prefillers, engine=HOST, other_engines=others, **more) as served:
-        for view in served.gateway.views.values():
-            view.is_short = lambda tokens: tokens <= 256
+        for view in served.gateway.replicas.values():
+            view.is_short_prompt = lambda tokens: tokens <= 256
         yield served
 
 
@@ -229,11 +231,11 @@ def test_losing_the_prefill_replica_loses_no_reply(tiny_chat, expected, moment):
 
 def test_losing_the_target_in_mid_transfer_moves_the_whole_reply_elsewhere(tiny_chat, expected):
     with pools(tiny_chat, prefillers=2) as served:
-        views = served.gateway.views
-        views["r2"].refusal = lambda *arguments: "kv"
+        views = served.gateway.replicas
+        views["r2"].predict_refusal = lambda *arguments: "kv"
         complete(served.url, **ASK | {"max_tokens": 1})
-        del views["r2"].refusal
-        views["r1"].refusal = lambda *arguments: "kv" if "r2" in views else None
+        del views["r2"].predict_refusal
+        views["r1"].predict_refusal = lambda *arguments: "kv" if "r2" in views else None
         views["r0"].is_short = lambda tokens: False
         read, stalled = served.r1.replica.read, stall_reads(served.r1.replica, 10, Event())
         stream = Stream(served.url, **ASK)
@@ -259,10 +261,13 @@ def test_a_prefill_pool_alone_is_not_healthy(tiny_chat):
 
 
 def test_resizes_swaps_and_restores_show_in_traces_metrics_and_the_doctor(tiny_chat, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.scheduler.swapping_pays", lambda *arguments: True)
-    monkeypatch.setattr("engine.scheduling.level_policy._TRIP_S", 0)
-    monkeypatch.setattr("engine.scheduling.scheduler.REST_S", 0.1)
-    exporter, engine = InMemorySpanExporter(), HOST | {"kv_tokens": 192, "reach": 400, "resident_layers": 3}
+    monkeypatch.setattr("engine.scheduling.kv_cache_manager.is_swap_faster", lambda *args, **kwargs: True)
+    monkeypatch.setattr("engine.scheduling.level_policy._ROUND_TRIP_OVERHEAD_S", 0)
+    monkeypatch.setattr("engine.scheduling.kv_cache_manager.IDLE_SHRINK_S", 0.1)
+    exporter, engine = (
+        InMemorySpanExporter(),
+        HOST | {"kv_tokens": 192, "top_kv_tokens": 400, "resident_layers": 3},
+    )
     engine |= {"tile_bytes": 2**14, "adjust": lambda plan: replace(plan, burst_level_index=0)}
     with serve(tiny_chat, exporters=[exporter], engine=engine) as served:
         top = served.r0.engine.plan.top_level.kv_tokens

@@ -216,7 +216,7 @@ def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(qwen, route, h
     text = text_of(answer(qwen, route, **body))
     assert qwen.text_processor.tokenizer.decode(qwen.r0.requests[-1].output) == "<think>" * 20 + "\n</think>"
     assert "".join(text.split()) == ('{"n":7}' if has_schema else "<think>" * 78)
-    assert not qwen.gateway.flights
+    assert not qwen.gateway.requests
 
 
 @pytest.mark.parametrize("limit", [{"max_tool_calls": 1}, {"parallel_tool_calls": False}])

@@ -13,8 +13,8 @@ import pytest
 
 from deployments.cli.main import main
 from deployments.serve.config import ServeConfig
-from deployments.serve.sizing import settle
-from deployments.server import plan_replica_here
+from deployments.serve.sizing import resolve_config
+from deployments.server import plan_local_replica
 from engine.core.sizes import GiB
 from engine.models.config import SHAPES
 from engine.planning.presets import preset
@@ -56,7 +56,8 @@ def test_plan_shows_a_memory_map_capacity_and_speed(headrace):
 
 def test_a_prompt_of_many_chunks_is_predicted_to_cost_its_attention_too(headrace):
     def predicted(tokens):
-        _, printed = headrace("plan", "qwen2.5-7b", "--gpu", "rtx-4080", "--json", "--prompt-tokens", tokens)
+        flags = ["--gpu", "rtx-4080", "--packing", "off", "--prompt-tokens", tokens]
+        _, printed = headrace("plan", "qwen2.5-7b", "--json", *flags)
         return json.loads(printed)["predicted"]
 
     short, long = predicted(1000), predicted(30000)
@@ -137,7 +138,7 @@ def test_plan_shares_the_ram_among_the_replicas_that_serve_would_run(headrace, m
     monkeypatch.setattr("engine.device.discovery.count_gpus", lambda: 2)
     monkeypatch.setattr("engine.startup.describe", lambda *_: preset("rtx-4080"))
     printed = json.loads(headrace("plan", "qwen2.5-7b", "--json", *flags)[1])
-    served = plan_replica_here(ServeConfig(model="qwen2.5-7b", synthetic=True, replicas=replicas))
+    served = plan_local_replica(ServeConfig(model="qwen2.5-7b", synthetic=True, replicas=replicas))
     assert printed["host_bytes"] == served.host_bytes < 20 * GiB / replicas
     assert any("2 replicas" in note for note in printed["notes"]) == (replicas == 2)
 
@@ -173,7 +174,7 @@ def test_bench_needs_no_weights_or_tokenizer_and_writes_its_ratios(headrace, tin
     ],
 )
 def test_replicas_fill_the_gpus_unless_told_otherwise(given, gpus, settled):
-    config = settle(ServeConfig(model="m", **given), gpus)
+    config = resolve_config(ServeConfig(model="m", **given), gpus)
     assert (config.device, config.replicas) == settled
 
 

@@ -52,7 +52,8 @@ def test_doctor_names_the_limit_that_each_load_runs_into(tiny_chat, tmp_path):
 
 def test_a_replica_that_waits_for_its_host_is_a_starved_scheduler(tiny_chat):
     with serve(tiny_chat) as served:
-        served.r0.before_step = lambda: time.sleep(0.3)
+        submit = served.r0.engine.submit
+        served.r0.engine.submit = lambda *arguments: (time.sleep(0.3), submit(*arguments))
         with sustained(lambda n: complete(served.url, prompt="a", max_tokens=4), streams=2):
             (finding,) = diagnose(watch(f"{served.url}/v1", 3, None))
     assert finding.verdict == "starved scheduler" and "cores" in finding.advice
@@ -61,8 +62,8 @@ def test_a_replica_that_waits_for_its_host_is_a_starved_scheduler(tiny_chat):
 def test_a_replica_whose_prefixes_take_turns_over_a_slow_link_is_limited_by_moving_memory(tiny_chat):
     with serve(tiny_chat, engine={"host_kv": "2MiB"}) as served:
         copier = served.r0.engine.runner._copier
-        begin = copier.begin
-        copier.begin = lambda copies: (time.sleep(0.3), begin(copies))
+        start = copier.start
+        copier.start = lambda copies: (time.sleep(0.3), start(copies))
         with sustained(lambda n: complete(served.url, prompt=[5 + n % 2] * 500, max_tokens=1), streams=1):
             wait_until(lambda: metrics(served.url)["prefix_cache_host_hits_total"])
             (finding,) = diagnose(watch(f"{served.url}/v1", 3, None))

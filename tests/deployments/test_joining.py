@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from cluster import limits
-from deployments.local_ray import PROXY_CALLBACK
+from deployments.local_ray import PROXY_CALLBACK_VARIABLE
 from tests.support.http import Stream, fetch, is_up, metric_by, wait_until
 from tests.support.ray_nodes import ADDRESS, kill_node, ray_nodes
 from tests.support.server import Server, session_processes
@@ -36,7 +36,7 @@ def test_replicas_spread_over_the_nodes_survive_the_loss_of_one_and_leave_the_cl
             wait_until(lambda: len(metric_by(url, "passes_total")) == 2)
             nodes = {server.replica_process(name).ppid() for name in metric_by(url, "passes_total")}
             assert len(nodes) == 2
-            assert fetch(f"{url}/health", headers={"X-Padding": "a" * limits.HEADER_BYTES})[0] == 431
+            assert fetch(f"{url}/health", headers={"X-Padding": "a" * limits.MAX_HEADER_BYTES})[0] == 431
 
             def streams():
                 return [Stream(url, prompt=[9 + n] * 40, seed=n, max_tokens=300) for n in range(4)]
@@ -77,4 +77,4 @@ def test_a_proxy_that_faces_the_network_without_the_limits_is_refused(tiny_chat)
 
         wait_until(lambda: status()["status"] in ("RUNNING", "DEPLOY_FAILED"), timeout_s=300)
         refused = status()
-    assert refused["status"] == "DEPLOY_FAILED" and PROXY_CALLBACK in json.dumps(refused)
+    assert refused["status"] == "DEPLOY_FAILED" and PROXY_CALLBACK_VARIABLE in json.dumps(refused)

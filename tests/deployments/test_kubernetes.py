@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from cluster import limits
-from deployments.local_ray import PROXY
+from deployments.local_ray import PROXY_ENV_VARS
 from deployments.serve.config import ServeConfig
 from engine.core.errors import HeadraceError
 from engine.core.sizes import GiB, parse_size
@@ -107,7 +107,7 @@ def test_every_ray_pod_gets_the_image_the_key_the_proxys_limits_and_a_collector(
         variables = variables_of(container, objects)
         assert container["image"] == "YOUR_REGISTRY/headrace:0.1.0"
         assert variables["HEADRACE_API_KEY"] == KEY
-        assert variables.items() >= PROXY.items()
+        assert variables.items() >= PROXY_ENV_VARS.items()
         assert variables["OTEL_EXPORTER_OTLP_ENDPOINT"] in endpoints
 
 
@@ -187,7 +187,7 @@ def test_each_serve_config_deploys_and_answers_with_a_key_and_another_model_and_
             reply = json.loads(fetch(f"{url}/v1/completions", request, HEADERS)[1])
             assert (reply["model"], reply["usage"]["completion_tokens"]) == (arguments["model"], 5)
 
-        assert fetch(f"{url}/-/healthz", headers={"X-Padding": "a" * limits.HEADER_BYTES})[0] == 431
+        assert fetch(f"{url}/-/healthz", headers={"X-Padding": "a" * limits.MAX_HEADER_BYTES})[0] == 431
 
         for container in (head, worker):
             for probe in (container[kind]["httpGet"] for kind in ("readinessProbe", "livenessProbe")):

@@ -21,7 +21,7 @@ SLOW_PROXY = Path(__file__).parents[1] / "support/slow_proxy"
 KEY = "a-secret"
 HEADROOM_BYTES = 384 * MiB
 
-pytestmark = pytest.mark.timeout(120, func_only=True)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120, func_only=True)]
 
 
 def memory_bytes(process, name):
@@ -119,7 +119,7 @@ def test_forty_unfinished_bodies_hold_no_more_than_the_total(capped, attempt):
     unfinished = head(content_length=body_bytes + 1, x_api_key=KEY) + b" " * body_bytes
     with ExitStack() as stack, ThreadPoolExecutor(40) as pool:
         uploads = list(map(stack.enter_context, pool.map(connect, [capped.url] * 40, [unfinished] * 40)))
-        max_held = limits.TOTAL_BODY_BYTES // body_bytes
+        max_held = limits.MAX_TOTAL_BODY_BYTES // body_bytes
         wait_until(lambda: sum(map(has_input, uploads)) >= 40 - max_held, timeout_s=30)
         assert {response_on(each)[0] for each in uploads if has_input(each)} == {503}
         assert is_up(f"{capped.url}/health") and completes(capped)
@@ -139,7 +139,7 @@ def frozen_ingress(server):
 def test_whole_bodies_that_no_ingress_takes_hold_no_more_than_the_total(capped):
     body_bytes = 16_000_000
     request = head(content_length=body_bytes, x_request_disconnect_disabled="?1") + b" " * body_bytes
-    max_held = limits.TOTAL_BODY_BYTES // body_bytes
+    max_held = limits.MAX_TOTAL_BODY_BYTES // body_bytes
     with ExitStack() as stack:
         with frozen_ingress(capped):
             uploads = [stack.enter_context(connect(capped.url, request)) for _ in range(40)]

@@ -13,6 +13,8 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from cluster.generation.response import ResponseBuilder
+from engine.runner.runner import Runner
 from headrace import LLM, BatchError, HeadraceError, SamplingParams
 from tests.support.families import CLOCK
 from tests.support.models import SMOL
@@ -131,3 +133,35 @@ def test_the_library_leaves_its_callers_process_as_it_was(tiny_chat):
         assert llm.generate("A mill has a", response_format=form)[0].text.strip() == '"race"'
         assert process_state() == before
     assert process_state() == before
+
+
+@pytest.fixture
+def running_ahead(tiny_chat, monkeypatch):
+    """An LLM that submits each decode before it collects the last, as it does with CUDA graphs."""
+    monkeypatch.setattr(Runner, "submits_quickly", True)
+    with LLM(tiny_chat, speculation="off") as llm:
+        yield llm
+
+
+def test_no_step_stays_in_flight_after_a_stop_string(running_ahead):
+    (whole,) = running_ahead.generate("Once upon a time", GREEDY)
+    stopping = SamplingParams(temperature=0, max_tokens=12, stop=whole.text[10:16])
+    assert running_ahead.generate("Once upon a time", stopping)[0].text == whole.text[:10]
+    assert not running_ahead._engine.has_work
+
+
+def test_no_step_stays_in_flight_after_ctrl_c(running_ahead, monkeypatch):
+    (expected,) = running_ahead.generate("Once upon a time", GREEDY)
+    engine = running_ahead._engine
+    advance = ResponseBuilder.advance
+
+    def interrupt_once_a_step_is_ahead(response, output):
+        if engine._in_flight:
+            raise KeyboardInterrupt
+        return advance(response, output)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ResponseBuilder, "advance", interrupt_once_a_step_is_ahead)
+        running_ahead.generate("Once upon a time", GREEDY)
+    assert not engine.has_work and engine.stats().held_blocks == 0
+    assert running_ahead.generate("Once upon a time", GREEDY)[0].token_ids == expected.token_ids

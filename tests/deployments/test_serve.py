@@ -16,6 +16,8 @@ from tests.support.http import fetch, metrics, open_completion, wait_until
 from tests.support.models import SMOL, save_tiny_chat_model
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = [
     "What is the capital of France?",
     "Write a Python function that reverses a string.",
@@ -122,7 +124,6 @@ def test_a_second_sigterm_in_mid_stream_stops_at_once_and_leaves_no_process_behi
     assert server.processes() == []
 
 
-@pytest.mark.slow
 def test_a_relative_folder_serves_huge_replies_beside_a_dead_proxy_until_ctrl_c(tmp_path):
     save_tiny_chat_model(tmp_path / "weights", max_position_embeddings=4096, num_hidden_layers=1)
     flags = ("--served-model-name", "mine", "--max-model-len", 3500)
@@ -150,41 +151,41 @@ def test_a_relative_folder_serves_huge_replies_beside_a_dead_proxy_until_ctrl_c(
         assert server.processes() == [] and "Traceback" not in server.output
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [("--vram", "210MiB", "--speculation", "planes"), ("--draft-model", SMOL)])
-def test_drafts_give_transformers_reply_in_fewer_passes(oracle, tmp_path, source):
-    with Server(
-        tmp_path, SMOL, "--dtype", "float32", "--kv-tokens", 512, "--draft-tokens", 8, *source
-    ) as server:
-        client = openai.OpenAI(base_url=f"{server.wait_for_url()}/v1", api_key="none", max_retries=0)
-        messages = [{"role": "user", "content": QUESTIONS[1]}]
-        reply = client.chat.completions.create(
-            model=SMOL, messages=messages, temperature=0, max_tokens=NEW_TOKENS, stream=True
-        )
-        assert "".join(chunk.choices[0].delta.content or "" for chunk in reply) == oracle(messages)
-        counts = metrics(server.url)
+@pytest.fixture(scope="module", params=["planes", "draft model"])
+def drafting_server(request, tmp_path_factory):
+    flags = ["--dtype", "float32", "--kv-tokens", 512, "--draft-tokens", 8]
+    if request.param == "planes":
+        flags += ["--vram", "210MiB", "--speculation", "planes"]
+    else:
+        flags += ["--draft-model", SMOL]
+    with Server(tmp_path_factory.mktemp("user"), SMOL, *flags) as server:
+        server.wait_for_url()
+        yield server
+
+
+def test_drafts_give_transformers_reply_in_fewer_passes(oracle, drafting_server):
+    client = openai.OpenAI(base_url=f"{drafting_server.url}/v1", api_key="none", max_retries=0)
+    messages = [{"role": "user", "content": QUESTIONS[1]}]
+    reply = client.chat.completions.create(
+        model=SMOL, messages=messages, temperature=0, max_tokens=NEW_TOKENS, stream=True
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in reply) == oracle(messages)
+    counts = metrics(drafting_server.url)
     assert counts["passes_total"] < NEW_TOKENS / 3 and counts["draft_seconds_total"] > 0
     assert counts["spec_decode_num_accepted_tokens_total"] == NEW_TOKENS - counts["passes_total"]
 
 
-@pytest.mark.slow
-def test_the_command_fails_when_ray_dies_under_it(tiny_chat, tmp_path):
-    with Server(tmp_path, tiny_chat) as server:
-        server.wait_for_url()
+def test_ray_and_the_command_end_together_if_either_is_killed(drafting_server):
+    """This ends the previous test's two servers, one in each way."""
+    server = drafting_server
+    if "planes" in server.process.args:
         next(process for process in server.processes() if process.name() == "raylet").kill()
         assert server.process.wait(60) == 1 and "raylet process has died" in server.output
-        wait_until(lambda: server.processes() == [])
-
-
-@pytest.mark.slow
-def test_ray_does_not_outlive_a_command_that_is_killed(tiny_chat, tmp_path):
-    with Server(tmp_path, tiny_chat) as server:
-        server.wait_for_url()
+    else:
         os.killpg(server.process.pid, signal.SIGKILL)
-        wait_until(lambda: server.processes() == [])
+    wait_until(lambda: server.processes() == [])
 
 
-@pytest.mark.slow
 def test_ctrl_c_while_ray_starts_leaves_no_process_behind(tiny_chat, tmp_path):
     with Server(tmp_path, tiny_chat) as server:
         wait_until(lambda: len(server.processes()) > 3, timeout_s=120)
@@ -193,7 +194,6 @@ def test_ctrl_c_while_ray_starts_leaves_no_process_behind(tiny_chat, tmp_path):
         assert server.processes() == []
 
 
-@pytest.mark.slow
 def test_a_model_that_fails_in_the_replica_ends_the_command_with_the_cause(tmp_path):
     save_tiny_chat_model(tmp_path / "weights", edit=lambda model: model.lm_head.weight[0].fill_(1e6))
     with Server(tmp_path, "weights", "--dtype", "float16") as server:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.soak.processes import Census, Footprint
-from benchmarks.soak.run import Record
-from benchmarks.soak.verdict import verdict
+from benchmarks.soak.processes import ProcessUsage, Snapshot
+from benchmarks.soak.report import build_report
+from benchmarks.soak.run import SoakRecord
 from engine.core.sizes import KiB, MiB
 from tests.support.server import session_processes, signal_each
 
@@ -43,11 +43,11 @@ def test_every_request_of_a_short_soak_ends_whole_or_in_a_clear_error_and_nothin
     ids=["steady", "in steps", "a passing buffer"],
 )
 def test_memory_that_keeps_growing_is_a_fault(extra_bytes, leaks):
-    censuses = [
-        Census(requests, {"pid": Footprint("ingress", 500 * MiB + extra_bytes(requests), 40, 70)})
+    snapshots = [
+        Snapshot(requests, {"pid": ProcessUsage("ingress", 500 * MiB + extra_bytes(requests), 40, 70)})
         for requests in range(0, 4501, 250)
     ]
-    faults = verdict(Record(censuses=censuses), noise_bytes=4 * MiB)["faults"]
+    faults = build_report(SoakRecord(snapshots=snapshots), noise_bytes=4 * MiB)["faults"]
     assert any("RSS grows" in fault for fault in faults) == leaks
 
 
@@ -57,10 +57,10 @@ def test_memory_that_keeps_growing_is_a_fault(extra_bytes, leaks):
     ids=["started in the round before", "served the round before"],
 )
 def test_a_replica_is_judged_only_once_it_has_served_a_whole_round(rss_mib, leaks):
-    censuses = [
-        Census(100 * rounds, {"pid": Footprint("replica", mib * MiB, 40, 70)} if mib else {})
+    snapshots = [
+        Snapshot(100 * rounds, {"pid": ProcessUsage("replica", mib * MiB, 40, 70)} if mib else {})
         for rounds, mib in enumerate(rss_mib)
     ]
-    faults = verdict(Record(censuses=censuses), noise_bytes=64 * MiB)["faults"]
+    faults = build_report(SoakRecord(snapshots=snapshots), noise_bytes=64 * MiB)["faults"]
     assert any("RSS grows" in fault for fault in faults) == leaks
     assert ("No replica lived through the run" in faults) != leaks

@@ -5,14 +5,14 @@ from dataclasses import astuple, replace
 import pytest
 import torch
 
-from engine.core.quantisation import QuantScheme
+from engine.core.formats.quantised import QuantScheme
 from engine.core.spec import GatedDeltaConfig
 from engine.core.state import StateLayout
 from engine.device.batch import Batch
 from engine.device.delta import DeltaLayer
 from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.packed import pack
-from engine.device.quantised import Quantised, lay_out, quantise
+from engine.device.quantised import Quantised, quantise
 from tests.engine.test_kernels import DTYPES, FUSED, HALVES, REFERENCE, TOLERANCE, integers, poisoned, random
 from tests.support.models import WHERE
 
@@ -33,7 +33,7 @@ def assert_close(ours, theirs, dtype):
 @pytest.mark.parametrize("sizes", [(1, 2, 16, 32)] + [(2, 6, 128, 128)] * ON_GPU)
 def test_the_delta_rule_over_prefills_decodes_and_rejected_drafts(dtype, sizes):
     shape = GatedDeltaConfig(*sizes, taps=4)
-    layout = StateLayout(shape, str(dtype).removeprefix("torch."), layers=2, block_bytes=1792)
+    layout = StateLayout(shape, str(dtype).removeprefix("torch."), num_layers=2, block_bytes=1792)
     pages = layout.end_page
     tables = integers(torch.randperm(2 * pages).tolist())
     taps, decay = (
@@ -62,7 +62,7 @@ def test_the_delta_rule_over_prefills_decodes_and_rejected_drafts(dtype, sizes):
 
 def quantised(values, kind, group):
     scheme = QuantScheme(kind, group)
-    return Quantised(lay_out(quantise(values, scheme), scheme), scheme, values.shape[1])
+    return Quantised(quantise(values, scheme).to_bytes(scheme), scheme, values.shape[1])
 
 
 @pytest.mark.slow
@@ -80,9 +80,9 @@ def test_quantised_rows_unpack_and_multiply_as_the_reference_reads_them(dtype, k
     for tokens in (1, 5, 35):
         x, bias = random(tokens, 2304, dtype=dtype)[:, :1152], random(40, dtype=dtype)
         whole, tiled = poisoned(2, tokens, 40, dtype=torch.float32)
-        FUSED.linear_packed(x, weight, bias, whole, None, 40)
+        FUSED.linear_encoded(x, weight, bias, whole, None, 40)
         for rows in (slice(0, 32), slice(32, 40)):
-            FUSED.linear_packed(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 40)
+            FUSED.linear_encoded(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 40)
         assert_close(whole, x.float() @ values.float().T + bias, dtype)
         assert torch.equal(tiled, whole)
 
@@ -105,12 +105,12 @@ def test_routing_and_combining(normalised):
     results[6:9] = torch.nan
     for gates in (None, scores[:, -1]):
         outs = random(9, 600).repeat(2, 1, 1)
-        FUSED.combine(results, ours, gates, outs[0])
-        REFERENCE.combine(results, ours, gates, outs[1])
+        FUSED.combine_experts(results, ours, gates, outs[0])
+        REFERENCE.combine_experts(results, ours, gates, outs[1])
         assert_close(*outs, torch.float32)
 
     scores[1] = torch.nan
-    chosen = routed(FUSED, scores, slots, 12, 3).chosen[1].tolist()
+    chosen = routed(FUSED, scores, slots, 12, 3).topk_ids[1].tolist()
     assert len(set(chosen)) == 3 and set(chosen) <= set(range(12))
 
 
@@ -119,23 +119,23 @@ def test_admission_evicts_and_fetches_as_the_reference_does():
     records = torch.randint(256, (layers, experts, 40000), dtype=torch.uint8)
     records = records.pin_memory() if ON_GPU else records
 
-    def ledger_of(ops):
+    def table_of(ops):
         longs = [torch.zeros(n, dtype=torch.int64, device=WHERE) for n in (slots, 3)]
         places, owners, missed = (integers([0]).repeat(n) for n in ((layers, experts), slots, 1 + experts))
-        ops.empty_slots(ledger := ExpertSlotTable(places, owners, *longs, missed), 2)
-        return ledger
+        ops.clear_slots(table := ExpertSlotTable(places, owners, *longs, missed), 2)
+        return table
 
-    ours, theirs = ledger_of(FUSED), ledger_of(REFERENCE)
+    ours, theirs = table_of(FUSED), table_of(REFERENCE)
     memory = torch.zeros(slots, 40000, dtype=torch.uint8, device=WHERE)
     for step in range(28):
         layer, passing = step % layers, 12 <= step < 20
         counts = None if 16 <= step < 24 else integers((torch.rand(experts) < 0.5).tolist())
-        FUSED.admit(ours, layer, counts, passing)
-        FUSED.fetch(records[layer], memory, ours.places[layer], ours.missed)
-        REFERENCE.admit(theirs, layer, counts, passing)
+        FUSED.assign_slots(ours, layer, counts, passing)
+        FUSED.fetch_experts(records[layer], memory, ours.slot_of_expert[layer], ours.misses)
+        REFERENCE.assign_slots(theirs, layer, counts, passing)
         torch.testing.assert_close(astuple(ours), astuple(theirs))
-        held = ours.places.cpu() >= 0
-        assert torch.equal(memory[ours.places[held]].cpu(), records[held])
+        held = ours.slot_of_expert.cpu() >= 0
+        assert torch.equal(memory[ours.slot_of_expert[held]].cpu(), records[held])
         assert held[layer][slice(None) if counts is None else counts.cpu() > 0].all()
     assert ours.counters.min() > 10 and not memory[:2].any()
 
@@ -160,7 +160,7 @@ def test_the_grouped_product(dtype, form, tokens, by_pair):
         slots = replace(whole, planes=tuple(plane.view(experts, rows, -1) for plane in planes))
     elif form == "int4":
         whole = quantised(values, "int4", 64)
-        slots = replace(whole, lines=in_slots(whole.lines))
+        slots = replace(whole, data=in_slots(whole.data))
     routing = routed(REFERENCE, random(tokens, experts), integers([0, 0, -1] * 24)[:tokens], experts, 2)
     x = random(tokens * (1 + by_pair), 2 * columns, dtype=dtype)[:, :columns]
     outs = torch.zeros(2, tokens * 2, rows, dtype=dtype, device=WHERE)

@@ -105,11 +105,12 @@ def test_speculation_matches_transformers_whether_drafts_are_accepted_or_not(fol
     requests = [request(str(n), prompt(n, n), max_tokens=70, logprobs=5) for n in (5, 29)]
     replies = dict(zip(("5", "29"), generate(load(folder, kv_tokens=2048), *requests), strict=True))
 
-    def nearly_right(guess):
-        done, reply = len(guess.chunk.output), replies[guess.chunk.request.id]
-        guess.tokens = [token ^ (n in (3, 4, 27, 58)) for n, token in enumerate(reply)][done:]
+    def nearly_right(proposer, step, drafts):
+        for draft in drafts:
+            done, reply = len(draft.chunk.output), replies[draft.chunk.request.id]
+            draft.tokens = [token ^ (n in (3, 4, 27, 58)) for n, token in enumerate(reply)][done:]
 
-    monkeypatch.setattr("engine.runner.speculator.look_back", nearly_right)
+    monkeypatch.setattr("engine.speculation.ngram.NgramProposer.propose", nearly_right)
     engine = streamed(folder, kv_tokens=2048, speculation="ngram", draft_tokens=20)
     assert_matches_transformers(engine, oracle(folder), *requests)
     totals = engine.stats().totals

@@ -60,7 +60,7 @@ def test_under_a_cap_of_half_the_model_logits_are_identical_and_reads_are_direct
     assert torch.equal(logits_of_every_step(engine, ONE), expected)
     assert engine.stats().totals.disk_bytes == 5 * engine.plan.disk_bytes
     assert any(note.startswith("Slow") for note in engine.plan.notes)
-    (descriptor,) = engine.runner._weights[0].disk._file._descriptors
+    (descriptor,) = engine.runner._loaded.weights.disk._file._descriptors
     assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
     engine.close()
     with pytest.raises(OSError, match="Bad file"):
@@ -78,7 +78,7 @@ def test_every_form_streams_from_a_new_file_and_a_kept_one_in_any_order_allowed(
     for _ in range(2):
         engine = load(folder, on=HostileDevice(slow), adjust=spilt, **settings)
         assert torch.equal(logits_of_every_step(engine, ONE), expected)
-        status = tile_file.path_of(engine.plan.base_level).stat()
+        status = tile_file.tile_file_path(engine.plan.base_level).stat()
         files.add((status.st_ino, status.st_mtime_ns))
     assert len(files) == 1
 
@@ -108,7 +108,7 @@ def mark_as_version_1(path):
 )
 def test_a_damaged_file_is_rebuilt(folder, tmp_path, expected, caplog, harm, cause):
     (first := capped(folder, tmp_path)).close()
-    whole = (path := tile_file.path_of(first.plan.base_level)).read_bytes()
+    whole = (path := tile_file.tile_file_path(first.plan.base_level)).read_bytes()
     harm(path)
     assert torch.equal(logits_of_every_step(capped(folder, tmp_path), ONE), expected)
     assert f"{cause}, and is being rebuilt" in caplog.text and path.read_bytes() == whole
@@ -184,7 +184,7 @@ def test_damage_while_serving_is_an_error_and_the_next_start_repairs_it(
 ):
     monkeypatch.setattr(tile_file, "_PIECE_BYTES", piece_bytes)
     engine = capped(folder, tmp_path)
-    path = tile_file.path_of(engine.plan.base_level)
+    path = tile_file.tile_file_path(engine.plan.base_level)
     with path.open("r+b") as file:
         file.seek(path.stat().st_size // 2)
         file.write(bytes(64 * KiB))
@@ -222,7 +222,7 @@ def test_a_default_folder_that_others_can_read_is_made_private(folder, tmp_path,
 
 
 def test_a_link_in_place_of_the_lock_is_not_followed(folder, tmp_path):
-    lock = tile_file.path_of(capped(folder, tmp_path).plan.base_level).with_suffix(".lock")
+    lock = tile_file.tile_file_path(capped(folder, tmp_path).plan.base_level).with_suffix(".lock")
     notes = tmp_path / "notes"
     notes.write_text("kept")
     lock.unlink()
@@ -255,7 +255,7 @@ def test_replicas_that_start_together_share_one_file(folder, tmp_path, expected,
 
 def test_a_file_cut_short_while_serving_is_a_clear_error(folder, tmp_path):
     engine = capped(folder, tmp_path)
-    os.truncate(tile_file.path_of(engine.plan.base_level), PAGE_BYTES)
+    os.truncate(tile_file.tile_file_path(engine.plan.base_level), PAGE_BYTES)
     with pytest.raises(GenerationError, match="cut short"):
         logits_of_every_step(engine, ONE)
 

@@ -52,7 +52,7 @@ def test_cached_experts_give_the_bits_of_resident_ones_in_any_order_that_the_mar
         load(folder, on=HostileDevice(slow, captures=True), expert_cache=nbytes)
         for nbytes in (None, slots * RECORD_BYTES)
     )
-    assert resident.plan.base_level.experts.resident and cached.plan.base_level.experts.slots == (
+    assert resident.plan.base_level.experts.is_resident and cached.plan.base_level.experts.num_slots == (
         slots or 2 * EXPERTS
     )
     assert torch.equal(logits_of_every_step(cached, *requests()), logits_of_every_step(resident, *requests()))
@@ -63,10 +63,10 @@ def test_packed_experts_give_the_bits_of_resident_ones(wide):
     settings = {"speculation": "off", "packing": "auto"}
     cached = load(wide, expert_cache="6MiB", **settings, **device)
     experts = cached.plan.base_level.experts
-    assert experts.record_bytes == 3 * 256 * 256 * 12 // 8 and experts.slots < experts.count
+    assert experts.record_bytes == 3 * 256 * 256 * 12 // 8 and experts.num_slots < experts.num_experts
     logits = logits_of_every_step(cached, *requests())
     packed = load(wide, expert_cache="1GiB", **settings, **device)
-    assert packed.plan.base_level.experts.resident and torch.equal(
+    assert packed.plan.base_level.experts.is_resident and torch.equal(
         logits, logits_of_every_step(packed, *requests())
     )
     raw = logits_of_every_step(load(wide, **device), *requests())
@@ -75,17 +75,17 @@ def test_packed_experts_give_the_bits_of_resident_ones(wide):
 
 def test_a_decode_moves_only_what_recent_use_has_not_kept(folder):
     engine, slots = load(folder, expert_cache=20 * RECORD_BYTES), 20
-    ledger, last_used = engine.runner.level.exact.weights.experts.ledger, {}
+    table, last_used = engine.runner.level.model.weights.experts.slot_table, {}
     engine.add(request("a", [5], max_tokens=30, temperature=1))
     for step in range(30):
-        held, clock = set(ledger.owners.tolist()), int(ledger.counters[0])
+        held, clock = set(table.expert_in_slot.tolist()), int(table.counters[0])
         times = engine.step().times
-        used = set(ledger.owners[ledger.stamps > clock].tolist())
+        used = set(table.expert_in_slot[table.last_used > clock].tolist())
         last_used |= dict.fromkeys(used, step)
         assert len(used) == times.experts.hits + times.experts.misses == LAYERS * ACTIVE
         assert len(used - held) <= times.experts.misses and times.experts.hits <= len(used & held)
         assert times.streamed_bytes == times.experts.misses * RECORD_BYTES
-        kept = set(ledger.owners.tolist()) - {-1}
+        kept = set(table.expert_in_slot.tolist()) - {-1}
         assert len(kept) == min(slots, len(last_used))
         assert max((last_used[e] for e in last_used.keys() - kept), default=0) <= min(
             map(last_used.get, kept)
@@ -112,7 +112,7 @@ def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
             plan.base_level,
             memory=memory,
             num_kv_blocks=blocks,
-            experts=replace(plan.base_level.experts, slots=18),
+            experts=replace(plan.base_level.experts, num_slots=18),
         )
         return replace(plan, levels=(plan.base_level, level), burst_level_index=1)
 
@@ -120,7 +120,7 @@ def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
     burst = [request(str(n), prompt(80, n), max_tokens=20) for n in range(4)]
     expected = generate(load(folder), *burst, *requests())
     assert generate(engine, *burst) == expected[:4] and engine.stats().level == 1
-    engine.scheduler.resize(0)
+    engine.scheduler.kv_cache.set_level(0)
     assert [generate(engine, each)[0] for each in requests()] == expected[4:]
     assert not engine.stats().totals.preemptions
 
@@ -128,17 +128,17 @@ def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
 def test_ctrl_c_in_the_middle_of_a_fetch_spoils_nothing(folder, monkeypatch):
     expected = generate(load(folder), *requests())
     engine = load(folder, expert_cache=27 * RECORD_BYTES)
-    ops, calls = engine.runner.level.exact.device.ops, iter(range(1000))
+    ops, calls = engine.runner.level.model.device.ops, iter(range(1000))
     for each in requests():
         engine.add(each)
 
     def fetch(*arguments):
         if next(calls) == 2:
             raise KeyboardInterrupt
-        type(ops).fetch(ops, *arguments)
+        type(ops).fetch_experts(ops, *arguments)
 
-    for each in (ops, engine.runner.level.exact.weights.experts.fetcher.ops):
-        monkeypatch.setattr(each, "fetch", fetch)
+    for each in (ops, engine.runner.level.model.weights.experts.prefetch_stream.ops):
+        monkeypatch.setattr(each, "fetch_experts", fetch)
     with pytest.raises(KeyboardInterrupt):
         engine.step()
     for each in requests():
@@ -155,7 +155,10 @@ def test_experts_that_pack_badly_stay_raw(tmp_path):
     settings = EngineSettings(model=str(folder), kv_tokens=256, expert_cache=0, speculation="off")
     plan = plan_here(settings, replace(plan_of(folder).hardware, fused=True))
     engine = load_engine(settings, plan)
-    assert plan.base_level.experts.tiles[0].packed and engine.plan.base_level.experts.tiles[0].raw
+    assert (
+        plan.base_level.experts.tiles[0].format.is_packed
+        and engine.plan.base_level.experts.tiles[0].format.is_raw
+    )
     assert len(generate(engine, request("a", prompt(9)))[0]) == 8
 
 
@@ -167,7 +170,7 @@ def plan_30b(host_bytes=None, **fields):
 def test_30b_keeps_attention_resident_and_gives_the_rest_to_experts_until_kv_needs_it():
     plan = plan_30b(58 * GiB)
     assert plan.max_model_len == 40960 and not any(level.streamed_bytes for level in plan.levels)
-    slots = [level.experts.slots for level in plan.levels]
+    slots = [level.experts.num_slots for level in plan.levels]
     assert slots == sorted(set(slots), reverse=True) and 0.25 < plan.base_level.experts.hit_rate < 0.3
     for level in plan.levels:
         assert 0 <= plan.budget_bytes - level.memory.total_bytes < level.experts.record_bytes

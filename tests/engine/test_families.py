@@ -44,7 +44,7 @@ def decode_beside_oracle(engine, folder, tokens):
     engine.add(request("a", tokens))
     ours, reply = [], []
     while engine.has_work:
-        for update in engine.step().updates:
+        for update in engine.step().outputs:
             ours.append(engine.runner.last_logits(1)[0])
             reply.append(update.tokens[0].id)
     return torch.stack(ours), oracle_logits(folder, tokens + reply[:-1])[len(tokens) - 1 :]
@@ -133,7 +133,7 @@ def test_a_residual_past_float16s_range_is_carried(tmp_path):
     folder = save_tiny_model(tmp_path, "llama", edit=inflate)
     engine = load(folder, dtype="float16")
     ours, theirs = decode_beside_oracle(engine, folder, prompt(20))
-    assert engine.runner.level.exact._decoder._buffers["residual"][:20].abs().max() > 65504
+    assert engine.runner.level.model._decoder._buffers["residual"][:20].abs().max() > 65504
     assert (ours - theirs).norm() / theirs.norm() < 0.01
 
 

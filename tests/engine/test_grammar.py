@@ -93,7 +93,7 @@ def test_drafts_are_accepted_under_a_grammar_and_never_change_the_reply(tmp_path
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("grammar", [LIST, ROWS, THOUGHT], ids=["list", "rows", "thought"])
 def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(grammar, seed):
-    random, guide, output = Random(seed), GrammarCompiler(LEXICON, 1).begin(grammar), []
+    random, guide, output = Random(seed), GrammarCompiler(LEXICON, 1).new_matcher(grammar), []
 
     def expected(tokens):
         matcher = LLMatcher(LEXICON, grammar, log_level=0)
@@ -109,7 +109,7 @@ def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(gramma
             guessed.append(legal(output + guessed))
         right, guessed = guessed[: random.randint(0, len(guessed))], guessed + [7, 7] * random.randint(0, 1)
         if guide.prepare(output, guessed):
-            guide.work()
+            guide.compute_masks()
         for count in range(len(guessed) + 1):
             if EOS not in guessed[:count]:
                 assert guide.mask(output, guessed[:count]) == expected(output + guessed[:count])
@@ -118,31 +118,35 @@ def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(gramma
 
 def test_the_mask_after_a_rejected_guess_is_not_served_for_the_real_token():
     grammar, start = 'start: %json {"type": "object"}', list(b'{"a":')
-    guide = GrammarCompiler(LEXICON, 1).begin(grammar)
+    guide = GrammarCompiler(LEXICON, 1).new_matcher(grammar)
     guessed, real = (PIECES.index(piece) for piece in (b'{"', b'["'))
     for output, guesses in ((start, [guessed]), ([*start, real], [])):
         assert guide.prepare(output, guesses)
-        guide.work()
+        guide.compute_masks()
     fresh = LLMatcher(LEXICON, grammar)
     fresh.consume_tokens([*start, real])
     assert guide.mask([*start, real], []) == fresh.compute_bitmask()
 
 
 def test_a_slow_grammar_holds_up_no_other_reply(tiny, alone, monkeypatch):
-    engine, release, follow = load(tiny, grammar_tokenizer=LEXICON), threading.Event(), GrammarMatcher._follow
+    engine, release, follow = (
+        load(tiny, grammar_tokenizer=LEXICON),
+        threading.Event(),
+        GrammarMatcher._advance,
+    )
     slow, *others = requests()
     engine.add(slow)
-    stuck = engine.scheduler.waiting[0].guide
+    stuck = engine.scheduler.waiting[0].grammar_matcher
     monkeypatch.setattr(
         GrammarMatcher,
-        "_follow",
-        lambda g: (g is stuck and g._committed == 3 and release.wait(60), follow(g)),
+        "_advance",
+        lambda g: (g is stuck and g._num_output_tokens == 3 and release.wait(60), follow(g)),
     )
     for each in others:
         engine.add(each)
     replies = {each.id: [] for each in requests()}
     while engine.has_work:
-        for update in engine.step().updates:
+        for update in engine.step().outputs:
             replies[update.request_id] += [token.id for token in update.tokens]
         if len(engine.scheduler.running) == 1 and not release.is_set():
             assert list(replies.values()) == [alone[0][:3], *alone[1:]]

@@ -11,8 +11,8 @@ from functools import partial
 import pytest
 import torch
 
+from engine.core.formats.packed import PackedFormat
 from engine.core.plan import BLOCK_TOKENS, PassShape, Plan, blocks_for
-from engine.core.planes import widths_of
 from engine.device.batch import Batch, SamplingMetadata
 from engine.device.packed import pack
 from engine.device.reference import Ops
@@ -70,35 +70,38 @@ def assert_ops_agree(dtype, op, *arguments):
 def test_add_norm(dtype, adds):
     branch = random(3, 200) if adds else None
     scale, out = random(200, dtype=dtype), poisoned(3, 200, dtype=dtype)
-    assert_ops_agree(dtype, "add_norm", random(3, 200), branch, scale, 1e-5, out)
+    assert_ops_agree(dtype, "add_rms_norm", random(3, 200), branch, scale, 1e-5, out)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_gate(dtype, activation):
-    assert_ops_agree(dtype, "gate", 3 * random(3, 2 * 1100, dtype=dtype), activation)
+    assert_ops_agree(dtype, "act_and_mul", 3 * random(3, 2 * 1100, dtype=dtype), activation)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_norm_and_gate(dtype):
     gates = random(3, 500, dtype=dtype)[:, :96]
-    assert_ops_agree(dtype, "norm_and_gate", random(3, 96, dtype=dtype), gates, random(32), 1e-6)
+    assert_ops_agree(dtype, "gated_rms_norm", random(3, 96, dtype=dtype), gates, random(32), 1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gather_rows_and_move(dtype):
     table, out = random(50, 1100, dtype=dtype), poisoned(3, 1100, dtype=torch.float32)
     assert_ops_agree(dtype, "gather_rows", table, integers([49, 0, 7]), out)
-    assert_ops_agree(dtype, "move", table[:2], poisoned(2, 1100, dtype=dtype))
+    assert_ops_agree(dtype, "copy_mapped", table[:2], poisoned(2, 1100, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("tokens", [1, 2, 16])
-@pytest.mark.parametrize("biased", [False, True])
-def test_linear_is_right_and_gives_the_same_bits_tile_by_tile(dtype, tokens, biased):
-    x = random(tokens, 2 * 1104, dtype=dtype)[:, :1104]
-    weight, bias = random(150, 1104, dtype=dtype) / 32, random(150, dtype=dtype) if biased else None
-    assert FUSED.ignores_tiling(x)
+@pytest.mark.parametrize("tokens", [1, 2, 16, 20])
+@pytest.mark.parametrize(("biased", "columns"), [(False, 1104), (True, 1104), (True, 10_064)])
+def test_linear_is_right_and_gives_the_same_bits_tile_by_tile(dtype, tokens, biased, columns):
+    x = random(tokens, 2 * columns, dtype=dtype)[:, :columns]
+    weight, bias = (
+        random(150, columns, dtype=dtype) / columns**0.5,
+        random(150, dtype=dtype) if biased else None,
+    )
+    assert FUSED.is_tile_invariant(x)
     whole, tiled = poisoned(2, tokens, 150, dtype=torch.float32)
     FUSED.linear(x, weight, bias, whole)
     for rows in (slice(0, 128), slice(128, 150)):
@@ -120,7 +123,7 @@ def packed_with_escapes(rows, columns, dtype, bits):
 
 
 def top_planes(weight, bits):
-    return replace(weight, planes=weight.planes[: len(widths_of(bits))], escapes=None)
+    return replace(weight, planes=weight.planes[: len(PackedFormat(bits).plane_bits)], escapes=None)
 
 
 def assert_is_product(got, x, matrix, bias):
@@ -159,16 +162,16 @@ def test_products_by_planes_are_right_and_give_the_same_bits_tile_by_tile(
     x, bias = random(tokens, 2 * columns, dtype=dtype)[:, :columns], random(80, dtype=dtype)
     x[:, 40:70] *= 4000  # so that a lost escape shows
     whole, tiled = poisoned(2, tokens, 80, dtype=torch.float32)
-    FUSED.linear_packed(x, weight, bias, whole, None, 80)
+    FUSED.linear_encoded(x, weight, bias, whole, None, 80)
     for rows in (slice(0, 64), slice(64, 80)):
-        FUSED.linear_packed(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 80)
+        FUSED.linear_encoded(x, weight.rows(rows), bias[rows], tiled[:, rows], None, 80)
     assert torch.equal(tiled, whole)
 
     assert_is_product(whole, x, values, bias)
     draft = poisoned(80, columns, dtype=torch.float32)
     REFERENCE.unpack(top_planes(weight, top_bits), draft)
     whole = poisoned(tokens, 96, dtype=torch.float32)[:, :80]
-    FUSED.linear_packed(x, top_planes(weight, top_bits), bias, whole, None, 80)
+    FUSED.linear_encoded(x, top_planes(weight, top_bits), bias, whole, None, 80)
     assert_is_product(whole, x, draft, bias)
 
 
@@ -178,7 +181,7 @@ def test_a_draft_with_few_rows_is_summed_in_parts_and_gets_its_bias_once(dtype):
     x, bias, draft = random(41, 1536, dtype=dtype), random(80, dtype=dtype), random(80, 1536)
     REFERENCE.unpack(weight, draft)
     out = poisoned(41, 96, dtype=torch.float32)[:, :80]
-    FUSED.linear_packed(x, weight, bias, out, None, 80)
+    FUSED.linear_encoded(x, weight, bias, out, None, 80)
     assert_is_product(out, x, draft, bias)
 
 
@@ -189,7 +192,7 @@ def test_rotate_and_store(dtype, size, turned, normed):
     angles = random(4, turned // 2)
     rotations = torch.stack([angles.cos(), angles.sin()], dim=1)
     norms = random(2 * size, dtype=dtype) if normed else None
-    assert_ops_agree(dtype, "rotate_and_store", qkv, rotations, norms, 1e-6, integers([47, 0, -1, 17]), kv)
+    assert_ops_agree(dtype, "rope_and_cache", qkv, rotations, norms, 1e-6, integers([47, 0, -1, 17]), kv)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -235,7 +238,7 @@ def test_fp8_is_stored_as_torch_rounds_it_and_attended_as_the_reference_does(dty
     unrotated = torch.tensor([1.0, 0.0], device=WHERE)[None, :, None].repeat(40, 1, 64)
     ours, theirs = torch.zeros(2, 3, 2, 2, BLOCK_TOKENS, 128, dtype=torch.uint8, device=WHERE)
     for ops, kv in ((FUSED, ours), (REFERENCE, theirs)):
-        ops.rotate_and_store(qkv.clone(), unrotated, None, 1e-6, integers(range(40)), kv)
+        ops.rope_and_cache(qkv.clone(), unrotated, None, 1e-6, integers(range(40)), kv)
     stored = [
         kv.view(torch.float8_e4m3fn).float().permute(0, 3, 1, 2, 4).reshape(48, -1) for kv in (ours, theirs)
     ]
@@ -268,11 +271,13 @@ def test_sampling_picks_the_reference_tokens():
     logits[len(kinds) : 2 * len(kinds)].round_()  # ties
     logits[-1, 8999], logits[-3, 5], logits[-9, 4000] = torch.nan, torch.inf, torch.nan
     keys = torch.randint(-(2**31), 2**31, (len(controls), 2), dtype=torch.int32, device=WHERE)
-    draws = SamplingMetadata(controls, keys, filtered=True)
+    draws = SamplingMetadata(controls, keys, has_filters=True)
     tokens = FUSED.sample(logits, draws).tolist()
     assert tokens == REFERENCE.sample(logits, draws).tolist()
     assert [row - len(tokens) for row, token in enumerate(tokens) if token < 0] == [-9, -3, -1]
-    assert FUSED.sample(logits[:2], SamplingMetadata(controls, keys, filtered=False)).tolist() == tokens[:2]
+    assert (
+        FUSED.sample(logits[:2], SamplingMetadata(controls, keys, has_filters=False)).tolist() == tokens[:2]
+    )
 
 
 @pytest.mark.skipif(WHERE.type == "cuda", reason="on a GPU, every test of the engine runs the kernels")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from deployments.serve.config import ServeConfig
-from deployments.serve.sizing import for_pools, settle
+from deployments.serve.sizing import check_kv_handover, resolve_config
 from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB
@@ -66,8 +66,8 @@ def test_every_level_fits_the_same_arena_and_only_gives_weights_up(model, card, 
     for lower, upper in pairwise(made.levels):
         assert upper.num_kv_blocks > lower.num_kv_blocks
         for old, new in zip(lower.tiles, upper.tiles, strict=True):
-            assert replace(new, resident_planes=old.resident_planes) == old
-            assert new.resident_planes <= old.resident_planes
+            assert replace(new, num_resident_planes=old.num_resident_planes) == old
+            assert new.num_resident_planes <= old.num_resident_planes
     if len(made.levels) > 1 and ram_gib:
         assert made.host_bytes <= 0.9 * ram_gib * GiB
 
@@ -113,8 +113,11 @@ def test_a_given_host_tier_is_kept_and_refused_by_name_if_it_cannot_be():
 
 
 def test_a_prefill_replica_has_its_own_plan_with_the_same_blocks_and_context():
-    for model, longer in (("qwen2.5-7b", True), ("qwen2.5-14b", False)):
-        decode, prefill = (plan(model, ram_gib=24, prefill_only=only) for only in (False, True))
+    # Packed weights already get long steps, so only raw ones leave room for longer.
+    for model, packing, longer in (("qwen2.5-7b", "off", True), ("qwen2.5-14b", "auto", False)):
+        decode, prefill = (
+            plan(model, ram_gib=24, prefill_only=only, packing=packing) for only in (False, True)
+        )
         assert decode.base_level.speculation and not prefill.base_level.speculation
         assert (prefill.max_step_tokens > decode.max_step_tokens) == longer
         assert (prefill.block_bytes, prefill.max_model_len) == (decode.block_bytes, decode.max_model_len)
@@ -122,9 +125,9 @@ def test_a_prefill_replica_has_its_own_plan_with_the_same_blocks_and_context():
 
 def test_pools_divide_the_gpus_and_need_a_host_tier():
     config = ServeConfig(model="m", prefill_replicas=1)
-    assert settle(config, gpus=4).replicas == 3
+    assert resolve_config(config, num_gpus=4).replicas == 3
     with pytest.raises(ValidationError, match="host-kv cannot be 0"):
         ServeConfig(model="m", prefill_replicas=1, host_kv=0)
     with pytest.raises(PlanError, match="Set --host-kv"):
-        for_pools(config, plan(ram_gib=13))
-    assert "computed again" in for_pools(config, plan(host_kv="1GiB")).notes[-1]
+        check_kv_handover(config, plan(ram_gib=13))
+    assert "computed again" in check_kv_handover(config, plan(host_kv="1GiB")).notes[-1]

@@ -69,7 +69,7 @@ def test_a_prefix_restored_from_host_ram_gives_the_logits_of_one_that_stayed(tin
 
 @DEVICES
 def test_swapped_replies_equal_undisturbed_ones(tiny, slow, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.scheduler.swapping_pays", lambda *arguments: True)
+    monkeypatch.setattr("engine.scheduling.kv_cache_manager.is_swap_faster", lambda *args, **kwargs: True)
     requests = [request(str(n), prompt(20, n), n, max_tokens=150, **SAMPLED) for n in range(2)]
     engine = load(tiny, on=device(slow), dtype="float32", kv_tokens=224, host_kv="1MiB")
     moves = counting_moves(engine)
@@ -81,18 +81,20 @@ def test_swapped_replies_equal_undisturbed_ones(tiny, slow, monkeypatch):
 @DEVICES
 @pytest.mark.parametrize("placement", [{}, {"resident_bits": 12}, {"resident_bits": 8}])
 def test_every_level_gives_the_same_logits_on_the_way_up_and_down(wide, slow, placement):
-    engine = load(wide, on=device(slow), kv_tokens=128, reach=2048, host_kv="8MiB", **placement)
+    engine = load(wide, on=device(slow), kv_tokens=128, top_kv_tokens=2048, host_kv="8MiB", **placement)
     plan = engine.plan
     assert len(plan.levels) > 4 and plan.top_level.streamed_bytes > 2 * plan.streamed_bytes
 
     def logits_at(level):
-        engine.scheduler.resize(level)
+        engine.scheduler.kv_cache.set_level(level)
         salted = request("probe", prompt(30), cache_salt=str(engine.stats().totals.passes), max_tokens=4)
         logits = logits_of_every_step(engine, salted)
         assert engine.stats().level == level
         return logits
 
-    engine.scheduler.ladder.lower = lambda *arguments: engine.scheduler.ladder.index
+    engine.scheduler.kv_cache.level_policy.lower = lambda *arguments: (
+        engine.scheduler.kv_cache.level_policy.level_index
+    )
     first = logits_at(0)
     assert all(torch.equal(logits_at(level), first) for level in range(len(plan.levels)))
     generate(engine, request("overwrites the weights", prompt(plan.max_model_len - 1), max_tokens=1))
@@ -104,7 +106,7 @@ def test_every_level_gives_the_same_logits_on_the_way_up_and_down(wide, slow, pl
 def test_a_stream_is_undisturbed_while_the_pool_grows_for_a_long_prompt_and_shrinks(tiny, slow, source):
     options = {"speculation": source, "dtype": "float32"} | ({} if source == "off" else {"draft_tokens": 3})
     options |= {"off": {}, "planes": {"resident_bits": 12}, "draft": {"draft_model": str(tiny)}}[source]
-    engine = load(tiny, on=device(slow), kv_tokens=192, reach=400, host_kv="2MiB", **options)
+    engine = load(tiny, on=device(slow), kv_tokens=192, top_kv_tokens=400, host_kv="2MiB", **options)
     length = engine.plan.max_model_len - 130
     stream, long = (
         request("stream", prompt(9), 1, max_tokens=80, **SAMPLED),
@@ -114,10 +116,10 @@ def test_a_stream_is_undisturbed_while_the_pool_grows_for_a_long_prompt_and_shri
     engine.add(long)  # first, so that the stream's blocks lie where the weights will return
     engine.add(stream)
     while engine.has_work:
-        for update in engine.step().updates:
+        for update in engine.step().outputs:
             tokens[update.request_id] += [token.id for token in update.tokens]
             if update.request_id == "long" and update.is_last:
-                engine.scheduler.resize(0)
+                engine.scheduler.kv_cache.set_level(0)
     assert list(tokens.values()) == generate(load(tiny, dtype="float32"), stream, long)
     assert moves["grow"] and moves["shrink"] and moves["compact"]
     again = run(engine, long)["long"]
@@ -129,15 +131,15 @@ def test_a_stream_is_undisturbed_while_the_pool_grows_for_a_long_prompt_and_shri
 
 def test_levels_work_when_host_memory_cannot_be_pinned(tiny):
     on = HostileDevice("copies", pinnable_bytes=200_000)
-    engine = load(tiny, on=on, dtype="float32", kv_tokens=64, reach=400, host_kv="1MiB")
+    engine = load(tiny, on=on, dtype="float32", kv_tokens=64, top_kv_tokens=400, host_kv="1MiB")
     requests = request("long", prompt(300)), request("short", prompt(9))
     replies = generate(engine, requests[0])
-    engine.scheduler.resize(0)
+    engine.scheduler.kv_cache.set_level(0)
     assert replies + generate(engine, requests[1]) == generate(load(tiny, dtype="float32"), *requests)
 
 
 def test_bench_starts_each_workload_at_the_lowest_level_even_with_no_host_tier(tiny):
-    engine = load(tiny, kv_tokens=64, reach=400)
+    engine = load(tiny, kv_tokens=64, top_kv_tokens=400)
     workloads = Workload(1, 300, 8), Workload(1, 8, 8)
     assert [time_passes(engine, each, Random(0)).level > 0 for each in workloads] == [True, False]
 
@@ -159,12 +161,16 @@ def test_ctrl_c_in_the_middle_of_moves_waits_for_them(tiny):
 
 def carry(source, target, tokens):
     hashes = prefix_hashes(root_hash(source.plan.spec.name, None), tokens)
-    source.leases.lend("lease", hashes)
-    target.leases.receive("lease", hashes)
+    source.pinned_blocks.pin_for_send("lease", hashes)
+    target.pinned_blocks.pin_for_receive("lease", hashes)
     source.step(), target.step()
-    assert source.leases.take_granted() == target.leases.take_granted() == {"lease": range(len(hashes))}
-    target.leases.write("lease", source.leases.read("lease", hashes))
-    source.leases.end("lease"), target.leases.end("lease")
+    assert (
+        source.pinned_blocks.take_ready()
+        == target.pinned_blocks.take_ready()
+        == {"lease": range(len(hashes))}
+    )
+    target.pinned_blocks.write("lease", source.pinned_blocks.read("lease", hashes))
+    source.pinned_blocks.unpin("lease"), target.pinned_blocks.unpin("lease")
 
 
 @DEVICES

@@ -43,13 +43,15 @@ class TwoEngines(RuleBasedStateMachine):
         lookahead=st.sampled_from([0, 3, 63]),
         host=st.sampled_from([40, 8, 2, 0]),
         burst=st.sampled_from([-1, 0, 1]),
+        runs_ahead=st.sampled_from([True, True, False]),
         block_s=st.sampled_from([1e-4, 0.01, 0.1]),  # at the slowest, a step restores one block
     )
     def start(self, strides, step_tokens, lookahead, **options):
+        options["runs_ahead"] &= not lookahead  # a step with drafts never runs ahead
         sizes = list(accumulate(strides, initial=6 + self.harness_type.state_blocks))
         self.sides = [self.harness_type(sizes, step_tokens, 6, lookahead, **options) for _ in range(2)]
         self.context = self.sides[0].capacity.max_model_len
-        self.requests, self.aborted, self.transfers, self.leases = [], set(), [], 0
+        self.requests, self.aborted, self.transfers, self.num_transfers = [], set(), [], 0
 
     @rule(side=SIDES, data=st.data(), offered=st.booleans())
     def ask(self, side, data, offered):
@@ -58,13 +60,13 @@ class TwoEngines(RuleBasedStateMachine):
         prompt = [data.draw(st.integers(0, 2))] * shared + [100 + index] * (length - shared)
         each = request(str(index), prompt, max_tokens=data.draw(st.sampled_from([1, 5, 100])))
         scheduler = self.sides[side].scheduler
-        if (scheduler.offer if offered else scheduler.add)(each) is None:
+        if (scheduler.try_add if offered else scheduler.add)(each) is None:
             self.requests.append((each, side))
 
-    @rule(side=SIDES, count=st.integers(1, 12), target_s=st.sampled_from([None, PASS_S]))
-    def step(self, side, count, target_s):
+    @rule(side=SIDES, count=st.integers(1, 12), max_step_s=st.sampled_from([None, PASS_S]))
+    def step(self, side, count, max_step_s):
         for _ in range(count):
-            self.sides[side].step(target_s)
+            self.sides[side].step(max_step_s)
 
     @rule(side=SIDES, abort=st.booleans())
     def crowd_until_one_is_preempted(self, side, abort):
@@ -89,7 +91,7 @@ class TwoEngines(RuleBasedStateMachine):
     @rule(side=SIDES)
     def rest(self, side):
         self.sides[side].finish()
-        self.sides[side].scheduler.rest(inf)
+        self.sides[side].scheduler.kv_cache.shrink_if_idle(inf)
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data(), resume=st.booleans())
@@ -129,15 +131,15 @@ class TwoEngines(RuleBasedStateMachine):
         scheduler = self.sides[side].scheduler
         for sequence in [*scheduler.running, *scheduler.waiting] if abort else ():
             if sequence.host_blocks:
-                met["abort in a restore" if sequence.blocks else "abort while swapped"] += 1
+                met["abort in a restore" if sequence.block_table else "abort while swapped"] += 1
                 self.aborted.add(sequence.request.id)
                 scheduler.remove(sequence.request.id)
 
     def begin(self, side, hashes):
-        self.leases += 1
-        self.sides[side].leases.lend(f"{self.leases}", hashes)
-        self.sides[1 - side].leases.receive(f"{self.leases}", hashes)
-        self.transfers.append((f"{self.leases}", side, hashes, {}))
+        self.num_transfers += 1
+        self.sides[side].pinned_blocks.pin_for_send(f"{self.num_transfers}", hashes)
+        self.sides[1 - side].pinned_blocks.pin_for_receive(f"{self.num_transfers}", hashes)
+        self.transfers.append((f"{self.num_transfers}", side, hashes, {}))
 
     def carry(self, index, count, settle):
         """Parcels come last first, so one that is cut short leaves a gap."""
@@ -145,16 +147,16 @@ class TwoEngines(RuleBasedStateMachine):
         source, target = self.sides[side], self.sides[1 - side]
         for harness in (source, target) if count else ():
             harness.step()
-            for lease, granted in harness.leases.take_granted().items():
+            for lease, granted in harness.pinned_blocks.take_ready().items():
                 for other, _, _, known in self.transfers:
                     known |= {harness: granted} if other == lease else {}
         if count:
             for number in sorted(set(grants[source]) & set(grants[target]), reverse=True)[: min(count, 99)]:
-                target.leases.write(name, source.leases.read(name, [hashes[number]]))
+                target.pinned_blocks.write(name, source.pinned_blocks.read(name, [hashes[number]]))
                 met["parcel"] += 1
         if settle:
-            source.leases.end(name)
-            target.leases.end(name)
+            source.pinned_blocks.unpin(name)
+            target.pinned_blocks.unpin(name)
             del self.transfers[index]
 
     def teardown(self):
@@ -163,8 +165,9 @@ class TwoEngines(RuleBasedStateMachine):
         for harness in getattr(self, "sides", ()):
             harness.finish()
             met.update(harness.moves)
-            for pool in (harness.scheduler.pool, harness.scheduler.pool.host):
-                assert pool.available == pool.size
+            met.update(["step ahead"] * harness.num_steps_ahead)
+            for pool in (harness.scheduler.kv_cache.pool, harness.scheduler.kv_cache.pool.host):
+                assert pool.num_free_blocks == pool.num_blocks
         for each, side in getattr(self, "requests", ()):
             expected, got = reply_alone(each, self.context), self.sides[side].replies[each.id]
             assert got == (expected[: len(got)] if each.id in self.aborted else expected)
@@ -178,8 +181,11 @@ class TwoHybrids(TwoEngines):
 @pytest.mark.parametrize(
     ("machine", "must_meet"),
     [
-        (TwoEngines, {*MOVE_KINDS, "parcel", "abort in a restore", "abort while swapped"} - {"fork"}),
-        (TwoHybrids, {*MOVE_KINDS}),
+        (
+            TwoEngines,
+            {*MOVE_KINDS, "step ahead", "parcel", "abort in a restore", "abort while swapped"} - {"fork"},
+        ),
+        (TwoHybrids, {*MOVE_KINDS, "step ahead"}),
     ],
     ids=["kv", "states"],
 )
@@ -212,7 +218,7 @@ def test_blocks_are_saved_during_passes_so_that_their_eviction_waits_for_nothing
     harness.finish(request("short", [2], max_tokens=3))
     assert harness.moves == {"save_ahead": 8}
     harness.finish(once("new", [3] * 180))
-    assert harness.moves["save"] == 0 and harness.scheduler.pool.match(hashes_of([1] * 129)) == []
+    assert harness.moves["save"] == 0 and harness.scheduler.kv_cache.pool.match(hashes_of([1] * 129)) == []
 
 
 @pytest.mark.parametrize(
@@ -241,7 +247,7 @@ def evicted_beside_a_stream():
 def test_a_restore_is_spread_over_steps_while_streams_run_and_further_under_a_target():
     harness = evicted_beside_a_stream()
     assert [restored(harness.step()) for _ in range(2)] == [4, 4]
-    assert [restored(harness.step(target_s=1.5 * PASS_S)) for _ in range(2)] == [2, 2]
+    assert [restored(harness.step(max_step_s=1.5 * PASS_S)) for _ in range(2)] == [2, 2]
     harness.scheduler.remove("stream")
     assert restored(harness.step()) == 8 and harness.last["again"].cached_tokens == 320
 
@@ -249,15 +255,15 @@ def test_a_restore_is_spread_over_steps_while_streams_run_and_further_under_a_ta
 def test_an_abort_in_the_middle_of_a_restore_frees_both_tiers_and_keeps_the_prefix():
     harness = evicted_beside_a_stream()
     harness.step()
-    assert harness.scheduler.pool.host.available < 128
+    assert harness.scheduler.kv_cache.pool.host.num_free_blocks < 128
     harness.scheduler.remove("again")
     harness.finish(once("third", [1] * 321))
     assert harness.last["third"].cached_tokens == 320 and harness.replies["third"] == harness.replies["old"]
-    assert harness.scheduler.pool.host.available == 128
+    assert harness.scheduler.kv_cache.pool.host.num_free_blocks == 128
 
 
 def levels_while(harness, steps):
-    return [(harness.step(), harness.scheduler.ladder.index)[1] for _ in range(steps)]
+    return [(harness.step(), harness.scheduler.kv_cache.level_policy.level_index)[1] for _ in range(steps)]
 
 
 def test_the_pool_grows_at_once_and_shrinks_only_after_it_has_cost_a_round_trip():
@@ -301,8 +307,8 @@ def test_the_pool_stays_large_longer_if_shrinking_would_lose_cached_blocks_and_n
     for host, idle_s, level in ((64, 1, 1), (64, 60, 0), (0, 60, 1)):
         harness = Harness([8, 32], host=host)
         harness.finish(once("long", [2] * 500))
-        harness.scheduler.rest(idle_s)
-        assert harness.scheduler.ladder.index == level
+        harness.scheduler.kv_cache.shrink_if_idle(idle_s)
+        assert harness.scheduler.kv_cache.level_policy.level_index == level
 
 
 def test_a_long_way_down_is_taken_in_short_pauses():
@@ -314,11 +320,14 @@ def test_a_long_way_down_is_taken_in_short_pauses():
 
 def test_a_burst_stops_at_its_level_and_only_a_request_too_long_for_that_goes_higher():
     harness = Harness([4, 8, 32], step_tokens=256, burst=1)
-    answers = [harness.scheduler.offer(once(str(n), [n] * 60)) for n in range(3)]
-    assert answers == [None, None, "kv"] and harness.scheduler.ladder.index == 1
+    answers = [harness.scheduler.try_add(once(str(n), [n] * 60)) for n in range(3)]
+    assert answers == [None, None, "kv"] and harness.scheduler.kv_cache.level_policy.level_index == 1
     stats = harness.scheduler.stats()
-    assert (stats.spare_blocks, stats.reserve_blocks) == (0, 24)
-    assert harness.scheduler.offer(once("long", [9] * 200)) is None and harness.scheduler.ladder.index == 2
+    assert (stats.spare_blocks, stats.long_request_blocks) == (0, 24)
+    assert (
+        harness.scheduler.try_add(once("long", [9] * 200)) is None
+        and harness.scheduler.kv_cache.level_policy.level_index == 2
+    )
 
 
 def test_a_lease_is_granted_only_after_its_copies_and_for_what_the_other_side_lacks():
@@ -326,19 +335,19 @@ def test_a_lease_is_granted_only_after_its_copies_and_for_what_the_other_side_la
     source.finish(once("all", [1] * 100))
     target.finish(once("start", [1] * 20))
     hashes = hashes_of([1] * 200)
-    source.leases.lend("a", hashes)
-    target.leases.receive("a", hashes)
-    assert source.leases.take_granted() == {}
+    source.pinned_blocks.pin_for_send("a", hashes)
+    target.pinned_blocks.pin_for_receive("a", hashes)
+    assert source.pinned_blocks.take_ready() == {}
     source.step(), target.step()
-    assert (source.leases.take_granted(), target.leases.take_granted()) == (
+    assert (source.pinned_blocks.take_ready(), target.pinned_blocks.take_ready()) == (
         {"a": range(6)},
         {"a": range(1, 4)},
     )
 
-    parcel = source.leases.read("a", hashes[1:4])
+    parcel = source.pinned_blocks.read("a", hashes[1:4])
     with pytest.raises(GenerationError, match="blocks are of another"):
-        target.leases.write("a", replace(parcel, kv_fingerprint="another"))
-    target.leases.write("a", parcel)
-    target.leases.end("a")
+        target.pinned_blocks.write("a", replace(parcel, kv_fingerprint="another"))
+    target.pinned_blocks.write("a", parcel)
+    target.pinned_blocks.unpin("a")
     target.finish(once("all", [1] * 100))
     assert target.last["all"].cached_tokens == 64 and target.replies["all"] == source.replies["all"]

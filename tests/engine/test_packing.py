@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from tqdm import tqdm
 
-from engine.core.planes import escape_capacity, widths_of
+from engine.core.formats.packed import PackedFormat, escape_capacity
 from engine.core.settings import EngineSettings
-from engine.device.packed import Packed, pack, unpack
+from engine.device.packed import pack
 from engine.startup import load_engine, plan_here
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.source import read_rows
@@ -31,8 +31,8 @@ QUIET = partial(tqdm, disable=True)
 
 
 def unpacked(weight, dtype):
-    out = torch.full(weight.shape, torch.nan, dtype=dtype, device=weight.index.device)
-    unpack(weight, out)
+    out = torch.full(weight.shape, torch.nan, dtype=dtype, device=weight.row_index.device)
+    weight.unpack(out)
     return out
 
 
@@ -51,14 +51,14 @@ def test_every_bit_pattern_comes_back(dtype, bits, order, columns):
 def test_a_real_checkpoint_comes_back_from_12_1_bits_a_weight():
     settings = EngineSettings(model=SMOL, speculation="planes", kv_tokens=16)
     engine = load_engine(settings, plan_here(settings), QUIET)
-    spec, matrices = engine.plan.spec, engine.runner.level.exact.weights.matrices
+    spec, matrices = engine.plan.spec, engine.runner.level.model.weights.matrices
     checkpoint, nbytes = Checkpoint(SMOL, spec), 0
     for weight in spec.matrices:
         matrix, original = matrices[weight.name], torch.empty(weight.shape, dtype=torch.bfloat16)
         read_rows(checkpoint, weight, 0, original)
-        ours = unpacked(Packed(matrix.planes, matrix.index, matrix.escapes, torch.bfloat16), torch.bfloat16)
+        ours = unpacked(matrix.method.view(matrix.planes), torch.bfloat16)
         assert torch.equal(ours.cpu().view(torch.int16), original.view(torch.int16))
-        nbytes += sum(each.nbytes for each in (*matrix.planes, matrix.index, matrix.escapes))
+        nbytes += sum(each.nbytes for each in (*matrix.planes, *matrix.method.metadata))
     assert 8 * nbytes / sum(each.rows * each.columns for each in spec.matrices) <= 12.1
 
 
@@ -70,7 +70,8 @@ def test_a_draft_keeps_outliers_and_the_weights_beside_them(bits):
     values = values.bfloat16()
     weight = pack(values, 12, torch.bfloat16)
     draft = unpacked(
-        replace(weight, planes=weight.planes[: len(widths_of(bits))], escapes=None), torch.float32
+        replace(weight, planes=weight.planes[: len(PackedFormat(bits).plane_bits)], escapes=None),
+        torch.float32,
     )
     half_step = 2.0 ** (4 - bits)
     floor = values.abs().amax(1, keepdim=True).float() * 2.0**-14
@@ -93,7 +94,7 @@ def test_packed_logits_equal_raw_ones_wherever_the_planes_live(tmp_path, checkpo
     raw = workload(load(folder, dtype=dtype))
     for bits in (12, 10, 7, 0):
         engine = load(folder, dtype=dtype, resident_bits=bits)
-        assert all(tile.packed for tile in engine.plan.base_level.tiles)
+        assert all(tile.format.is_packed for tile in engine.plan.base_level.tiles)
         if WHERE.type == "cuda" and bits == 12:  # there the raw product is another kernel
             torch.testing.assert_close(packed := workload(engine), raw, atol=0.2, rtol=0)
             raw = packed
@@ -107,7 +108,9 @@ def test_packed_logits_equal_raw_ones_wherever_the_planes_live(tmp_path, checkpo
 def test_low_planes_go_through_the_ring_in_any_order_of_events(tmp_path, slow):
     folder = save_tiny_model(tmp_path, "qwen2", torch.bfloat16)
     engine = load(folder, on=HostileDevice(slow), resident_bits=7, tile_bytes=2**14)
-    assert any(tile.rows > tile.cut_rows for tile in engine.plan.base_level.tiles)  # neighbours share a copy
+    assert any(
+        tile.rows > tile.matmul_rows for tile in engine.plan.base_level.tiles
+    )  # neighbours share a copy
     assert torch.equal(workload(engine), workload(load(folder, on=HostileDevice(slow))))
 
 
@@ -117,7 +120,7 @@ def started(folder, **flags):
 
 
 def bits_of(engine):
-    return {tile.matrix: tile.bits for tile in engine.plan.base_level.tiles}
+    return {tile.matrix: tile.format.bits for tile in engine.plan.base_level.tiles}
 
 
 def test_a_matrix_that_packs_badly_stays_raw(tmp_path, caplog):

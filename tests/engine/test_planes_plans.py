@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB
-from engine.models.config import SHAPES
+from engine.models.config import SHAPES, read_spec
 from engine.planning.decode_estimate import estimate_decode
 from engine.planning.presets import CPU, GPUS
 from engine.planning.summary import summarise
@@ -31,7 +31,7 @@ def plan_of(model, card="h100", vram="15.5GiB", **flags):
 def test_14b_keeps_eight_bits_resident_and_streams_under_7_8_gb(card):
     plan = plan_of("qwen2.5-14b", card, kv_tokens=4096)
     assert plan.streamed_bytes <= 7.8e9 and plan.base_level.speculation.source == "planes"
-    assert {tile.bits for tile in plan.base_level.draft.tiles} == {8}
+    assert {tile.format.bits for tile in plan.base_level.draft.tiles} == {8}
 
 
 def test_more_kv_narrows_the_top_plane_and_then_ends_it_without_a_cliff():
@@ -45,29 +45,30 @@ def test_more_kv_narrows_the_top_plane_and_then_ends_it_without_a_cliff():
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("kv_tokens", [16384, None])
-def test_8b_packs_just_enough_to_stream_nothing(card, kv_tokens):
+def test_8b_is_packed_and_streams_nothing(card, kv_tokens):
     plan = plan_of("llama-3.1-8b", card, kv_tokens=kv_tokens)
     assert plan.streamed_bytes == 0 and plan.kv_tokens >= 16384
-    assert 0.3 < summarise(plan)["packed_share"] < 0.7
+    assert summarise(plan)["packed_share"] == 1
     assert plan_of("llama-3.1-8b", card, kv_tokens=16384, packing="off").streamed_bytes > GiB
 
 
 @pytest.mark.parametrize(
     ("model", "card", "flags"),
     [
-        ("qwen2.5-7b", "h100", {}),  # it fits
+        ("qwen2.5-7b", "h100", {"dtype": "float16", "speculation": "off"}),  # unpacking 15 bits is slower
         ("qwen2.5-14b", "h100", {"packing": "off"}),
         ("qwen2.5-14b", "t4", {"vram": None}),  # no kernels
         ("qwen2.5-14b", "cpu", {}),
     ],
 )
 def test_nothing_is_packed_where_that_gains_nothing(model, card, flags):
-    assert not any(tile.packed for tile in plan_of(model, card, **flags).base_level.tiles)
+    assert not any(tile.format.is_packed for tile in plan_of(model, card, **flags).base_level.tiles)
 
 
 @settings(max_examples=25)
 @given(st.sampled_from(list(SHAPES)), st.sampled_from(CARDS), st.integers(3 * GiB, 15 * GiB))
 def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vram):
+    vram += GiB if read_spec(model).moe else 0  # two layers' experts are always in VRAM
     plan = plan_of(model, card, vram, kv_tokens=2048)
     plain = plan_of(model, card, vram, kv_tokens=2048, packing="off", speculation="off")
     assert plan.base_level.memory.total_bytes <= vram and (
@@ -78,9 +79,9 @@ def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vra
             estimate_decode(plan.base_level, streams, 128).tokens_per_s
             >= 0.95 * estimate_decode(plain.base_level, streams, 128).tokens_per_s
         )
-    if not all(tile.streamed for tile in plan.base_level.tiles) and plan.streamed_bytes:
-        share = plan.streamed_bytes / sum(tile.weights for tile in plan.base_level.tiles)
-        lead = accumulate(tile.streamed_bytes - share * tile.weights for tile in plan.base_level.tiles)
+    if not all(tile.is_streamed for tile in plan.base_level.tiles) and plan.streamed_bytes:
+        share = plan.streamed_bytes / sum(tile.num_weights for tile in plan.base_level.tiles)
+        lead = accumulate(tile.streamed_bytes - share * tile.num_weights for tile in plan.base_level.tiles)
         assert max(map(abs, lead)) <= 2 * 64 * MiB
 
 
@@ -90,9 +91,10 @@ def test_planes_may_cost_a_pool_that_cannot_grow_some_kv_but_never_leave_under_4
         plan_for(EngineSettings(model="qwen2.5-14b", vram=vram), replace(GPUS["h100"], host_bytes=ram * GiB))
         for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("12GiB", 13)]
     ]
-    assert not any(plan.levels[1:] or plan.disk_bytes for plan in plans)
-    assert [plan.base_level.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
-    assert plans[0].kv_tokens > 8192 < plans[2].kv_tokens and plans[1].kv_tokens == 4096
+    assert not any(plan.disk_bytes for plan in plans)
+    assert [plan.top_level.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
+    assert [len(plan.levels) for plan in plans[:2]] == [1, 1]
+    assert plans[0].kv_tokens > 8192 and plans[1].kv_tokens == 4096 <= plans[2].top_level.kv_tokens
 
 
 def test_auto_gives_up_ngrams_where_their_buffers_would_not_fit():

@@ -12,8 +12,9 @@ from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB, parse_size
 from engine.models.config import SHAPES, read_spec
-from engine.planning.cost import pass_time_s
-from engine.planning.host_memory import _cgroup_room_bytes, check_host_memory
+from engine.planning.cost import decode_time_s, pass_time_s, prefill_time_s
+from engine.planning.free_ram import cgroup_free_bytes
+from engine.planning.host_memory import check_host_memory
 from engine.planning.planner import make_plan
 from engine.planning.presets import CPU, GPUS
 
@@ -30,14 +31,14 @@ def plan_for(model, hardware=CARD, **flags):
 def test_the_cost_model_reproduces_published_rtx_5060_ti_figures(resident_layers, published_tokens_per_s):
     hardware = replace(CARD, link_bytes_per_s=14.7e9, overlap=False, kernel_efficiency=1)
     plan = plan_for("qwen2.5-7b", hardware, dtype="float16", resident_layers=resident_layers)
-    assert 1 / pass_time_s(plan.base_level, 1, 128) == pytest.approx(published_tokens_per_s, rel=0.05)
+    assert 1 / decode_time_s(plan.base_level, 1, 128) == pytest.approx(published_tokens_per_s, rel=0.05)
 
 
 def test_with_overlap_a_pass_costs_the_larger_of_link_and_compute():
     streaming, resident = plan_for("qwen2.5-14b"), plan_for("qwen2.5-7b")
     link_s = streaming.streamed_bytes / CARD.link_bytes_per_s
-    assert pass_time_s(streaming.base_level, 32, 96) == pytest.approx(link_s, rel=0.01)
-    assert pass_time_s(streaming.base_level, 0, 0, 4096) > 3 * link_s
+    assert decode_time_s(streaming.base_level, 32, 96) == pytest.approx(link_s, rel=0.01)
+    assert prefill_time_s(streaming.base_level, 4096) > 3 * link_s
     read_s = resident.base_level.memory.resident_bytes / CARD.vram_bytes_per_s / CARD.kernel_efficiency
     assert pass_time_s(resident.base_level) == pytest.approx(read_s, rel=0.01)
 
@@ -61,7 +62,7 @@ def test_a_plan_fits_its_budget_wastes_little_and_spreads_its_streaming(model, v
     if plan.streamed_bytes or kv_tokens is None:
         assert vram - plan.base_level.memory.total_bytes < 256 * MiB
     share = plan.streamed_bytes / sum(tile.nbytes for tile in plan.base_level.tiles)
-    lead = accumulate(tile.nbytes * (tile.streamed - share) for tile in plan.base_level.tiles)
+    lead = accumulate(tile.nbytes * (tile.is_streamed - share) for tile in plan.base_level.tiles)
     assert max(map(abs, lead)) <= 2 * 64 * MiB
 
 
@@ -69,18 +70,18 @@ def test_a_mixture_without_room_for_two_layers_experts_is_told_a_budget_that_ser
     with pytest.raises(PlanError, match=r"Raise --vram to \d+MiB") as refusal:
         plan_for("qwen3-30b-a3b", GPUS["h100"], vram="3GiB")
     advised = parse_size(str(refusal.value).split()[-1].rstrip("."))
-    assert plan_for("qwen3-30b-a3b", GPUS["h100"], vram=advised).base_level.experts.slots == 2 * 128
+    assert plan_for("qwen3-30b-a3b", GPUS["h100"], vram=advised).base_level.experts.num_slots == 2 * 128
 
 
 def test_the_tiles_do_not_depend_on_the_budget():
     small, large = (plan_for("qwen2.5-14b", GPUS["h100"], vram=vram) for vram in ("8GiB", "70GiB"))
-    assert [replace(tile, resident_planes=1) for tile in small.tiles] == list(large.tiles)
+    assert [tile.with_resident_planes(1) for tile in small.base_level.tiles] == list(large.base_level.tiles)
 
 
 def test_resident_layers_streams_whole_layers_evenly_even_when_all_would_fit():
     plan = plan_for("qwen2.5-7b", resident_layers=24)
-    assert {tile.layer for tile in plan.base_level.tiles if tile.streamed} == {3, 10, 17, 24}
-    assert all(tile.streamed for tile in plan.base_level.tiles if tile.layer in (3, 10, 17, 24))
+    assert {tile.layer for tile in plan.base_level.tiles if tile.is_streamed} == {3, 10, 17, 24}
+    assert all(tile.is_streamed for tile in plan.base_level.tiles if tile.layer in (3, 10, 17, 24))
 
 
 def test_the_prefill_chunk_grows_with_the_time_that_the_link_leaves_free():
@@ -168,7 +169,7 @@ def cgroup_v2(folder, limit):
     ],
 )
 def test_a_cgroups_file_cache_counts_as_usable(tmp_path, files, rooms):
-    assert list(_cgroup_room_bytes(write_files(tmp_path, files))) == rooms
+    assert list(cgroup_free_bytes(write_files(tmp_path, files))) == rooms
 
 
 def test_a_plan_that_host_ram_cannot_hold_is_refused():

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.core.errors import ModelError, PlanError
-from engine.core.quantisation import GROUP_COLUMNS, QuantScheme, scheme_for
+from engine.core.formats.quantised import GROUP_COLUMNS, QuantScheme, scheme_for
 from engine.core.settings import EngineSettings
-from engine.device.quantised import Quantised, dequantise, lay_out, quantise
+from engine.device.quantised import Quantised, quantise
 from engine.models.config import read_spec
 from engine.planning.planner import make_plan
 from engine.planning.presets import preset
@@ -57,7 +57,7 @@ def test_rounding_loses_no_more_than_the_format_must(kind, error):
     )
     values[3], values[5, :64] = 0, values[5, :64].abs()
     scheme, out = QuantScheme(kind, 64), torch.empty_like(values)
-    dequantise(Quantised(lay_out(quantise(values, scheme), scheme), scheme, 256), out)
+    Quantised(quantise(values, scheme).to_bytes(scheme), scheme, 256).unpack(out)
     assert not out[3].any()
     assert ((out - values).norm(dim=1) / values.norm(dim=1)).nanmean() < error
 
@@ -74,7 +74,7 @@ def test_streamed_equals_resident_and_both_match_transformers_on_the_rounded_val
     tensors = load_file(folder / "model.safetensors")
     for key in filter(is_projection, tensors):
         scheme = scheme_for(kind, GROUP_COLUMNS[kind], tensors[key].shape[1])
-        tensors[key] = quantise(tensors[key].to(WHERE), scheme).values().cpu()
+        tensors[key] = quantise(tensors[key].to(WHERE), scheme).dequantise().cpu()
     save_file(tensors, rounded / "model.safetensors", {"format": "pt"})
     torch.testing.assert_close(logits[0], oracle_logits(rounded, one.prompt)[-1], atol=3e-4, rtol=3e-4)
     assert streamed.plan.streamed_bytes < plan_of(folder, resident_layers=0).streamed_bytes / 2
@@ -84,7 +84,7 @@ def test_streamed_equals_resident_and_both_match_transformers_on_the_rounded_val
 @pytest.mark.parametrize("slow", ["copies", "compute"])
 def test_quantised_tiles_stream_and_return_in_any_order_that_the_marks_allow(tiny, slow):
     one = request("a", prompt(100))
-    engine = load(tiny, on=HostileDevice(slow), quantization="int4", kv_tokens=64, reach=128)
+    engine = load(tiny, on=HostileDevice(slow), quantization="int4", kv_tokens=64, top_kv_tokens=128)
     resident = load(tiny, on=HostileDevice(slow), quantization="int4")
     assert len(engine.plan.levels) > 1
     torch.testing.assert_close(logits_of_every_step(engine, one), logits_of_every_step(resident, one))
@@ -175,7 +175,7 @@ def test_published_checkpoints_match_transformers_on_the_values_that_they_stand_
     coded, plain = publish(folder, tmp_path, name)
     engine = load(coded, resident_layers=1)
     assert (
-        sum(bool(tile.scheme) for tile in engine.plan.base_level.tiles)
+        sum(tile.format.is_lossy for tile in engine.plan.base_level.tiles)
         > len(engine.plan.base_level.tiles) / 3
     )
     torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(30)), atol=2e-4, rtol=2e-4)
@@ -187,7 +187,9 @@ def test_matrices_that_the_config_fails_to_list_as_unquantised_stay_exact(folder
     settings = EngineSettings(model=str(coded), kv_tokens=512, speculation="off")
     engine = load_engine(settings, plan_here(settings))
     assert not any(
-        tile.scheme for tile in engine.plan.base_level.tiles if tile.matrix.endswith((".out", ".qkv"))
+        tile.format.is_lossy
+        for tile in engine.plan.base_level.tiles
+        if tile.matrix.endswith((".out", ".qkv"))
     )
     torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(30)), atol=2e-4, rtol=2e-4)
 

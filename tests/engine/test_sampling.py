@@ -8,7 +8,7 @@ from engine.core.errors import InvalidRequest
 from engine.core.request import SamplingParams
 from engine.core.step import Chunk
 from engine.device.discovery import describe, open_device
-from engine.runner.sampler import begin_sampling
+from engine.sampling.sampler import Sampling
 from tests.support.models import WHERE, generate, load, prompt, request
 
 LOGITS = 1.5 * torch.randn(24, generator=torch.Generator().manual_seed(1))
@@ -24,7 +24,8 @@ def draw(logits, requests, outputs):
     ]
     with device.active():
         return [
-            tokens[0] for tokens in begin_sampling(device, logits.to(WHERE).repeat(len(chunks), 1), chunks)()
+            tokens[0]
+            for tokens in Sampling(device, logits.to(WHERE).repeat(len(chunks), 1), chunks, {}).wait()
         ]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.core.hashing import block_hash, root_hash
+from engine.core.hashing import hash_block, root_hash
 from engine.core.plan import BLOCK_TOKENS
 from tests.support.harness import Harness, reply_alone
 from tests.support.models import request
@@ -41,14 +41,14 @@ def test_any_workload_conserves_blocks_keeps_budgets_and_gets_its_own_replies(
             aborted.add(victim)
     harness.finish()
 
-    assert harness.scheduler.pool.available == blocks
+    assert harness.scheduler.kv_cache.pool.num_free_blocks == blocks
     for each in requests:
         expected, got = reply_alone(each, context), harness.replies[each.id]
         if each.id in aborted:
             assert got == expected[: len(got)]
         else:
             assert got == expected
-            assert harness.last[each.id].finish == ("stop" if got[-1] in each.stop_ids else "length")
+            assert harness.last[each.id].finish_reason == ("stop" if got[-1] in each.stop_ids else "length")
 
 
 def test_a_long_prompt_is_chunked_into_the_same_passes_as_a_decode():
@@ -72,7 +72,7 @@ def test_a_huge_max_tokens_holds_no_blocks_in_advance():
     harness = Harness(blocks=512)
     harness.scheduler.add(request("a", [1] * 50, max_tokens=30_000))
     harness.step()
-    assert harness.scheduler.pool.available == 512 - 4
+    assert harness.scheduler.kv_cache.pool.num_free_blocks == 512 - 4
 
 
 def test_the_cache_hits_only_under_the_same_salt_and_parent():
@@ -108,16 +108,16 @@ def test_eviction_takes_a_prefix_from_its_tail():
 
 
 def test_block_hashes_are_stable_and_differ_between_models():
-    assert block_hash(root_hash("model", None), range(16)).hex() == "06cc411be545e928d6a1e9c9d0c7a194"
+    assert hash_block(root_hash("model", None), range(16)).hex() == "06cc411be545e928d6a1e9c9d0c7a194"
     assert root_hash("model", None) != root_hash("other", None)
 
 
 def test_an_offer_is_refused_by_the_name_of_what_it_lacks_and_leaves_nothing_behind():
     def refusal(harness, *lengths):
         *others, last = [request(str(n), [n] * length) for n, length in enumerate(lengths)]
-        assert [harness.scheduler.offer(each) for each in others] == [None] * len(others)
+        assert [harness.scheduler.try_add(each) for each in others] == [None] * len(others)
         before = harness.scheduler.stats()
-        answer = harness.scheduler.offer(last)
+        answer = harness.scheduler.try_add(last)
         assert answer is None or harness.scheduler.stats() == before
         return answer
 
@@ -130,10 +130,10 @@ def test_an_offer_is_refused_by_the_name_of_what_it_lacks_and_leaves_nothing_beh
 
 def test_short_prompts_overtake_a_long_one_which_keeps_half_of_every_pass():
     harness = Harness(blocks=128, step_tokens=64)
-    harness.scheduler.offer(request("long", [1] * 320, max_tokens=1))
+    harness.scheduler.try_add(request("long", [1] * 320, max_tokens=1))
     for index in range(10):
         for name in (f"{index}a", f"{index}b"):
-            harness.scheduler.offer(request(name, [index + 2] * 30, max_tokens=1, cache_salt=name))
+            harness.scheduler.try_add(request(name, [index + 2] * 30, max_tokens=1, cache_salt=name))
         harness.step()
         assert len(harness.last) >= index + 1
     assert "long" in harness.last
@@ -161,4 +161,6 @@ def test_a_smaller_pass_still_decodes_everyone_and_moves_a_prompt():
         harness.scheduler.add(request(name, [1]))
     harness.step()
     harness.scheduler.add(request("long", [2] * 150))
-    assert [harness.scheduler.schedule(most).token_count for most in (2, 20, 999)] == [4, 20, 64]
+    for max_tokens, expected_tokens in [(2, 4), (20, 20), (999, 64)]:
+        assert harness.scheduler.schedule(max_tokens).num_tokens == expected_tokens
+        harness.scheduler.discard_in_flight()

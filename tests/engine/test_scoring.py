@@ -9,7 +9,7 @@ from tests.support.models import generate, load, oracle_logits, prompt, request,
 
 
 def scores_of(updates):
-    scores = {at: token for update in updates for at, token in (update.scores or {}).items()}
+    scores = {at: token for update in updates for at, token in (update.prompt_logprobs or {}).items()}
     return [scores[at] for at in sorted(scores)]
 
 
@@ -33,7 +33,7 @@ def test_prompts_are_scored_in_slices_beside_decodes_and_whatever_is_cached(tiny
     assert len(prompts[-1]) > engine.plan.base_level.num_logit_rows
     for n, tokens in enumerate(prompts):
         assert_scored(tiny, tokens, updates[str(n)])
-        assert (len(updates[str(n)][-1].tokens), updates[str(n)][-1].finish) == (n % 2, "length")
+        assert (len(updates[str(n)][-1].tokens), updates[str(n)][-1].finish_reason) == (n % 2, "length")
     assert [token.id for update in updates["decoding"] for token in update.tokens] == expected
 
 
@@ -43,10 +43,10 @@ def test_a_packed_head_scores_a_whole_chunk_in_one_pass(tmp_path, settings):
         tmp_path, "qwen2", torch.bfloat16, hidden_size=256, intermediate_size=512, spread=0.05, vocab_size=640
     )
     engine, tokens = load(folder, dtype="float32", speculation="planes", **settings), prompt(200)
-    assert any(tile.packed for tile in engine.plan.base_level.tiles if tile.matrix == HEAD)
+    assert any(tile.format.is_packed for tile in engine.plan.base_level.tiles if tile.matrix == HEAD)
     updates = run(engine, request("a", tokens, prompt_logprobs=5, max_tokens=1))["a"]
     assert_scored(folder, tokens, updates)
-    assert [token for token, _ in updates[0].scores[9].top] == oracle_logits(folder, tokens)[8].topk(
+    assert [token for token, _ in updates[0].prompt_logprobs[9].top] == oracle_logits(folder, tokens)[8].topk(
         5
     ).indices.tolist()
     assert engine.stats().totals.passes == 1

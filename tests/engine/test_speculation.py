@@ -6,9 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.core.step import Chunk
-from engine.runner.guess import Draft
-from engine.runner.ngrams import look_back
+from engine.speculation.ngram import find_continuation
 from tests.support.hostile_device import HostileDevice
 from tests.support.models import (
     generate,
@@ -44,15 +42,14 @@ def sources(target, tmp_path_factory):
 
 
 def overlapping(plan):
-    return plan.replace_in_levels(
-        speculation=replace(plan.base_level.speculation, drafts_while_verifying=True)
-    )
+    return plan.replace_in_levels(speculation=replace(plan.base_level.speculation, can_overlap_drafting=True))
 
 
 def never_run_out_of_time(engine, monkeypatch):
     """Make draft steps seem free, so that they go on for the whole of each pass."""
-    monkeypatch.setattr("engine.runner.speculator.perf_counter", lambda: 0.0)
-    meter = engine.runner.level.speculator._depths.draft_steps
+    monkeypatch.setattr("engine.speculation.speculator.perf_counter", lambda: 0.0)
+    monkeypatch.setattr("engine.speculation.model_proposer.perf_counter", lambda: 0.0)
+    meter = engine.runner.level.speculator.proposer.length_policy.draft_costs
     monkeypatch.setattr(meter, "record", lambda *measured: None)
     monkeypatch.setattr(meter, "costs", replace(meter.costs, times_s=(0,) * len(meter.costs.sizes)))
 
@@ -80,7 +77,7 @@ def assert_same_replies(engine, plain, requests):
     for each in requests:
         got, expected = ([t for update in side[each.id] for t in update.tokens] for side in (ours, theirs))
         assert [token.id for token in got] == [token.id for token in expected]
-        assert ours[each.id][-1].finish == theirs[each.id][-1].finish
+        assert ours[each.id][-1].finish_reason == theirs[each.id][-1].finish_reason
         for one, other in zip(got, expected, strict=True):
             assert one.logprob == pytest.approx(other.logprob, abs=1e-4)
             assert [token for token, _ in one.top] == [token for token, _ in other.top]
@@ -110,9 +107,9 @@ def test_drafting_during_a_pass_saves_steps_before_the_next_and_changes_no_reply
     engine.add(request("alone", prompt(9), max_tokens=60))
     draftings = []
     while engine.has_work:
-        draftings += filter(None, [engine.step().drafting])
-    assert sum(each.steps_ahead for each in draftings) > 0
-    assert any(each.steps < each.verified["alone"] for each in draftings if each.verified)
+        draftings += filter(None, [engine.step().draft_stats])
+    assert sum(each.num_overlapped_passes for each in draftings) > 0
+    assert any(each.num_passes < each.verified["alone"] for each in draftings if each.verified)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -141,7 +138,7 @@ def test_preempted_requests_give_the_replies_they_give_alone(target, sources, so
     assert_same_replies(engine, load(target, dtype="float32"), requests)
     totals = engine.stats().totals
     assert totals.preemptions > 0 and totals.accepted_tokens > 0
-    assert engine.scheduler.pool.available == engine.plan.base_level.num_kv_blocks
+    assert engine.scheduler.kv_cache.pool.num_free_blocks == engine.plan.base_level.num_kv_blocks
 
 
 @pytest.mark.slow
@@ -171,7 +168,14 @@ def test_sampled_tokens_follow_the_models_distribution(target):
     engine = load(target, resident_bits=6, **settings)
     start, allowed, count = prompt(3), [11, 12, 13], 1500
     sampling = {"temperature": 1, "max_tokens": 4, "logit_bias": dict.fromkeys(allowed, 40)}
-    replies = generate(engine, *(request(str(n), start, seed=n, **sampling) for n in range(count)))
+    requests = [request(str(n), start, seed=n, **sampling) for n in range(count)]
+    # A full batch would leave a CUDA graph no rows for draft tokens.
+    size = 20 if engine.plan.base_level.uses_cuda_graphs else count
+    replies = [
+        reply
+        for first in range(0, count, size)
+        for reply in generate(engine, *requests[first : first + size])
+    ]
     totals = engine.stats().totals
     assert count / 2 < totals.accepted_tokens < totals.draft_tokens - 30
 
@@ -195,7 +199,7 @@ def test_a_wider_top_plane_is_accepted_more_often(target):
     def acceptance(bits):
         settings = {"dtype": "float32", "speculation": "planes", "draft_tokens": 4}
         engine = load(target, resident_bits=bits, **settings)
-        assert {tile.bits for tile in engine.plan.base_level.draft.tiles} == {bits}
+        assert {tile.format.bits for tile in engine.plan.base_level.draft.tiles} == {bits}
         generate(engine, *(request(str(n), prompt(8, seed=n), max_tokens=50) for n in range(6)))
         return engine.stats().totals.accepted_tokens / engine.stats().totals.draft_tokens
 
@@ -221,13 +225,14 @@ def test_an_interrupted_draft_leaves_the_engine_usable(target, monkeypatch):
     engine = load(target, dtype="float32", speculation="planes", draft_tokens=4)
     expected = generate(engine, request("a", prompt(9), max_tokens=20))
 
-    def interrupt():
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
     engine.add(request("b", prompt(9), max_tokens=20))
     engine.step()
-    with pytest.raises(KeyboardInterrupt):
-        engine.step(meanwhile=interrupt)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine.runner.level.speculator, "verify", interrupt)
+        engine.step()
     engine.abort("b")
     assert generate(engine, request("b", prompt(9), max_tokens=20)) == expected
 
@@ -243,6 +248,5 @@ def test_an_interrupted_draft_leaves_the_engine_usable(target, monkeypatch):
     ],
 )
 def test_ngrams_continue_the_longest_latest_match(history, kind, start):
-    guess = Draft(Chunk(request("a", history[:3]), 0, [], [], history[3:]))
-    look_back(guess)
-    assert (guess.kind, guess.tokens[:5]) == (kind, start)
+    match_length, tokens = find_continuation("".join(map(chr, history)))
+    assert (match_length, tokens[:5]) == (kind, start)

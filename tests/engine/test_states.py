@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from deployments.serve.config import ServeConfig
-from deployments.serve.sizing import for_pools
+from deployments.serve.sizing import check_kv_handover
 from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.models.config import read_spec
@@ -43,7 +43,7 @@ def test_every_reply_is_what_it_would_be_alone_under_random_load(seed):
     assert {name: harness.replies[name] for name in sent} == {
         name: reply_alone(each, harness.limits[0]) for name, each in sent.items()
     }
-    assert scheduler.pool.available == scheduler.pool.size
+    assert scheduler.kv_cache.pool.num_free_blocks == scheduler.kv_cache.pool.num_blocks
 
 
 def cached_tokens(harness, name, tokens, **sampling):
@@ -88,7 +88,7 @@ def test_an_abort_while_swapped_frees_the_state_in_host_ram():
     assert len(swapped.host_blocks) == (swapped.length - 1) // 16 + harness.state_blocks
     scheduler.remove(swapped.request.id)
     harness.finish()
-    assert (scheduler.pool.available, scheduler.pool.host.available) == (24, 40)
+    assert (scheduler.kv_cache.pool.num_free_blocks, scheduler.kv_cache.pool.host.num_free_blocks) == (24, 40)
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_preempted_and_resumed_replies_are_those_of_a_fresh_engine(hybrid, host_
 def test_ctrl_c_between_layers_restarts_the_state(hybrid, monkeypatch):
     one = request("a", prompt(100))
     engine = load(hybrid, adjust=lambda plan: plan.replace_in_levels(max_step_tokens=40))
-    ops, calls = engine.runner.level.exact.device.ops, iter(range(1000))
+    ops, calls = engine.runner.level.model.device.ops, iter(range(1000))
 
     def gated_delta_rule(*arguments, **more):
         if next(calls) == 4:
@@ -127,7 +127,7 @@ def test_ctrl_c_between_layers_restarts_the_state(hybrid, monkeypatch):
         generate(engine, one)
     reply = []
     while engine.has_work:
-        reply += [token.id for update in engine.step().updates for token in update.tokens]
+        reply += [token.id for update in engine.step().outputs for token in update.tokens]
     assert [reply] == generate(load(hybrid), one)
 
 
@@ -137,4 +137,4 @@ def test_a_short_context_leaves_a_27b_hybrid_room_for_many_states():
     assert plan.max_sequences >= 32 and plan.top_level.count_sequences_held(512) >= 32
     assert plan.num_state_blocks * plan.block_bytes == 178 * 2**20
     with pytest.raises(PlanError, match="recurrent state"):
-        for_pools(ServeConfig(model=settings.model, prefill_replicas=1), plan)
+        check_kv_handover(ServeConfig(model=settings.model, prefill_replicas=1), plan)

@@ -9,7 +9,7 @@ import torch
 from engine.core.sizes import ITEM_BYTES
 from engine.device.cpu import CpuDevice
 from engine.planning import manifests
-from tests.support.hostile_device import HostileDevice, QueueMark
+from tests.support.hostile_device import HostileDevice, QueueEvent
 from tests.support.models import load, logits_of_every_step, prompt, request, save_tiny_model
 
 
@@ -25,7 +25,7 @@ def staggered(engine):
     for index in range(12):
         engine.add(request(f"s{index}", prompt(3 + index, seed=100 + index), max_tokens=7 + index))
         if index % 2:
-            steps.append(engine.runner.last_logits(len(engine.step().updates)))
+            steps.append(engine.runner.last_logits(len(engine.step().outputs)))
     return torch.cat([*steps, logits_of_every_step(engine)])
 
 
@@ -46,7 +46,7 @@ def streaming(count):
             *plan.base_level.tiles[:: len(plan.base_level.tiles) // count][: count - 1],
         }
         tiles = tuple(
-            replace(tile, resident_planes=int(tile not in chosen)) for tile in plan.base_level.tiles
+            replace(tile, num_resident_planes=int(tile not in chosen)) for tile in plan.base_level.tiles
         )
         resident = (
             plan.base_level.memory.resident_bytes + plan.streamed_bytes - sum(tile.nbytes for tile in chosen)
@@ -81,18 +81,18 @@ def test_streamed_logits_equal_resident_ones(tmp_path, dtype, tied):
 @pytest.mark.parametrize("tiles", [1, 5, 7])
 def test_the_ring_is_exact_for_any_count_of_tiles_and_slots(tiny, slow, slots, tiles):
     engine = load(tiny, on=cpu(slow), resident_layers=0, ring_slots=slots, adjust=streaming(tiles))
-    assert sum(tile.streamed for tile in engine.plan.base_level.tiles) == tiles
+    assert sum(tile.is_streamed for tile in engine.plan.base_level.tiles) == tiles
     assert torch.equal(workload(engine), workload(load(tiny, on=cpu())))
 
 
 class SkipsWaitingForCopies(HostileDevice):
-    def wait(self, mark):
+    def wait_event(self, event):
         pass
 
 
 class SkipsWaitingForReaders(HostileDevice):
     def copy(self, source, target, after):
-        return super().copy(source, target, QueueMark(after.queue, 0))
+        return super().copy(source, target, QueueEvent(after.queue, 0))
 
 
 @pytest.mark.parametrize("faulty", [SkipsWaitingForCopies("copies"), SkipsWaitingForReaders("compute")])
@@ -111,8 +111,10 @@ def test_passes_are_padded_with_or_without_graphs_and_that_changes_no_logits(tin
         kv_tokens=1024,
         adjust=lambda plan: plan.replace_in_levels(uses_cuda_graphs=graphs),
     )
-    gate, heights = device.ops.gate, set()
-    monkeypatch.setattr(device.ops, "gate", lambda x, activation: heights.add(len(x)) or gate(x, activation))
+    gate, heights = device.ops.act_and_mul, set()
+    monkeypatch.setattr(
+        device.ops, "act_and_mul", lambda x, activation: heights.add(len(x)) or gate(x, activation)
+    )
     plain = load(tiny, on=cpu())
     torch.testing.assert_close(workload(engine), workload(plain), atol=1e-5, rtol=1e-5)
     assert heights == {256, 4, 2, 1}
@@ -163,8 +165,8 @@ def test_a_step_reports_each_transfer_in_wall_time(tiny):
     engine.step()
     times = engine.step().times
     assert [(each.tile, each.nbytes) for each in times.transfers] == [
-        (tile.name, tile.nbytes) for tile in engine.plan.base_level.tiles if tile.streamed
+        (tile.name, tile.nbytes) for tile in engine.plan.base_level.tiles if tile.is_streamed
     ]
     for each in times.transfers:
-        assert began_s < each.start_s < each.start_s + each.duration_s <= each.used_s + 1e-5
-        assert times.start_s <= each.used_s < each.used_s + each.compute_s < time.time()
+        assert began_s < each.start_s < each.start_s + each.duration_s <= each.compute_start_s + 1e-5
+        assert times.start_s <= each.compute_start_s < each.compute_start_s + each.compute_s < time.time()

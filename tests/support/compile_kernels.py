@@ -1,21 +1,28 @@
 """Compiles the kernels for a GPU that is not here, with the arguments that the ops really pass.
 
 Usage: python -m tests.support.compile_kernels CAPABILITY. Prints each kernel's shared memory as JSON.
+
+Compiling takes minutes, so `compiled_kernels.json` records each variant that has compiled, under a hash
+of all that its binary depends on. Only the others are compiled. After changing a kernel or Triton's
+version, `python -m tests.support.compile_kernels record` brings that file up to date.
 """
 
+import hashlib
 import json
 import pkgutil
 import re
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.core.planes import widths_of
-from engine.core.quantisation import GROUP_COLUMNS, QuantScheme
+from engine.core.formats.packed import PackedFormat
+from engine.core.formats.quantised import GROUP_COLUMNS, QuantScheme
 from engine.core.spec import GatedDeltaConfig
 from engine.core.state import StateLayout
 from engine.device import kernels
@@ -25,6 +32,9 @@ from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.fused import FusedOps
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
+
+CAPABILITIES = (86, 89, 120)
+RECORD = Path(__file__).with_name("compiled_kernels.json")
 
 
 class AbsentGpu:
@@ -56,7 +66,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def launch_for_hybrids(ops):
     indices, floats = empty(4, 5, dtype=torch.int32), empty(128, dtype=torch.float32)
-    ops.norm_and_gate(empty(4, 6144), empty(4, 6144), floats, 1e-6)
+    ops.gated_rms_norm(empty(4, 6144), empty(4, 6144), floats, 1e-6)
     layout = StateLayout(GatedDeltaConfig(16, 48, 128, 128, 4), "bfloat16", 48, 2**20)
     layer = DeltaLayer(empty(1, 2**20, dtype=torch.uint8), layout, 0, floats, floats)
     ops.gated_delta_rule(
@@ -71,7 +81,7 @@ def quantised(kind, *shape):
 
 def launch_for_quantised(ops):
     for kind, tokens in [("int4", 1), ("fp8", 64)]:
-        ops.linear_packed(empty(tokens, 2048), quantised(kind, 64), None, empty(tokens, 64), None, 64)
+        ops.linear_encoded(empty(tokens, 2048), quantised(kind, 64), None, empty(tokens, 64), None, 64)
     ops.unpack(quantised("int8", 64), empty(64, 2048))
 
 
@@ -79,7 +89,9 @@ def launch_for_experts(ops):
     def integers(*shape):
         return empty(*shape, dtype=torch.int32)
 
-    planes = tuple(empty(2, 64, 2048 * width // 16, dtype=torch.int16) for width in widths_of(12))
+    planes = tuple(
+        empty(2, 64, 2048 * width // 16, dtype=torch.int16) for width in PackedFormat(12).plane_bits
+    )
     packed = Packed(planes, integers(4), integers(4), torch.bfloat16)
     for tokens, slots in [
         (1, packed),
@@ -93,26 +105,26 @@ def launch_for_experts(ops):
         ops.linear_experts(empty(tokens, 2048), matrices, routing, empty(tokens * 8, 64))
     ops.route(empty(1, 128, dtype=torch.float32), integers(1), True, routing)
     stamps = empty(1500, dtype=torch.int64)
-    ops.admit(
+    ops.assign_slots(
         ExpertSlotTable(integers(48, 128), integers(1500), stamps, stamps, integers(129)),
         0,
-        routing.counts,
+        routing.pair_counts,
         False,
     )
-    ops.fetch(*[empty(2, 2**20, dtype=torch.uint8)] * 2, integers(128), integers(129))
-    ops.combine(empty(8, 2048), routing, None, empty(1, 2048, dtype=torch.float32))
+    ops.fetch_experts(*[empty(2, 2**20, dtype=torch.uint8)] * 2, integers(128), integers(129))
+    ops.combine_experts(empty(8, 2048), routing, None, empty(1, 2048, dtype=torch.float32))
 
 
 def launch_for_dense(ops):
     indices, wide = empty(4, dtype=torch.int32), empty(4, 5120, dtype=torch.float32)
-    ops.move(indices, indices)
+    ops.copy_mapped(indices, indices)
     ops.gather_rows(empty(4, 5120), indices, wide)
-    ops.add_norm(wide, wide, empty(5120), 1e-6, empty(4, 5120))
-    ops.gate(empty(4, 2 * 13824), "silu")
-    ops.gate(empty(4, 2 * 13824), "gelu")
-    for tokens in (1, 16):
-        for rows in (5120, 27648):
-            ops.linear(empty(tokens, 5120), empty(rows, 5120), empty(rows), empty(tokens, rows))
+    ops.add_rms_norm(wide, wide, empty(5120), 1e-6, empty(4, 5120))
+    ops.act_and_mul(empty(4, 2 * 13824), "silu")
+    ops.act_and_mul(empty(4, 2 * 13824), "gelu")
+    for tokens in (1, 16, 32):
+        for columns in (5120, 13824):
+            ops.linear(empty(tokens, columns), empty(5120, columns), empty(5120), empty(tokens, 5120))
     for tokens, bits, dtype in [
         (1, 12, torch.bfloat16),
         (1, 7, torch.bfloat16),
@@ -122,11 +134,14 @@ def launch_for_dense(ops):
         (16, 15, torch.float16),
         (64, 15, torch.float16),
     ]:
-        planes = tuple(empty(64, 5120 * width // 16, dtype=torch.int16) for width in widths_of(bits))
+        planes = tuple(
+            empty(64, 5120 * width // 16, dtype=torch.int16) for width in PackedFormat(bits).plane_bits
+        )
         weight = Packed(planes, indices, indices if bits > 8 else None, dtype)
-        ops.linear_packed(empty(tokens, 5120, dtype=dtype), weight, None, wide, None, 64)
+        out = empty(tokens, 64, dtype=torch.float32)
+        ops.linear_encoded(empty(tokens, 5120, dtype=dtype), weight, None, out, None, 64)
     ops.unpack(weight, empty(64, 5120, dtype=dtype))
-    batch = Batch(*[indices] * 8, decodes=2, longest=2)
+    batch = Batch(*[indices] * 8, num_decodes=2, max_query_length=2)
     for dtype, kv_dtype, size in [
         (torch.bfloat16, torch.bfloat16, 128),
         (torch.bfloat16, torch.uint8, 128),
@@ -135,29 +150,61 @@ def launch_for_dense(ops):
         (torch.float32, torch.float32, 128),
     ]:
         qkv, kv = empty(4, 56 * size, dtype=dtype), empty(1, 2, 8, 16, size, dtype=kv_dtype)
-        ops.rotate_and_store(
+        ops.rope_and_cache(
             qkv, empty(4, 2, 32, dtype=torch.float32), empty(2 * size, dtype=dtype), 1e-6, indices, kv
         )
         ops.attend(qkv, kv, batch, None, 0.1, empty(4, 40 * size, dtype=dtype))
     ops.apply_grammar_mask(empty(4, 152064, dtype=torch.float32), indices, empty(4, 4753, dtype=torch.int32))
-    ops.sample(empty(4, 152064, dtype=torch.float32), SamplingMetadata(wide, indices, filtered=True))
+    ops.sample(empty(4, 152064, dtype=torch.float32), SamplingMetadata(wide, indices, has_filters=True))
+
+
+def variant_hash(source, target, options):
+    """Triton's hash of the source covers the kernel, all that it calls, its constants and its signature."""
+    # The other options are paths and defaults that come with Triton.
+    chosen = {name: options[name] for name in ("num_warps", "num_stages", "launch_pdl")}
+    inputs = (triton.__version__, source.hash(), target.arch, chosen)
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
 def main(capability):
+    recorded = json.loads(RECORD.read_text())
+    variants = {}
     shared_bytes = {}
     run = triton.JITFunction.run
+    compile_kernel = triton.compiler.compile
 
-    def compile_only(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        assert f"sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
-        shared_bytes[kernel.name] = max(kernel.metadata.shared, shared_bytes.get(kernel.name, 0))
+    def compile_unless_recorded(source, target, options):
+        key = variant_hash(source, target, options)
+        if key in recorded:
+            variants[key] = recorded[key]
+        else:
+            kernel = compile_kernel(source, target=target, options=options)
+            assert f"sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
+            variants[key] = kernel.metadata.shared
+        shared_bytes[source.name] = max(variants[key], shared_bytes.get(source.name, 0))
+        return SimpleNamespace()
+
+    def run_without_launching(self, *args, warmup, **kwargs):
+        run(self, *args, warmup=True, **kwargs)
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    triton.JITFunction.run = compile_only
+    triton.compiler.compile = compile_unless_recorded
+    triton.JITFunction.run = run_without_launching
     for launch in (launch_for_dense, launch_for_hybrids, launch_for_quantised, launch_for_experts):
         launch(FusedOps(multiprocessors=36))
-    print(json.dumps({"kernels": launched_kernels(), "shared_bytes": shared_bytes}))
+    print(json.dumps({"kernels": launched_kernels(), "shared_bytes": shared_bytes, "variants": variants}))
+
+
+def record():
+    variants = {}
+    for capability in CAPABILITIES:
+        output = subprocess.check_output([sys.executable, "-m", __spec__.name, str(capability)])
+        variants |= json.loads(output)["variants"]
+    RECORD.write_text(json.dumps(variants, indent=0, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    if sys.argv[1] == "record":
+        record()
+    else:
+        main(int(sys.argv[1]))

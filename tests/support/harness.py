@@ -1,6 +1,7 @@
 """A scheduler over a stand-in runner that keeps token ids where the real one keeps KV."""
 
 from collections import Counter, defaultdict
+from itertools import chain
 from random import Random
 from zlib import crc32
 
@@ -51,7 +52,11 @@ class Harness:
         burst=-1,
         block_s=1e-4,
         free_tokens=1,
+        runs_ahead=False,
     ):
+        self.runs_ahead = runs_ahead
+        self.in_flight = []
+        self.num_steps_ahead = 0
         sizes = [blocks] if isinstance(blocks, int) else blocks
         self.limits = (
             (sizes[-1] - self.state_blocks) * BLOCK_TOKENS,
@@ -64,41 +69,56 @@ class Harness:
         self.scheduler = Scheduler("model", self.capacity)
         self.vram = np.full((sizes[0], BLOCK_TOKENS), GARBAGE)
         self.host = np.full((host, BLOCK_TOKENS), GARBAGE)
-        self.leases = PinnedBlocks(self.scheduler.pool, "tokens", self.host)
+        self.pinned_blocks = PinnedBlocks(self.scheduler.kv_cache.pool, "tokens", self.host)
         self.random = Random(0)
         self.mirrors, self.under_way, self.moves = (set(), set()), [], Counter()
         self.replies, self.last = defaultdict(list), {}
 
-    def step(self, target_s=None, interrupted=False):
+    def step(self, max_step_s=None, interrupted=False):
         scheduler = self.scheduler
-        step = scheduler.schedule(target_s=target_s)
+        if not self.in_flight:
+            step = scheduler.schedule(max_step_s=max_step_s)
+            assert step.chunks or not (scheduler.running or scheduler.waiting)
+            self.run(step)
+        if self.runs_ahead and (step := scheduler.schedule_ahead()):
+            self.num_steps_ahead += 1
+            for chunk, tokens in zip(step.chunks, self.in_flight[0][1], strict=True):
+                chunk.tokens = [tokens[0].id]
+            self.run(step)
+
+        step, tokens = self.in_flight.pop(0)
+        if interrupted:
+            self.in_flight.clear()
+            scheduler.discard_in_flight()
+        elif step.chunks:
+            for output in scheduler.commit(step, StepResult(tokens, PassTimes(0, PASS_S, []))):
+                self.replies[output.request_id] += [token.id for token in output.tokens]
+                self.last[output.request_id] = output
+        self.check_blocks()
+        return step
+
+    def run(self, step):
         self.move(step)
-        self.leases.grant()
-        assert step.token_count <= self.limits[1] and len(step.chunks) <= self.limits[2]
-        assert step.chunks or not (scheduler.running or scheduler.waiting)
+        self.pinned_blocks.mark_ready()
+        assert step.num_tokens <= self.limits[1] and len(step.chunks) <= self.limits[2]
         sizes = [len(chunk.tokens) for chunk in step.chunks]
         assert all(sizes) and sizes == sorted(sizes, key=lambda size: size > 1)
         served = {chunk.request.id for chunk in step.chunks}
-        assert all(each.request.id in served for each in scheduler.running if each.is_decoding)
+        assert all(each.request.id in served for each in self.scheduler.running if each.is_decoding)
         self.check_blocks()
 
         for chunk in step.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 self.store(chunk, position, token)
-        histories = [self.history(chunk) for chunk in step.chunks]
-        if interrupted:
-            return step
-        tokens = [[Token(next_token(h))] * c.samples for c, h in zip(step.chunks, histories, strict=True)]
-        for chunk, history, new in zip(step.chunks, histories, tokens, strict=True):
-            self.speculate(chunk, history, new)
-        for update in scheduler.commit(step, StepResult(tokens, PassTimes(0, PASS_S, []))) if sizes else ():
-            self.replies[update.request_id] += [token.id for token in update.tokens]
-            self.last[update.request_id] = update
-        self.check_blocks()
-        return step
+        tokens = []
+        for chunk in step.chunks:
+            history = self.history(chunk)
+            tokens.append([Token(next_token(history))] if chunk.needs_sampling else [])
+            self.speculate(chunk, history, tokens[-1])
+        self.in_flight.append((step, tokens))
 
     def history(self, chunk):
-        return self.vram[chunk.blocks].flatten()[: chunk.end].tolist()
+        return self.vram[chunk.block_table].flatten()[: chunk.end].tolist()
 
     def move(self, step):
         """A save ahead spoils its target at once, and reads its source as late as it may."""
@@ -107,7 +127,7 @@ class Harness:
         self.under_way = []
         for move in step.moves:
             if isinstance(move, Resize):
-                size, kept = self.capacity.levels[move.level].blocks, self.vram
+                size, kept = self.capacity.levels[move.level_index].num_blocks, self.vram
                 self.moves["grow" if size > len(kept) else "shrink"] += 1
                 self.vram = np.full((size, BLOCK_TOKENS), GARBAGE)
                 self.vram[: len(kept)] = kept[:size]
@@ -117,34 +137,35 @@ class Harness:
             target = self.vram if move.kind in ("restore", "compact", "fork") else self.host
             target[move.target] = GARBAGE if move.kind == "save_ahead" else source[move.source]
             self.under_way += [move] * (move.kind == "save_ahead")
-        assert len(self.vram) == self.scheduler.pool.size
+        assert len(self.vram) == self.scheduler.kv_cache.pool.num_blocks
 
     def store(self, chunk, position, token):
-        block = chunk.blocks[position // BLOCK_TOKENS]
-        assert self.scheduler.pool.holders[block] == 1
+        block = chunk.block_table[position // BLOCK_TOKENS]
+        assert self.scheduler.kv_cache.pool.ref_counts[block] == 1
         self.vram[block, position % BLOCK_TOKENS] = token
 
     def speculate(self, chunk, history, new):
         """Some drafts are accepted, and wrong ones fill the rest of the chunk's room."""
-        accepted = self.random.randint(0, chunk.room)
-        for index in range(chunk.room):
+        accepted = self.random.randint(0, chunk.num_lookahead_slots)
+        for index in range(chunk.num_lookahead_slots):
             self.store(chunk, chunk.end + index, new[-1].id if index < accepted else GARBAGE)
             if index < accepted:
                 new.append(Token(next_token(history + [token.id for token in new])))
 
     def check_blocks(self):
         scheduler = self.scheduler
-        sequences = [*scheduler.running, *scheduler.waiting]
-        leased = [slot for lease in self.leases._open.values() for slot in lease.slots.values()]
-        in_vram = Counter(block for each in sequences for block in each.blocks + each.state)
+        sequences = {*scheduler.running, *scheduler.waiting, *chain(*scheduler._in_flight)}
+        pins = self.pinned_blocks._pins.values()
+        leased = [block for pin in pins for block in pin.host_blocks.values()]
+        in_vram = Counter(block for each in sequences for block in each.block_table + each.state_blocks)
         in_host = Counter([*leased, *(slot for each in sequences for slot in each.host_blocks)])
-        pools = scheduler.pool, scheduler.pool.host
+        pools = scheduler.kv_cache.pool, scheduler.kv_cache.pool.host
         for pool, held, mirror in zip(pools, (in_vram, in_host), self.mirrors, strict=True):
-            assert pool.holders == [held[block] for block in range(pool.size)]
-            assert pool.available + len(held) == pool.size
+            assert pool.ref_counts == [held[block] for block in range(pool.num_blocks)]
+            assert pool.num_free_blocks + len(held) == pool.num_blocks
             for digest, cached in pool.take_changes().items():
                 (mirror.add if cached else mirror.remove)(digest)
-            assert mirror == pool._block_of.keys()
+            assert mirror == pool._block_by_hash.keys()
 
     def finish(self, *requests):
         for each in requests:
@@ -167,13 +188,15 @@ class StatefulHarness(Harness):
         def state_at(boundary):
             return [[n, boundary, crc32(repr(tokens[:boundary]).encode())] for n in range(self.state_blocks)]
 
-        first = int(self.vram[chunk.state[0], 1]) if chunk.start else 0
-        assert not chunk.start or self.vram[chunk.state, :3].tolist() == state_at(first)
-        assert first <= chunk.start <= first + REPLAY_BUFFER_TOKENS and first <= chunk.boundary < chunk.end
+        first = int(self.vram[chunk.state_blocks[0], 1]) if chunk.start else 0
+        assert not chunk.start or self.vram[chunk.state_blocks, :3].tolist() == state_at(first)
         assert (
-            chunk.boundary % BLOCK_TOKENS == 0
-            and chunk.end + chunk.room <= chunk.boundary + REPLAY_BUFFER_TOKENS
+            first <= chunk.start <= first + REPLAY_BUFFER_TOKENS and first <= chunk.state_position < chunk.end
         )
-        assert all(self.scheduler.pool.holders[block] == 1 for block in chunk.state)
-        self.vram[chunk.state, :3] = state_at(chunk.boundary)
+        assert (
+            chunk.state_position % BLOCK_TOKENS == 0
+            and chunk.end + chunk.num_lookahead_slots <= chunk.state_position + REPLAY_BUFFER_TOKENS
+        )
+        assert all(self.scheduler.kv_cache.pool.ref_counts[block] == 1 for block in chunk.state_blocks)
+        self.vram[chunk.state_blocks, :3] = state_at(chunk.state_position)
         return tokens

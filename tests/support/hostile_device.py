@@ -1,4 +1,4 @@
-"""A device that runs queued work in the worst order that its marks allow."""
+"""A device that runs queued work in the worst order that its events allow."""
 
 from collections import deque
 from functools import partial
@@ -11,20 +11,20 @@ POISON = 0xFF  # NaN in every float type
 
 class Queue:
     def __init__(self):
-        self.items = deque()  # each is work to call, or a mark to wait for
+        self.items = deque()  # each is work to call, or an event to wait for
         self.finished = 0
 
     def record_event(self):
-        return QueueMark(self, self.finished + len(self.items))
+        return QueueEvent(self, self.finished + len(self.items))
 
     def run_one(self):
         item = self.items[0]
-        item.synchronize() if isinstance(item, QueueMark) else item()
+        item.synchronize() if isinstance(item, QueueEvent) else item()
         self.items.popleft()
         self.finished += 1
 
 
-class QueueMark:
+class QueueEvent:
     def __init__(self, queue, position):
         self.queue, self.position = queue, position
 
@@ -53,7 +53,7 @@ class QueuedOps:
     def __init__(self, queue):
         self._queue, self._ops = queue, Ops()
 
-    def ignores_tiling(self, x):
+    def is_tile_invariant(self, x):
         return False
 
     def sample(self, *arguments):
@@ -98,8 +98,8 @@ class HostileDevice(CpuDevice):
     def record_event(self):
         return self._compute.record_event()
 
-    def wait(self, mark):
-        self._compute.items.append(mark)
+    def wait_event(self, event):
+        self._compute.items.append(event)
 
     def copy(self, source, target, after):
         address = source.data_ptr()
@@ -128,6 +128,6 @@ class HostileDevice(CpuDevice):
         self._compute.record_event().synchronize()
         return super().upload(values, out)
 
-    def download(self, *tensors):
+    def start_download(self, *tensors):
         self._compute.record_event().synchronize()
-        return super().download(*tensors)
+        return super().start_download(*tensors)

@@ -6,6 +6,8 @@ import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import anthropic
@@ -32,15 +34,15 @@ class Paced:
 
     def __init__(self, engine, settings):
         self.engine, self.before_step = engine, lambda: None
-        step, offer, self.script, self.requests = engine.step, engine.offer, None, []
+        self.script, self.requests = None, []
+        collect, offer = engine.collect, engine.try_add
 
-        def paced_step(max_tokens, meanwhile, target_s):
-            meanwhile()
+        def paced_collect():
             self.before_step()
-            return step(max_tokens, target_s=target_s)
+            return collect()
 
-        engine.step = paced_step
-        engine.offer = lambda request: offer(self._scripted(request))
+        engine.collect = paced_collect
+        engine.try_add = lambda request: offer(self._scripted(request))
         self.replica = Replica(lambda: engine, settings)
 
     def _scripted(self, request):
@@ -63,12 +65,19 @@ class Paced:
             turns.release()
 
 
+@lru_cache(maxsize=4)
+def tokenizers_of(folder, file_versions):
+    """These take most of a small server's start, so servers of the same files share them."""
+    text_processor = TextProcessor(folder)
+    return text_processor, text_processor.grammar_tokenizer(read_spec(folder).vocabulary)
+
+
 @contextmanager
 def serve(folder, replicas=1, exporters=(), engine=None, other_engines=None, api=None, **settings):
     """Replicas are named r0, r1 and so on. `other_engines` is for all but the first."""
     settings, tracing = ClusterSettings(**settings), Tracing(list(exporters))
-    text_processor = TextProcessor(str(folder))
-    grammar_tokenizer = text_processor.grammar_tokenizer(read_spec(str(folder)).vocabulary)
+    versions = tuple((path.name, path.stat().st_ctime_ns) for path in sorted(Path(folder).iterdir()))
+    text_processor, grammar_tokenizer = tokenizers_of(str(folder), versions)
     options = {
         "tile_bytes": 2**26,
         "kv_tokens": CONTEXT,
@@ -85,12 +94,12 @@ def serve(folder, replicas=1, exporters=(), engine=None, other_engines=None, api
             str(folder), settings, RequestMetrics("tiny", "i0"), tracing.tracer
         )
         served.keep = lambda *names: loop.call_soon_threadsafe(
-            gateway.fleet.set_replicas, {name: paced[name].replica for name in names}
+            gateway.replica_set.set_replicas, {name: paced[name].replica for name in names}
         )
         for each in paced.values():
             await each.replica.thread.start()
         served.keep(*paced)
-        await gateway.fleet.joined.wait()
+        await gateway.replica_set.ready.wait()
         app = build_api("tiny", text_processor, gateway, tracing, ApiSettings(**(api or {})))
         served.server = uvicorn.Server(uvicorn.Config(app, http=limited_protocol(), log_level="warning"))
         await served.server.serve([listener])
@@ -101,7 +110,9 @@ def serve(folder, replicas=1, exporters=(), engine=None, other_engines=None, api
         served.anthropic = anthropic.Anthropic(base_url=served.url, api_key="none", max_retries=0)
         thread = threading.Thread(target=asyncio.run, args=(main(listener),), daemon=True)
         thread.start()
-        wait_until(lambda: served.server and served.server.started and len(served.gateway.views) == replicas)
+        wait_until(
+            lambda: served.server and served.server.started and len(served.gateway.replicas) == replicas
+        )
         try:
             yield served
         finally:

@@ -9,15 +9,15 @@ from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from engine.core.formats.packed import choose_packed_format
 from engine.core.plan import MemoryMap, Plan
-from engine.core.planes import packed_bits
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
 from engine.core.sizes import ITEM_BYTES
 from engine.device.discovery import describe, find_device, open_device
 from engine.engine import Engine
 from engine.models.config import read_spec
-from engine.planning.builder import Builder, LevelBudget
+from engine.planning.builder import LevelBudget, LevelBuilder
 from engine.planning.levels import climb, join_levels
 from engine.planning.placement import cut_tiles, pack_tiles, stream_planes
 from engine.planning.planner import make_plan
@@ -68,10 +68,20 @@ HYBRID = {
 MIXTURE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 
 
-def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=None, reach=None, **settings):
+def plan_of(
+    folder,
+    *,
+    on=None,
+    tile_bytes=16384,
+    ring_slots=3,
+    resident_bits=None,
+    top_kv_tokens=None,
+    weight_format=None,
+    **settings,
+):
     """It neither packs nor speculates unless told to. `resident_bits` packs, and streams all lower bits.
 
-    With `reach`, levels above it give weights up for so many tokens of KV, and any burst may use them.
+    With `top_kv_tokens`, higher levels give weights up for so much KV, and any burst may use them.
     """
     plain = {"kv_tokens": 512} | (
         {} if "speculation" in settings else {"packing": "off", "speculation": "off"}
@@ -83,28 +93,46 @@ def plan_of(folder, *, on=None, tile_bytes=16384, ring_slots=3, resident_bits=No
         hardware = replace(hardware, fused=on.captures)
     plan = make_plan(spec, hardware, settings, draft, tile_bytes=tile_bytes, ring_slots=ring_slots)
     spec = plan.spec
-    if resident_bits is None and reach is None:
+    if resident_bits is None and top_kv_tokens is None and weight_format is None:
         return plan
     tiles = plan.base_level.tiles
+    if weight_format is not None:
+        tiles = tuple(tile.with_format(weight_format) for tile in tiles)
     if resident_bits is not None:
-        bits = {each.name: n for each in spec.matrices if (n := packed_bits(spec, each, plan.dtype))}
-        tiles = pack_tiles(cut_tiles(spec, ITEM_BYTES[plan.dtype], tile_bytes), bits)
-        nbytes = sum(tile.weights * (tile.bits - resident_bits) // 8 for tile in tiles if tile.packed)
-        tiles = stream_planes(tiles, bits, nbytes)
-    builder = Builder(
-        *(spec, hardware, settings, plan.dtype, None, tile_bytes, ring_slots, settings.source, draft),
+        formats = {each.name: choose_packed_format(spec, each, plan.dtype) for each in spec.matrices}
+        formats = {name: each for name, each in formats.items() if each}
+        tiles = pack_tiles(cut_tiles(spec, ITEM_BYTES[plan.dtype], tile_bytes), formats)
+        nbytes = sum(
+            tile.num_weights * (tile.format.bits - resident_bits) // 8
+            for tile in tiles
+            if tile.format.is_packed
+        )
+        tiles = stream_planes(tiles, formats, nbytes)
+    level_budget = None
+    if top_kv_tokens is not None:
+        shared_memory = MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)
+        level_budget = LevelBudget(
+            kv_tokens=top_kv_tokens, step_tokens=plan.max_step_tokens, shared_memory=shared_memory
+        )
+    builder = LevelBuilder(
+        spec=spec,
+        draft_spec=draft,
+        hardware=hardware,
+        settings=settings,
+        dtype=plan.dtype,
+        budget_bytes=None,
+        tile_bytes=tile_bytes,
+        ring_slots=ring_slots,
+        source=settings.source,
         experts=plan.base_level.experts,
-        reach=reach
-        and LevelBudget(
-            reach, plan.max_step_tokens, MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)
-        ),
+        level_budget=level_budget,
     )
-    foot = builder.build(tiles, plan.base_level.num_kv_blocks)
-    levels = (foot,)
-    if reach is not None:
+    base_level = builder.build(tiles, plan.base_level.num_kv_blocks)
+    levels = (base_level,)
+    if top_kv_tokens is not None:
         chosen = settings.model_copy(update={"speculation": "auto"})  # so that levels may give up planes
-        builder = replace(builder, budget_bytes=foot.budget_bytes, settings=chosen)
-        levels = join_levels(climb(builder, foot, reach, strict=True)).levels
+        builder = replace(builder, budget_bytes=base_level.budget_bytes, settings=chosen)
+        levels = join_levels(climb(builder, base_level, top_kv_tokens, within_base_level=True)).levels
     return Plan(levels=levels, burst_level_index=len(levels) - 1, num_host_blocks=plan.num_host_blocks)
 
 
@@ -149,7 +177,7 @@ def run(engine, *requests):
         engine.add(each)
     updates = defaultdict(list)
     while engine.has_work:
-        for update in engine.step().updates:
+        for update in engine.step().outputs:
             updates[update.request_id].append(update)
     return updates
 
@@ -161,11 +189,12 @@ def generate(engine, *requests):
 
 
 def logits_of_every_step(engine, *requests):
+    engine.runs_ahead = False
     for each in requests:
         engine.add(each)
     steps = []
     while engine.has_work:
-        steps.append(engine.runner.last_logits(len(engine.step().updates)))
+        steps.append(engine.runner.last_logits(len(engine.step().outputs)))
     return torch.cat(steps)
 
 

@@ -1,22 +1,22 @@
 """Runs a parser over a text, without an engine or a tokenizer."""
 
-from cluster.chat.parser import Parser
-from cluster.chat.template import Thinking
-from cluster.text.parts import Parts, merged
+from cluster.chat.parser import ResponseParser
+from cluster.chat.reasoning import ReasoningFormat
+from cluster.text.parts import PartCollector, merged
 
-THINK = Thinking("<think>", "</think>")
+THINK = ReasoningFormat("<think>", "</think>")
 
 
-def parsed(layout, pieces, stops=(), is_cut=False):
-    parts = Parts(stops, layout.max_calls)
-    parser = Parser(layout, parts)
+def parsed(config, pieces, stops=(), is_truncated=False):
+    parts = PartCollector(stops, config.max_calls)
+    parser = ResponseParser(config, parts)
     sent = []
     for piece in pieces:
         parser.push(piece)
-        sent += parts.take()
-    parser.end(is_cut)
+        sent += parts.take_new_parts()
+    parser.finish(is_truncated)
     parts.flush()
-    return blocks(merged(sent + parts.take()))
+    return blocks(merged(sent + parts.take_new_parts()))
 
 
 def blocks(parts):

@@ -1,5 +1,6 @@
 """Other programs that tests run, and the reasons to skip where they cannot."""
 
+import ctypes
 import os
 import shutil
 import socket
@@ -8,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
+
+_CLONE_NEWNET = 0x40000000
 
 
 def skip(reason):
@@ -20,12 +23,21 @@ def require(*programs):
         skip(f"needs {', '.join(missing)} on the PATH; .ci/run installs them")
 
 
-def require_only_loopback():
+def has_only_loopback():
     families = (socket.AF_INET, socket.AF_INET6)
-    if any(
-        each.family in families for name, own in psutil.net_if_addrs().items() if name != "lo" for each in own
-    ):
+    addresses = [each for name, own in psutil.net_if_addrs().items() if name != "lo" for each in own]
+    return not any(address.family in families for address in addresses)
+
+
+def require_only_loopback():
+    if not has_only_loopback():
         skip("`ray start` listens on every interface, so this needs a network namespace; .ci/run makes one")
+
+
+def isolate_worker_network():
+    """Within a network namespace, gives this worker one of its own, since Ray has some fixed ports."""
+    if has_only_loopback() and shutil.which("ip") and ctypes.CDLL(None).unshare(_CLONE_NEWNET) == 0:
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def free_ports(count):

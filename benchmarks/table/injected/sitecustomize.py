@@ -12,9 +12,9 @@ from wrapt import register_post_import_hook
 
 def replay_draft_acceptance(levels_module: Any) -> None:
     """Accepts drafts as a real model did, because synthetic weights accept almost none."""
-    from benchmarks.speculation.replay import Replayed
+    from benchmarks.speculation.replay import ReplayingSpeculator
 
-    levels_module.Speculator = Replayed.as_recorded
+    levels_module.Speculator = ReplayingSpeculator.as_recorded
 
 
 def randomize_expert_routing(startup_module: Any) -> None:

@@ -1,4 +1,4 @@
-"""The tools of a request to Responses. The model knows each as a function."""
+"""The tools of a Responses request. Each is presented to the model as a function."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,19 +8,19 @@ from llguidance import regex_to_lark
 from pydantic import Field, model_validator
 
 from cluster import limits
-from cluster.chat.conversation import CUSTOM_INPUT, CustomFunction, Function, Name, Schema
-from cluster.validation import Checked, Json, Typed
+from cluster.chat.conversation import CUSTOM_TOOL_PARAMETER, BoundedJson, CustomFunction, Function, ToolName
+from cluster.validation import Json, StrictModel, TypedModel
 
-SEARCH_NAME = "tool_search"
+TOOL_SEARCH_NAME = "tool_search"
 
 
-class InputFormat(Checked):
+class InputFormat(StrictModel):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
-    definition: str = Field(default="", max_length=limits.SCHEMA_BYTES)
+    definition: str = Field(default="", max_length=limits.MAX_SCHEMA_BYTES)
 
     @model_validator(mode="after")
-    def _has_its_grammar(self) -> Self:
+    def _check_definition(self) -> Self:
         if (self.type == "grammar") != bool(self.definition):
             raise ValueError("needs a definition if its type is grammar, and none otherwise")
         return self
@@ -41,23 +41,23 @@ class InputFormat(Checked):
         return f"Text that matches this {kind}:\n{self.definition}"
 
 
-class Tool(Typed):
-    read = ("function", "custom", "namespace", "tool_search")
-    passed_over = ("web_search", "web_search_*", "file_search", "code_interpreter", "image_generation")
-    misplaced: ClassVar[dict[str, str]] = {"input_schema": "parameters"}
+class Tool(TypedModel):
+    supported_types = ("function", "custom", "namespace", "tool_search")
+    ignored_types = ("web_search", "web_search_*", "file_search", "code_interpreter", "image_generation")
+    misplaced_fields: ClassVar[dict[str, str]] = {"input_schema": "parameters"}
 
     type: str = "function"
-    name: Name | None = None
+    name: ToolName | None = None
     description: str = ""
-    parameters: Schema = Field(default_factory=dict)
+    parameters: BoundedJson = Field(default_factory=dict)
     strict: bool = False
     format: InputFormat = InputFormat()
     defer_loading: bool = False
     execution: Literal["server", "client"] = "server"
-    tools: list["Tool"] = Field(default_factory=list, max_length=limits.TOOLS, fail_fast=True)
+    tools: list["Tool"] = Field(default_factory=list, max_length=limits.MAX_TOOLS, fail_fast=True)
 
     @model_validator(mode="after")
-    def _has_what_its_type_needs(self) -> Self:
+    def _check_fields_for_type(self) -> Self:
         if self.type in ("function", "custom", "namespace") and self.name is None:
             raise ValueError(f"a tool of type {self.type} needs a name")
         for member in self.tools:
@@ -67,65 +67,73 @@ class Tool(Typed):
 
     @property
     def is_hosted(self) -> bool:
-        return self.execution == "server" if self.type == "tool_search" else self.type not in self.read
+        """Whether OpenAI would run the tool on its own servers."""
+        if self.type == "tool_search":
+            return self.execution == "server"
+        return self.type not in self.supported_types
 
-    def offers(self) -> Iterator["Offer"]:
-        """Itself, or the members of a namespace."""
+    def client_tools(self) -> Iterator["ClientTool"]:
+        """Yields the members of a namespace, or else the tool itself."""
         if self.type != "namespace":
-            yield Offer(self)
+            yield ClientTool(self)
             return
-        # What the namespace says of them all is said once, by a member that is offered from the start.
-        speaker = min(self.tools, key=lambda member: member.defer_loading, default=None)
+        # The namespace's description is added to one member only, if possible to one not deferred.
+        described_member = min(self.tools, key=lambda member: member.defer_loading, default=None)
         for member in self.tools:
-            yield Offer(member, self.name or "", self.description if member is speaker else "")
+            description = self.description if member is described_member else ""
+            yield ClientTool(member, namespace=self.name or "", namespace_description=description)
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class ClientTool:
+    """One tool that the client runs, together with the namespace that it came from."""
+
     tool: Tool
     namespace: str = ""
-    preface: str = ""
+    namespace_description: str = ""
 
     @property
-    def own_name(self) -> str:
-        return SEARCH_NAME if self.tool.type == "tool_search" else self.tool.name or ""
+    def unqualified_name(self) -> str:
+        if self.tool.type == "tool_search":
+            return TOOL_SEARCH_NAME
+        return self.tool.name or ""
 
     @property
     def name(self) -> str:
-        """As the model knows it."""
-        return qualified(self.namespace, self.own_name)
+        """The name by which the model knows the tool."""
+        return qualified_name(self.namespace, self.unqualified_name)
 
     @property
     def function(self) -> Function:
         tool = self.tool
         fields = {
             "name": self.name,
-            "description": "\n".join(filter(None, [self.preface, tool.description])),
+            "description": "\n".join(filter(None, [self.namespace_description, tool.description])),
         }
         if tool.type != "custom":
             return Function.check(fields | {"parameters": tool.parameters, "strict": tool.strict})
         parameters = {
             "type": "object",
-            "properties": {CUSTOM_INPUT: {"type": "string", "description": tool.format.description}},
-            "required": [CUSTOM_INPUT],
+            "properties": {CUSTOM_TOOL_PARAMETER: {"type": "string", "description": tool.format.description}},
+            "required": [CUSTOM_TOOL_PARAMETER],
         }
         return CustomFunction.check(fields | {"parameters": parameters, "grammar": tool.format.lark})
 
     @property
-    def echo(self) -> Json:
-        """As a response lists it."""
+    def as_response_entry(self) -> Json:
+        """The tool as an entry of a response's `tools`."""
         if self.tool.type == "tool_search":
             return self.tool.model_dump(include={"type", "description", "parameters", "execution"})
         if self.tool.type == "function":
             return self.tool.model_dump(include={"type", "name", "description", "parameters", "strict"})
-        form = self.tool.format.model_dump() if self.tool.format.lark else {"type": "text"}
-        return self.tool.model_dump(include={"type", "name", "description"}) | {"format": form}
+        input_format = self.tool.format.model_dump() if self.tool.format.lark else {"type": "text"}
+        return self.tool.model_dump(include={"type", "name", "description"}) | {"format": input_format}
 
 
-def offers_of(tools: Iterable[Tool]) -> list[Offer]:
-    """Of the tools that the client runs."""
-    return [offer for tool in tools if not tool.is_hosted for offer in tool.offers()]
+def client_tools_of(tools: Iterable[Tool]) -> list[ClientTool]:
+    """Flattens namespaces, and leaves out hosted tools."""
+    return [client_tool for tool in tools if not tool.is_hosted for client_tool in tool.client_tools()]
 
 
-def qualified(namespace: str, name: str) -> str:
+def qualified_name(namespace: str, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name

@@ -20,11 +20,13 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.device.batch import Batch
+from engine.device.kernels import pdl
 from engine.device.kernels.fp8 import from_fp8
 
 _MAX_KV_SPLITS = 32
 _NO_WINDOW = 2**30
-_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` accepts
+# `tl.dot` needs an inner dimension of at least this. Query rows are padded to it too.
+_MIN_DOT_SIZE = 16
 _MAX_BLOCK_KEYS = 64
 # A program loads fewer keys at a time as a head's bytes grow, to stay within 99 KiB of shared memory.
 _MAX_BLOCK_KEYS_BYTES = 16384
@@ -53,6 +55,7 @@ def _paged_attention_kernel(
     PADDED_HEAD_SIZE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Computes causal attention with an online softmax in base 2. The grid is (split, KV head, chunk).
 
@@ -62,6 +65,7 @@ def _paged_attention_kernel(
     result to `out_ptr`, which is then [chunk, head, split, head_size], and the log-sum-exp of its scores
     to `lse_ptr`, which is [chunk, head, split].
     """
+    pdl.wait_for_previous_kernel(USE_PDL)
     IS_SPLIT_KV: tl.constexpr = lse_ptr is not None
     split = tl.program_id(0)
     num_splits = tl.num_programs(0)
@@ -161,12 +165,14 @@ def _merge_splits_kernel(
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Averages the partial results of split-KV, each weighted by its part of the softmax's sum.
 
     `partial_out_ptr` is [row, split, head_size], `lse_ptr` is [row, split], and `out_ptr` is
     [row, head_size]. A row is one head of one decode, and a program merges one row.
     """
+    pdl.wait_for_previous_kernel(USE_PDL)
     row = tl.program_id(0)
     splits = tl.arange(0, MAX_SPLITS)
     dims = tl.arange(0, PADDED_HEAD_SIZE)
@@ -196,8 +202,8 @@ def attend(
     _, _, num_kv_heads, tokens_per_block, head_size = kv.shape
     num_heads = out.shape[1] // head_size
     queries_per_kv = num_heads // num_kv_heads
-    num_decodes = batch.decodes
-    num_prefills = len(batch.counts) - num_decodes
+    num_decodes = batch.num_decodes
+    num_prefills = len(batch.query_lengths) - num_decodes
 
     padded_head_size = max(triton.next_power_of_2(head_size), _MIN_DOT_SIZE)
     head_bytes = padded_head_size * qkv.element_size()
@@ -217,8 +223,8 @@ def attend(
             out_ptr=output,
             lse_ptr=lse,
             last_rows_ptr=batch.last_rows,
-            query_lens_ptr=batch.counts,
-            seq_lens_ptr=batch.lengths,
+            query_lens_ptr=batch.query_lengths,
+            seq_lens_ptr=batch.sequence_lengths,
             table_starts_ptr=batch.table_starts,
             block_tables_ptr=batch.block_tables,
             first_chunk=first_chunk,
@@ -235,6 +241,7 @@ def attend(
             BLOCK_KEYS=block_keys,
             num_warps=8 if block_rows > 64 else 4,
             num_stages=2,
+            **pdl.launch_options(),
         )
 
     if num_decodes:
@@ -259,11 +266,12 @@ def attend(
             HEAD_SIZE=head_size,
             PADDED_HEAD_SIZE=padded_head_size,
             MAX_SPLITS=_MAX_KV_SPLITS,
+            **pdl.launch_options(),
         )
 
     if num_prefills:
         block_rows = 2 * block_keys
-        num_row_blocks = triton.cdiv(batch.longest * queries_per_kv, block_rows)
+        num_row_blocks = triton.cdiv(batch.max_query_length * queries_per_kv, block_rows)
         launch(
             grid=(num_row_blocks, num_kv_heads, num_prefills),
             first_chunk=num_decodes,

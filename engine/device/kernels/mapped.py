@@ -23,7 +23,7 @@ def _copy_kernel(source_ptr, out_ptr, num_elements, BLOCK_SIZE: tl.constexpr):
     tl.store(out_ptrs, values, mask=mask)
 
 
-def move(source: Tensor, out: Tensor) -> None:
+def copy(source: Tensor, out: Tensor) -> None:
     """Copies `source` to `out`. Either may be in pinned host memory."""
     num_elements = source.numel()
     _copy_kernel[(triton.cdiv(num_elements, _BLOCK_SIZE),)](

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.core.spec import Activation
+from engine.device.kernels import pdl
 
 _ACTIVATION_BLOCK_COLUMNS = 1024
 _GATED_NORM_BLOCK_HEADS = 8
@@ -22,12 +23,14 @@ def _add_rms_norm_kernel(
     epsilon,
     HIDDEN_SIZE: tl.constexpr,
     PADDED_HIDDEN_SIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Adds the branch to the residual in place, and writes the sum's RMS norm. A program handles one token.
 
     The residual, the branch and the output are contiguous [num_tokens, HIDDEN_SIZE]. The first two are
     float32. The branch is the output of an attention or MLP block, or None if there is nothing to add.
     """
+    pdl.wait_for_previous_kernel(USE_PDL)
     columns = tl.arange(0, PADDED_HIDDEN_SIZE)
     mask = columns < HIDDEN_SIZE
     offsets = tl.program_id(0) * HIDDEN_SIZE + columns
@@ -43,7 +46,7 @@ def _add_rms_norm_kernel(
     tl.store(out_ptrs, x * inverse_rms * weight, mask=mask)
 
 
-def add_norm(
+def add_rms_norm(
     residual: Tensor,
     branch: Tensor | None,
     scale: Tensor,
@@ -62,6 +65,7 @@ def add_norm(
         HIDDEN_SIZE=hidden_size,
         PADDED_HIDDEN_SIZE=padded_hidden_size,
         num_warps=16 if padded_hidden_size > 2048 else 4,
+        **pdl.launch_options(),
     )
 
 
@@ -80,11 +84,13 @@ def _act_and_mul_kernel(
     IS_GELU: tl.constexpr,
     INTERMEDIATE_SIZE: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Overwrites the gate with activation(gate) * up. A program handles BLOCK_COLUMNS of one token.
 
     `gate_up_ptr` is contiguous [num_tokens, 2 * INTERMEDIATE_SIZE], with the gate in the first half.
     """
+    pdl.wait_for_previous_kernel(USE_PDL)
     columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     token = tl.program_id(0).to(tl.int64)
     gate_ptrs = gate_up_ptr + token * 2 * INTERMEDIATE_SIZE + columns
@@ -96,7 +102,7 @@ def _act_and_mul_kernel(
     tl.store(gate_ptrs, activated * up, mask=mask)
 
 
-def gate(gate_up: Tensor, activation: Activation) -> None:
+def act_and_mul(gate_up: Tensor, activation: Activation) -> None:
     """Replaces the first half of each row with activation(first half) * second half."""
     num_tokens = len(gate_up)
     intermediate_size = gate_up.shape[1] // 2
@@ -106,6 +112,7 @@ def gate(gate_up: Tensor, activation: Activation) -> None:
         IS_GELU=activation == "gelu",
         INTERMEDIATE_SIZE=intermediate_size,
         BLOCK_COLUMNS=_ACTIVATION_BLOCK_COLUMNS,
+        **pdl.launch_options(),
     )
 
 
@@ -140,7 +147,7 @@ def _gated_rms_norm_kernel(
     tl.store(x_ptrs, x * gates * tl.sigmoid(gates), mask=mask)
 
 
-def norm_and_gate(x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
+def gated_rms_norm(x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> None:
     """Replaces each head of `x` with its RMS norm times silu(gates), as a gated delta layer ends."""
     head_size = len(scale)
     num_heads = x.shape[1] // head_size

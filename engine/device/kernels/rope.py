@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.device.kernels import pdl
 from engine.device.kernels.fp8 import to_fp8
 
 _HEADS_PER_PROGRAM = 8
@@ -39,11 +40,13 @@ def _rope_and_cache_kernel(
     BLOCK_HEADS: tl.constexpr,
     PADDED_NUM_PAIRS: tl.constexpr,
     PADDED_TAIL_SIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Norms and rotates queries and keys. Queries are written in place, and keys and values to the cache.
 
     A program handles BLOCK_HEADS consecutive heads of one token, which may be of any of the three kinds.
     """
+    pdl.wait_for_previous_kernel(USE_PDL)
     token = tl.program_id(0)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     pairs = tl.arange(0, PADDED_NUM_PAIRS)[None, :]
@@ -105,7 +108,7 @@ def _rope_and_cache_kernel(
     tl.store(cache_ptrs + tail_dims, tail, mask=tail_mask & is_cached)
 
 
-def rotate_and_store(
+def rope_and_cache(
     qkv: Tensor,
     rotations: Tensor,
     norms: Tensor | None,
@@ -138,4 +141,5 @@ def rotate_and_store(
         PADDED_NUM_PAIRS=triton.next_power_of_2(num_pairs),
         PADDED_TAIL_SIZE=triton.next_power_of_2(max(tail_size, 1)),
         num_warps=2,
+        **pdl.launch_options(),
     )

@@ -259,7 +259,7 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     num_rows, vocab_size = logits.shape
 
     cutoffs = None
-    if metadata.filtered:
+    if metadata.has_filters:
         cutoffs = logits.new_empty(num_rows)
         _find_cutoffs_kernel[(num_rows,)](
             logits_ptr=logits,

@@ -31,7 +31,7 @@ def illegal_access(device):
     def fail(*_):
         raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
 
-    device.active = device.record_event = device.download = device.unpin = device.release = fail
+    device.active = device.record_event = device.start_download = device.unpin = device.release = fail
     try:
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nMore advice.")
     finally:
@@ -51,16 +51,16 @@ def wild_store():
 
 
 def _arm(fault):
-    from engine.runner.forward import Forward
+    from engine.forward.model_forward import ModelForward
 
-    run = Forward.run
+    run = ModelForward.run
 
     def run_and_fail(self, *arguments, **keywords):
         logits = run(self, *arguments, **keywords)
         fault(self.device)
         return logits
 
-    Forward.run = run_and_fail
+    ModelForward.run = run_and_fail
 
 
 def _watch(folder):

@@ -1,0 +1,97 @@
+"""The routes that describe the server: its model, its schemas, its health and its metrics."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import UTC, datetime
+
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.core import Metric
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from cluster.api.access import TENANT_SCOPE_KEY
+from cluster.api.body import Body
+from cluster.api.errors import model_not_found
+from cluster.api.openapi import openapi_document
+from cluster.gateway.gateway import Gateway
+from cluster.generation.text_processor import TextProcessor
+from cluster.settings import ApiSettings
+from cluster.telemetry.exposition import ingress_metrics, render, replica_metrics
+from cluster.validation import Json
+
+PeerMetricsSource = Callable[[], Awaitable[Iterable[Metric]]]
+"""Fetches the metrics of the other ingresses."""
+
+
+def add_info_routes(
+    app: FastAPI,
+    model: str,
+    text_processor: TextProcessor,
+    gateway: Gateway,
+    settings: ApiSettings,
+    peer_metrics: PeerMetricsSource | None,
+    body_classes: Mapping[str, type[Body]],
+) -> None:
+    """`body_classes` maps each POST route's path to its body class, for the OpenAPI document."""
+    started_at = datetime.now(UTC).replace(microsecond=0)
+
+    @app.get("/v1/models")
+    async def list_models() -> Json:
+        return {
+            "object": "list",
+            "data": [await show_model(model)],
+            "has_more": False,
+            "first_id": model,
+            "last_id": model,
+        }
+
+    @app.get("/v1/models/{name:path}")
+    async def show_model(name: str) -> Json:
+        if name != model:
+            raise model_not_found(name, model)
+        max_model_len = gateway.replica_set.limits.max_model_len
+        return {
+            "id": model,
+            # OpenAI's clients read these.
+            "object": "model",
+            "created": int(started_at.timestamp()),
+            "owned_by": "headrace",
+            "max_model_len": max_model_len,
+            # Anthropic's clients read these.
+            "type": "model",
+            "created_at": started_at,
+            "display_name": model,
+            "lifecycle": "active",
+            "max_input_tokens": max_model_len,
+        }
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return {
+            name: getattr(text_processor.tokenizer.hf_tokenizer, name)
+            for name in ("bos_token", "eos_token", "pad_token")
+        }
+
+    @app.get("/openapi.json")
+    def openapi() -> Json:
+        return openapi_document(body_classes, ["/v1/models", "/tokenizer_info", "/health", "/metrics"])
+
+    @app.get("/health")
+    async def health(request: Request) -> Json:
+        if not gateway.dispatcher.has_decode_replica:
+            if settings.api_key and TENANT_SCOPE_KEY not in request.scope:
+                # The cause may name paths and hosts, so only the holder of a key sees it.
+                raise HTTPException(503, "no replica is running")
+            raise HTTPException(503, f"no replica is running: {gateway.replica_set.last_loss}")
+        return {"status": "ok", "replicas": len(gateway.replicas)}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        families: list[Metric] = []
+        if peer_metrics is not None:
+            families += await peer_metrics()
+        families += replica_metrics(gateway.replicas.values(), model)
+        families += ingress_metrics(gateway.dispatcher, gateway.metrics)
+        content = await asyncio.to_thread(render, families)
+        return Response(content, media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,35 @@
+"""Makes the slow imports at the start of a process quicker."""
+
+import gc
+import importlib
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Importing torch and transformers makes almost no garbage, but a fifth of its time goes to looking."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def import_transformers_without_torch() -> None:
+    """Lets a process that only tokenizes skip torch, which takes seconds and hundreds of MB.
+
+    transformers checks once whether torch is installed, and None in `sys.modules` says that it is not.
+    """
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    # It would warn that models cannot be loaded.
+    logging.getLogger("transformers").disabled = True
+    try:
+        importlib.import_module("transformers")
+    finally:
+        logging.getLogger("transformers").disabled = False
+        del sys.modules["torch"]

@@ -1,0 +1,50 @@
+"""The interface between the ops and any weight format other than raw."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Self
+
+from torch import Tensor
+
+from engine.core.formats.base import WeightFormat, max_slice_weights
+from engine.core.formats.packed import BAND_ROWS
+
+
+class EncodedWeight(ABC):
+    """Some rows of a matrix that must be unpacked, by a kernel or by torch, to be multiplied.
+
+    This is only a view of memory. In a view of the expert cache, each plane has a first axis
+    over the cache's slots.
+    """
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def format(self) -> WeightFormat: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """The number of rows and columns."""
+
+    @abstractmethod
+    def rows(self, rows: slice) -> Self:
+        """Returns a view of some of the rows."""
+
+    @abstractmethod
+    def expert(self, expert: int, slot: int) -> Self:
+        """Returns one expert's matrix, from a view of the expert cache."""
+
+    @abstractmethod
+    def unpack(self, out: Tensor) -> None:
+        """Writes the weights' values to `out`, in plain torch."""
+
+
+def row_slices(values: Tensor) -> Iterator[slice]:
+    """Divides a matrix into slices that torch can convert with small temporaries."""
+    num_rows, num_columns = values.shape
+    num_bands = max_slice_weights(values.is_cpu) // num_columns // BAND_ROWS
+    slice_rows = max(num_bands, 1) * BAND_ROWS
+    for start in range(0, num_rows, slice_rows):
+        yield slice(start, min(start + slice_rows, num_rows))

@@ -1,0 +1,81 @@
+"""Step 1 of planning: lists the ways in which the settings allow a model to be served."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from engine.core.expert_cache import ExpertCache
+from engine.core.plan import DraftMethod
+from engine.planning.builder import LevelBuilder
+from engine.planning.experts import all_resident, cache_of_size, smallest_caches
+
+Packing = Literal["none", "as_needed", "all"]
+"""Which matrices are packed. `as_needed` packs just enough of them to stream nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """The choices that are made before anything is sized."""
+
+    builder: LevelBuilder
+    """It holds the source of drafts and the expert cache."""
+    packing: Packing
+
+    @property
+    def expert_cache_can_grow(self) -> bool:
+        """Whether the expert cache takes whatever VRAM the KV cache does not need."""
+        cache = self.builder.experts
+        if cache is None or cache.is_resident:
+            return False
+        return self.builder.settings.expert_cache is None
+
+
+def enumerate_candidates(builder: LevelBuilder) -> list[Candidate]:
+    """Returns the candidates, with the simpler ones first."""
+    candidates = []
+    for experts in _expert_caches(builder):
+        for packing in _packings(builder):
+            for source in _draft_sources(builder, packing):
+                candidates.append(Candidate(replace(builder, experts=experts, source=source), packing))
+    return candidates
+
+
+def _expert_caches(builder: LevelBuilder) -> list[ExpertCache | None]:
+    if builder.spec.moe is None:
+        return [None]
+    caches = smallest_caches(builder)
+    most_compact = caches[-1]
+    if builder.settings.expert_cache is not None:
+        return [cache_of_size(most_compact, builder.settings.expert_cache)]
+    if builder.budget_bytes is None:
+        return [all_resident(cache) for cache in caches]
+    resident = [all_resident(cache) for cache in caches if cache.host_bytes < builder.budget_bytes]
+    return [*resident, most_compact]
+
+
+def _packings(builder: LevelBuilder) -> list[Packing]:
+    settings = builder.settings
+    if settings.speculation == "planes" and not builder.prefill_only:
+        return ["all"]
+    # Without the fused kernels, unpacking takes longer than the transfers that it saves.
+    if settings.packing == "off" or not builder.hardware.fused or not builder.packed_formats():
+        return ["none"]
+    return ["none", "as_needed", "all"]
+
+
+def _draft_sources(builder: LevelBuilder, packing: Packing) -> list[DraftMethod | None]:
+    settings = builder.settings
+    if builder.draft_spec is not None:
+        # A draft model's KV is part of every block, so it runs on a prefill replica too.
+        return ["draft"]
+    if builder.prefill_only:
+        return [None]
+    if settings.speculation != "auto":
+        return [settings.source]
+
+    sources: list[DraftMethod | None] = ["ngram"]
+    if packing == "all" and builder.can_draft_from_planes:
+        sources.append("planes")
+    if settings.draft_tokens is None:
+        # On a tight budget, even the buffers that verify n-grams may cost too much.
+        sources.append(None)
+    return sources

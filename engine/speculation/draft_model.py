@@ -1,0 +1,47 @@
+"""Drafts with a separate, small model that stays in VRAM.
+
+Each KV block holds the draft model's KV after the target's. So the prefix cache, swaps and KV
+transfers cover both models.
+"""
+
+from collections.abc import Sequence
+from typing import Self
+
+from engine.core.plan import BLOCK_TOKENS
+from engine.core.step import Chunk
+from engine.forward.model_forward import ModelForward, take_buffers
+from engine.speculation.draft import Draft
+from engine.speculation.model_proposer import ModelProposer
+from engine.speculation.proposer import ProposerResources, Target
+from engine.weights.arena import DeviceArena
+from engine.weights.loader import load_weights
+
+
+class DraftModelProposer(ModelProposer):
+    @classmethod
+    def create(cls, targets: Sequence[Target], resources: ProposerResources) -> list[Self]:
+        """Loads the draft model once, for all levels."""
+        base_level = targets[0].level
+        plan = base_level.draft
+        assert plan is not None
+        assert resources.draft_weights is not None
+        arena = DeviceArena(resources.memory)
+        buffers = take_buffers(plan, arena)
+        weights = load_weights(
+            [plan], resources.draft_weights, resources.device, arena, buffers["unpacked"], resources.progress
+        )
+        resources.cleanup.callback(weights.close)
+        model = ModelForward(
+            plan,
+            weights.store_for(plan),
+            buffers,
+            resources.kv_blocks,
+            kv_offset_bytes=BLOCK_TOKENS * base_level.kv_bytes_per_token,
+        )
+        return [cls(target.level, model) for target in targets]
+
+    def before_verify(self, last_chunks: Sequence[Chunk], drafts: Sequence[Draft], pass_s: float) -> None:
+        """Also stores the draft model's KV for the tokens that it has not seen, such as a prompt's."""
+        with self.model.device.active():
+            self.model.run(self._within_vocabulary(last_chunks))
+        super().before_verify(last_chunks, drafts, pass_s)
