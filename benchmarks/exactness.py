@@ -54,6 +54,9 @@ def _run_engine(settings: EngineSettings, examples: list[_Example]) -> _EngineRu
     # A step that runs ahead would overwrite the logits before they are read.
     engine.runs_ahead = False
     assert isinstance(engine.runner, Runner)
+    # A chunk that does not end its prompt has a row of logits but no output, which would misalign the rows.
+    if sum(len(example.prompt) for example in examples) > engine.plan.max_step_tokens:
+        sys.exit("The prompts must fit one step, and this device's steps are too short for this model.")
 
     for index, example in enumerate(examples):
         forced_token = example.output[0]
