@@ -60,6 +60,12 @@ def open_connections(served):
     return len(served.server.server_state.connections)
 
 
+def connections_with_a_request(served):
+    """Counts those of which the server has read at least the start of a request."""
+    protocols = list(served.server.server_state.connections)
+    return sum(protocol.scope is not None for protocol in protocols)
+
+
 def test_headers_of_exactly_the_limit_pass_on_every_request_and_one_more_byte_does_not(served):
     padding = limits.MAX_HEADER_BYTES - len(head("GET /health", x=""))
     with connect(served.url) as connection:
@@ -123,6 +129,9 @@ def test_connections_that_keep_the_server_waiting_give_way_and_a_busy_one_does_n
         busy = connect(served.url, COMPLETION)
         wait_until(lambda: served.gateway.requests)
         with connections(served.url, MAX_CONNECTIONS - 1, sent) as first:
+            if sent:
+                # A wait starts when the server reads the bytes, which must be before the next ones connect.
+                wait_until(lambda: connections_with_a_request(served) == MAX_CONNECTIONS)
             if sent == HEALTH:
                 assert {response_on(each)[0] for each in first} == {200}
             with connections(served.url, MAX_CONNECTIONS):
