@@ -41,10 +41,15 @@ class EncodedWeight(ABC):
         """Writes the weights' values to `out`, in plain torch."""
 
 
+def rows_per_slice(num_columns: int, on_cpu: bool) -> int:
+    """Returns how many rows torch can convert with small temporaries, in whole bands."""
+    num_bands = max_slice_weights(on_cpu) // num_columns // BAND_ROWS
+    return max(num_bands, 1) * BAND_ROWS
+
+
 def row_slices(values: Tensor) -> Iterator[slice]:
     """Divides a matrix into slices that torch can convert with small temporaries."""
     num_rows, num_columns = values.shape
-    num_bands = max_slice_weights(values.is_cpu) // num_columns // BAND_ROWS
-    slice_rows = max(num_bands, 1) * BAND_ROWS
+    slice_rows = rows_per_slice(num_columns, on_cpu=values.is_cpu)
     for start in range(0, num_rows, slice_rows):
         yield slice(start, min(start + slice_rows, num_rows))

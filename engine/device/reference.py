@@ -3,19 +3,19 @@
 They run on the CPU, and on GPUs too old for Triton. Each writes into `out`, or works in place.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.core.formats.base import max_slice_weights
-from engine.core.formats.packed import BAND_ROWS
 from engine.core.formats.quantised import FP8_MAX
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.spec import Activation
 from engine.device import delta, experts, sampling
 from engine.device.batch import Batch, SamplingMetadata
 from engine.device.delta import DeltaLayer
-from engine.device.encoded import EncodedWeight
+from engine.device.encoded import EncodedWeight, rows_per_slice
 from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 
 
@@ -69,12 +69,22 @@ class Ops:
         matmul_rows: int,
     ) -> None:
         """Like `linear`, for weights that it unpacks into `scratch`, `matmul_rows` at a time."""
-        num_rows, num_columns = weight.shape
-        for start in range(0, num_rows, matmul_rows):
-            rows = slice(start, min(start + matmul_rows, num_rows))
-            values = scratch[: (rows.stop - start) * num_columns].view(-1, num_columns)
-            self.unpack(weight.rows(rows), values)
+        for rows, values in self.unpacked_slices(weight, scratch, matmul_rows):
             self.linear(x, values, None if bias is None else bias[rows], out[:, rows])
+
+    def unpacked_slices(
+        self, weight: Tensor | EncodedWeight, scratch: Tensor, slice_rows: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yields each slice's rows and values. An encoded slice is unpacked into `scratch`, over the last."""
+        num_rows, num_columns = weight.shape
+        for start in range(0, num_rows, slice_rows):
+            rows = slice(start, min(start + slice_rows, num_rows))
+            if isinstance(weight, EncodedWeight):
+                values = scratch[: (rows.stop - start) * num_columns].view(-1, num_columns)
+                self.unpack(weight.rows(rows), values)
+            else:
+                values = weight[rows]
+            yield rows, values
 
     def add_rms_norm(
         self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
@@ -227,7 +237,7 @@ class Ops:
         pairs_per_input = len(out) // len(x)
         num_columns = x.shape[1]
         # Raw and packed matrices are sliced alike, so that they round alike.
-        matmul_rows = max(max_slice_weights(x.is_cpu) // num_columns // BAND_ROWS, 1) * BAND_ROWS
+        matmul_rows = rows_per_slice(num_columns, on_cpu=x.is_cpu)
 
         for expert, num_pairs in enumerate(routing.pair_counts.tolist()):
             if num_pairs == 0:

@@ -10,7 +10,6 @@ from torch import Tensor
 from engine.core.buffers import Buffer, vector_buffer
 from engine.core.errors import PlanError
 from engine.core.expert_cache import ExpertCache, slot_table_buffers
-from engine.core.formats.packed import escape_dtype
 from engine.core.hashing import model_digest
 from engine.core.manifest import DISK_STAGING, experts_entry
 from engine.core.plan import PassPlan
@@ -22,7 +21,7 @@ from engine.device.experts import ExpertMatrices, ExpertSlotTable
 from engine.weights.arena import DeviceArena, HostArena, view_as, view_planes
 from engine.weights.disk import DiskReader
 from engine.weights.experts import ExpertStore
-from engine.weights.formats.base import WeightMethod
+from engine.weights.formats.base import WeightMethod, value_dtype_of
 from engine.weights.formats.registry import create_method
 from engine.weights.residency import LoadedWeights, tiles_by_matrix
 from engine.weights.ring import Ring
@@ -60,7 +59,7 @@ class _Loader:
         self._device = device
         self._arena = arena
         self._scratch = scratch
-        self._value_dtype = getattr(torch, escape_dtype(plan.spec, plan.dtype) or plan.dtype)
+        self._value_dtype = value_dtype_of(plan)
         self._base_tiles = tiles_by_matrix(plan)
         self._top_tiles = tiles_by_matrix(levels[-1])
         self._host = HostArena(device, plan.manifest, "host weights")

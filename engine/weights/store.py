@@ -94,15 +94,9 @@ class WeightStore:
         tiles = [(0, matrix.planes)] if matrix.is_resident else self._acquire_tiles(matrix)
         for first_row, planes in tiles:
             weight = matrix.method.view(planes, first_row)
-            num_rows, num_columns = weight.shape
-            for start in range(0, num_rows, matrix.matmul_rows):
-                rows = slice(start, min(start + matrix.matmul_rows, num_rows))
-                if isinstance(weight, EncodedWeight):
-                    values = self.unpack_buffer[: (rows.stop - start) * num_columns].view(-1, num_columns)
-                    self.device.ops.unpack(weight.rows(rows), values)
-                else:
-                    values = weight[rows]
-                yield first_row + start, values
+            slices = self.device.ops.unpacked_slices(weight, self.unpack_buffer, matrix.matmul_rows)
+            for rows, values in slices:
+                yield first_row + rows.start, values
 
     def _linear_by_tiles(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
         for first_row, planes in self._acquire_tiles(matrix):

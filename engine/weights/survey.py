@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from engine.core.formats.packed import BAND_ROWS, escape_capacity, escape_dtype, possible_code_bits
+from engine.core.formats.packed import BAND_ROWS, escape_capacity, possible_code_bits
 from engine.core.plan import Plan
 from engine.core.spec import Weight
 from engine.device.packed import count_escapes
+from engine.weights.formats.base import value_dtype_of
 from engine.weights.formats.packed import read_in_slices
 from engine.weights.source import Progress, WeightSource
 
@@ -19,7 +20,7 @@ def survey(
     matmul_weights = max(tile.matmul_weights for tile in plan.base_level.tiles)
     band_weights = BAND_ROWS * max(weight.columns for weight in weights)
     scratch = torch.empty(max(matmul_weights, band_weights), dtype=getattr(torch, plan.dtype), device=where)
-    value_dtype = getattr(torch, escape_dtype(plan.spec, plan.dtype) or plan.dtype)
+    value_dtype = value_dtype_of(plan)
 
     bits_by_matrix: dict[str, int | None] = {}
     for weight in progress(weights, desc="Surveying weights", unit="matrix"):

@@ -20,8 +20,6 @@ from torch import Tensor
 from engine.device.kernels import pdl
 from engine.device.kernels.split_k import sum_splits
 
-_MAX_TOKENS = 32
-
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _gemv_kernel(
@@ -119,7 +117,7 @@ def _small_gemm_kernel(
 
 def supports(x: Tensor) -> bool:
     """Returns whether `linear` supports this input: a few tokens of a 16-bit type."""
-    return len(x) <= _MAX_TOKENS and x.element_size() == 2
+    return len(x) <= max(_CONFIGS) and x.element_size() == 2
 
 
 class _Config(NamedTuple):

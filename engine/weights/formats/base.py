@@ -9,10 +9,18 @@ import torch
 from torch import Tensor
 
 from engine.core.formats.base import WeightFormat
+from engine.core.formats.packed import escape_dtype
+from engine.core.plan import PassPlan, Plan
 from engine.core.spec import Weight
 from engine.core.tile import Tile
 from engine.device.encoded import EncodedWeight
 from engine.weights.source import WeightSource
+
+
+def value_dtype_of(plan: Plan | PassPlan) -> torch.dtype:
+    """Returns the narrowest float type that holds the weights as they are used."""
+    dtype: torch.dtype = getattr(torch, escape_dtype(plan.spec, plan.dtype) or plan.dtype)
+    return dtype
 
 
 @dataclass(kw_only=True)
@@ -24,7 +32,7 @@ class WeightMethod(ABC):
     metadata: tuple[Tensor, ...]
     """The tensors for `format.metadata_buffers`, in VRAM."""
     value_dtype: torch.dtype
-    """The narrowest float type that holds the weights as they are used."""
+    """Comes from `value_dtype_of`."""
 
     @abstractmethod
     def load_tile(self, tile: Tile, planes: Sequence[Tensor], source: WeightSource, scratch: Tensor) -> None:
