@@ -66,11 +66,11 @@ def wander(family, seed, **fields):
     """The reply of a model that picks at random, with a liking for markers and for ending."""
     reply, random, tokenizer = begin(family, **fields), Random(seed), text_processor_of(family).tokenizer
     matcher, plan = matcher_of(family, reply), []
+    lures = [*map(tokenizer.encode_continuation, LURES), [*tokenizer.eos_ids][:1]]
     for _ in range(3000):
         allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), matcher.get_error()
         if not (plan and allowed[plan[0]]):
-            lures = [*map(tokenizer.encode_continuation, LURES), [*tokenizer.eos_ids][:1]]
             plan = random.choice(
                 [each for each in lures if allowed[each[0]]] * 2 + [[random.choice(np.flatnonzero(allowed))]]
             )

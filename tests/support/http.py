@@ -108,7 +108,9 @@ def open_completion(url, **body):
 
 
 def wait_until(condition, timeout_s=60):
-    deadline_s = time.monotonic() + timeout_s
+    """Checks less often as the wait goes on, since a check takes CPU time from what it waits for."""
+    start_s = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline_s, "timed out"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - start_s
+        assert waited_s < timeout_s, "timed out"
+        time.sleep(min(0.02 + waited_s / 10, 0.5))
