@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -29,16 +28,6 @@ def tiny_chat(tmp_path_factory):
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         isolate_worker_network()
-
-
-def pytest_collection_finish():
-    """All that the tests import stays alive, so the garbage collector need not scan it again and again."""
-    gc.freeze()
-
-
-def pytest_unconfigure():
-    # Triton's bindings would report the frozen objects as leaks.
-    gc.unfreeze()
 
 
 @pytest.hookimpl(tryfirst=True)
