@@ -54,7 +54,7 @@ class Worker:
 
         # A request that does not fit yet. All other offers are refused until it does.
         self._reserved_request: Request | None = None
-        self._reserved_for: Refusal | None = None
+        self._reserved_request_refusal: Refusal | None = None
         # Pins to apply when a request finishes, by request id.
         self._pins_on_finish: dict[str, PinBlocks] = {}
 
@@ -159,14 +159,14 @@ class Worker:
 
         if self._reserved_request is not None:
             # Nobody may overtake the reserved request, so everyone lacks what it lacks.
-            self._unreported_admissions[request.id] = self._reserved_for
+            self._unreported_admissions[request.id] = self._reserved_request_refusal
             return
 
         refusal = self._try_admit(request)
         may_fit_later = refusal not in (None, "context")
         if offer.should_reserve and may_fit_later:
             self._reserved_request = request
-            self._reserved_for = refusal
+            self._reserved_request_refusal = refusal
         else:
             self._unreported_admissions[request.id] = refusal
 
@@ -187,6 +187,8 @@ class Worker:
         if refusal is None:
             self._unreported_admissions[request.id] = None
             self._reserved_request = None
+        else:
+            self._reserved_request_refusal = refusal
 
     def _abort(self, request_id: str) -> None:
         reserved = self._reserved_request

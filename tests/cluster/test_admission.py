@@ -5,8 +5,11 @@ import time
 import openai
 import pytest
 
+from cluster.protocol import Offer
+from cluster.replica.worker import Worker
 from tests.support.http import Stream, complete, metrics, wait_until
 from tests.support.in_process import serve
+from tests.support.models import load, prompt, request
 
 
 def filler(served, n, **body):
@@ -98,3 +101,22 @@ def test_max_itl_shrinks_chunks_beside_a_stream_and_only_there(tiny_chat):
         complete(served.url, prompt=[7] * 1000, max_tokens=1)
         assert reader.finish is None and 40 <= max(sizes) <= 55  # 50 tokens take 60 ms
         reader.result()
+
+
+def test_an_offer_behind_a_reserved_request_is_refused_for_what_that_request_lacks_now(tiny):
+    engine = load(tiny, kv_tokens=2560)
+    worker = Worker(engine, max_itl_s=None)
+
+    def refusal_of(name):
+        worker.apply(Offer(request(name, prompt(2))))
+        return worker.take_report().admissions[name]
+
+    worker.apply(Offer(request("brief", prompt(2), max_tokens=1)))
+    for number in range(1, engine.capacity.max_sequences):
+        worker.apply(Offer(request(f"filler {number}", prompt(2))))
+    worker.apply(Offer(request("long", prompt(2000)), should_reserve=True))
+    assert refusal_of("while the batch is full") == "sequences"
+
+    worker.submit()
+    worker.collect()
+    assert refusal_of("after the brief one has ended") == "kv"
