@@ -108,7 +108,7 @@ class Engine:
                 # The pool's accounting is wrong from scheduling until the moves are made.
                 with uninterrupted():
                     step = self.scheduler.schedule(token_budget, max_step_s)
-                    self._make_moves(step)
+                    self._start_step(step)
                 if not step.chunks:
                     return
                 self.runner.submit(step)
@@ -118,7 +118,7 @@ class Engine:
                     next_step = self.scheduler.schedule_ahead()
                     if next_step is None:
                         return
-                    self._make_moves(next_step)
+                    self._start_step(next_step)
                 self.runner.submit(next_step)
 
     def collect(self) -> StepReport:
@@ -166,7 +166,8 @@ class Engine:
         del self.pinned_blocks
         self.runner.close()
 
-    def _make_moves(self, step: Step) -> None:
+    def _start_step(self, step: Step) -> None:
+        """Makes the step's moves, and adds it to the steps in flight."""
         moves = self.runner.move(step)
         self.pinned_blocks.mark_ready()
         level_index = self.scheduler.kv_cache.level_policy.level_index

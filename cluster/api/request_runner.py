@@ -87,7 +87,7 @@ class RequestRunner:
         with ExitStack() as batch_scope:
             if num_responses > 1:
                 batch_scope.enter_context(self._gateway.queueing_batch())
-            # Only the first request can be rejected, so a batch never fails half done.
+            # A full queue can reject only the first request, so it never leaves a batch half done.
             # The others start once it has been admitted.
             self._start_tasks(1, span)
 

@@ -200,7 +200,7 @@ class Gateway:
         is_prefill_replica = self.replicas[placement.replica].info.prefill_only
         if is_prefill_replica and (request.sampling.max_tokens or 0) > 1:
             # It generates only the first token, and then keeps the prompt's blocks for the next replica.
-            # The 0 stands for that token, because the block that holds the last token has no hash.
+            # The last token's block gets no hash, so a dummy token is added to hash every full block.
             hashes = self._block_hashes(request, [*request.prompt, 0])
             state.prefill_pin = self.replica_set.kv_transfers.new_pin(placement.replica, hashes)
             pin_on_finish = state.prefill_pin.command

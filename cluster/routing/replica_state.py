@@ -105,7 +105,7 @@ class ReplicaState:
         if num_new_blocks > available_blocks:
             return "kv"
 
-        if self._later_prefill_tokens:
+        if self._prefill_tokens_after_this_pass:
             backlog = backlog_tokens(self._prefills, uncached_tokens, info.step_tokens)
             if backlog >= self._backlog_limit:
                 return "backlog"
@@ -115,14 +115,15 @@ class ReplicaState:
     def predict_first_token_s(self, uncached_tokens: int, now_s: float) -> float:
         """Returns the rest of the current pass, plus the passes for the prompts ahead and this one."""
         budget = self._prefill_budget
-        current_tokens = self._current_prefill_tokens
+        current_tokens = self._prefill_tokens_in_this_pass
         tokens_ahead = 0
-        if self._later_prefill_tokens:
+        if self._prefill_tokens_after_this_pass:
             backlog = backlog_tokens(self._prefills, uncached_tokens + current_tokens, budget)
             tokens_ahead = backlog - current_tokens
         num_full_passes = (tokens_ahead + uncached_tokens - 1) // budget
         # The longer prompts that this one overtakes fill up its last pass.
-        last_tokens = min(self._later_prefill_tokens + uncached_tokens - num_full_passes * budget, budget)
+        total_tokens = self._prefill_tokens_after_this_pass + uncached_tokens
+        last_tokens = min(total_tokens - num_full_passes * budget, budget)
         last_pass_s = self.load.costs.time_s(self._num_decodes + last_tokens)
         return self._rest_of_pass_s(now_s) + num_full_passes * self._full_pass_s + last_pass_s
 
@@ -155,12 +156,12 @@ class ReplicaState:
         self._prefill_budget = max(load.token_budget - self._num_decodes, 1)
         # An idle replica starts a pass as soon as the first offer reaches it.
         started_prefills = stats.prefills if stats.running else self._prefills[:1]
-        self._current_prefill_tokens = min(sum(started_prefills), self._prefill_budget)
-        self._later_prefill_tokens = sum(self._prefills) - self._current_prefill_tokens
+        self._prefill_tokens_in_this_pass = min(sum(started_prefills), self._prefill_budget)
+        self._prefill_tokens_after_this_pass = sum(self._prefills) - self._prefill_tokens_in_this_pass
 
         self._pass_s = 0.0
         if self.num_running:
-            self._pass_s = load.costs.time_s(self._num_decodes + self._current_prefill_tokens)
+            self._pass_s = load.costs.time_s(self._num_decodes + self._prefill_tokens_in_this_pass)
         self._full_pass_s = load.costs.time_s(load.token_budget)
 
 

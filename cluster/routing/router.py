@@ -132,7 +132,10 @@ class Router:
         return self._assign(ticket, best, _reason_for(ticket, best, most_cached=candidates[0]), now_s)
 
     def reserve(self, ticket: Ticket, now_s: float) -> Placement | None:
-        """Puts the ticket on the replica that is nearest to having room. That one admits no other first."""
+        """Puts the ticket on the replica that is nearest to having room.
+
+        That replica then refuses all other requests until this one fits.
+        """
         replicas, prefill_replicas = self._eligible_replicas(ticket)
         if prefill_replicas and _is_long_for_all(self._candidates(ticket, replicas)):
             replicas = prefill_replicas

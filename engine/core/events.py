@@ -117,10 +117,10 @@ class Totals:
     preemptions: int = 0
     swaps: int = 0
     """The preemptions whose KV went to host RAM."""
-    draft_steps: int = 0
+    draft_passes: int = 0
     drafts: int = 0
     """The drafts that a pass checked. A draft is a run of draft tokens for one sequence."""
-    draft_tokens: int = 0
+    verified_draft_tokens: int = 0
     accepted_tokens: int = 0
 
 

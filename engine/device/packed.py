@@ -46,7 +46,7 @@ class Packed(EncodedWeight):
     """Rows of a packed matrix. The first of them starts a band."""
 
     planes: tuple[Tensor, ...]
-    """All planes, or the top ones for a draft. Each is viewed as 2-D, so that bands can be sliced."""
+    """All planes, or the top ones in draft weights. Each is viewed as 2-D, so that bands can be sliced."""
     row_index: Tensor
     """int32, with an entry for each row and at least one more.
 
@@ -56,7 +56,7 @@ class Packed(EncodedWeight):
     escapes: Tensor | None
     """int32 [escape]. The high half is a weight, and the low half is its column.
 
-    A draft has None. It leaves out the escapes, and reads the missing bits as their midpoint.
+    This is None in draft weights, which leave out the escapes, and read the missing bits as their midpoint.
     """
     escape_dtype: torch.dtype
     """The 16-bit type of the weights in `escapes`."""

@@ -9,7 +9,7 @@ from engine.planning.cost import PassLoad, decode_time_s, pass_and_compute_times
 # How often a draft model is assumed to pick another token than the target model.
 _DRAFT_MODEL_MISS_RATE = 0.2
 # What sampling and the host add to each forward pass of a draft.
-_DRAFT_STEP_OVERHEAD_S = 0.3e-3
+_DRAFT_PASS_OVERHEAD_S = 0.3e-3
 # Speed rises with the draft's length and then falls, with small bumps. The search for the best
 # length stops this many tokens after the best so far.
 _MAX_TOKENS_PAST_BEST = 3
@@ -87,7 +87,7 @@ class _DraftingEstimator:
         self._can_overlap_drafting = speculation.can_overlap_drafting
         self._is_separate_model = draft.is_separate_model
         self._acceptance = expected_acceptance(speculation)
-        self._draft_step_s = decode_time_s(draft, num_streams, context_tokens) + _DRAFT_STEP_OVERHEAD_S
+        self._draft_pass_s = decode_time_s(draft, num_streams, context_tokens) + _DRAFT_PASS_OVERHEAD_S
 
     def estimate(self, num_draft_tokens: int) -> DecodeEstimate:
         load = PassLoad(
@@ -97,18 +97,18 @@ class _DraftingEstimator:
         )
         pass_s, compute_s = pass_and_compute_times_s(self._level, load)
 
-        num_draft_steps = float(num_draft_tokens)
+        num_draft_passes = float(num_draft_tokens)
         if self._can_overlap_drafting:
             idle_s = pass_s - compute_s
-            num_overlapped_passes = min(idle_s // self._draft_step_s, num_draft_tokens + 1)
-            # The steps that were drafted during the last pass count only if it accepted everything.
+            num_overlapped_passes = min(idle_s // self._draft_pass_s, num_draft_tokens + 1)
+            # The tokens that were drafted during the last pass count only if it accepted everything.
             all_accepted = self._acceptance**load.num_decode_tokens
-            num_draft_steps += 1 - num_overlapped_passes * all_accepted
+            num_draft_passes += 1 - num_overlapped_passes * all_accepted
         elif self._is_separate_model:
-            num_draft_steps += 1
+            num_draft_passes += 1
 
         tokens_per_pass = expected_tokens(self._acceptance, num_draft_tokens)
-        round_s = pass_s + num_draft_steps * self._draft_step_s
+        round_s = pass_s + num_draft_passes * self._draft_pass_s
         return DecodeEstimate(
             tokens_per_s=self._num_streams * tokens_per_pass / round_s,
             num_draft_tokens=num_draft_tokens,

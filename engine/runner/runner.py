@@ -76,7 +76,7 @@ class Runner:
 
     @property
     def submits_quickly(self) -> bool:
-        """Whether submitting a step of decodes takes just the launch of one CUDA graph."""
+        """Whether submitting a step of up to 64 decodes takes just the launch of one CUDA graph."""
         level = self.level
         streams_weights = level.plan.num_ring_slots > 0
         return level.plan.uses_cuda_graphs and not streams_weights and level.draft_forward is None

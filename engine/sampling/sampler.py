@@ -22,7 +22,7 @@ from engine.device.batch import SamplingMetadata
 from engine.sampling.logprobs import SampledLogprobs
 from engine.sampling.penalties import has_penalties, penalised
 
-# Below this temperature, the scaled logits overflow long before the noise could matter.
+# Below this temperature the noise is negligible, so sampling is greedy. Top-p also divides by it.
 _GREEDY_TEMPERATURE = 1e-6
 
 

@@ -40,7 +40,8 @@ class KVCacheManager:
         # The sequences that have blocks.
         self._sequences: dict[Sequence, None] = {}
 
-        # A later group is more selective about where a sequence can resume.
+        # The order matters, because each group may shorten the cache hit of the one before it.
+        # Attention can resume at any cached block, but a recurrent state only at a checkpoint.
         self._attention = AttentionCache(self.pool)
         self._groups: list[LayerGroupCache] = [self._attention]
         if capacity.num_state_blocks:

@@ -368,9 +368,9 @@ class Scheduler:
         totals.expert_misses += result.times.experts.misses
         duration_s = result.times.duration_s
         if draft_stats := result.draft_stats:
-            totals.draft_steps += draft_stats.num_passes + draft_stats.num_overlapped_passes
+            totals.draft_passes += draft_stats.num_passes + draft_stats.num_overlapped_passes
             totals.drafts += len(draft_stats.verified)
-            totals.draft_tokens += draft_stats.verified_tokens
+            totals.verified_draft_tokens += draft_stats.verified_tokens
             duration_s += draft_stats.duration_s
         level_policy = self.kv_cache.level_policy
         if level_policy.level_index > 0:

@@ -13,7 +13,8 @@ from engine.core.events import CopyKind
 from engine.core.step import Copy, Resize
 from engine.scheduling.block_pool import BlockPool
 
-# A block that is saved ahead takes room in both tiers, so only this part of the host's may be.
+# A block that is saved ahead takes room in both tiers. So saving stops once the VRAM blocks that are
+# empty or already saved amount to this fraction of the host tier.
 _MAX_SAVED_AHEAD_FRACTION = 1 / 4
 
 

@@ -1,6 +1,6 @@
 """Chooses how many tokens to draft and to verify, from measured acceptance and measured times.
 
-A row is one chunk of the target's forward pass that needs logits. Each draft token takes one.
+A row is one row of the target's logits. Every chunk takes one, and so does each draft token.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ from engine.speculation.draft import Draft
 
 # The target's pass takes this fraction longer if draft passes run beside it.
 _OVERLAP_SLOWDOWN = 0.05
+# This fraction of the target's pass is assumed to be free for the draft passes beside it.
+_OVERLAP_FREE_FRACTION = 0.5
 # A draft token is not verified if its chance of being accepted is lower than this.
 _MIN_ACCEPTANCE_CHANCE = 0.02
 # While drafting does not pay, this fraction of the time goes to draft passes that would show a change.
@@ -116,14 +118,14 @@ class DraftLengthPolicy:
             for draft in drafts
         }
         num_rows = sum(lengths.values())
-        if not self._meets_time_limit(step, num_rows, drafting_s=drafting_s):
+        if not self._meets_time_limit(step, num_rows, planned_drafting_s=drafting_s):
             return -inf
 
         if overlaps_drafting:
             # Overlapped drafting saves the next step's drafting, but only if every token is accepted.
             target_pass_s = self.target_costs.costs.time_s(step.num_tokens)
             chance = prod(draft.acceptance_rate ** (length + 1) for draft, length in lengths.items())
-            saved_s = min(num_rows / len(drafts) * draft_pass_s, target_pass_s / 2)
+            saved_s = min(num_rows / len(drafts) * draft_pass_s, _OVERLAP_FREE_FRACTION * target_pass_s)
             drafting_s += _OVERLAP_SLOWDOWN * target_pass_s - chance * saved_s
         gained_tokens = sum(
             expected_tokens(draft.acceptance_rate, length) - 1 for draft, length in lengths.items()
@@ -144,7 +146,7 @@ class DraftLengthPolicy:
         self._time_without_drafts_s += self.target_costs.costs.time_s(step.num_tokens)
         draft_pass_s = self.draft_costs.costs.time_s(num_drafts)
         is_due = _PROBING_FRACTION * self._time_without_drafts_s > draft_pass_s
-        return is_due and self._meets_time_limit(step, num_rows=0, drafting_s=draft_pass_s)
+        return is_due and self._meets_time_limit(step, num_rows=0, planned_drafting_s=draft_pass_s)
 
     def _num_verifiable(self, draft: Draft, num_passes: int, overlaps_drafting: bool) -> int:
         """Returns how many of a draft's tokens could be verified after so many more draft passes."""
@@ -157,9 +159,15 @@ class DraftLengthPolicy:
             num_tokens = len(draft.tokens) + num_passes
         return max(min(num_tokens, draft.chunk.num_lookahead_slots, self._max_length), 0)
 
-    def _meets_time_limit(self, step: Step, num_rows: int, drafting_s: float = 0, spent_s: float = 0) -> bool:
+    def _meets_time_limit(
+        self, step: Step, num_rows: int, planned_drafting_s: float = 0, spent_s: float = 0
+    ) -> bool:
+        """Whether the draft passes still to run, and then the target's pass, fit in the step's time limit.
+
+        The time already spent shortens the limit, but a negligible slowdown is always allowed.
+        """
         if step.max_step_s is None:
             return True
         costs = self.target_costs.costs
         allowed_s = max(step.max_step_s - spent_s, NEGLIGIBLE_SLOWDOWN * costs.time_s(step.num_tokens))
-        return drafting_s + costs.time_s(step.num_tokens + num_rows) <= allowed_s
+        return planned_drafting_s + costs.time_s(step.num_tokens + num_rows) <= allowed_s

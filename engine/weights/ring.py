@@ -95,7 +95,7 @@ class Ring:
         self._do_idle_work()
 
     def begin_pass(self, idle_work: Callable[[], bool] | None = None) -> None:
-        """Starts to time a pass's transfers. The compute stream must be idle.
+        """Starts to time a pass's transfers. If the ring has slots, the compute stream must be idle.
 
         A pass that streams leaves the GPU idle for most of its time, which drafting can use.
         `idle_work` is called after each tile, and while `end_pass` waits, until it returns False.

@@ -59,7 +59,7 @@ class WeightStore:
     def for_draft(self, draft_tiles: Iterable[Tile], device: Device, unpack_buffer: Tensor) -> Self:
         """Returns a store over the same memory that reads only each matrix's top planes.
 
-        A draft has one tile for each matrix, whose format says how many planes to read.
+        `draft_tiles` has one tile for each matrix, whose format says how many planes to read.
         """
         matrices = {}
         for tile in draft_tiles:

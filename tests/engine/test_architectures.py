@@ -114,7 +114,7 @@ def test_speculation_matches_transformers_whether_drafts_are_accepted_or_not(fol
     engine = streamed(folder, kv_tokens=2048, speculation="ngram", draft_tokens=20)
     assert_matches_transformers(engine, oracle(folder), *requests)
     totals = engine.stats().totals
-    assert 80 < totals.accepted_tokens < totals.draft_tokens - 20
+    assert 80 < totals.accepted_tokens < totals.verified_draft_tokens - 20
 
 
 @pytest.mark.slow
@@ -133,7 +133,7 @@ def test_a_hybrid_drafts_for_a_hybrid(tmp_path, source):
     requests = [request(str(n), prompt(n, n), max_tokens=50, logprobs=5) for n in (5, 29)]
     assert_matches_transformers(engine, oracle(folder), *requests)
     totals = engine.stats().totals
-    assert totals.draft_tokens / 3 < totals.accepted_tokens < totals.draft_tokens
+    assert totals.verified_draft_tokens / 3 < totals.accepted_tokens < totals.verified_draft_tokens
 
 
 _VISION = {

@@ -87,7 +87,7 @@ def test_drafts_are_accepted_under_a_grammar_and_never_change_the_reply(tmp_path
     )
     assert generate(engine, *requests()[:3]) == plain[:3]
     totals = engine.stats().totals
-    assert 0 < totals.accepted_tokens < totals.draft_tokens
+    assert 0 < totals.accepted_tokens < totals.verified_draft_tokens
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -89,7 +89,7 @@ def test_replies_are_those_of_an_engine_that_does_not_speculate(target, sources,
     engine = load(target, dtype="float32", kv_tokens=1024, draft_tokens=depth, **sources[source])
     assert_same_replies(engine, load(target, dtype="float32", kv_tokens=1024), mixed_requests())
     totals = engine.stats().totals
-    assert depth is None or 0 < totals.accepted_tokens < totals.draft_tokens <= depth * totals.drafts
+    assert depth is None or 0 < totals.accepted_tokens < totals.verified_draft_tokens <= depth * totals.drafts
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def test_only_exact_kv_reaches_the_prefix_cache(target):
     engine = load(target, resident_bits=6, **settings)
     first = prompt(10)
     history = first + generate(engine, request("a", first, max_tokens=90))[0]
-    assert engine.stats().totals.accepted_tokens < engine.stats().totals.draft_tokens
+    assert engine.stats().totals.accepted_tokens < engine.stats().totals.verified_draft_tokens
     assert run(engine, request("b", history, max_tokens=1))["b"][0].cached_tokens == 96
     expected = oracle_logits(target, history)[-1]
     torch.testing.assert_close(engine.runner.last_logits(1)[0], expected, atol=1e-4, rtol=1e-4)
@@ -158,7 +158,7 @@ def test_a_draft_model_keeps_up_through_cached_prefixes_and_passes_without_draft
     history = prompt(40) + generate(engine, request("a", prompt(40), max_tokens=45))[0]
     assert run(engine, request("b", history, max_tokens=37))["b"][0].cached_tokens == 80
     totals = engine.stats().totals
-    assert totals.accepted_tokens == totals.draft_tokens > 60  # a model always agrees with itself
+    assert totals.accepted_tokens == totals.verified_draft_tokens > 60  # a model always agrees with itself
 
 
 @pytest.mark.slow
@@ -177,7 +177,7 @@ def test_sampled_tokens_follow_the_models_distribution(target):
         for reply in generate(engine, *requests[first : first + size])
     ]
     totals = engine.stats().totals
-    assert count / 2 < totals.accepted_tokens < totals.draft_tokens - 30
+    assert count / 2 < totals.accepted_tokens < totals.verified_draft_tokens - 30
 
     chances = {(): 1.0}
     for _ in range(3):
@@ -201,7 +201,7 @@ def test_a_wider_top_plane_is_accepted_more_often(target):
         engine = load(target, resident_bits=bits, **settings)
         assert {tile.format.bits for tile in engine.plan.base_level.draft.tiles} == {bits}
         generate(engine, *(request(str(n), prompt(8, seed=n), max_tokens=50) for n in range(6)))
-        return engine.stats().totals.accepted_tokens / engine.stats().totals.draft_tokens
+        return engine.stats().totals.accepted_tokens / engine.stats().totals.verified_draft_tokens
 
     assert acceptance(8) > acceptance(6) > 0.2
 

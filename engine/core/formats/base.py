@@ -76,18 +76,18 @@ class WeightFormat(ABC):
 
     @property
     def min_draft_bits(self) -> int:
-        """How many bits of each weight must be resident for a draft to read the matrix."""
+        """How many bits of each weight must be resident for a draft pass to read the matrix."""
         return self.bits
 
     def draft_format(self, num_resident_planes: int) -> WeightFormat | None:
-        """Returns the format of the top planes that a draft reads, or None if too few are resident."""
+        """Returns the format of the top planes that a draft pass reads, or None if too few are resident."""
         if num_resident_planes < self.num_planes:
             return None
         return self
 
     @property
     def draft_miss_rate(self) -> float:
-        """How often a draft that reads all matrices in this format differs from the model."""
+        """How often a draft pass that reads all matrices in this format differs from the model."""
         return 0
 
 

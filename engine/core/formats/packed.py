@@ -2,7 +2,7 @@
 
 A weight's code is a sign, four exponent bits and seven mantissa bits, or ten mantissa bits
 if the weight needs all of float16's precision. The code is divided into planes from its top
-bit down, so the first planes alone are a coarser copy of the weight, which a draft can read.
+bit down, so the first planes alone are a coarser copy of the weight, which a draft pass can read.
 
 The few weights that no code equals are called escapes, and are stored whole in a list.
 """
@@ -48,7 +48,7 @@ _DRAFT_MISS_RATES = {8: 0.03, 7: 0.07, 6: 0.15}
 @dataclass(frozen=True)
 class PackedFormat(WeightFormat):
     code_bits: int
-    """The length of a code or, for a draft, how many of its top bits are read."""
+    """The length of a code or, in draft weights, how many of its top bits are read."""
 
     @cached_property
     def plane_bits(self) -> tuple[int, ...]:

@@ -11,8 +11,8 @@ A program owns a few rows, and sums along them a group at a time. The result the
 bits whether a matrix is multiplied whole or tile by tile. The program multiplies by the codes,
 applies each row's scale to the sum, and then adds the escapes.
 
-A draft has no escapes, and need not be reproducible. So a draft of several tokens uses split-K if it
-would otherwise have too few programs to fill the GPU.
+Draft weights, which are the top planes alone, have no escapes, and their results may depend on tiling.
+So a draft pass over several tokens uses split-K if it would have too few programs to fill the GPU.
 """
 
 from typing import NamedTuple
@@ -85,7 +85,11 @@ def _select_bits(if_set, if_clear, MASK: tl.constexpr):
 
 @triton.jit
 def _aligned_field(strips, SLOT_PAIR: tl.constexpr, FIELD_BITS: tl.constexpr, BITS_ABOVE: tl.constexpr):
-    """Shifts a strip so that this slot pair's fields are where they belong in a code's byte."""
+    """Shifts a strip so that this slot pair's fields are where they belong in a code's byte.
+
+    A field is one plane's bits of one code. Slot pair p is slots 2p and 2p + 1. A plane has a
+    strip for each of its bits, so this plane's first strip is `strips[BITS_ABOVE]`.
+    """
     strip = strips[BITS_ABOVE + SLOT_PAIR * FIELD_BITS // 8]
     return _shift_left(strip, SLOT_PAIR * FIELD_BITS % 8 - BITS_ABOVE % 8)
 
@@ -115,7 +119,7 @@ def _decode_slot(
     EXTRA_EXPONENT_BITS: tl.constexpr = 4 if DTYPE == tl.bfloat16 else 1  # noqa: SIM300
     # This is where the last bit that the planes hold ends up.
     LAST_BIT: tl.constexpr = 0x10000 >> (_bits_above(NUM_PLANES) + EXTRA_EXPONENT_BITS)
-    # A draft sets the first missing bit, which puts a weight in the middle of its possible values.
+    # In draft weights, the first missing bit is set. That puts each in the middle of its possible values.
     MISSING_BITS: tl.constexpr = LAST_BIT // 2 if IS_DRAFT else 0
     TO_HIGH_BYTE: tl.constexpr = 8 * (1 - SLOT % 2)
 
@@ -230,7 +234,7 @@ def dot(
 ):
     """Returns weight @ x as [row, token]. `rows` is [row, 1], and `x_ptrs` is [1, token].
 
-    It sums from `first_group` to `end_group`. Only a draft may leave any group out.
+    It sums from `first_group` to `end_group`. Only a draft pass may leave any group out.
     """
     IS_DRAFT: tl.constexpr = escapes_ptr is None
     index_entries = tl.load(row_index_ptr + rows)

@@ -46,5 +46,5 @@ class WeightMethod(ABC):
         """Returns what the ops multiply by, given planes that start at this row of the matrix."""
 
     def for_draft(self) -> Self:
-        """Returns the method whose `view` takes only the top planes, as a draft reads them."""
+        """Returns the method whose `view` takes only the top planes, as a draft pass reads them."""
         return self
