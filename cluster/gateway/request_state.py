@@ -18,7 +18,10 @@ class RequestContext:
     arrived_s: float
     """By `time.monotonic`."""
     is_committed: bool = False
-    """True for all but the first response of an HTTP request, which may already have returned a 200."""
+    """True for all but the first response of an HTTP request.
+
+    The client may already have a 200, so the request has no deadline, and a full queue never rejects it.
+    """
     trace: ResponseTrace | None = None
 
 
@@ -27,7 +30,7 @@ class RequestState:
         self.request = request
         self.context = context
         self.ticket = ticket
-        """It is replaced whenever the request resumes on another replica."""
+        """It is replaced at each resume: after a failover, a hand-over or a forced end of thinking."""
         self.output: list[int] = []
         self.is_admitted = False
         self.num_lost_replicas = 0
@@ -58,7 +61,7 @@ class RequestState:
             if not output.tokens:
                 return
             output = replace(output, error=None)
-        # Only the first replica's count is about the prompt. A later one's includes the response.
+        # A resumed request reports no cached tokens, so the count that came with the first token is kept.
         if not self.output:
             self._cached_tokens = output.cached_tokens
         self.output += [token.id for token in output.tokens]

@@ -125,7 +125,7 @@ class ResponseBuilder:
         if output.error is not None:
             raise output.error
         if not self._has_forced_reasoning_end:
-            # A resubmitted request counts its own earlier output as cached too.
+            # A resubmitted request reports no cached tokens, so the earlier count is kept.
             self.cached_tokens = output.cached_tokens
         if output.prompt_logprobs:
             self.prompt_logprobs.update(output.prompt_logprobs)

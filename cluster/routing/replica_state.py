@@ -82,7 +82,7 @@ class ReplicaState:
 
     def is_short_prompt(self, uncached_tokens: int) -> bool:
         """Returns whether the replica's decodes would hardly be slowed by such a prompt."""
-        # With no time to spare, this is the largest pass that is at most 10% slower than one decode.
+        # `max_step_s=0` gives the largest pass that is at most 10% slower than one decode.
         cheap_tokens = self.load.costs.max_tokens_within(max_step_s=0, num_decodes=1)
         return uncached_tokens <= max(_MIN_HAND_OVER_TOKENS, cheap_tokens)
 

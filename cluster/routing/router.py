@@ -1,4 +1,4 @@
-"""Picks the replica that is predicted to give a request its first token soonest."""
+"""Picks a replica by the predicted time to the first token, plus the time taken from other requests."""
 
 import sys
 from dataclasses import dataclass
@@ -116,7 +116,7 @@ class Router:
         """
         decode_replicas, prefill_replicas = self._eligible_replicas(ticket)
         # A replica that has not changed since the last try still has no room. But the choice
-        # between the two pools depends on every decode replica, so then none can be skipped.
+        # of a prefill replica depends on every decode replica, so then none can be skipped.
         if not prefill_replicas:
             decode_replicas = [each for each in decode_replicas if each.version > ticket.tried_at_version]
         ticket.tried_at_version = self._version
@@ -249,8 +249,9 @@ def _best_with_room(ticket: Ticket, candidates: list[_Candidate], now_s: float) 
     for candidate in candidates:
         replica = candidate.replica
         uncached_tokens = candidate.uncached_tokens
-        min_cost_s = replica.prefill_work_s(uncached_tokens) + candidate.match.wait_s
-        if min_cost_s > max_tied_cost_s:
+        work_and_wait_s = replica.prefill_work_s(uncached_tokens) + candidate.match.wait_s
+        # This is a part of the cost, so it is also a lower bound on it.
+        if work_and_wait_s > max_tied_cost_s:
             continue
 
         has_just_refused = ticket.refused_at.get(replica.name) == replica.num_times_freed
@@ -260,7 +261,7 @@ def _best_with_room(ticket: Ticket, candidates: list[_Candidate], now_s: float) 
             if has_just_refused or not _might_have_room(candidate, context_tokens):
                 continue
 
-        cost_s = replica.predict_first_token_s(uncached_tokens, now_s) + min_cost_s
+        cost_s = replica.predict_first_token_s(uncached_tokens, now_s) + work_and_wait_s
         if refusal is not None or has_just_refused:
             doubtful.append((cost_s, candidate))
         else:

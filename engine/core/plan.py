@@ -46,7 +46,7 @@ def input_sizes(num_tokens: int, num_chunks: int, max_model_len: int, num_state_
     """Returns the lengths of the int32 arrays that are uploaded for a forward pass.
 
     Three arrays have an entry for each token, and four have one for each chunk. The last
-    two are the recurrent layers' descriptions of the chunks, and the block tables.
+    two are `Batch.runs`, which only recurrent layers read, and the block tables.
     """
     per_token = round_up(num_tokens, _INPUT_ALIGNMENT)
     per_chunk = round_up(num_chunks, _INPUT_ALIGNMENT)

@@ -109,7 +109,7 @@ class Runner:
         """Drafts if the level speculates, and then queues the step's forward pass."""
         speculator = self.level.speculator
         model = self.level.model
-        with self._failing_for_good():
+        with self._remembering_failure():
             chunks = speculator.propose(step) if speculator else step.chunks
             with self._device.active():
                 input_tokens = None
@@ -128,7 +128,7 @@ class Runner:
         in_flight = self._in_flight.popleft()
         forward_pass = in_flight.forward_pass
         weights = self.level.model.weights
-        with self._failing_for_good(), self._device.active():
+        with self._remembering_failure(), self._device.active():
             transfers = []
             # If a step runs ahead, submitting it has already queued this one's sampling.
             if not self._in_flight:
@@ -168,8 +168,8 @@ class Runner:
         self._device.release()
 
     @contextmanager
-    def _failing_for_good(self) -> Iterator[None]:
-        """If streaming the weights fails in the middle of a pass, no later pass would be right."""
+    def _remembering_failure(self) -> Iterator[None]:
+        """After a GenerationError, every later step raises it too, because the ring stopped in mid-pass."""
         if self._failure is not None:
             raise GenerationError(self._failure)
         try:

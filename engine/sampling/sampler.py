@@ -22,7 +22,7 @@ from engine.device.batch import SamplingMetadata
 from engine.sampling.logprobs import SampledLogprobs
 from engine.sampling.penalties import has_penalties, penalised
 
-# Below this temperature the noise is negligible, so sampling is greedy. Top-p also divides by it.
+# Below this temperature, sampling is greedy. The noise is negligible, and top-p would divide by almost zero.
 _GREEDY_TEMPERATURE = 1e-6
 
 

@@ -46,7 +46,10 @@ def _bits_above(plane):
 
 @triton.jit
 def _load_strips(plane_ptrs, rows, group, num_groups, ROW_WORDS: tl.constexpr):
-    """Returns one group's strips for these rows, each as [row, word], from the top plane down."""
+    """Returns one group's strips for these rows, each as [row, word], from the top plane down.
+
+    `ROW_WORDS` is the number of words that one row has in one strip.
+    """
     band_group = rows // _BAND_ROWS * num_groups + group
     offsets_in_strip = rows % _BAND_ROWS * ROW_WORDS + tl.arange(0, ROW_WORDS)[None, :]
     strips = ()
