@@ -22,9 +22,9 @@ def tenant_context(tenant: str) -> Iterator[None]:
         _tenant.reset(token)
 
 
-def tenant_key(key: str) -> str:
-    """Returns the key with the current tenant in front.
+def scoped_to_tenant(cache_key: str) -> str:
+    """Returns the cache key with the current tenant's id in front.
 
     All tenant ids have the same length, so two tenants never get the same result.
     """
-    return _tenant.get() + key
+    return _tenant.get() + cache_key

@@ -71,8 +71,8 @@ def load_engine(
 
     if settings.synthetic:
         device = open_device(where, plan.hardware)
-        draft_weights = SyntheticWeights(where) if draft_spec else None
-        runner = Runner(plan, device, SyntheticWeights(where), progress, draft_weights)
+        draft_model_source = SyntheticWeights(where) if draft_spec else None
+        runner = Runner(plan, device, SyntheticWeights(where), progress, draft_model_source)
         return Engine(plan, runner, grammar_tokenizer)
 
     checkpoint = Checkpoint(plan.spec.name, plan.spec)

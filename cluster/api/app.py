@@ -28,7 +28,7 @@ from cluster.generation.prompts import Prompter
 from cluster.generation.text_processor import TextProcessor
 from cluster.settings import ApiSettings
 from cluster.telemetry.tracing import Tracing
-from cluster.tenant import tenant_context, tenant_key
+from cluster.tenant import scoped_to_tenant, tenant_context
 from cluster.validation import Json, unsupported
 from engine.core.errors import HeadraceError
 
@@ -89,7 +89,7 @@ def build_api(
                 if not body.accepts_model(model):
                     raise model_not_found(body.model, model)
                 if isinstance(body, GenerationBody):
-                    body.cache_salt = tenant_key(body.cache_salt or "") or None
+                    body.cache_salt = scoped_to_tenant(body.cache_salt or "") or None
                 return body, handler(body, prompter)
 
         async with read_body(request, body_budget) as raw_body:

@@ -17,7 +17,7 @@ from typing import Any
 from cluster import limits
 from cluster.chat.schemas import json_rule
 from cluster.errors import Overloaded
-from cluster.tenant import tenant_key
+from cluster.tenant import scoped_to_tenant
 from cluster.validation import Json
 from engine.core.errors import HeadraceError, unsupported_grammar
 from engine.core.sizes import format_size
@@ -53,7 +53,7 @@ def find_schema_error(schema: Json, field: str, strict: bool = False) -> str:
 
 def find_grammar_errors(grammars: list[str], field: str) -> list[str]:
     """Does what `find_grammar_error` does for each grammar. They share one set of limits."""
-    digest = blake2b(tenant_key(json.dumps(grammars)).encode()).digest()
+    digest = blake2b(scoped_to_tenant(json.dumps(grammars)).encode()).digest()
     try:
         errors = _errors_by_digest[digest]
     except KeyError:

@@ -54,7 +54,7 @@ class RequestState:
         return self.context.trace
 
     def deliver(self, output: RequestOutput) -> None:
-        """Outputs that have not been read yet are merged, so a slow reader gets fewer and larger ones."""
+        """Outputs that arrive before the next call of `next` are merged into one."""
         if output.error is not None:
             # The reader first gets any tokens that came before the error.
             self.fail(output.error)

@@ -36,7 +36,8 @@ class Prompter:
         self.limits = limits
         self._template = text_processor.template
         self._sampling_defaults = text_processor.sampling_defaults
-        # A text with more tokens than this is refused before it is tokenized in full.
+        # A long text is counted in pieces, and refused once the count passes this.
+        # `Limits.check` refuses any other prompt that is too long.
         self._max_prompt_tokens = 2 * limits.max_model_len
 
     def complete(

@@ -87,14 +87,14 @@ class ReplicaState:
         return uncached_tokens <= max(_MIN_HAND_OVER_TOKENS, cheap_tokens)
 
     def predict_refusal(
-        self, context_tokens: int, uncached_tokens: int, num_new_blocks: int, num_total_blocks: int
+        self, min_context: int, uncached_tokens: int, num_new_blocks: int, num_total_blocks: int
     ) -> Refusal | None:
         """Returns what the replica's scheduler would answer. None means that it would admit the request.
 
         Of the request's `num_total_blocks`, running requests already hold all but `num_new_blocks`.
         """
         info = self.info
-        if context_tokens > info.limits.max_model_len:
+        if min_context > info.limits.max_model_len:
             return "context"
         if self.num_running >= info.max_sequences:
             return "sequences"

@@ -38,11 +38,11 @@ class _Candidate(NamedTuple):
     num_new_blocks: int
 
     def predict_refusal(
-        self, context_tokens: int, uncached_tokens: int, assumed_new_blocks: int
+        self, min_context: int, uncached_tokens: int, assumed_new_blocks: int
     ) -> Refusal | None:
         num_total_blocks = self.num_new_blocks + self.match.shared_blocks
         return self.replica.predict_refusal(
-            context_tokens, uncached_tokens, assumed_new_blocks, num_total_blocks
+            min_context, uncached_tokens, assumed_new_blocks, num_total_blocks
         )
 
 
@@ -241,7 +241,7 @@ def _could_decode(ticket: Ticket, candidate: _Candidate) -> bool:
 
 def _best_with_room(ticket: Ticket, candidates: list[_Candidate], now_s: float) -> _Candidate | None:
     """A candidate's cost is its time to the first token, plus the time that it takes from other requests."""
-    context_tokens = ticket.request.min_context
+    min_context = ticket.request.min_context
     likely: list[tuple[float, _Candidate]] = []
     # These may well refuse, and are tried only if none is likely to admit the request.
     doubtful: list[tuple[float, _Candidate]] = []
@@ -255,10 +255,10 @@ def _best_with_room(ticket: Ticket, candidates: list[_Candidate], now_s: float) 
             continue
 
         has_just_refused = ticket.refused_at.get(replica.name) == replica.num_times_freed
-        refusal = candidate.predict_refusal(context_tokens, uncached_tokens, candidate.num_new_blocks)
+        refusal = candidate.predict_refusal(min_context, uncached_tokens, candidate.num_new_blocks)
         if refusal is not None:
             ticket.blocked_by = refusal
-            if has_just_refused or not _might_have_room(candidate, context_tokens):
+            if has_just_refused or not _might_have_room(candidate, min_context):
                 continue
 
         cost_s = replica.predict_first_token_s(uncached_tokens, now_s) + work_and_wait_s
@@ -273,13 +273,13 @@ def _best_with_room(ticket: Ticket, candidates: list[_Candidate], now_s: float) 
     return _cheapest(likely or doubtful, _trivial_prefix_tokens(ticket))
 
 
-def _might_have_room(candidate: _Candidate, context_tokens: int) -> bool:
+def _might_have_room(candidate: _Candidate, min_context: int) -> bool:
     """Cached blocks take no more room if another ingress's requests hold them. Only an offer can tell."""
     replica = candidate.replica
     if not replica.serves_other_ingresses:
         return False
     min_new_blocks = blocks_for(candidate.missing_tokens + GROWTH_TOKENS) + replica.info.state_blocks
-    return candidate.predict_refusal(context_tokens, candidate.uncached_tokens, min_new_blocks) is None
+    return candidate.predict_refusal(min_context, candidate.uncached_tokens, min_new_blocks) is None
 
 
 def _cheapest(costs_s: list[tuple[float, _Candidate]], trivial_tokens: float) -> _Candidate:

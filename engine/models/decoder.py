@@ -85,7 +85,7 @@ class Decoder:
                 self._gated_delta(index, batch, normed, out=branch)
             else:
                 self._attention(index, batch, normed, out=branch)
-            self._optional_norm(f"{index}.attended_norm", branch)
+            self._optional_norm(f"{index}.attention_output_norm", branch)
 
             ops.add_rms_norm(residual, branch, weights.vectors[f"{index}.mlp_norm"], epsilon, out=normed)
             # A layer with a shared expert has both. The dense MLP is then that expert.
@@ -93,7 +93,7 @@ class Decoder:
                 self._mlp(index, normed, out=branch)
             if f"{index}.router" in weights.matrices:
                 self._moe(index, batch, normed, out=branch)
-            self._optional_norm(f"{index}.down_norm", branch)
+            self._optional_norm(f"{index}.mlp_output_norm", branch)
 
         ops.add_rms_norm(residual, branch, weights.vectors["final_norm"], epsilon, out=normed)
         num_chunks = len(batch.last_rows)

@@ -19,9 +19,9 @@ _LLAMA: Modules = {
 }
 _HEAD_NORMS: Modules = {"head_norms": ("self_attn.q_norm", "self_attn.k_norm")}
 _SANDWICH_NORMS: Modules = {
-    "attended_norm": ("post_attention_layernorm",),
+    "attention_output_norm": ("post_attention_layernorm",),
     "mlp_norm": ("pre_feedforward_layernorm",),
-    "down_norm": ("post_feedforward_layernorm",),
+    "mlp_output_norm": ("post_feedforward_layernorm",),
 }
 _FUSED: Modules = {"qkv": ("self_attn.qkv_proj",), "gate_up": ("mlp.gate_up_proj",)}
 _GATED_DELTA: Modules = {

@@ -21,7 +21,7 @@ from engine.models.families import FAMILIES, Family
 from engine.models.rope_config import read_ropes, rope_problem
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
-_LAYER_NORMS = ("attention_norm", "attended_norm", "mlp_norm", "down_norm")
+_LAYER_NORMS = ("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
 _FULL_PRECISION_ROLES = ("router", "delta_rates", "delta_taps", "delta_decay", "delta_norm")
 _DELTA_HEAD_SIZES = (16, 32, 64, 128)
 

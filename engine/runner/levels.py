@@ -64,7 +64,11 @@ class LoadedModel:
 
 
 def load_levels(
-    plan: Plan, device: Device, source: WeightSource, draft_weights: WeightSource | None, progress: Progress
+    plan: Plan,
+    device: Device,
+    source: WeightSource,
+    draft_model_source: WeightSource | None,
+    progress: Progress,
 ) -> LoadedModel:
     """Loads the weights as the base level places them. The caller must then enter that level."""
     base_memory = plan.base_level.memory
@@ -90,7 +94,7 @@ def load_levels(
         device=device.side_stream(),
         memory=draft_memory,
         kv_blocks=kv_blocks,
-        draft_weights=draft_weights,
+        draft_model_source=draft_model_source,
         progress=progress,
         cleanup=cleanup,
     )

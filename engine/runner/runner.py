@@ -44,9 +44,9 @@ class Runner:
         device: Device,
         source: WeightSource,
         progress: Progress,
-        draft_weights: WeightSource | None = None,
+        draft_model_source: WeightSource | None = None,
     ) -> None:
-        """`draft_weights` has the draft model's weights, if the plan uses one."""
+        """`draft_model_source` has the draft model's weights, if the plan uses one."""
         self._device = device
         self._block_bytes = plan.block_bytes
         self._in_flight: deque[_StepInFlight] = deque()
@@ -55,7 +55,7 @@ class Runner:
         self._needs_reset = False
 
         with device.active():
-            self._loaded = load_levels(plan, device, source, draft_weights, progress)
+            self._loaded = load_levels(plan, device, source, draft_model_source, progress)
             self.levels = self._loaded.levels
             self.level = self.levels[0]
             self.level.enter()
@@ -66,8 +66,8 @@ class Runner:
 
         self.model_digest = model_digest(plan.spec, source.revision)
         digests = [self.model_digest]
-        if plan.base_level.draft and draft_weights:
-            digests.append(model_digest(plan.base_level.draft.spec, draft_weights.revision))
+        if plan.base_level.draft and draft_model_source:
+            digests.append(model_digest(plan.base_level.draft.spec, draft_model_source.revision))
         self.kv_fingerprint = kv_fingerprint(plan, digests)
 
         device.release()

@@ -6,8 +6,8 @@ from typing import Literal
 Refusal = Literal["kv", "backlog", "sequences", "context"]
 """Why a request cannot start now.
 
-There are too few KV blocks, too many prompt tokens are queued, the batch is full, or the context
-is too short.
+There are too few KV blocks, too many prompt tokens are queued, the batch is full, or the request
+exceeds the replica's `max_model_len`.
 """
 
 # One pass runs, one is ready, and one covers the time that the router takes to send more.

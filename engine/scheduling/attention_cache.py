@@ -91,7 +91,7 @@ class AttentionCache(LayerGroupCache):
         return True
 
     def allocate_lookahead_slots(self, sequence: Sequence, max_slots: int) -> int:
-        """Gives a decoding sequence free blocks for draft tokens. Returns how many drafts fit."""
+        """Gives a decoding sequence free blocks for draft tokens. Returns how many tokens fit."""
         block_table = sequence.block_table
         wanted_length = min(sequence.length + max_slots, sequence.max_length - 1)
         while len(block_table) * BLOCK_TOKENS < wanted_length and self._pool.num_free_blocks:

@@ -352,7 +352,7 @@ class Scheduler:
             finish_reason = sequence.append(token.id)
             if finish_reason:
                 break
-        # All tokens but the last are accepted drafts, whose KV the pass has already stored.
+        # All tokens but the last are accepted draft tokens, whose KV the pass has already stored.
         num_accepted = len(kept_tokens) - 1
         sequence.num_computed_tokens += num_accepted
         self._totals.accepted_tokens += num_accepted

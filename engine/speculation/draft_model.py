@@ -24,11 +24,16 @@ class DraftModelProposer(ModelProposer):
         base_level = targets[0].level
         plan = base_level.draft
         assert plan is not None
-        assert resources.draft_weights is not None
+        assert resources.draft_model_source is not None
         arena = DeviceArena(resources.memory)
         buffers = take_buffers(plan, arena)
         weights = load_weights(
-            [plan], resources.draft_weights, resources.device, arena, buffers["unpacked"], resources.progress
+            [plan],
+            resources.draft_model_source,
+            resources.device,
+            arena,
+            buffers["unpacked"],
+            resources.progress,
         )
         resources.cleanup.callback(weights.close)
         model = ModelForward(

@@ -36,7 +36,7 @@ class ProposerResources:
     memory: Tensor
     """The bytes of VRAM that the plan reserves for drafting."""
     kv_blocks: Tensor
-    draft_weights: WeightSource | None
+    draft_model_source: WeightSource | None
     """The checkpoint that `--draft-model` names."""
     progress: Progress
     cleanup: ExitStack

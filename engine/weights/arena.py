@@ -1,4 +1,4 @@
-"""The two allocations that hold nearly everything: one on the device, and one in pinned host RAM."""
+"""The large allocations: one on the device, and in pinned RAM one for each model and one for host KV."""
 
 import logging
 import weakref
