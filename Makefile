@@ -31,6 +31,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
+# The tests read only trl's chat templates. Its dependencies include pandas, which every Ray process would import.
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-deps trl
 	touch $@ $(VENV)/.installed

@@ -34,6 +34,8 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """A file's tests go to one worker, so that they share its servers and models."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        # The families' tokenizers take long to build, so all the files that use them go to one worker.
+        uses_families = hasattr(item.module, "text_processor_of")
+        item.add_marker(pytest.mark.xdist_group("families" if uses_families else item.path.stem))
     # Tests that start servers take longest. Running them first lets both workers finish together.
     items.sort(key=lambda item: item.path.parent.name != "deployments")
