@@ -55,6 +55,14 @@ class Ops:
                 product = functional.linear(x.float(), weight.float(), wide_bias)
             out.copy_(product)
 
+    def linear_in_slices(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, matmul_rows: int
+    ) -> None:
+        """Like `linear`, but multiplies by `matmul_rows` of the weight's rows at a time."""
+        for start in range(0, len(weight), matmul_rows):
+            rows = slice(start, start + matmul_rows)
+            self.linear(x, weight[rows], None if bias is None else bias[rows], out[:, rows])
+
     def unpack(self, weight: EncodedWeight, out: Tensor) -> None:
         """Writes the values of packed or quantised weights."""
         weight.unpack(out)
@@ -247,9 +255,7 @@ class Ops:
             inputs = x[pairs // pairs_per_input]
             result = out.new_empty(num_pairs, out.shape[1])
             if isinstance(weight, Tensor):
-                for start in range(0, len(weight), matmul_rows):
-                    rows = slice(start, start + matmul_rows)
-                    self.linear(inputs, weight[rows], None, result[:, rows])
+                self.linear_in_slices(inputs, weight, None, result, matmul_rows)
             else:
                 scratch = x.new_empty(matmul_rows * num_columns)
                 self.linear_encoded(inputs, weight, None, result, scratch, matmul_rows)

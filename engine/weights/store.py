@@ -132,6 +132,4 @@ class WeightStore:
         else:
             # cuBLAS rounds differently for each shape. Giving it the same shapes whether a matrix is
             # resident or streams keeps the results independent of where the weights are.
-            for start in range(0, num_rows, matrix.matmul_rows):
-                rows = slice(start, start + matrix.matmul_rows)
-                ops.linear(x, weight[rows], None if bias is None else bias[rows], out[:, rows])
+            ops.linear_in_slices(x, weight, bias, out, matrix.matmul_rows)
