@@ -8,12 +8,15 @@ from llguidance import LLTokenizer
 from tqdm import tqdm
 
 from engine.core.errors import ModelError
-from engine.core.formats.packed import choose_packed_format
+from engine.core.formats.base import WeightFormat
+from engine.core.formats.cells import CellFormat
+from engine.core.formats.packed import PackedFormat, choose_packed_format
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan
 from engine.core.settings import EngineSettings
 from engine.core.sizes import format_size
 from engine.core.spec import ModelSpec
+from engine.device.base import Device
 from engine.device.discovery import describe, find_device, open_device
 from engine.device.requirements import check_triton_can_build
 from engine.engine import Engine
@@ -21,13 +24,17 @@ from engine.models.config import is_shape, read_spec
 from engine.planning.free_ram import usable_host_memory
 from engine.planning.host_memory import check_host_memory, host_share_bytes
 from engine.planning.planner import make_plan
+from engine.runner.calibration import survey_cells
 from engine.runner.runner import Runner
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.source import Progress
+from engine.weights.source import Progress, WeightSource
 from engine.weights.survey import survey
 from engine.weights.synthetic import SyntheticWeights
 
 logger = logging.getLogger(__name__)
+
+# A survey that changes what streams by more than this share is logged.
+_NOTABLE_CHANGE = 0.1
 
 
 def plan_for(settings: EngineSettings, hardware: Hardware, prefill_only: bool = False) -> Plan:
@@ -71,8 +78,10 @@ def load_engine(
 
     if settings.synthetic:
         device = open_device(where, plan.hardware)
-        draft_model_source = SyntheticWeights(where) if draft_spec else None
-        runner = Runner(plan, device, SyntheticWeights(where), progress, draft_model_source)
+        source = SyntheticWeights(where)
+        if _uses(plan, CellFormat):
+            plan = _survey_cells(plan, settings, source, device, grammar_tokenizer, progress)
+        runner = Runner(plan, device, source, progress, SyntheticWeights(where) if draft_spec else None)
         return Engine(plan, runner, grammar_tokenizer)
 
     checkpoint = Checkpoint(plan.spec.name, plan.spec)
@@ -87,17 +96,46 @@ def load_engine(
             plan = _plan_as_stored(plan, stored_spec, settings, stored_draft_spec)
 
         device = open_device(where, plan.hardware)
-        if _packs_weights(plan):
-            surveyed_bits = survey(plan, checkpoint, where, progress)
-            plan = _plan_as_surveyed(plan, surveyed_bits, settings, stored_draft_spec)
-            device.release()
+        # Either survey may make the planner prefer the other format.
+        while True:
+            if _uses(plan, CellFormat) and not plan.spec.surveyed_cells:
+                plan = _survey_cells(plan, settings, checkpoint, device, grammar_tokenizer, progress)
+            elif _uses(plan, PackedFormat) and not plan.spec.surveyed_bits:
+                surveyed_bits = survey(plan, checkpoint, where, progress)
+                plan = _plan_as_surveyed(plan, surveyed_bits, settings, stored_draft_spec)
+                device.release()
+            else:
+                break
         return Engine(plan, Runner(plan, device, checkpoint, progress, draft_checkpoint), grammar_tokenizer)
 
 
-def _packs_weights(plan: Plan) -> bool:
+def _uses(plan: Plan, format_type: type[WeightFormat]) -> bool:
     level = plan.base_level
     expert_tiles = level.experts.tiles if level.experts else ()
-    return any(tile.format.is_packed for tile in (*level.tiles, *expert_tiles))
+    return any(isinstance(tile.format, format_type) for tile in (*level.tiles, *expert_tiles))
+
+
+def _survey_cells(
+    old: Plan,
+    settings: EngineSettings,
+    source: WeightSource,
+    device: Device,
+    tokenizer: LLTokenizer | None,
+    progress: Progress,
+) -> Plan:
+    """Plans again with the sizes that the matrices really have in cells."""
+    surveys = survey_cells(old.base_level, source, device, tokenizer, progress)
+    device.release()
+    plan = _plan_again(old, replace(old.spec, surveyed_cells=surveys), settings, draft=None)
+    if abs(plan.streamed_bytes - old.streamed_bytes) > _NOTABLE_CHANGE * old.streamed_bytes:
+        logger.warning(
+            "The weights of %s pack into another size than their type suggests. "
+            "The plan now streams %s a pass and has a context of %d.",
+            plan.spec.name,
+            format_size(plan.streamed_bytes),
+            plan.max_model_len,
+        )
+    return plan
 
 
 def _plan_as_stored(old: Plan, spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> Plan:
@@ -134,10 +172,11 @@ def _plan_as_surveyed(
             num_unpackable += 1
         else:
             num_smaller += 1
+    spec = replace(spec, surveyed_bits=surveyed_bits)
     if num_unpackable == 0 and num_smaller == 0:
-        return old
+        return old.replace_in_levels(spec=spec)
 
-    plan = _plan_again(old, replace(spec, surveyed_bits=surveyed_bits), settings, draft)
+    plan = _plan_again(old, spec, settings, draft)
     logger.warning(
         "Of the matrices of %s, %d pack badly and stay raw, and %d pack better than their type suggests. "
         "The plan now streams %s a pass and has a context of %d.",

@@ -1,25 +1,16 @@
-"""Records, position by position, whether the top planes of real weights pick the exact model's token.
+"""Records the trees that the top planes of real weights draft, and how far the exact model accepts each.
 
-Usage: python -m benchmarks.speculation.acceptance MODEL OUTPUT.json BITS:TEMPERATURE...
+Usage: python -m benchmarks.speculation.acceptance MODEL DEPTH BITS:TEMPERATURE...
 
-It runs the engine's own speculation on the CPU in float32. Each response becomes a string with a mark
-for each token after the first:
-
-- "." if the draft had the token;
-- "2" if it was a greedy draft's second choice;
-- "x" otherwise.
-
-BITS may be fractional. The matrices that then get the narrower width are chosen as a plan chooses them.
+It runs the engine's own calibration, drafting and verification on the CPU in float32, as with
+`--speculation planes --draft-tokens DEPTH`. BITS counts the scales too. The matrices that get the
+narrower of two widths are chosen as a plan chooses them. Each record is saved in `records/`.
 """
 
 import gc
-import json
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,32 +19,43 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from benchmarks.speculation.prompts import PROMPTS
-from engine.core.plan import Plan
+from benchmarks.speculation.record import Record, RecordedPass
+from deployments.text_processor import text_processor_for
+from engine.core.events import Token
+from engine.core.plan import Plan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.settings import EngineSettings
-from engine.core.step import Chunk
+from engine.core.sizes import ITEM_BYTES
+from engine.device.cells import Cells
 from engine.device.cpu import CpuDevice
 from engine.device.encoded import EncodedWeight
-from engine.device.packed import Packed
 from engine.device.reference import Ops
 from engine.engine import Engine
-from engine.planning.placement import draft_tiles, stream_planes
+from engine.models.config import read_spec
+from engine.planning.builder import LevelBuilder
+from engine.planning.placement import TILE_BYTES, cut_tiles, draft_tiles, pack_tiles, stream_planes
+from engine.planning.presets import CPU
+from engine.planning.summary import summarise
+from engine.runner.calibration import survey_cells
 from engine.runner.runner import Runner
+from engine.speculation.accepted_paths import AcceptedPaths
 from engine.speculation.draft import Draft
-from engine.speculation.proposer import Proposer
-from engine.speculation.speculator import Speculator
-from engine.startup import plan_here
+from engine.speculation.speculator import Samples, Speculator
 from engine.weights.checkpoint import Checkpoint
 
-DRAFT_TOKENS = 20
 OUTPUT_TOKENS = 200
+# A CPU is faster with several requests at once. Each still gets the tree that it would get alone.
+_CONCURRENT_REQUESTS = 5
+_VERIFIED_ROWS = 1024
+_KV_TOKENS = 6400
+_QUIET = partial(tqdm, disable=True)
 
 
 class UnpackOnce(Ops):
-    """Keeps what it unpacks, which changes no result and makes a CPU several times faster."""
+    """Keeps what it unpacks, which changes no result and makes a CPU many times faster."""
 
     def __init__(self) -> None:
-        self._unpacked: dict[tuple[int, int], Tensor] = {}
+        self.unpacked: dict[tuple[int, int], Tensor] = {}
 
     def linear_encoded(
         self,
@@ -64,77 +66,96 @@ class UnpackOnce(Ops):
         scratch: Tensor,
         matmul_rows: int,
     ) -> None:
-        assert isinstance(weight, Packed)
+        assert isinstance(weight, Cells)
         key = weight.planes[0].data_ptr(), len(weight.planes)
-        if key not in self._unpacked:
-            self._unpacked[key] = x.new_empty(weight.shape)
-            self.unpack(weight, self._unpacked[key])
-        self.linear(x, self._unpacked[key], bias, out)
+        if key not in self.unpacked:
+            # Exact weights lose nothing in their own type, which saves memory.
+            dtype = x.dtype if weight.format.is_draft else getattr(torch, weight.format.value_type)
+            self.unpacked[key] = x.new_empty(weight.shape, dtype=dtype)
+            for rows, values in self.unpacked_slices(weight, scratch, matmul_rows):
+                self.unpacked[key][rows] = values
+        self.linear(x, self.unpacked[key].to(x.dtype), bias, out)
+
+
+class WideBuilder(LevelBuilder):
+    def _max_verified_rows(self, max_sequences: int, wants_cuda_graphs: bool) -> int:
+        return _VERIFIED_ROWS
 
 
 class RecordingSpeculator(Speculator):
-    def __init__(self, proposer: Proposer) -> None:
-        super().__init__(proposer)
-        self.marks: dict[str, str] = defaultdict(str)
-        # The draft's second choice, by request id and position.
-        self._second_choices: dict[tuple[str, int], int] = {}
-        assert proposer.model is not None
-        self._run_draft_model = proposer.model.run
-        proposer.model.run = self._run_and_record  # type: ignore[method-assign, assignment]
+    passes: list[RecordedPass]
+    matches: list[bool]
 
-    def _run_and_record(self, chunks: Sequence[Chunk], *args: Any) -> Tensor:
-        logits = self._run_draft_model(chunks, *args)
-        second_choices = logits.topk(2).indices[:, 1].tolist()
-        for chunk, second_choice in zip(chunks, second_choices, strict=True):
-            if chunk.request.sampling.temperature == 0:
-                self._second_choices[chunk.request.id, chunk.end] = second_choice
-        return logits
+    def accept(self, draft: Draft, samples: Samples, paths: AcceptedPaths) -> list[Token] | None:
+        # Accepting clears the draft.
+        root = draft.root
+        nodes = [root, *draft.nodes]
+        tokens = super().accept(draft, samples, paths)
+        assert tokens
 
-    def _advance(self, draft: Draft, new_ids: list[int]) -> None:
-        request_id = draft.chunk.request.id
-        token_pairs = zip(draft.tokens, new_ids, strict=False)
-        for position, (drafted, actual) in enumerate(token_pairs, start=draft.chunk.end):
-            if drafted == actual:
-                self.marks[request_id] += "."
-            elif self._second_choices.get((request_id, position)) == actual:
-                self.marks[request_id] += "2"
-            else:
-                self.marks[request_id] += "x"
-        super()._advance(draft, new_ids)
+        node = root
+        for token in tokens:
+            if node.candidates:
+                self.matches.append(node.candidates[0].token == token.id)
+            if token.id not in node.children:
+                break
+            node = node.children[token.id]
+
+        number_of = {each: number for number, each in enumerate(nodes)}
+        parent_of = {child: parent for parent in nodes for child in parent.children.values()}
+        is_at_limit = len(tokens) > draft.chunk.max_draft_depth
+        recorded = RecordedPass(
+            parents=[number_of[parent_of[each]] for each in nodes[1:]],
+            chances=[float(f"{each.chance / parent_of[each].chance:.3g}") for each in nodes[1:]],
+            last_accepted=number_of[node],
+            num_tokens=len(tokens),
+            ends_response=is_at_limit or tokens[-1].id in draft.chunk.request.stop_ids,
+        )
+        self.passes.append(recorded)
+        return tokens
 
 
-def plan_with_draft_bits(model: str, bits: float) -> Plan:
-    settings = EngineSettings(
-        model=model,
-        device="cpu",
+def surveyed_builder(model: str, depth: int) -> LevelBuilder:
+    spec = read_spec(model)
+    # The flag allows less than a tree can adapt to, so this skips its check.
+    settings = EngineSettings(model=model).model_copy(update={"draft_tokens": depth})
+    builder = WideBuilder(
+        spec=spec,
+        draft_spec=None,
+        hardware=CPU,
+        settings=settings,
         dtype="float32",
-        kv_tokens=4608,
-        speculation="planes",
-        draft_tokens=DRAFT_TOKENS,
+        budget_bytes=None,
+        source="planes",
     )
-    plan = plan_here(settings)
-    level = plan.base_level
+    level = builder.build(cut_tiles(spec, ITEM_BYTES["float32"], TILE_BYTES), blocks_for(_KV_TOKENS))
+    tokenizer = text_processor_for(model, None).grammar_tokenizer(spec.vocabulary)
+    surveys = survey_cells(level, Checkpoint(model, spec), CpuDevice(), tokenizer, _QUIET)
+    return replace(builder, spec=replace(spec, surveyed_cells=surveys))
+
+
+def plan_with_draft_bits(builder: LevelBuilder, bits: float) -> Plan:
+    """All planes are resident, but the draft reads only those that a plan with so many bits would keep."""
+    tiles = pack_tiles(cut_tiles(builder.spec, ITEM_BYTES["float32"], TILE_BYTES), builder.cell_formats())
+    level = builder.build(tiles, blocks_for(_KV_TOKENS))
     assert level.speculation is not None
     assert level.draft is not None
-    assert level.speculation.max_verified_rows >= len(PROMPTS) * (DRAFT_TOKENS + 1)
-
-    dropped_bytes = int(sum(tile.num_weights * (tile.format.bits - bits) / 8 for tile in level.tiles))
-    all_matrices = {tile.matrix for tile in level.tiles}
-    tiles = draft_tiles(stream_planes(level.tiles, all_matrices, dropped_bytes))
-    assert tiles is not None
-    # Drafting ahead drafts one token more than is verified, so that every position gets a mark.
-    draft = replace(level.draft, tiles=tiles)
-    speculation = replace(level.speculation, draft=draft, can_overlap_drafting=True)
-    return plan.replace_in_levels(speculation=speculation)
+    dropped_bytes = int(sum(tile.read_bytes - tile.num_weights * bits / 8 for tile in tiles))
+    top_planes = draft_tiles(stream_planes(tiles, {tile.matrix for tile in tiles}, dropped_bytes))
+    assert top_planes is not None
+    speculation = replace(level.speculation, draft=replace(level.draft, tiles=top_planes))
+    return Plan(levels=(replace(level, speculation=speculation),))
 
 
-def record(model: str, bits: float, temperature: float) -> dict[str, Any]:
-    plan = plan_with_draft_bits(model, bits)
+def record(plan: Plan, temperature: float) -> Record:
+    model = plan.spec.name
     device = CpuDevice()
     device.ops = UnpackOnce()
-    runner = Runner(plan, device, Checkpoint(model, plan.spec), partial(tqdm, disable=True))
+    runner = Runner(plan, device, Checkpoint(model, plan.spec), _QUIET)
     assert runner.level.speculator is not None
-    recorder = RecordingSpeculator(runner.level.speculator.proposer)
+    recorder = RecordingSpeculator(runner.level.speculator.proposer, runner.level.model)
+    recorder.passes = []
+    recorder.matches = []
     runner.level.speculator = recorder
     engine = Engine(plan, runner)
 
@@ -142,40 +163,40 @@ def record(model: str, bits: float, temperature: float) -> dict[str, Any]:
     params = SamplingParams(temperature=temperature, max_tokens=OUTPUT_TOKENS)
     stop_ids = frozenset([tokenizer.eos_token_id])
     for index, text in enumerate(PROMPTS):
-        messages = [{"role": "user", "content": text}]
-        chat: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        chat: Any = tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True
+        )
         engine.add(Request(str(index), chat["input_ids"], params, seed=index, stop_ids=stop_ids))
-
-    tokens_by_decode = []
+        while len(engine.scheduler.running) + len(engine.scheduler.waiting) >= _CONCURRENT_REQUESTS:
+            engine.step()
     while engine.has_work:
-        report = engine.step()
-        for output in report.outputs:
-            if output.request_id not in report.prefills:
-                tokens_by_decode.append(len(output.tokens))
-    marks = "".join(recorder.marks.values())
-    return {
-        "model": model,
-        "bits": bits,
-        "temperature": temperature,
-        "depth": DRAFT_TOKENS,
-        "tokens": sum(tokens_by_decode),
-        "tokens_per_pass": round(sum(tokens_by_decode) / len(tokens_by_decode), 2),
-        "agreement": round(marks.count(".") / len(marks), 4),
-        "replies": [recorder.marks[str(index)] for index in range(len(PROMPTS))],
-    }
+        engine.step()
+
+    speculation = summarise(plan)["speculation"]
+    return Record(
+        model=model,
+        bits=round(speculation["draft_bits"], 3),
+        temperature=temperature,
+        depth=speculation["draft_tokens"],
+        agreement=round(sum(recorder.matches) / len(recorder.matches), 4),
+        passes=recorder.passes,
+    )
 
 
-def main(model: str, output: str, *cases: str) -> None:
-    rows = []
+def main(model: str, depth: str, *cases: str) -> None:
+    builder = surveyed_builder(model, int(depth))
     for case in cases:
         bits, temperature = case.split(":")
-        with torch.inference_mode():
-            rows.append(record(model, float(bits), float(temperature)))
-        # The recorder and the draft model refer to each other.
+        result = record(plan_with_draft_bits(builder, float(bits)), float(temperature))
+        result.save()
+        print(
+            f"{result.bits} bits at {temperature}: {result.num_tokens / len(result.passes):.1f} tokens a pass",
+            flush=True,
+        )
+        # The engine's parts refer to each other, and hold gigabytes.
         gc.collect()
-        print({key: value for key, value in rows[-1].items() if key != "replies"}, flush=True)
-        Path(output).write_text(json.dumps(rows, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with torch.inference_mode():
+        main(*sys.argv[1:])

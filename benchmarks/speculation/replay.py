@@ -1,92 +1,103 @@
-"""For benchmarks only: makes synthetic weights accept drafts as real ones did, which changes the output.
+"""For benchmarks only: makes synthetic weights draft and accept as real ones did, which changes the output.
 
-Run as a module, it shows how many tokens a pass would give with chains and with small trees of drafts.
+The device runs every draft pass and every verifying pass as usual, and the engine chooses their sizes as
+usual. But each expanded node gets its children and their chances from a recorded tree, and the target's
+samples follow the path that the real model took. So a tree is always part of a recorded one, and no pass
+accepts more than that one did.
+
+Run as a module, it prints the records as a table.
 """
 
-import json
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
+from benchmarks.markdown import table_row
+from benchmarks.speculation.record import Record, RecordedPass, load_records
 from engine.core.events import Token
-from engine.core.plan import Plan
-from engine.core.step import Step, StepResult
+from engine.core.formats.cells import CellFormat
+from engine.core.plan import Level, Plan
+from engine.forward.model_forward import ModelForward
 from engine.planning.summary import summarise
+from engine.sampling.sampler import Candidate
+from engine.speculation.accepted_paths import AcceptedPaths
+from engine.speculation.draft import Draft, Node
+from engine.speculation.model_proposer import ModelProposer
 from engine.speculation.proposer import Proposer
-from engine.speculation.speculator import Speculator
+from engine.speculation.speculator import Samples, Speculator
 
-RECORD = Path(__file__).with_name("agreement.json")
-"""`acceptance.py` writes this file, and describes its marks."""
-
-
-def greedy_records() -> list[dict[str, Any]]:
-    return [record for record in json.loads(RECORD.read_text()) if record["temperature"] == 0]
+REPLAYED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# A replayed token's id is its node's number in the record. No node has this one.
+_UNDRAFTED_TOKEN = 0
 
 
-def recorded(bits: float) -> tuple[float, str]:
-    """Returns the width and all the marks of the widest greedy record that has at most so many bits."""
-    records = [record for record in greedy_records() if record["bits"] <= bits]
-    widest = max(records, key=lambda record: record["bits"])
-    return widest["bits"], "".join(widest["replies"])
+def record_for(level: Level) -> Record | None:
+    """Returns the widest greedy record that is no wider than the level's draft. Only cells have records."""
+    if level.draft is None or not any(isinstance(tile.format, CellFormat) for tile in level.draft.tiles):
+        return None
+    draft_bits = summarise(Plan(levels=(level,)))["speculation"]["draft_bits"]
+    records = [
+        record
+        for record in load_records()
+        if record.model == REPLAYED_MODEL and record.temperature == 0 and record.bits <= draft_bits
+    ]
+    return max(records, key=lambda record: record.bits, default=None)
 
 
 class ReplayingSpeculator(Speculator):
-    """Drafts and verifies as usual. Then it makes each sample match its draft or not, as the marks say."""
+    """A request's seed says at which recorded pass it starts."""
 
-    def __init__(self, proposer: Proposer, marks: str) -> None:
-        super().__init__(proposer)
-        self._marks = marks
+    def __init__(self, proposer: ModelProposer, target: ModelForward, record: Record) -> None:
+        super().__init__(proposer, target)
+        self._passes = record.whole_passes
+        self._next_pass_by_id: dict[str, int] = {}
+        proposer.add_children = self._add_recorded_children  # type: ignore[method-assign]
+        proposer.learn = self._learn_from_tree  # type: ignore[method-assign]
 
     @classmethod
-    def as_recorded(cls, proposer: Proposer) -> Speculator:
-        """Uses the record for the width of the level's draft. Only drafts from planes have records."""
-        level = proposer.level
-        if level.speculation is None or level.speculation.source != "planes":
-            return Speculator(proposer)
-        draft_bits = summarise(Plan(levels=(level,)))["speculation"]["draft_bits"]
-        _, marks = recorded(draft_bits)
-        return cls(proposer, marks)
+    def as_recorded(cls, proposer: Proposer, target: ModelForward) -> Speculator:
+        record = record_for(proposer.level)
+        if record is None or not isinstance(proposer, ModelProposer):
+            return Speculator(proposer, target)
+        return cls(proposer, target, record)
 
-    def verify(self, step: Step, result: StepResult) -> StepResult:
-        rows = list(result.tokens)
-        first_row = 0
-        for chunk in step.chunks:
-            draft = self.drafts.get(chunk.request.id)
-            if draft is None:
-                first_row += 1
-                continue
-            num_rows = 1 + draft.num_to_verify
-            # A request's seed says where in the record it starts.
-            first_mark = chunk.request.seed + len(chunk.output)
-            for index, token in enumerate(draft.tokens[:num_rows]):
-                is_accepted = self._marks[(first_mark + index) % len(self._marks)] == "."
-                # Flipping the lowest bit gives a different token, which rejects the draft.
-                sampled_token = token if is_accepted else token ^ 1
-                rows[first_row + index] = [Token(sampled_token)]
-            first_row += num_rows
-        return super().verify(step, replace(result, tokens=rows))
+    def accept(self, draft: Draft, samples: Samples, paths: AcceptedPaths) -> list[Token] | None:
+        accepted_nodes = self._pass_of(draft).accepted_nodes()
+        if draft.verified:
+            self._next_pass_by_id[draft.chunk.request.id] += 1
+        replayed = {}
+        for node in samples:
+            # The next pass replays another tree, so no branch that was not verified may be kept for it.
+            tokens = [
+                token
+                for token, child in node.children.items()
+                if token in accepted_nodes and child in samples
+            ]
+            replayed[node] = [Token(tokens[0] if tokens else _UNDRAFTED_TOKEN)]
+        return super().accept(draft, replayed, paths)
 
+    def _pass_of(self, draft: Draft) -> RecordedPass:
+        request = draft.chunk.request
+        return self._passes[self._next_pass_by_id.setdefault(request.id, request.seed) % len(self._passes)]
 
-def tokens_per_pass(marks: str, draft_length: int, second_choices: bool = False) -> float:
-    """With `second_choices`, each draft token has its runner-up beside it, as a leaf of a tree."""
-    position = 0
-    num_passes = 0
-    while position < len(marks):
-        draft = marks[position : position + draft_length]
-        rejected = draft.lstrip(".")
-        position += len(draft) - len(rejected) + 1
-        if second_choices and rejected.startswith("2"):
-            position += 1
-        num_passes += 1
-    return position / num_passes
+    def _add_recorded_children(self, draft: Draft, node: Node, candidates: list[Candidate]) -> None:
+        recorded = self._pass_of(draft)
+        for child in recorded.children[node.tokens[-1] if node.tokens else 0]:
+            draft.add_child(node, token=child, chance=recorded.chances[child - 1])
+
+    def _learn_from_tree(self, draft: Draft, new_ids: Sequence[int]) -> None:
+        """The synthetic weights' own candidates say nothing, so the proposer keeps its priors."""
 
 
 def main() -> None:
-    for record in greedy_records():
-        marks = "".join(record["replies"])
-        chain = tokens_per_pass(marks, record["depth"])
-        tree = tokens_per_pass(marks, record["depth"], second_choices=True)
-        print(f"{record['bits']} bits: {chain:.2f} tokens a pass as a chain, {tree:.2f} with second choices")
+    for record in load_records():
+        cells = [
+            record.model,
+            f"{record.bits:.2f}",
+            f"{record.temperature:g}",
+            str(record.depth),
+            f"{record.agreement:.1%}",
+            f"{record.num_tokens / len(record.passes):.1f}",
+        ]
+        print(table_row(cells))
 
 
 if __name__ == "__main__":

@@ -49,10 +49,12 @@ class PassCosts:
 class LevelCapacity:
     num_blocks: int
     lookahead_tokens: int
-    """How many draft tokens' KV a sequence may store after its last token."""
+    """How long a chain of draft tokens each sequence may store after its last token."""
     pass_costs: PassCosts
     tokens_per_s: float
     """The predicted decode speed of one stream."""
+    num_tree_slots: int = 0
+    """If drafts are trees instead, how many draft tokens all sequences may store together."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,8 @@ def root_hash(model: str, salt: str | None) -> bytes:
 def model_digest(spec: ModelSpec, revision: str) -> str:
     """Returns a digest of a model's weights and architecture. The engine's settings do not change it."""
     # The name, the dtype and the weight formats vary with the settings, so they are left out.
-    arithmetic = replace(spec, name="", dtype=None, matrices=(), vectors=(), experts=(), surveyed_bits={})
+    arithmetic = replace(spec, name="", dtype=None, matrices=(), vectors=(), experts=())
+    arithmetic = replace(arithmetic, surveyed_bits={}, surveyed_cells={})
     norm_offsets = [vector.parts[0].offset for vector in spec.vectors]
     facts = [revision, arithmetic, norm_offsets, spec.tied]
     return blake2b(repr(facts).encode(), digest_size=_DIGEST_BYTES).hexdigest()

@@ -25,7 +25,19 @@ SAMPLING_SLICE_ROWS = 8
 """Sampling that needs a copy of the logits copies this many rows at a time."""
 
 MAX_DRAFT_TOKENS = 31
-"""The most draft tokens that one forward pass verifies for a sequence."""
+"""The longest chain of n-grams, and the largest value of --draft-tokens."""
+
+MAX_TREE_DEPTH = 63
+"""The most draft tokens that one forward pass can accept from a tree."""
+
+ROWS_PER_FIXED_DRAFT_TOKEN = 4
+"""With --draft-tokens N, a tree is N deep, and has at most N times this many tokens."""
+
+NUM_CANDIDATES = 4
+"""A draft pass offers this many tokens that could come next."""
+
+TREE_FIELDS = 16
+"""The number of integers that describe each row of a pass over draft trees, with padding."""
 
 RUN_FIELDS = 5
 """The number of integers that describe each sequence to the recurrent layers' kernel."""
@@ -64,6 +76,8 @@ class PassShape:
     """Chunks of one token."""
     num_prefills: int = 0
     """Chunks of more than one token."""
+    has_trees: bool = False
+    """Whether the decodes are nodes of draft trees, which have kernels of their own."""
 
     @property
     def num_prefill_tokens(self) -> int:
@@ -72,7 +86,8 @@ class PassShape:
     def can_hold(self, other: "PassShape") -> bool:
         """Returns whether a batch of the other shape can be padded to this one."""
         return (
-            bool(self.num_prefills) == bool(other.num_prefills)
+            self.has_trees == other.has_trees
+            and bool(self.num_prefills) == bool(other.num_prefills)
             and self.num_decodes >= other.num_decodes
             and self.num_prefills >= other.num_prefills
             and self.num_prefill_tokens >= other.num_prefill_tokens
@@ -142,6 +157,8 @@ class PassPlan:
     """The layout of a sequence's recurrent state, if the model has recurrent layers."""
     num_state_blocks: int = 0
     """The KV blocks that each sequence takes for recurrent state, a draft model's included."""
+    num_tree_slots: int = 0
+    """How many tokens the draft trees of all sequences can hold together."""
 
     @property
     def streamed_bytes(self) -> int:
@@ -200,11 +217,9 @@ class Speculation:
     """Whether the draft keeps running while the target's forward pass waits for the link."""
 
     @property
-    def lookahead_tokens(self) -> int:
-        """How far beyond its last token a sequence may store KV."""
-        if self.can_overlap_drafting:
-            return 2 * MAX_DRAFT_TOKENS + 1
-        return MAX_DRAFT_TOKENS
+    def drafts_trees(self) -> bool:
+        """Only a draft pass says how likely each token is, so the other drafts are chains."""
+        return self.draft is not None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

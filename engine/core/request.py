@@ -1,6 +1,5 @@
 """The engine's request: prompt token ids and sampling parameters."""
 
-from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, get_type_hints
@@ -91,16 +90,6 @@ class Request:
     """The output so far, if the request is being resumed. It counts toward `max_tokens`."""
     grammar: str | None = None
     """A grammar in llguidance's Lark syntax. The output matches it and then ends with an EOS id."""
-    _distinct_ids: "array[int]" = field(
-        default_factory=lambda: array("q"), init=False, compare=False, repr=False
-    )
-
-    @property
-    def distinct_prompt_ids(self) -> "array[int]":
-        """The prompt's ids without repeats. They are cached for the repetition penalty."""
-        if not self._distinct_ids:
-            self._distinct_ids.extend(set(self.prompt))
-        return self._distinct_ids
 
     @property
     def length(self) -> int:

@@ -105,7 +105,7 @@ class EngineSettings(Settings):
     """A small model with the same tokenizer, to draft for one too large for planes."""
 
     draft_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
-    """Always draft this many tokens for a forward pass, up to 31.
+    """Always draft this many tokens ahead of a forward pass, up to 31.
     Default: the number adapts."""
 
     @property

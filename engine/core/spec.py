@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.core.formats.quantised import Quantisation, QuantScheme
 from engine.core.sizes import DType
+
+if TYPE_CHECKING:
+    from engine.core.formats.cells import CellSurvey
 
 EMBEDDING = "embedding"
 HEAD = "head"
@@ -194,6 +197,8 @@ class ModelSpec:
 
     This is empty until the checkpoint's weights have been read.
     """
+    surveyed_cells: Mapping[str, "CellSurvey"] = field(default_factory=dict)
+    """The same for the cell format."""
 
     @property
     def weights(self) -> tuple[Weight, ...]:

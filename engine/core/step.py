@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.core.events import CopyKind, DraftStats, PassTimes, PromptLogprobs, Token
+from engine.core.penalty_table import PenaltyTable
 from engine.core.request import Request
 from engine.grammar.matcher import GrammarMatcher
 
@@ -24,10 +25,23 @@ class Chunk:
     output: list[int]
     """The sequence's committed output. The list is the scheduler's, and grows with each commit."""
     grammar_matcher: GrammarMatcher | None = None
+    penalty_table: PenaltyTable = field(default_factory=PenaltyTable)
+    """It lasts as long as the sequence, so that each pass adds only what is new."""
     num_lookahead_slots: int = 0
     """How many draft tokens fit in the blocks after a decode's own token."""
+    max_draft_depth: int = 0
+    """How many tokens may be drafted one after another, before the response reaches its limit."""
+    may_branch: bool = False
+    """Whether a decode's draft may be a tree. The runner then advances any recurrent state along it."""
     draft_tokens: Sequence[int] = ()
     """The draft tokens that are assumed to follow the output, up to and including this chunk's."""
+    tree_slots: Sequence[int] = ()
+    """If the chunk is in a draft tree, the slots of its path from the root. The root's slot is 0.
+
+    The KV of slot s is stored as if its position were s after the root's.
+    """
+    first_tree_row: int = 0
+    """Where the recurrent layers' buffers for trees hold slot 1 of the chunk's tree."""
     state_blocks: Sequence[int] = ()
     """The blocks of the sequence's recurrent state, if the model has one."""
     state_position: int = 0
@@ -36,6 +50,11 @@ class Chunk:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def root_position(self) -> int:
+        """The position of the decode that a draft token follows, or else of the chunk itself."""
+        return self.start - len(self.draft_tokens)
 
     @property
     def needs_sampling(self) -> bool:
@@ -92,6 +111,8 @@ class Step:
     If so, it decodes the same sequences in the same order. Its chunks hold placeholders, and the
     runner replaces those on the device with the tokens that the previous step samples.
     """
+    num_prompts: int = 0
+    """How many sequences have a prompt to finish, in this step or later."""
     num_tokens: int = field(init=False)
     num_decodes: int = field(init=False)
 

@@ -50,6 +50,11 @@ class Tile:
         return sum(self.format.plane_bits[: self.num_resident_planes])
 
     @property
+    def read_bytes(self) -> int:
+        """What a matmul reads: all the planes, and any scales that lie outside them."""
+        return self.nbytes + self.format.scale_bytes(self.rows, self.columns)
+
+    @property
     def is_streamed(self) -> bool:
         """Whether any of its planes streams."""
         return self.streamed_bytes > 0

@@ -1,8 +1,48 @@
 """A step's inputs, as the kernels read them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+NOT_AN_ANCESTOR = 255
+
+
+class TreeRow(NamedTuple):
+    """The first fields of a row of `Trees.fields`. They are the same for all rows of one tree."""
+
+    first_row: int
+    """The tree's rows in this pass are consecutive, and no row comes before an ancestor's."""
+    num_rows: int
+    root_position: int
+    num_slots: int
+    """One more than the highest slot that these rows see. It is 0 for padding."""
+    first_tree_row: int
+    """Where `TreeStates` holds slot 1."""
+    state_table_start: int
+    """Where the blocks of the sequence's recurrent state start in `Batch.block_tables`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trees:
+    """The draft trees of a pass, with a row for each decode. A decode without a draft is a lone root.
+
+    A row sees all positions before its root, and its ancestors' slots. The KV of slot s is stored as if
+    its position were s after the root's.
+    """
+
+    fields: Tensor
+    """int32 [row, field]: a `TreeRow`, and then the slots of the row, its parent, and so on.
+
+    Those are for the convolution of recurrent layers. Beyond the root's 0 they go on with -1, -2 and so on.
+    """
+    distances: Tensor
+    """uint8 [row, slot]: 0 at the row's own slot, 1 at its parent's, and so on, or NOT_AN_ANCESTOR."""
+
+    def each(self) -> list[TreeRow]:
+        """Returns each tree's fields, without the padding. It waits for the device."""
+        rows = map(TreeRow._make, self.fields[:, : len(TreeRow._fields)].tolist())
+        return [tree for index, tree in enumerate(rows) if tree.first_row == index and tree.num_slots]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +70,13 @@ class Batch:
     """The first so many chunks have one token each."""
     max_query_length: int
     runs: Tensor | None = None
-    """For recurrent layers. A run is all of one sequence's tokens in the batch, including drafts.
+    """For recurrent layers. A run is all of one sequence's tokens in the batch, including a chain of
+    draft tokens. Of a tree, it has only the root.
 
     Each run has five fields: its first row, its length, its first position, the position to advance
     the state to, and where the state's blocks start in `block_tables`. Padding has a length of 0.
     """
+    trees: Trees | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,3 +89,18 @@ class SamplingMetadata:
     """int32 [row, 2]: the 64 bits that select the row's random noise."""
     has_filters: bool
     """Whether any row uses top-k, top-p or min-p."""
+
+
+@dataclass(frozen=True, slots=True)
+class Penalties:
+    """How to change some rows of logits before sampling. Each tensor but `entries` has a row for each."""
+
+    entries: Tensor
+    """int32 [entry, column]: the sequences' `PenaltyTable`s, end to end."""
+    places: Tensor
+    """int32 [row, 4]: the row of logits, its first entry, how many it has, and whether stop ids are banned."""
+    strengths: Tensor
+    """float32 [row, 3]: the repetition, presence and frequency penalties."""
+    draft_tokens: Tensor
+    """int32 [row, token]: what is assumed to follow the output, padded with -1."""
+    max_entries: int

@@ -1,17 +1,24 @@
 """The ops as Triton kernels. `engine.device.reference` documents what each computes."""
 
-from types import ModuleType
+from collections.abc import Callable
 
 from torch import Tensor
 
+from engine.core.formats.cells import CellFormat
 from engine.core.spec import Activation
-from engine.device.batch import Batch, SamplingMetadata
+from engine.device.batch import Batch, Penalties, SamplingMetadata
+from engine.device.cell_encoding import CellCodes, StoredValues
+from engine.device.cells import Cells
 from engine.device.delta import DeltaLayer
 from engine.device.encoded import EncodedWeight
 from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.kernels import (
     attention,
+    cell_encoding,
+    cell_matmul,
+    cell_rebuild,
     delta,
+    delta_trees,
     expert_cache,
     grouped_matmul,
     linear,
@@ -22,13 +29,18 @@ from engine.device.kernels import (
     rope,
     router,
     sampling,
+    tree_attention,
 )
+from engine.device.kernels import penalties as penalty_kernels
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 from engine.device.reference import Ops
 
-_KERNELS: dict[type[EncodedWeight], ModuleType] = {Packed: packed, Quantised: quantised}
-"""Each module has `linear` and `unpack`. A format without one is unpacked by torch."""
+_LINEAR_KERNELS: dict[type[EncodedWeight], Callable[..., None]] = {
+    Packed: packed.linear,
+    Cells: cell_matmul.linear,
+    Quantised: quantised.linear,
+}
 
 
 class FusedOps(Ops):
@@ -51,8 +63,12 @@ class FusedOps(Ops):
             super().linear(x, weight, bias, out)
 
     def unpack(self, weight: EncodedWeight, out: Tensor) -> None:
-        if type(weight) in _KERNELS:
-            _KERNELS[type(weight)].unpack(weight, out)
+        if isinstance(weight, Packed):
+            packed.unpack(weight, out)
+        elif isinstance(weight, Quantised):
+            quantised.unpack(weight, out)
+        elif isinstance(weight, Cells) and not weight.format.is_draft:
+            cell_rebuild.unpack(weight, out)
         else:
             super().unpack(weight, out)
 
@@ -67,9 +83,23 @@ class FusedOps(Ops):
     ) -> None:
         num_tokens, num_columns = x.shape
         if weight.format.has_fused_matmul(num_tokens, num_columns, x.element_size()):
-            _KERNELS[type(weight)].linear(x, weight, bias, out, self._multiprocessors)
+            _LINEAR_KERNELS[type(weight)](x, weight, bias, out, self._multiprocessors)
         else:
             super().linear_encoded(x, weight, bias, out, scratch, matmul_rows)
+
+    def find_cells(self, values: StoredValues, cell_format: CellFormat, column_scales: Tensor) -> CellCodes:
+        return cell_encoding.find_cells(values, cell_format, column_scales)
+
+    def write_indexes(
+        self,
+        values: StoredValues,
+        cell_format: CellFormat,
+        column_scales: Tensor,
+        codes: CellCodes,
+        index_starts: Tensor,
+        out: Tensor,
+    ) -> None:
+        cell_encoding.write_indexes(values, cell_format, column_scales, codes, index_starts, out)
 
     def add_rms_norm(
         self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
@@ -90,10 +120,15 @@ class FusedOps(Ops):
     def attend(
         self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
     ) -> None:
+        if batch.trees:
+            tree_attention.attend(qkv, kv, batch, window, scale, out, self._multiprocessors)
         attention.attend(qkv, kv, batch, window, scale, out, self._multiprocessors)
 
     def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         delta.gated_delta_rule(inputs, layer, batch, out)
+
+    def gated_delta_trees(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+        delta_trees.gated_delta_trees(inputs, layer, batch, out)
 
     def route(self, router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Routing) -> None:
         router.route(router_logits, slots, renormalise, routing)
@@ -117,5 +152,11 @@ class FusedOps(Ops):
     def apply_grammar_mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         sampling.apply_grammar_mask(logits, rows, masks)
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-        return sampling.sample(logits, metadata)
+    def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
+        return penalty_kernels.apply_penalties(logits, penalties)
+
+    def undo_penalties(self, logits: Tensor, penalties: Penalties, originals: Tensor) -> None:
+        penalty_kernels.undo_penalties(logits, penalties, originals)
+
+    def best_tokens(self, logits: Tensor, metadata: SamplingMetadata, count: int) -> tuple[Tensor, Tensor]:
+        return sampling.best_tokens(logits, metadata, count)

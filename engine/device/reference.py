@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.core.formats.cells import CellFormat
 from engine.core.formats.quantised import FP8_MAX
-from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.core.plan import BLOCK_TOKENS
 from engine.core.spec import Activation
-from engine.device import delta, experts, sampling
-from engine.device.batch import Batch, SamplingMetadata
+from engine.device import attention, cell_encoding, delta, experts, sampling
+from engine.device.batch import Batch, Penalties, SamplingMetadata
+from engine.device.cell_encoding import CellCodes, StoredValues
 from engine.device.delta import DeltaLayer
 from engine.device.encoded import EncodedWeight, rows_per_slice
 from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
@@ -94,6 +96,22 @@ class Ops:
                 values = weight[rows]
             yield rows, values
 
+    def find_cells(self, values: StoredValues, cell_format: CellFormat, column_scales: Tensor) -> CellCodes:
+        """Chooses each group's grid, and returns the cell in which each weight lies."""
+        return cell_encoding.find_cells(values, cell_format, column_scales)
+
+    def write_indexes(
+        self,
+        values: StoredValues,
+        cell_format: CellFormat,
+        column_scales: Tensor,
+        codes: CellCodes,
+        index_starts: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Sets the bits of each row's indexes in `out`, which is int32 zeros with `SPARE_WORDS` to spare."""
+        cell_encoding.write_indexes(values, cell_format, column_scales, codes, index_starts, out)
+
     def add_rms_norm(
         self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
     ) -> None:
@@ -159,41 +177,15 @@ class Ops:
         self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
     ) -> None:
         """Computes causal attention of each chunk's queries over its sequence's KV blocks."""
-        _, _, num_kv_heads, _, head_size = kv.shape
-        chunks = zip(
-            batch.last_rows.tolist(),
-            batch.query_lengths.tolist(),
-            batch.sequence_lengths.tolist(),
-            batch.table_starts.tolist(),
-            strict=True,
-        )
-        for last_row, num_queries, num_keys, table_start in chunks:
-            rows = slice(last_row + 1 - num_queries, last_row + 1)
-            if num_keys == 0:
-                out[rows] = 0
-                continue
-
-            # The query heads that share a KV head form one batch entry: [KV head, head, token, size].
-            query = qkv[rows, : out.shape[1]].view(num_queries, num_kv_heads, -1, head_size)
-            query = query.permute(1, 2, 0, 3)
-            block_table = batch.block_tables[table_start : table_start + blocks_for(num_keys)]
-            cached = kv.index_select(0, block_table).permute(1, 2, 0, 3, 4)
-            cached = cached.reshape(2, num_kv_heads, 1, -1, head_size)
-            if kv.dtype == torch.uint8:
-                cached = cached.view(torch.float8_e4m3fn).to(qkv.dtype)
-            key, value = cached[:, :, :, :num_keys].expand(-1, -1, query.shape[1], -1, -1)
-
-            first_position = num_keys - num_queries
-            mask = torch.ones(num_queries, num_keys, dtype=torch.bool, device=kv.device)
-            mask.tril_(first_position)
-            if window is not None:
-                mask.triu_(first_position - window + 1)
-            attended = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-            out[rows] = attended.permute(2, 0, 1, 3).reshape(num_queries, -1)
+        attention.attend(qkv, kv, batch, window, scale, out)
 
     def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         """Advances each run's recurrent state. A row of `inputs` is like one of the replay buffer."""
         delta.gated_delta_rule(inputs, layer, batch, out)
+
+    def gated_delta_trees(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
+        """Computes the rows of the trees' draft tokens, once `gated_delta_rule` has computed their roots."""
+        delta.gated_delta_trees(inputs, layer, batch, out)
 
     def route(self, router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Routing) -> None:
         """Fills `routing` with the top-k experts of each token. Tokens whose KV slot is -1 get none."""
@@ -281,9 +273,19 @@ class Ops:
         """In each of these rows, sets to -inf the logits whose bit in its mask is clear or missing."""
         sampling.apply_grammar_mask(logits, rows, masks)
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-        """Returns a token for each row, or -1 if the row holds NaN or +inf."""
-        return sampling.sample(logits, metadata)
+    def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
+        """Changes the logits in place. Returns what they were, for `undo_penalties`."""
+        return sampling.apply_penalties(logits, penalties)
+
+    def undo_penalties(self, logits: Tensor, penalties: Penalties, originals: Tensor) -> None:
+        sampling.undo_penalties(logits, penalties, originals)
+
+    def best_tokens(self, logits: Tensor, metadata: SamplingMetadata, count: int) -> tuple[Tensor, Tensor]:
+        """Returns each row's best tokens and their scores, both as [row, rank]. The first is the sample.
+
+        The tokens are -1 if the row holds NaN or +inf. A token that is ruled out has a score of -inf.
+        """
+        return sampling.best_tokens(logits, metadata, count)
 
 
 def _to_fp8(values: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
-"""Sampling and grammar masks in plain torch."""
+"""Sampling, penalties and grammar masks in plain torch."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.device.batch import SamplingMetadata
+from engine.core.penalty_table import BIAS, FLAGS, IN_PROMPT, IS_STOP, OUTPUT_COUNT, TOKEN_ID
+from engine.device.batch import Penalties, SamplingMetadata
 
 # MurmurHash3's multipliers, as int32.
 _MURMUR_FIRST = 0x85EBCA6B - 2**32
@@ -21,19 +24,55 @@ def apply_grammar_mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         logits[row].masked_fill_(allowed == 0, -torch.inf)
 
 
-def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-    """Takes the argmax of `logit + temperature * Gumbel noise`, which samples the softmax exactly."""
-    tokens = []
-    for row, key, controls in zip(logits, metadata.keys, metadata.controls.tolist(), strict=True):
+def apply_penalties(logits: Tensor, penalties: Penalties) -> Tensor:
+    originals = logits.new_empty(len(penalties.places), penalties.max_entries)
+    for index, (row, entries, bans_stops) in enumerate(_known_entries(logits, penalties)):
+        repetition, presence, frequency = penalties.strengths[index]
+        token_ids = entries[:, TOKEN_ID]
+        counts = entries[:, OUTPUT_COUNT] + (token_ids[:, None] == penalties.draft_tokens[index]).sum(1)
+        values = row[token_ids]
+        originals[index, : len(values)] = values
+
+        is_seen = (counts > 0) | (entries[:, FLAGS] & IN_PROMPT > 0)
+        values = torch.where(
+            is_seen, torch.where(values > 0, values / repetition, values * repetition), values
+        )
+        values += entries[:, BIAS].view(torch.float32) - frequency * counts - presence * (counts > 0)
+        if bans_stops:
+            values += torch.where(entries[:, FLAGS] & IS_STOP > 0, -torch.inf, 0)
+        row[token_ids] = values
+    return originals
+
+
+def undo_penalties(logits: Tensor, penalties: Penalties, originals: Tensor) -> None:
+    for index, (row, entries, _) in enumerate(_known_entries(logits, penalties)):
+        row[entries[:, TOKEN_ID]] = originals[index, : len(entries)]
+
+
+def _known_entries(logits: Tensor, penalties: Penalties) -> Iterator[tuple[Tensor, Tensor, bool]]:
+    """Yields each row of logits, its entries, and whether it bans stop ids."""
+    for row, first_entry, num_entries, bans_stops in penalties.places.tolist():
+        entries = penalties.entries[first_entry : first_entry + num_entries]
+        # A draft model's vocabulary may lack the last few ids.
+        yield logits[row], entries[entries[:, TOKEN_ID] < logits.shape[1]], bool(bans_stops)
+
+
+def best_tokens(logits: Tensor, metadata: SamplingMetadata, count: int) -> tuple[Tensor, Tensor]:
+    """A token's score is `logit + temperature * Gumbel noise`. The best is an exact sample of the softmax."""
+    tokens = logits.new_empty((len(logits), count), dtype=torch.int64)
+    best_scores = logits.new_empty((len(logits), count))
+    for index, (row, controls) in enumerate(zip(logits, metadata.controls.tolist(), strict=True)):
         temperature, top_k, top_p, log_min_p = controls
         scores = row
         if temperature > 0:
-            scores = row + temperature * gumbel_noise(key, len(row))
+            scores = row + temperature * gumbel_noise(metadata.keys[index], len(row))
             scores.masked_fill_(row < _min_kept_logit(row, temperature, top_k, top_p, log_min_p), -torch.inf)
+        # Of equal scores, `max` takes the first, as the kernel does.
+        best_scores[index], best_ids = scores.max(0, keepdim=True) if count == 1 else scores.topk(count)
         # A comparison with NaN is false too.
         is_valid = row.max() < torch.inf
-        tokens.append(torch.where(is_valid, scores.argmax(), -1))
-    return torch.stack(tokens)
+        tokens[index] = torch.where(is_valid, best_ids, -1)
+    return tokens, best_scores
 
 
 def gumbel_noise(key: Tensor, vocab_size: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Turns a step's chunks into the integer tensors that the kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from engine.core.plan import BLOCK_TOKENS, RUN_FIELDS, PassPlan, PassShape, inpu
 from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.device.batch import Batch
+from engine.forward.tree_inputs import TreeInputs
 
 Array = TypeVar("Array")
 _RUN_LENGTH_FIELD = 1
@@ -33,7 +34,10 @@ class _Fields(NamedTuple, Generic[Array]):
 class StepInputs:
     """One flat buffer with the same layout on the host and the device, so that a step is one upload."""
 
-    def __init__(self, plan: PassPlan, device: Device, buffer: Tensor) -> None:
+    def __init__(self, plan: PassPlan, device: Device, buffers: Mapping[str, Tensor]) -> None:
+        buffer = buffers["inputs"]
+        num_taps = plan.state.config.taps if plan.state else 0
+        self._trees = TreeInputs(device, buffers["trees"], num_taps) if plan.num_tree_slots else None
         self._device = device
         self._device_buffer = buffer
         self._host_buffer = np.zeros(len(buffer), np.int32)
@@ -62,6 +66,7 @@ class StepInputs:
             num_decodes=shape.num_decodes,
             max_query_length=max_query_length,
             runs=fields.runs.view(-1, RUN_FIELDS)[:num_chunks] if self._is_recurrent else None,
+            trees=self._trees.view(shape.num_decodes) if self._trees and shape.has_trees else None,
         )
 
     def upload(self, chunks: Sequence[Chunk], shape: PassShape) -> None:
@@ -69,6 +74,7 @@ class StepInputs:
         host = self._on_host
         self._fill_with_padding(shape)
         runs: list[int] = []
+        state_table_starts = []
         block_table = None
         table_start = 0
         tables_end = 0
@@ -86,10 +92,12 @@ class StepInputs:
                 block_table = chunk.block_table
                 table_start = tables_end
                 tables_end = self._write_blocks(block_table, table_start)
+                state_table_starts.append(tables_end)
                 if self._is_recurrent:
-                    runs += [row, num_tokens, chunk.start, chunk.state_position, tables_end]
+                    if not chunk.draft_tokens:
+                        runs += [row, num_tokens, chunk.start, chunk.state_position, tables_end]
                     tables_end = self._write_blocks(chunk.state_blocks, tables_end)
-            elif self._is_recurrent:
+            elif self._is_recurrent and not chunk.tree_slots:
                 runs[len(runs) - RUN_FIELDS + _RUN_LENGTH_FIELD] += 1
 
             self._write_tokens(chunk, row, table_start)
@@ -105,6 +113,8 @@ class StepInputs:
             host.runs[len(runs) :] = 0
         end = self._block_tables_start + tables_end
         self._device.upload(self._host_buffer[:end], self._device_buffer[:end])
+        if self._trees and shape.has_trees:
+            self._trees.upload(chunks, state_table_starts, shape.num_decodes)
 
     def replace_tokens(self, token_ids: Tensor) -> None:
         """Overwrites the first uploaded tokens with ids that are on the device."""
@@ -134,7 +144,8 @@ class StepInputs:
         host = self._on_host
         # Most chunks are decodes, and scalars are several times cheaper than arrays of one element.
         if len(chunk.tokens) == 1:
-            block_index, offset = divmod(chunk.start, BLOCK_TOKENS)
+            place = chunk.root_position + chunk.tree_slots[-1] if chunk.tree_slots else chunk.start
+            block_index, offset = divmod(place, BLOCK_TOKENS)
             host.tokens[row] = chunk.tokens[0]
             host.positions[row] = chunk.start
             host.slots[row] = chunk.block_table[block_index] * BLOCK_TOKENS + offset

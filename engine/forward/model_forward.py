@@ -3,21 +3,24 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import numpy as np
 from torch import Tensor
 
 from engine.core.buffers import OVERLAPPING_BUFFERS
-from engine.core.plan import PassPlan, PassShape
+from engine.core.plan import BLOCK_TOKENS, PassPlan, PassShape
 from engine.core.step import Chunk
 from engine.device.base import Work
 from engine.device.batch import Batch
 from engine.forward.inputs import StepInputs
 from engine.models.decoder import Decoder, Scorer
-from engine.models.kv_layout import kv_caches
+from engine.models.kv_layout import kv_by_group, kv_caches
 from engine.weights.arena import DeviceArena, view_as
 from engine.weights.store import WeightStore
 
 # Kernels choose a variant by the size of a pass. These sizes, and the largest, reach every variant.
 _SIZES_TO_COMPILE = (1, 2, 16, 32)
+# KV moves this many tokens at a time, which bounds the temporary copy.
+_MAX_MOVED_TOKENS = 64
 
 
 def take_buffers(plan: PassPlan, arena: DeviceArena) -> dict[str, Tensor]:
@@ -46,9 +49,11 @@ class ModelForward:
         self.weights = weights
         self.device = weights.device
         self.logits = buffers["logits"]
+        self.buffers = buffers
+        self._kv_by_group = kv_by_group(kv_blocks[:, kv_offset_bytes:], plan)
         kv = kv_caches(kv_blocks[:, kv_offset_bytes:], plan)
         self._decoder = Decoder(plan, self.device.ops, weights, buffers, kv, kv_blocks)
-        self._inputs = StepInputs(plan, self.device, buffers["inputs"])
+        self._inputs = StepInputs(plan, self.device, buffers)
         self._graphs: dict[PassShape, Work] = {}
         # Nothing may be compiled during a capture, so only a shape that has run can be captured.
         self._capturable_shapes: set[PassShape] = set()
@@ -88,6 +93,28 @@ class ModelForward:
                 source = self.logits[shape.num_decodes + index]
                 self.device.ops.copy_mapped(source, self.logits[unpadded.num_decodes + index])
         return self.logits[: len(chunks)]
+
+    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Queues copies of tokens' KV, each from one slot of the pool to another.
+
+        No move may overwrite the source of a later one.
+        """
+        for start in range(0, len(moves), _MAX_MOVED_TOKENS):
+            slots = np.array(moves[start : start + _MAX_MOVED_TOKENS]).T
+            places = self.device.upload(np.ascontiguousarray(np.divmod(slots, BLOCK_TOKENS)))
+            (source_blocks, target_blocks), (source_offsets, target_offsets) = places
+            for kv in self._kv_by_group:
+                kv[target_blocks, target_offsets] = kv[source_blocks, source_offsets]
+
+    def advance_states(self, chunks: Sequence[Chunk], tree_rows: Sequence[int]) -> None:
+        """Queues the recurrent layers over accepted draft tokens, whose inputs a pass over their tree has kept.
+
+        `tree_rows` says where it has kept each token's. Chunks of one token come first.
+        """
+        shape = _shape_of(chunks)
+        self._inputs.upload(chunks, shape)
+        batch = self._inputs.batch(shape, max_query_length=max(len(chunk.tokens) for chunk in chunks))
+        self._decoder.advance_states(batch, self.device.upload(np.array(tree_rows, np.int32)))
 
     def prepare_shapes(self, capture: bool) -> None:
         """Compiles the kernels for the padded shapes, and may capture their graphs.
@@ -134,4 +161,9 @@ def _shape_of(chunks: Sequence[Chunk]) -> PassShape:
     # The kernels treat any chunk of one token as a decode, even the last token of a prompt.
     lengths = [len(chunk.tokens) for chunk in chunks]
     num_decodes = lengths.count(1)
-    return PassShape(num_tokens=sum(lengths), num_decodes=num_decodes, num_prefills=len(chunks) - num_decodes)
+    return PassShape(
+        num_tokens=sum(lengths),
+        num_decodes=num_decodes,
+        num_prefills=len(chunks) - num_decodes,
+        has_trees=any(chunk.tree_slots for chunk in chunks),
+    )

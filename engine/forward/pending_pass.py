@@ -10,7 +10,7 @@ from engine.device.base import Event
 from engine.forward.model_forward import ModelForward
 from engine.sampling.logprobs import PromptScorer
 from engine.sampling.masks import GrammarMasks
-from engine.sampling.sampler import Sampling
+from engine.sampling.sampler import CandidateSearch, Sampling
 
 
 class PendingPass:
@@ -53,11 +53,14 @@ class PendingPass:
         """The device reaches this event when the sampled tokens are on the host."""
         return self._sampling.end_event
 
-    def queue_sampling(self, with_logprobs: bool = True) -> Tensor:
+    def queue_sampling(self) -> Tensor:
         """Returns the tensor on the device that will hold each chunk's sampled token."""
-        masks = self._masks.wait()
-        self._sampling = Sampling(self._device, self._logits, self._chunks, masks, with_logprobs)
+        self._sampling = Sampling(self._device, self._logits, self._chunks, self._masks.wait())
         return self._sampling.token_ids
+
+    def queue_candidates(self) -> CandidateSearch:
+        """A draft pass calls this instead of `queue_sampling`."""
+        return CandidateSearch(self._device, self._logits, self._chunks, self._masks.wait())
 
     def wait_for_tokens(self) -> list[list[Token] | None]:
         """Returns each chunk's token, as `StepResult.tokens` describes it."""

@@ -20,6 +20,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Path = tuple[int, ...]
+"""Draft tokens that follow the output, one after another."""
 
 # This many parser items suffice to choose among 512 tools. The limit also bounds how
 # long consuming a token holds the GIL.
@@ -77,7 +79,7 @@ class GrammarCompiler:
 
 
 class GrammarMatcher:
-    """Tracks one request's position in its grammar, draft tokens included.
+    """Tracks one request's position in its grammar, and walks from there along any paths of draft tokens.
 
     Only the engine's thread may call `prepare` and `mask`. While a job is running, only
     that job changes the matcher.
@@ -96,37 +98,33 @@ class GrammarMatcher:
         self._ll_matcher: LLMatcher | None = None
         self._accepts_drafts = True
 
-        # The output tokens, followed by the draft tokens.
-        self._tokens: list[int] = []
-        # Each of these is the length of a prefix of `_tokens`.
-        self._num_output_tokens = 0
-        self._num_consumed_tokens = 0
-        self._num_unchanged_tokens = 0
-        # The mask at a position says which tokens may follow `_tokens[:position]`.
-        self._mask_by_position: dict[int, bytes] = {}
+        self._output: list[int] = []
+        # What llguidance has consumed: some of the output, and perhaps a path after it.
+        self._consumed: list[int] = []
+        self._num_confirmed_tokens = 0
+        self._wanted_paths: list[Path] = []
+        # A path's mask says which tokens may follow it.
+        self._mask_by_path: dict[Path, bytes] = {}
 
-    def prepare(self, output: list[int], draft_tokens: Sequence[int]) -> bool:
-        """Requests the masks that follow the output and each draft token.
+    def prepare(self, output: list[int], paths: Sequence[Sequence[int]]) -> bool:
+        """Requests the mask that follows the output and each path. The empty path is the output alone.
 
         Returns True if this made a new job, which the caller must run with `compute_masks`.
         """
-        if self.job is not None and not self.job.done():
+        if self.failure is not None or (self.job is not None and not self.job.done()):
             return False
-        if not self._accepts_drafts:
-            draft_tokens = ()
-        if self.failure is not None or self.mask(output, draft_tokens) is not None:
+        if new_tokens := tuple(output[len(self._output) :]):
+            self._output += new_tokens
+            self._mask_by_path = {
+                path[len(new_tokens) :]: mask
+                for path, mask in self._mask_by_path.items()
+                if path[: len(new_tokens)] == new_tokens
+            }
+        wanted = {tuple(path) for path in paths if self._accepts_drafts or not path}
+        # In this order, each path shares as much as it can with the one before.
+        self._wanted_paths = sorted(wanted - self._mask_by_path.keys())
+        if not self._wanted_paths:
             return False
-
-        start = self._num_output_tokens
-        new_tokens = [*output[start:], *draft_tokens]
-        self._num_unchanged_tokens = start + _common_prefix_length(self._tokens[start:], new_tokens)
-        self._tokens[start:] = new_tokens
-        self._num_output_tokens = len(output)
-        self._mask_by_position = {
-            position: mask
-            for position, mask in self._mask_by_position.items()
-            if self._num_output_tokens <= position <= self._num_unchanged_tokens
-        }
         self.job = Future()
         return True
 
@@ -148,27 +146,32 @@ class GrammarMatcher:
 
         Returns None if the mask is not ready, or if the grammar forbids a draft token.
         """
-        start = self._num_output_tokens
-        position = len(output) + len(draft_tokens)
-        if self._tokens[start:position] != [*output[start:], *draft_tokens]:
+        if len(output) != len(self._output):
             return None
-        return self._mask_by_position.get(position)
+        return self._mask_by_path.get(tuple(draft_tokens))
 
     def _advance(self) -> None:
-        """Feeds `_tokens` to llguidance, and stores the masks from the output's end onward."""
+        """Brings llguidance to the output's end, and stores the mask of each wanted path."""
         if self._ll_matcher is None:
             self._ll_matcher = self._compiled.result().deep_copy()
-            self._num_consumed_tokens = 0
+            self._consumed = []
+            self._num_confirmed_tokens = 0
         ll_matcher = self._ll_matcher
 
-        self._roll_back_rejected_drafts(ll_matcher)
-        while self._num_consumed_tokens < self._num_output_tokens:
-            self._consume_next_token(ll_matcher)
-        self._store_masks(ll_matcher)
+        start = self._num_confirmed_tokens
+        self._roll_back_to(
+            ll_matcher, start + _common_prefix_length(self._consumed[start:], self._output[start:])
+        )
+        for token in self._output[len(self._consumed) :]:
+            self._consume(ll_matcher, token)
+        self._num_confirmed_tokens = len(self._output)
+
+        for path in self._wanted_paths:
+            if not ll_matcher.is_error():
+                self._walk(ll_matcher, path)
         if not ll_matcher.is_error():
             return
-
-        if self._num_consumed_tokens == self._num_output_tokens:
+        if len(self._consumed) == len(self._output) and () not in self._mask_by_path:
             self.failure = ll_matcher.get_error()
         else:
             # A draft token must not fail the request. llguidance cannot recover from an
@@ -176,35 +179,33 @@ class GrammarMatcher:
             self._ll_matcher = None
             self._accepts_drafts = False
 
-    def _roll_back_rejected_drafts(self, ll_matcher: LLMatcher) -> None:
-        num_rejected = self._num_consumed_tokens - self._num_unchanged_tokens
-        if num_rejected <= 0:
+    def _walk(self, ll_matcher: LLMatcher, path: Path) -> None:
+        """Stores a mask and consumes a token of the path in turn, while the grammar allows them."""
+        start = len(self._output)
+        depth = _common_prefix_length(self._consumed[start:], path)
+        self._roll_back_to(ll_matcher, start + depth)
+        while not ll_matcher.is_error():
+            mask = self._mask_by_path.get(path[:depth]) or ll_matcher.compute_bitmask()
+            if ll_matcher.is_error():
+                return
+            self._mask_by_path[path[:depth]] = mask
+            # Nothing follows an EOS, and llguidance miscounts a rollback over one.
+            if depth == len(path) or path[depth] in self._eos_ids or not _is_allowed(mask, path[depth]):
+                return
+            self._consume(ll_matcher, path[depth])
+            depth += 1
+
+    def _roll_back_to(self, ll_matcher: LLMatcher, num_tokens: int) -> None:
+        if num_tokens == len(self._consumed):
             return
-        ll_matcher.rollback(num_rejected)
-        self._num_consumed_tokens -= num_rejected
+        ll_matcher.rollback(len(self._consumed) - num_tokens)
+        del self._consumed[num_tokens:]
         # Without this call, llguidance may later return the mask that it cached before the rollback.
         ll_matcher.compute_bitmask()
 
-    def _store_masks(self, ll_matcher: LLMatcher) -> None:
-        """Stores a mask and consumes a draft token in turn, while the grammar allows them."""
-        while not ll_matcher.is_error():
-            position = self._num_consumed_tokens
-            mask = self._mask_by_position.get(position) or ll_matcher.compute_bitmask()
-            if ll_matcher.is_error():
-                return
-            self._mask_by_position[position] = mask
-            if position == len(self._tokens):
-                return
-
-            # Nothing follows an EOS, and llguidance miscounts a rollback over one.
-            draft_token = self._tokens[position]
-            if draft_token in self._eos_ids or not _is_allowed(mask, draft_token):
-                return
-            self._consume_next_token(ll_matcher)
-
-    def _consume_next_token(self, ll_matcher: LLMatcher) -> None:
-        ll_matcher.consume_token(self._tokens[self._num_consumed_tokens])
-        self._num_consumed_tokens += 1
+    def _consume(self, ll_matcher: LLMatcher, token: int) -> None:
+        ll_matcher.consume_token(token)
+        self._consumed.append(token)
 
 
 class MaskWorkers:
@@ -247,7 +248,7 @@ class MaskWorkers:
             matcher.compute_masks()
 
 
-def _common_prefix_length(first: list[int], second: list[int]) -> int:
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     length = 0
     for first_token, second_token in zip(first, second, strict=False):
         if first_token != second_token:

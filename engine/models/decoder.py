@@ -4,7 +4,8 @@ The decoder refers to weights by name, and the weight store finds or streams the
 nothing, and writes only into the buffers that the plan reserves.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,14 +13,33 @@ from torch import Tensor
 from engine.core.plan import PassPlan
 from engine.core.spec import HEAD
 from engine.device.batch import Batch
-from engine.device.delta import DeltaLayer
+from engine.device.delta import DeltaLayer, TreeStates
 from engine.device.experts import Routing
 from engine.device.reference import Ops
 from engine.models.rope import rope_frequencies
-from engine.weights.store import WeightStore
+from engine.weights.experts import ExpertStore
 
 Scorer = Callable[[int, Tensor], None]
 """Is called with the first id of each slice of the vocabulary, and every token's logits for it."""
+
+
+class Weights(Protocol):
+    """What the decoder needs of `engine.weights.store.WeightStore`. The survey has its own."""
+
+    @property
+    def matrices(self) -> Mapping[str, object]: ...
+
+    @property
+    def vectors(self) -> Mapping[str, Tensor]: ...
+
+    @property
+    def experts(self) -> ExpertStore | None: ...
+
+    def embed(self, tokens: Tensor, out: Tensor) -> None: ...
+
+    def linear(self, name: str, x: Tensor, out: Tensor) -> None: ...
+
+    def unpacked_rows(self, name: str) -> Iterator[tuple[int, Tensor]]: ...
 
 
 class Decoder:
@@ -27,7 +47,7 @@ class Decoder:
         self,
         plan: PassPlan,
         ops: Ops,
-        weights: WeightStore,
+        weights: Weights,
         buffers: Mapping[str, Tensor],
         kv_caches: Mapping[int, Tensor],
         kv_blocks: Tensor,
@@ -45,12 +65,18 @@ class Decoder:
         if plan.state:
             recurrent_layers = [index for index, layer in enumerate(spec.layers) if layer.recurrent]
             for position, index in enumerate(recurrent_layers):
+                tree_states = None
+                if plan.num_tree_slots:
+                    tree_states = TreeStates(
+                        *(buffers[f"tree_{name}"][position] for name in TreeStates._fields)
+                    )
                 self._delta_layers[index] = DeltaLayer(
                     blocks=kv_blocks,
                     layout=plan.state,
                     offset_bytes=plan.state.offset_bytes(position),
                     taps=weights.vectors[f"{index}.delta_taps"],
                     decay=weights.vectors[f"{index}.delta_decay"],
+                    tree_states=tree_states,
                 )
 
         self._rope_factors = []
@@ -105,6 +131,14 @@ class Decoder:
         else:
             self._head_for_all_tokens(normed, last_hidden, logits, scorer)
 
+    def advance_states(self, batch: Batch, tree_rows: Tensor) -> None:
+        """Advances the recurrent states over draft tokens. `tree_rows` says where each token's inputs are."""
+        unused_out = self._buffers["delta_out"][: len(tree_rows)]
+        for layer in self._delta_layers.values():
+            assert layer.tree_states is not None
+            inputs = layer.tree_states.inputs.index_select(0, tree_rows)
+            self._ops.gated_delta_rule(inputs, layer, batch, out=unused_out)
+
     def _compute_rotations(self, batch: Batch) -> None:
         """Computes RoPE's cosines and sines at the batch's positions, once for all layers."""
         for rope, factor in enumerate(self._rope_factors):
@@ -146,6 +180,8 @@ class Decoder:
         weights.linear(f"{index}.delta_in", x, out=projected[:, :rates_start])
         weights.linear(f"{index}.delta_rates", x, out=rates)
         self._ops.gated_delta_rule(projected[:, config.values :], layer, batch, out=delta_out)
+        if batch.trees:
+            self._ops.gated_delta_trees(projected[:, config.values :], layer, batch, out=delta_out)
         norm_weight = weights.vectors[f"{index}.delta_norm"]
         self._ops.gated_rms_norm(delta_out, gates, norm_weight, self._spec.norm_epsilon)
         weights.linear(f"{index}.delta_out", delta_out, out=out)

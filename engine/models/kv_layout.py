@@ -26,3 +26,18 @@ def kv_caches(blocks: Tensor, plan: PassPlan) -> dict[int, Tensor]:
             caches[layer] = layer_memory.view(dtype).view(len(blocks), *shape)
             start += layer_bytes
     return caches
+
+
+def kv_by_group(blocks: Tensor, plan: PassPlan) -> list[Tensor]:
+    """Returns each attention group's bytes as [block, token, head of any layer's keys or values, byte]."""
+    views = []
+    start = 0
+    for group in plan.spec.attention_groups:
+        shape = (
+            len(group.layers) * 2 * group.kv_heads,
+            BLOCK_TOKENS,
+            group.head_size * ITEM_BYTES[plan.kv_dtype],
+        )
+        views.append(blocks[:, start : start + prod(shape)].view(len(blocks), *shape).transpose(1, 2))
+        start += prod(shape)
+    return views

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from engine.core.expert_cache import ExpertCache
 from engine.core.formats.base import WeightFormat
+from engine.core.formats.cells import choose_cell_format
 from engine.core.formats.packed import choose_packed_format
 from engine.core.hardware import Hardware
 from engine.core.manifest import Manifest
@@ -45,7 +46,11 @@ _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
 _MAX_VERIFIED_ROWS = 256
 # The logits may take one part in this many of the VRAM budget.
 _BUDGET_PARTS_FOR_LOGITS = 32
-# Drafting during a pass takes one extra draft step, so the link must be busy for this many.
+# So may what recurrent layers keep for draft trees.
+_BUDGET_PARTS_FOR_TREE_STATES = 32
+# Draft trees may take one part in this many of the KV cache, and evict idle blocks for that.
+_KV_PARTS_FOR_TREES = 4
+# Drafting during a pass is worth its cost only if the link is busy for this many draft passes.
 _MIN_OVERLAPPED_DRAFT_STEPS = 4
 
 
@@ -70,6 +75,7 @@ class _Limits:
     max_sequences: int
     max_verified_rows: int
     """The most rows of logits in a pass that verifies drafts."""
+    num_tree_slots: int
     wants_cuda_graphs: bool
 
 
@@ -116,7 +122,7 @@ class LevelBuilder:
 
     @property
     def can_draft_from_planes(self) -> bool:
-        return not self.spec.quantisation and not self.spec.moe
+        return self.spec.quantisation != "int4" and not self.spec.moe
 
     @property
     def max_model_len(self) -> int:
@@ -154,6 +160,14 @@ class LevelBuilder:
                 formats[matrix.name] = packed_format
         return formats
 
+    def cell_formats(self) -> dict[str, WeightFormat]:
+        """Returns the cell format of each matrix that can have one, by its name."""
+        formats: dict[str, WeightFormat] = {}
+        for matrix in self.spec.matrices:
+            if cell_format := choose_cell_format(self.spec, matrix, self.dtype):
+                formats[matrix.name] = cell_format
+        return formats
+
     def can_serve(self, level: Level) -> bool:
         """Returns whether the level fits, and drafts from planes if this builder is to."""
         lacks_planes = self.source == "planes" and level.speculation is None
@@ -175,12 +189,14 @@ class LevelBuilder:
 
         wants_cuda_graphs = self._wants_cuda_graphs(tiles)
         max_sequences = self._max_sequences(top_kv_tokens, step_tokens)
+        max_verified_rows = self._max_verified_rows(max_sequences, wants_cuda_graphs)
         limits = _Limits(
             num_kv_blocks=num_kv_blocks,
             max_model_len=min(self.max_model_len, top_kv_tokens),
             max_step_tokens=step_tokens,
             max_sequences=max_sequences,
-            max_verified_rows=self._max_verified_rows(max_sequences, wants_cuda_graphs),
+            max_verified_rows=max_verified_rows,
+            num_tree_slots=self._num_tree_slots(max_verified_rows, top_kv_tokens),
             wants_cuda_graphs=wants_cuda_graphs,
         )
         return self._build_level(tiles, limits)
@@ -193,6 +209,7 @@ class LevelBuilder:
             max_step_tokens=base_level.max_step_tokens,
             max_sequences=base_level.max_sequences,
             max_verified_rows=base_level.max_pass_tokens - base_level.max_step_tokens,
+            num_tree_slots=base_level.num_tree_slots,
             wants_cuda_graphs=self._wants_cuda_graphs(tiles),
         )
         return self._build_level(tiles, limits)
@@ -230,6 +247,23 @@ class LevelBuilder:
                 existing_rows = max(existing_rows, MAX_DRAFT_TOKENS + 1)
             num_rows = min(num_rows, existing_rows)
         return self._affordable_logit_rows(num_rows)
+
+    def _num_tree_slots(self, max_verified_rows: int, kv_tokens: int) -> int:
+        if self.source != "planes" and self.draft_spec is None:
+            return 0
+        # Some tokens are drafted but not verified, and more are drafted during the pass.
+        num_slots = min(2 * max_verified_rows, max(kv_tokens // _KV_PARTS_FOR_TREES, MAX_DRAFT_TOKENS))
+        specs = [spec for spec in (self.spec, self.draft_spec) if spec]
+        buffers = [
+            each for spec in specs for each in footprint.tree_state_buffers(spec, self.dtype, 1).values()
+        ]
+        if buffers:
+            num_slots = min(num_slots, max_verified_rows)
+            if self.budget_bytes is not None:
+                slot_bytes = sum(buffer.nbytes for buffer in buffers)
+                affordable_slots = self.budget_bytes // _BUDGET_PARTS_FOR_TREE_STATES // slot_bytes
+                num_slots = min(num_slots, max(affordable_slots, MAX_DRAFT_TOKENS))
+        return num_slots
 
     def _affordable_logit_rows(self, num_rows: int) -> int:
         """Returns a power of two, so that any batch has room for its padding."""
@@ -287,6 +321,8 @@ class LevelBuilder:
         # Draft tokens have room of their own, so that prompts never crowd them out.
         num_tokens = limits.max_step_tokens + limits.max_verified_rows
         num_logit_rows = max(limits.max_sequences, limits.max_verified_rows)
+        if spec is not self.spec:
+            num_logit_rows = max(limits.max_sequences, _num_draft_rows(limits))
         buffers = footprint.activation_buffers(
             spec,
             dtype,
@@ -294,10 +330,14 @@ class LevelBuilder:
             num_logit_rows=num_logit_rows,
             max_model_len=limits.max_model_len,
             num_state_blocks=self.num_state_blocks,
+            num_tree_slots=limits.num_tree_slots,
         )
+        buffers |= footprint.tree_state_buffers(spec, dtype, limits.num_tree_slots)
         buffers["unpacked"] = footprint.unpacking_buffer(all_tiles, dtype)
 
         shapes = padded_shapes(spec, hardware, dtype, tiles, limits.max_step_tokens, num_logit_rows)
+        if limits.num_tree_slots:
+            shapes += decode_shapes(hardware, num_logit_rows, has_trees=True)
         uses_cuda_graphs = hardware.fused and limits.wants_cuda_graphs
         num_captured_shapes = len(shapes) if uses_cuda_graphs else 0
         ring_slot_bytes = round_up(max(tile.streamed_bytes for tile in tiles), DEVICE_ALIGNMENT_BYTES)
@@ -330,6 +370,7 @@ class LevelBuilder:
             uses_cuda_graphs=uses_cuda_graphs,
             experts=experts,
             state=self._state_layout(spec),
+            num_tree_slots=limits.num_tree_slots,
             num_state_blocks=self.num_state_blocks,
         )
 
@@ -352,26 +393,32 @@ class LevelBuilder:
             return speculation
 
         link_is_slow = self._link_time_s(target.tiles) > _MIN_OVERLAPPED_DRAFT_STEPS * pass_time_s(draft)
-        # With recurrent layers, a draft that ran ahead would overwrite the replay buffer.
-        can_overlap_drafting = self.hardware.overlap and link_is_slow and not target.num_state_blocks
+        can_overlap_drafting = (
+            self.hardware.overlap
+            and link_is_slow
+            # With recurrent layers each slot takes VRAM, so the slots all go to the tree that is verified.
+            and not target.num_state_blocks
+            # How far such drafting gets depends on times, and a fixed length must not.
+            and self.settings.draft_tokens is None
+        )
         return replace(speculation, draft=draft, can_overlap_drafting=can_overlap_drafting)
 
     def _build_draft_model(self, spec: ModelSpec, limits: _Limits) -> DraftPlan:
         tiles = cut_tiles(spec, ITEM_BYTES[self.dtype], self.tile_bytes)
-        draft_limits = replace(limits, max_verified_rows=0, wants_cuda_graphs=True)
+        draft_limits = replace(limits, wants_cuda_graphs=True)
         return _as_draft(self._build_pass(spec, tiles, draft_limits), is_separate_model=True)
 
     def _build_planes_draft(self, target: Level, limits: _Limits) -> DraftPlan | None:
         """Returns a draft that shares the target's weights and KV, if enough planes are resident.
 
-        Its buffers are its own, so that it can run during the target's forward pass.
+        Its buffers are its own, so that it can run during the target's forward pass. Only those for the
+        recurrent layers' trees are the target's.
         """
         tiles = draft_tiles(target.tiles)
         if tiles is None:
             return None
         hardware = self.hardware
-        # Each sequence takes at least two verified rows: its last token and one draft token.
-        num_rows = max(min(target.max_sequences, MAX_PADDED_DECODES, limits.max_verified_rows // 2), 1)
+        num_rows = _num_draft_rows(limits)
         buffers = footprint.activation_buffers(
             target.spec,
             self.dtype,
@@ -379,6 +426,7 @@ class LevelBuilder:
             num_logit_rows=num_rows,
             max_model_len=target.max_model_len,
             num_state_blocks=target.num_state_blocks,
+            num_tree_slots=target.num_tree_slots,
         )
 
         def needs_unpacking(tile: Tile) -> bool:
@@ -395,9 +443,14 @@ class LevelBuilder:
             num_ring_slots=0,
             max_step_tokens=num_rows,
             max_sequences=num_rows,
-            padded_shapes=decode_shapes(hardware, num_rows),
+            padded_shapes=decode_shapes(hardware, num_rows, has_trees=True),
             uses_cuda_graphs=hardware.fused,
         )
+
+
+def _num_draft_rows(limits: _Limits) -> int:
+    """Each row of a draft pass leads to at least two verified rows: its own, and one draft token's."""
+    return max(min(MAX_PADDED_DECODES, limits.max_verified_rows // 2), 1)
 
 
 def _as_draft(level: Level, is_separate_model: bool) -> DraftPlan:

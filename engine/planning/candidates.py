@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from engine.core.expert_cache import ExpertCache
+from engine.core.formats.base import WeightFormat
 from engine.core.plan import DraftMethod
 from engine.planning.builder import LevelBuilder
 from engine.planning.experts import all_resident, cache_of_size, smallest_caches
 
-Packing = Literal["none", "as_needed", "all"]
-"""Which matrices are packed. `as_needed` packs just enough of them to stream nothing."""
+Packing = Literal["none", "as_needed", "all", "cells"]
+"""Which matrices are packed. `as_needed` packs just enough of them to stream nothing. `cells` puts
+all of them in the cell format instead, which drafts from fewer bits but is slower to unpack."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,11 @@ class Candidate:
     builder: LevelBuilder
     """It holds the source of drafts and the expert cache."""
     packing: Packing
+
+    @property
+    def formats(self) -> dict[str, WeightFormat]:
+        """The format of each matrix that may be packed, by its name."""
+        return self.builder.cell_formats() if self.packing == "cells" else self.builder.packed_formats()
 
     @property
     def expert_cache_can_grow(self) -> bool:
@@ -54,12 +61,26 @@ def _expert_caches(builder: LevelBuilder) -> list[ExpertCache | None]:
 
 def _packings(builder: LevelBuilder) -> list[Packing]:
     settings = builder.settings
+    can_pack = bool(builder.packed_formats())
+    can_use_cells = builder.can_draft_from_planes and bool(builder.cell_formats())
+    packings: list[Packing] = []
     if settings.speculation == "planes" and not builder.prefill_only:
-        return ["all"]
+        if can_pack and not builder.spec.quantisation:
+            packings.append("all")
+        if can_use_cells:
+            packings.append("cells")
+        return packings
+
+    packings.append("none")
     # Without the fused kernels, unpacking takes longer than the transfers that it saves.
-    if settings.packing == "off" or not builder.hardware.fused or not builder.packed_formats():
-        return ["none"]
-    return ["none", "as_needed", "all"]
+    if settings.packing == "off" or not builder.hardware.fused:
+        return packings
+    if can_pack:
+        packings += ["as_needed", "all"]
+    may_choose_planes = settings.speculation == "auto" and not builder.draft_spec and not builder.prefill_only
+    if can_use_cells and may_choose_planes and settings.resident_layers is None:
+        packings.append("cells")
+    return packings
 
 
 def _draft_sources(builder: LevelBuilder, packing: Packing) -> list[DraftMethod | None]:
@@ -71,9 +92,11 @@ def _draft_sources(builder: LevelBuilder, packing: Packing) -> list[DraftMethod 
         return [None]
     if settings.speculation != "auto":
         return [settings.source]
+    if packing == "cells":
+        return ["planes"]
 
     sources: list[DraftMethod | None] = ["ngram"]
-    if packing == "all" and builder.can_draft_from_planes:
+    if packing == "all" and builder.can_draft_from_planes and not builder.spec.quantisation:
         sources.append("planes")
     if settings.draft_tokens is None:
         # On a tight budget, even the buffers that verify n-grams may cost too much.

@@ -1,7 +1,7 @@
 """Reduces a plan to the limits and predicted costs that the scheduler and the router need."""
 
 from engine.core.capacity import Capacity, LevelCapacity
-from engine.core.plan import Level, Plan
+from engine.core.plan import MAX_DRAFT_TOKENS, Level, Plan
 from engine.planning.cost import predicted_costs
 from engine.planning.decode_estimate import estimate_decode
 
@@ -20,9 +20,12 @@ def capacity_of(plan: Plan) -> Capacity:
 
 
 def _capacity_of_level(level: Level) -> LevelCapacity:
+    speculation = level.speculation
+    drafts_trees = speculation is not None and speculation.drafts_trees
     return LevelCapacity(
         num_blocks=level.num_kv_blocks,
-        lookahead_tokens=level.speculation.lookahead_tokens if level.speculation else 0,
+        lookahead_tokens=MAX_DRAFT_TOKENS if speculation and not drafts_trees else 0,
         pass_costs=predicted_costs(level),
         tokens_per_s=estimate_decode(level, num_streams=1).tokens_per_s,
+        num_tree_slots=level.num_tree_slots if drafts_trees else 0,
     )

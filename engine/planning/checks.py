@@ -1,6 +1,7 @@
 """Refuses settings that cannot work, and writes the notes that go with a plan."""
 
 from engine.core.errors import PlanError
+from engine.core.formats.cells import choose_cell_format
 from engine.core.formats.packed import choose_packed_format
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan
@@ -36,11 +37,15 @@ def check_settings(
             "Raise --kv-tokens or lower --max-model-len."
         )
     _check_model_kind(spec, settings, draft)
-    can_pack = any(choose_packed_format(spec, matrix, dtype) for matrix in spec.matrices)
+    can_pack = any(
+        choose_cell_format(spec, matrix, dtype)
+        or (choose_packed_format(spec, matrix, dtype) and not spec.quantisation)
+        for matrix in spec.matrices
+    )
     if settings.source == "planes" and not can_pack:
-        cause = "Only bfloat16 and float16 values can."
-        if spec.surveyed_bits:
-            cause = "Their values are too widely spread, or wider than config.json says."
+        cause = "Only bfloat16, float16, FP8 and int8 values can."
+        if spec.surveyed_bits or spec.surveyed_cells:
+            cause = "Their values are wider than config.json says."
         raise PlanError(
             f"--speculation planes needs packed weights, and those of {spec.name} in {dtype} do not pack. "
             + cause
@@ -64,10 +69,10 @@ def _check_model_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpe
         )
     if settings.expert_cache is not None and not spec.moe:
         raise PlanError(f"--expert-cache would go unused, since {spec.name} has no experts.")
-    if settings.source == "planes" and (spec.quantisation or spec.moe):
-        cause = "has experts, which are not resident" if spec.moe else "is quantised"
+    if settings.source == "planes" and (spec.quantisation == "int4" or spec.moe):
+        cause = "has experts, which are not resident" if spec.moe else "is quantised to 4 bits already"
         raise PlanError(
-            f"--speculation planes drafts from the top bits of exact weights, and {spec.name} {cause}. "
+            f"--speculation planes drafts from the top bits of the weights, and {spec.name} {cause}. "
             "Use ngram, or --draft-model."
         )
     if draft and draft.moe:

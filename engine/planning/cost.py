@@ -19,6 +19,8 @@ _MATMUL_EFFICIENCY = 0.6
 _FLOAT32_SLOWDOWN = 4
 # The memory traffic that the reference ops' temporaries add to unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
+# The reference ops take this many times the clocks of the kernel that rebuilds weights.
+_REFERENCE_REBUILD_SLOWDOWN = 100
 # The ring reaches its steady state within this many passes.
 _SIMULATED_PASSES = 3
 
@@ -108,7 +110,9 @@ def unpack_time_s(hardware: Hardware, dtype: DType, tile: Tile) -> float:
     bytes_per_weight = ITEM_BYTES[dtype]
     if not hardware.fused:
         bytes_per_weight += _REFERENCE_UNPACK_BYTES
-    return read_time_s(hardware, tile.nbytes + tile.num_weights * bytes_per_weight)
+    memory_s = read_time_s(hardware, tile.read_bytes + tile.num_weights * bytes_per_weight)
+    rebuild_s = tile.format.rebuild_clocks(tile.rows, tile.columns) / hardware.clocks_per_s
+    return max(memory_s, rebuild_s if hardware.fused else _REFERENCE_REBUILD_SLOWDOWN * rebuild_s)
 
 
 def tile_times_s(plan: PassPlan, load: PassLoad) -> list[float]:
@@ -139,7 +143,7 @@ def _matmul_time_s(hardware: Hardware, dtype: DType, tile: Tile, num_tokens: int
     item_bytes = ITEM_BYTES[dtype]
     if hardware.fused and tile.format.has_fused_matmul(num_tokens, tile.columns, item_bytes):
         unpack_s = tile.format.unpack_clocks(tile.rows, tile.columns, num_tokens) / hardware.clocks_per_s
-        return max(read_time_s(hardware, tile.nbytes), unpack_s, arithmetic_s)
+        return max(read_time_s(hardware, tile.read_bytes), unpack_s, arithmetic_s)
     read_s = read_time_s(hardware, tile.num_weights * item_bytes)
     return unpack_time_s(hardware, dtype, tile) + max(read_s, arithmetic_s)
 

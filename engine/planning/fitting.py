@@ -87,8 +87,8 @@ def fit_fixed_level(candidate: Candidate) -> Level:
     if candidate.packing == "none":
         return _place(builder, tiles)
 
-    level = _place(builder, pack_tiles(tiles, builder.packed_formats()))
-    if candidate.packing == "all" or level.streamed_bytes or not level.fits:
+    level = _place(builder, pack_tiles(tiles, candidate.formats))
+    if candidate.packing != "as_needed" or level.streamed_bytes or not level.fits:
         return level
     num_kv_blocks = min(level.num_kv_blocks, builder.num_kv_blocks(AMPLE_KV_TOKENS))
     return _pack_as_needed(builder, tiles, num_kv_blocks)

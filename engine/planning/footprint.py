@@ -6,7 +6,7 @@ from engine.core.buffers import OVERLAPPING_BUFFERS, Buffer, vector_buffer
 from engine.core.expert_cache import ExpertCache, slot_table_buffers
 from engine.core.formats.base import max_slice_weights
 from engine.core.hardware import Hardware
-from engine.core.plan import SAMPLING_SLICE_ROWS, DraftPlan, input_sizes
+from engine.core.plan import SAMPLING_SLICE_ROWS, TREE_FIELDS, DraftPlan, blocks_for, input_sizes
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
 from engine.core.state import REPLAY_BUFFER_TOKENS, StateLayout
@@ -23,6 +23,7 @@ _PACKING_BYTES_PER_WEIGHT = 24
 _DRAFT_GRAPH_BYTES = 4 * MiB
 # A draft's stream has its own cuBLAS workspace and allocator blocks.
 _DRAFT_STREAM_BYTES = 40 * MiB
+_DISTANCE_ALIGNMENT_BYTES = 64
 _FLOAT32_BYTES = ITEM_BYTES["float32"]
 
 
@@ -61,12 +62,15 @@ def activation_buffers(
     num_logit_rows: int = 0,
     max_model_len: int = 0,
     num_state_blocks: int = 0,
+    num_tree_slots: int = 0,
 ) -> dict[str, Buffer]:
     """Returns every tensor that a forward pass reads or writes.
 
     Their addresses are fixed, so that a pass can be replayed as a CUDA graph.
     """
+    # One sequence's block table may also hold all the slots for trees.
     num_inputs = sum(input_sizes(num_tokens, num_logit_rows, max_model_len, num_state_blocks))
+    num_inputs += blocks_for(num_tree_slots) + (num_logit_rows if num_tree_slots else 0)
     qkv_width = max(map(spec.qkv_width, spec.attention_groups))
     attention_width = max(map(spec.attention_width, spec.attention_groups))
     buffers = {
@@ -83,6 +87,10 @@ def activation_buffers(
         "last": Buffer((num_logit_rows, spec.hidden), dtype),
         "logits": Buffer((num_logit_rows, spec.vocabulary), "float32"),
     }
+    if num_tree_slots:
+        # A row has its fields, and then a byte for each slot and for the root.
+        distance_words = round_up(num_tree_slots + 1, _DISTANCE_ALIGNMENT_BYTES) // ITEM_BYTES["int32"]
+        buffers["trees"] = Buffer((num_logit_rows, TREE_FIELDS + distance_words), "int32")
     if delta := spec.gated_delta:
         replay_columns = StateLayout(delta, dtype, 0, 0).replay_columns
         buffers["delta_in"] = Buffer((num_tokens, delta.values + replay_columns), dtype)
@@ -99,6 +107,20 @@ def activation_buffers(
             "expert_outputs": Buffer((num_tokens * moe.active, spec.hidden), dtype),
         }
     return buffers
+
+
+def tree_state_buffers(spec: ModelSpec, dtype: DType, num_tree_slots: int) -> dict[str, Buffer]:
+    """Returns what the recurrent layers keep for each token of the draft trees. See `TreeStates`."""
+    delta = spec.gated_delta
+    if delta is None or not num_tree_slots:
+        return {}
+    shape = (len(spec.layers) - spec.attention_layers, num_tree_slots)
+    return {
+        "tree_inputs": Buffer((*shape, StateLayout(delta, dtype, 0, 0).replay_columns), dtype),
+        "tree_keys": Buffer((*shape, delta.key_heads * delta.key_size), dtype),
+        "tree_updates": Buffer((*shape, delta.values), dtype),
+        "tree_log_decays": Buffer((*shape, delta.value_heads), "float32"),
+    }
 
 
 def activation_bytes(buffers: Mapping[str, Buffer]) -> int:

@@ -6,7 +6,7 @@ The constants are fitted to a resident 7B and 8B on an H100's host. See docs/per
 from dataclasses import replace
 
 from engine.core.capacity import num_blocks_to_reserve
-from engine.core.plan import Level, Plan
+from engine.core.plan import Level, Plan, blocks_for
 from engine.planning.cost import LAUNCH_S_PER_LAYER, PassLoad, pass_time_s
 from engine.planning.decode_estimate import DecodeEstimate, estimate_decode
 
@@ -25,8 +25,11 @@ def level_for(plan: Plan, num_streams: int, prompt_tokens: int) -> Level | None:
     levels = plan.levels if num_streams == 1 else plan.levels[: plan.burst_level_index + 1]
     blocks_per_stream = num_blocks_to_reserve(prompt_tokens, plan.max_model_len) + plan.num_state_blocks
     for level in levels:
-        if level.num_kv_blocks >= num_streams * blocks_per_stream:
+        if level.num_kv_blocks >= num_streams * blocks_per_stream + blocks_for(level.num_tree_slots):
             return level
+    # One sequence is admitted even if it leaves no room for trees.
+    if num_streams == 1 and plan.top_level.num_kv_blocks >= blocks_per_stream:
+        return plan.top_level
     return None
 
 

@@ -6,7 +6,8 @@ from itertools import groupby
 from math import ceil
 
 from engine.core.formats.base import WeightFormat
-from engine.core.formats.packed import BFLOAT16_CODE_BITS, MAX_DRAFT_BITS, MIN_DRAFT_BITS
+from engine.core.formats.cells import CellFormat
+from engine.core.formats.packed import BFLOAT16_CODE_BITS
 from engine.core.formats.raw import RawFormat
 from engine.core.sizes import MiB, round_up
 from engine.core.spec import HEAD, ModelSpec, Weight
@@ -105,6 +106,7 @@ def _stream_lowest_planes(
     A raw tile has only one plane, so it streams last. Until then a draft can read it.
     """
     placed = list(tiles)
+    has_cells = any(isinstance(tile.format, CellFormat) for tile in tiles)
     while nbytes > 0:
         movable = {
             index: tile
@@ -113,15 +115,17 @@ def _stream_lowest_planes(
         }
         if not movable:
             break
-        # In a quantised model only the head is packed, and its copies would all come at
-        # the end of a pass. So the quantised tiles go first.
-        if quantised := {index: tile for index, tile in movable.items() if tile.format.is_lossy}:
+        # If only a quantised model's head is packed, its copies would all come at the end of a pass.
+        # So the quantised tiles go first.
+        quantised = {index: tile for index, tile in movable.items() if tile.format.is_lossy}
+        if quantised and not has_cells:
             movable = quantised
 
         bits_left = {index: _bits_above_lowest_plane(tile) for index, tile in movable.items()}
         max_bits_left = max(bits_left.values())
         due = {index: tile for index, tile in movable.items() if bits_left[index] == max_bits_left}
-        if MIN_DRAFT_BITS <= max_bits_left < MAX_DRAFT_BITS:
+        due_format = next(iter(due.values())).format
+        if due_format.min_draft_bits <= max_bits_left < due_format.max_draft_bits:
             chosen = _choose_fewest_matrices(due, nbytes)
         else:
             chosen = _choose_evenly(due, nbytes, whole_matrices)

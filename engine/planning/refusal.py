@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from engine.core.errors import PlanError
-from engine.core.formats.packed import MIN_DRAFT_BITS
 from engine.core.plan import Level
 from engine.core.sizes import MiB, format_size, round_up
 from engine.planning.builder import LevelBuilder
@@ -38,7 +37,8 @@ def not_enough_vram(builder: LevelBuilder) -> PlanError:
         remedies.append(f"lower {' or '.join(given_flags)}")
     purpose = ""
     if settings.speculation == "planes":
-        purpose = f" to draft from {MIN_DRAFT_BITS} bits of each weight"
+        min_bits = min(tile.format.min_draft_bits for tile in level.tiles)
+        purpose = f" to draft from {min_bits} bits of each weight"
         remedies.append("leave out --speculation planes")
 
     return PlanError(

@@ -64,12 +64,14 @@ def choose_step_tokens(
     return max((count for count in _STEP_TOKEN_COUNTS if count <= max_tokens), default=_STEP_TOKEN_COUNTS[0])
 
 
-def decode_shapes(hardware: Hardware, num_logit_rows: int) -> tuple[PassShape, ...]:
+def decode_shapes(hardware: Hardware, num_logit_rows: int, has_trees: bool = False) -> tuple[PassShape, ...]:
     """Returns the shapes that decode-only passes are padded to."""
     if not hardware.fused:
         return ()
     return tuple(
-        PassShape(num_tokens=size, num_decodes=size) for size in _DECODE_BATCH_SIZES if size <= num_logit_rows
+        PassShape(num_tokens=size, num_decodes=size, has_trees=has_trees)
+        for size in _DECODE_BATCH_SIZES
+        if size <= num_logit_rows
     )
 
 

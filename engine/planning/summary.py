@@ -130,4 +130,4 @@ def _num_weights(tiles: Sequence[Tile]) -> int:
 def _mean_bits(tiles: Sequence[Tile]) -> float | None:
     if not tiles:
         return None
-    return 8 * sum(tile.nbytes for tile in tiles) / _num_weights(tiles)
+    return 8 * sum(tile.read_bytes for tile in tiles) / _num_weights(tiles)

@@ -100,7 +100,7 @@ def load_levels(
     )
     levels = []
     for target, proposer in zip(targets, create_proposers(targets, resources), strict=True):
-        speculator = Speculator(proposer) if proposer else None
+        speculator = Speculator(proposer, target.model) if proposer else None
         levels.append(LoadedLevel(target.level, target.model, speculator))
     return LoadedModel(levels, weights, kv_blocks, cleanup)
 

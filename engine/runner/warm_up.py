@@ -1,13 +1,14 @@
 """Compiles kernels and captures CUDA graphs at start-up, so that no request waits for that."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from engine.core.plan import BLOCK_TOKENS, PassPlan, blocks_for
+from engine.core.plan import BLOCK_TOKENS, DraftPlan, PassPlan, blocks_for
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk
 from engine.forward.model_forward import ModelForward
 from engine.runner.levels import LoadedLevel
-from engine.sampling.sampler import Sampling
+from engine.sampling.sampler import CandidateSearch, Sampling
 
 # These settings reach every sampling kernel.
 _ALL_SAMPLING_FEATURES = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2, logprobs=1)
@@ -21,30 +22,44 @@ def warm_up(levels: Sequence[LoadedLevel]) -> None:
     and the planes that they read are resident at the base level too.
     """
     base_level = levels[0]
-    _warm_up_model(base_level.model, capture=True)
+    _warm_up_target(base_level.model)
     compiled: set[object] = set()
     for level in levels:
         if level.draft_forward is None:
             continue
-        tiles = level.draft_forward.plan.tiles
-        kernel_variants = {(tile.columns, tile.rows, tile.format) for tile in tiles}
+        kernel_variants = {(tile.columns, tile.format) for tile in level.draft_forward.plan.tiles}
         if not kernel_variants <= compiled:
-            _warm_up_model(level.draft_forward, capture=level is base_level)
+            _warm_up_draft(level.draft_forward, capture=level is base_level)
             compiled |= kernel_variants
 
 
-def _warm_up_model(model: ModelForward, capture: bool) -> None:
-    plan = model.plan
-    max_length = min(plan.max_step_tokens, plan.max_model_len)
+def _warm_up_target(model: ModelForward) -> None:
     with model.device.active():
-        model.prepare_shapes(capture)
-        _run(model, _dummy_chunk(plan, max_length, _ALL_SAMPLING_FEATURES))
-        _run(model, _dummy_chunk(plan, min(2, max_length), SamplingParams()))
-        _run(model, _dummy_chunk(plan, 1, SamplingParams()))
+        model.prepare_shapes(capture=True)
+        _run_prompts(model)
         if experts := model.weights.experts:
             experts.reset()
+
+
+def _warm_up_draft(model: ModelForward, capture: bool) -> None:
+    plan = model.plan
+    with model.device.active():
+        model.prepare_shapes(capture)
+        if isinstance(plan, DraftPlan) and plan.is_separate_model:
+            _run_prompts(model)
+        for params in (_ALL_SAMPLING_FEATURES, SamplingParams()):
+            root = replace(_dummy_chunk(plan, 1, params), tree_slots=(0,))
+            CandidateSearch(model.device, model.run([root]), [root], grammar_masks={0: _GRAMMAR_MASK}).wait()
         if not capture:
             model.forget_graphs()
+
+
+def _run_prompts(model: ModelForward) -> None:
+    plan = model.plan
+    max_length = min(plan.max_step_tokens, plan.max_model_len)
+    _run(model, _dummy_chunk(plan, max_length, _ALL_SAMPLING_FEATURES))
+    _run(model, _dummy_chunk(plan, min(2, max_length), SamplingParams()))
+    _run(model, _dummy_chunk(plan, 1, SamplingParams()))
 
 
 def _dummy_chunk(plan: PassPlan, length: int, params: SamplingParams) -> Chunk:

@@ -6,7 +6,7 @@ from time import perf_counter
 
 from engine.core.step import Chunk
 from engine.device.base import Device
-from engine.grammar.matcher import MaskWorkers
+from engine.grammar.matcher import GrammarMatcher, MaskWorkers
 
 # The wait ends after this fraction of the pass, so that sampling is queued before the device is idle.
 _MAX_WAIT_FRACTION = 0.6
@@ -32,11 +32,12 @@ class GrammarMasks:
     def start(self) -> None:
         if not self.are_needed:
             return
-        # A sequence's last chunk has all its draft tokens, so its masks include those of the others.
-        last_chunks = {matcher: self._chunks[row] for row, matcher in self._matcher_by_row.items()}
+        chunks_by_matcher: dict[GrammarMatcher, list[Chunk]] = {}
+        for row, matcher in self._matcher_by_row.items():
+            chunks_by_matcher.setdefault(matcher, []).append(self._chunks[row])
         matchers_with_work = []
-        for matcher, chunk in last_chunks.items():
-            if matcher.prepare(chunk.output, chunk.draft_tokens):
+        for matcher, chunks in chunks_by_matcher.items():
+            if matcher.prepare(chunks[0].output, [chunk.draft_tokens for chunk in chunks]):
                 matchers_with_work.append(matcher)
         self._workers = MaskWorkers()
         self._workers.start(matchers_with_work)

@@ -15,12 +15,13 @@ import numpy as np
 from torch import Tensor
 
 from engine.core.events import Token
+from engine.core.plan import NUM_CANDIDATES
 from engine.core.request import SamplingParams
 from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.device.batch import SamplingMetadata
 from engine.sampling.logprobs import SampledLogprobs
-from engine.sampling.penalties import has_penalties, penalised
+from engine.sampling.penalties import upload_penalties
 
 # Below this temperature, sampling is greedy. The noise is negligible, and top-p would divide by almost zero.
 _GREEDY_TEMPERATURE = 1e-6
@@ -35,7 +36,6 @@ class Sampling:
         logits: Tensor,
         chunks: Sequence[Chunk],
         grammar_masks: Mapping[int, bytes | None],
-        with_logprobs: bool = True,
     ) -> None:
         """Row i of `logits` belongs to chunk i. A row whose grammar mask is None gets no token."""
         late_rows = {row for row, mask in grammar_masks.items() if mask is None}
@@ -47,15 +47,12 @@ class Sampling:
         num_top_logprobs = {
             row: chunk.request.sampling.logprobs
             for row, chunk in self._sampled_chunks.items()
-            if with_logprobs and chunk.request.sampling.logprobs is not None
+            if chunk.request.sampling.logprobs is not None
         }
         self._logprobs = SampledLogprobs(device, logits, num_top_logprobs) if num_top_logprobs else None
 
-        _apply_grammar_masks(device, logits, grammar_masks)
-        metadata = _upload_metadata(device, chunks, vocabulary=logits.shape[1])
-        penalised_chunks = {row: chunk for row, chunk in self._sampled_chunks.items() if has_penalties(chunk)}
-        with penalised(device, logits, penalised_chunks):
-            self.token_ids = device.ops.sample(logits, metadata)
+        best_ids, _ = _best_tokens(device, logits, chunks, grammar_masks, count=1)
+        self.token_ids = best_ids[:, 0]
         if self._logprobs:
             self._logprobs.start_download(self.token_ids)
         self._download = device.start_download(self.token_ids)
@@ -75,6 +72,57 @@ class Sampling:
             else:
                 results.append([])
         return results
+
+
+class Candidate(NamedTuple):
+    token: int
+    score: float
+    """The logit, after the penalties and with the noise that the target will have at this position."""
+
+
+class CandidateSearch:
+    """Making one queues the search for the tokens that a draft model finds likeliest to be sampled."""
+
+    def __init__(
+        self,
+        device: Device,
+        logits: Tensor,
+        chunks: Sequence[Chunk],
+        grammar_masks: Mapping[int, bytes | None],
+    ) -> None:
+        self._late_rows = {row for row, mask in grammar_masks.items() if mask is None}
+        count = min(NUM_CANDIDATES, logits.shape[1])
+        self._download = device.start_download(*_best_tokens(device, logits, chunks, grammar_masks, count))
+        self.end_event = self._download.end_event
+
+    def wait(self) -> list[list[Candidate]]:
+        """Returns each row's candidates, best first. It has none if its logits or its mask failed."""
+        results: list[list[Candidate]] = []
+        for row, (token_ids, scores) in enumerate(zip(*self._download.wait(), strict=True)):
+            if row in self._late_rows or token_ids[0] < 0:
+                results.append([])
+            else:
+                results.append([each for each in map(Candidate, token_ids, scores) if each.score > -math.inf])
+        return results
+
+
+def _best_tokens(
+    device: Device,
+    logits: Tensor,
+    chunks: Sequence[Chunk],
+    grammar_masks: Mapping[int, bytes | None],
+    count: int,
+) -> tuple[Tensor, Tensor]:
+    _apply_grammar_masks(device, logits, grammar_masks)
+    metadata = _upload_metadata(device, chunks, vocabulary=logits.shape[1])
+    penalties = upload_penalties(device, chunks)
+    if penalties is None:
+        return device.ops.best_tokens(logits, metadata, count)
+    originals = device.ops.apply_penalties(logits, penalties)
+    best = device.ops.best_tokens(logits, metadata, count)
+    # A sampled token's logprob comes from the model's own logit.
+    device.ops.undo_penalties(logits, penalties, originals)
+    return best
 
 
 class _Controls(NamedTuple):

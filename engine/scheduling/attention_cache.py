@@ -93,7 +93,10 @@ class AttentionCache(LayerGroupCache):
     def allocate_lookahead_slots(self, sequence: Sequence, max_slots: int) -> int:
         """Gives a decoding sequence free blocks for draft tokens. Returns how many tokens fit."""
         block_table = sequence.block_table
-        wanted_length = min(sequence.length + max_slots, sequence.max_length - 1)
+        wanted_length = sequence.length + max_slots
+        # Its share of the slots shrinks as other sequences start to decode.
+        while len(block_table) > blocks_for(wanted_length):
+            self.free_lookahead_block(sequence)
         while len(block_table) * BLOCK_TOKENS < wanted_length and self._pool.num_free_blocks:
             block_table.append(self._pool.allocate())
         return min(wanted_length, len(block_table) * BLOCK_TOKENS) - sequence.length

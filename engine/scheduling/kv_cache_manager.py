@@ -18,6 +18,9 @@ from engine.scheduling.sequence import Sequence
 from engine.scheduling.tiered_pool import TieredPool
 from engine.scheduling.transfer_budget import is_swap_faster, max_blocks_to_save
 
+# Near the end of a response, a tree gets at most this many slots for each token that is left.
+_SLOTS_PER_DEPTH = 8
+
 
 @dataclass(frozen=True, slots=True)
 class CacheHit:
@@ -79,12 +82,19 @@ class KVCacheManager:
         self._sequences[sequence] = None
 
     def num_needed_blocks(self) -> int:
-        """Returns the blocks that sequences hold now, plus those reserved for their growth."""
-        num_blocks = self.pool.num_held_blocks
+        """Returns the blocks that sequences hold now, plus those reserved for their growth and their trees."""
+        num_reserved_blocks = 0
+        num_tree_blocks = 0
         for group in self._groups:
             for sequence in self._sequences:
-                num_blocks += group.num_blocks_to_reserve(sequence) - len(group.blocks_of(sequence))
-        return num_blocks
+                num_missing = group.num_blocks_to_reserve(sequence) - len(group.blocks_of(sequence))
+                num_reserved_blocks += max(num_missing, 0)
+                num_tree_blocks += max(-num_missing, 0)
+        if self._sequences:
+            num_reserved_blocks += max(
+                blocks_for(self.level_policy.level.num_tree_slots) - num_tree_blocks, 0
+            )
+        return self.pool.num_held_blocks + num_reserved_blocks
 
     def max_pool_blocks(self, *new_sequences: Sequence) -> int:
         """Returns how far the pool may grow for the sequences that have blocks, and any new ones."""
@@ -138,10 +148,17 @@ class KVCacheManager:
         """Returns the hash of the next prefix that a prompt will make available to others, if any."""
         return self._groups[-1].next_cache_key(sequence)
 
-    def prepare_chunk(self, sequence: Sequence, chunk: Chunk) -> None:
+    def prepare_chunk(self, sequence: Sequence, chunk: Chunk, num_decodes: int) -> None:
         """Gives a chunk room for draft tokens, and lets each group complete or shorten it."""
-        max_slots = self.level_policy.level.lookahead_tokens
-        if max_slots and sequence.is_decoding:
+        level = self.level_policy.level
+        if sequence.is_decoding and (level.lookahead_tokens or level.num_tree_slots):
+            # The last token of a response is never fed back to the model.
+            chunk.max_draft_depth = sequence.max_length - 1 - sequence.length
+            chunk.may_branch = level.num_tree_slots > 0
+            if chunk.may_branch:
+                max_slots = min(level.num_tree_slots // num_decodes, _SLOTS_PER_DEPTH * chunk.max_draft_depth)
+            else:
+                max_slots = min(level.lookahead_tokens, chunk.max_draft_depth)
             chunk.num_lookahead_slots = self._attention.allocate_lookahead_slots(sequence, max_slots)
         for group in self._groups:
             group.prepare_chunk(sequence, chunk)

@@ -114,11 +114,16 @@ class RecurrentStateCache(LayerGroupCache):
 
         chunk.state_blocks = sequence.state_blocks
         chunk.state_position = sequence.state_position
-        replay_buffer_room = chunk.state_position + REPLAY_BUFFER_TOKENS - chunk.end
-        chunk.num_lookahead_slots = min(chunk.num_lookahead_slots, replay_buffer_room)
+        # A chain of draft tokens goes into the replay buffer. Trees have buffers of their own.
+        if not chunk.may_branch:
+            replay_buffer_room = chunk.state_position + REPLAY_BUFFER_TOKENS - chunk.end
+            chunk.num_lookahead_slots = min(chunk.num_lookahead_slots, replay_buffer_room)
 
     def commit_chunk(self, sequence: Sequence, chunk: Chunk) -> None:
-        """Does nothing, because a state is cached only by a checkpoint."""
+        """Follows the state along a tree's accepted tokens. A state is cached only by a checkpoint."""
+        if chunk.may_branch:
+            position = _round_down_to_block(sequence.num_computed_tokens - 1)
+            sequence.state_position = max(position, sequence.state_position)
 
     def checkpoint(self, sequence: Sequence, chunk: Chunk, count_spare_blocks: Callable[[], int]) -> None:
         """Copies the state if the chunk has brought it to a checkpoint's position."""

@@ -134,8 +134,11 @@ class Scheduler:
         chunks = {}
         for sequence, num_tokens in num_scheduled.items():
             start = sequence.num_computed_tokens
-            chunks[sequence] = self._new_chunk(sequence, start, sequence.tokens(start, start + num_tokens))
-        return self._new_step(chunks, max_step_s=max_step_s)
+            tokens = sequence.tokens(start, start + num_tokens)
+            chunks[sequence] = self._new_chunk(sequence, start, tokens, num_decodes)
+        step = self._new_step(chunks, max_step_s=max_step_s)
+        step.num_prompts = len(self.running) - num_decodes
+        return step
 
     def schedule_ahead(self) -> Step | None:
         """Returns the step after the one in flight, if it is sure to decode the same sequences.
@@ -163,7 +166,7 @@ class Scheduler:
         chunks = {}
         for sequence in sequences:
             self.kv_cache.extend(sequence, sequence.length + 1)
-            chunks[sequence] = self._new_chunk(sequence, start=sequence.length, tokens=[PLACEHOLDER_TOKEN])
+            chunks[sequence] = self._new_chunk(sequence, sequence.length, [PLACEHOLDER_TOKEN], len(sequences))
         return self._new_step(chunks, is_ahead=True)
 
     def commit(self, step: Step, result: StepResult) -> list[RequestOutput]:
@@ -174,7 +177,7 @@ class Scheduler:
         for sequence, chunk, tokens in zip(sequences, step.chunks, result.tokens, strict=True):
             sequence.num_chunks_in_flight -= 1
             if sequence.is_removed:
-                self._commit_removed(sequence, is_finite=tokens is not None)
+                self._commit_removed(sequence, chunk, tokens)
                 continue
             prompt_logprobs = result.prompt_logprobs.get(chunk.request.id, {})
             if output := self._commit_chunk(sequence, chunk, tokens, prompt_logprobs):
@@ -273,7 +276,7 @@ class Scheduler:
                 ready.append(sequence)
         return ready, num_restored
 
-    def _new_chunk(self, sequence: Sequence, start: int, tokens: list[int]) -> Chunk:
+    def _new_chunk(self, sequence: Sequence, start: int, tokens: list[int], num_decodes: int) -> Chunk:
         chunk = Chunk(
             request=sequence.request,
             start=start,
@@ -281,8 +284,9 @@ class Scheduler:
             block_table=sequence.block_table,
             output=sequence.output,
             grammar_matcher=sequence.grammar_matcher,
+            penalty_table=sequence.penalty_table,
         )
-        self.kv_cache.prepare_chunk(sequence, chunk)
+        self.kv_cache.prepare_chunk(sequence, chunk, num_decodes)
         return chunk
 
     def _new_step(
@@ -330,9 +334,10 @@ class Scheduler:
             prompt_logprobs=prompt_logprobs or None,
         )
 
-    def _commit_removed(self, sequence: Sequence, is_finite: bool) -> None:
+    def _commit_removed(self, sequence: Sequence, chunk: Chunk, tokens: list[Token] | None) -> None:
         """Frees a sequence that ended while this chunk was in flight, once it has no other."""
-        if not is_finite:
+        # A recurrent state has followed a tree's accepted tokens, which the sequence will not get.
+        if tokens is None or (chunk.may_branch and len(tokens) > 1):
             self.kv_cache.discard_doubtful_blocks(sequence)
         if not sequence.num_chunks_in_flight:
             self.kv_cache.free(sequence)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from engine.core.events import FinishReason
 from engine.core.hashing import hash_block
+from engine.core.penalty_table import PenaltyTable
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
 from engine.grammar.matcher import GrammarMatcher
@@ -17,6 +18,7 @@ class Sequence:
     root_hash: bytes
     output: list[int]
     grammar_matcher: GrammarMatcher | None = None
+    penalty_table: PenaltyTable = field(default_factory=PenaltyTable)
     num_computed_tokens: int = 0
     """The tokens whose KV is stored. Those of a step count only once the step is committed."""
     num_chunks_in_flight: int = 0

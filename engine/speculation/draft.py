@@ -1,10 +1,44 @@
-"""The draft tokens of one sequence."""
+"""The draft tokens of one sequence, as a tree. A chain is a tree without branches."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from engine.core.step import Chunk
+from engine.sampling.sampler import Candidate
 from engine.speculation.acceptance import AcceptanceStats
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A draft token, or the root, which is the sequence's own last token."""
+
+    tokens: tuple[int, ...]
+    """The draft tokens from the root to here."""
+    chance: float
+    """The estimated chance that the target accepts all of them."""
+    parent_slots: tuple[int, ...] = ()
+    slots: tuple[int, ...] = ()
+    """Where the KV of the root and of each token is. It is empty until a pass computes this node."""
+    children: dict[int, "Node"] = field(default_factory=dict)
+    candidates: Sequence[Candidate] | None = None
+    """What a draft pass found could come next. None until one has expanded this node."""
+
+    @property
+    def depth(self) -> int:
+        return len(self.tokens)
+
+    def with_descendants(self) -> Iterator["Node"]:
+        """Yields each node before its children."""
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            stack += node.children.values()
+
+
+def _new_root() -> Node:
+    return Node(tokens=(), chance=1, slots=(0,))
 
 
 @dataclass(slots=True, eq=False)
@@ -13,14 +47,16 @@ class Draft:
 
     chunk: Chunk
     """The sequence's decode in this step."""
-    tokens: list[int] = field(default_factory=list)
-    """What may follow the decode. A draft model has stored the KV of all but the last."""
-    is_finished: bool = False
-    """Whether no token can follow the last, as after a stop token."""
-    num_to_verify: int = 0
-    """How many of the tokens this step's forward pass verifies."""
+    root: Node = field(default_factory=_new_root)
+    nodes: list[Node] = field(default_factory=list)
+    """All but the root. No node comes before its parent."""
+    num_used_slots: int = 0
+    """The root's slot is not counted."""
+    first_tree_row: int = 0
+    verified: dict[Node, Chunk] = field(default_factory=dict)
+    """The nodes that this step's forward pass verifies, in the order of their rows."""
     acceptance_rate: float = 0
-    """The estimated chance that a token is accepted, given that those before it are."""
+    """The estimated chance that the likeliest next token is accepted, given that those before it are."""
     category: int = 0
     """A proposer may sort its drafts into categories, whose acceptance is measured separately."""
     stats_by_category: defaultdict[int, AcceptanceStats] = field(
@@ -28,18 +64,67 @@ class Draft:
     )
     """The acceptance that was measured for this sequence."""
 
-    def chunk_after(self, num_tokens: int) -> Chunk:
-        """Returns the decode that would come next if the first `num_tokens` tokens were accepted."""
+    @property
+    def num_free_slots(self) -> int:
+        return self.chunk.num_lookahead_slots - self.num_used_slots
+
+    def add_child(self, parent: Node, token: int, chance: float) -> Node:
+        """`chance` is given that the parent is accepted."""
+        child = Node((*parent.tokens, token), parent.chance * chance, parent_slots=parent.slots)
+        parent.children[token] = child
+        self.nodes.append(child)
+        return child
+
+    def is_leaf_for_good(self, node: Node) -> bool:
+        """Whether no token is sampled after this one, so that it needs no row in any pass."""
+        if node.depth > self.chunk.max_draft_depth:
+            return True
+        return bool(node.tokens) and node.tokens[-1] in self.chunk.request.stop_ids
+
+    def give_slot(self, node: Node) -> None:
+        """Slots only rise, so they rise along every path."""
+        self.num_used_slots += 1
+        node.slots = (*node.parent_slots, self.num_used_slots)
+
+    def chunk_of(self, node: Node) -> Chunk:
+        """Returns the decode that would come next if the node were accepted."""
         chunk = self.chunk
-        assumed_tokens = self.tokens[:num_tokens]
         return Chunk(
             request=chunk.request,
-            start=chunk.start + num_tokens,
-            tokens=assumed_tokens[-1:] if assumed_tokens else chunk.tokens,
+            start=chunk.start + node.depth,
+            tokens=list(node.tokens[-1:]) or chunk.tokens,
             block_table=chunk.block_table,
             output=chunk.output,
             grammar_matcher=chunk.grammar_matcher,
-            draft_tokens=assumed_tokens,
+            penalty_table=chunk.penalty_table,
+            draft_tokens=node.tokens,
+            tree_slots=node.slots if chunk.may_branch else (),
+            first_tree_row=self.first_tree_row,
             state_blocks=chunk.state_blocks,
             state_position=chunk.state_position,
         )
+
+    def clear(self) -> None:
+        self.root = _new_root()
+        self.nodes = []
+        self.num_used_slots = 0
+
+    def keep_subtree(self, root: Node) -> list[int]:
+        """Makes an expanded node the root, and drops the other branches.
+
+        Returns the slot that each new slot's KV was in, starting with the root's.
+        """
+        subtree = list(root.with_descendants())
+        old_slots = sorted(node.slots[-1] for node in subtree if node.slots)
+        new_slot_of = {old: new for new, old in enumerate(old_slots)}
+        depth = root.depth
+        root_chance = root.chance
+        for node in subtree:
+            node.tokens = node.tokens[depth:]
+            node.chance /= root_chance
+            node.parent_slots = tuple(new_slot_of[slot] for slot in node.parent_slots[depth:])
+            node.slots = tuple(new_slot_of[slot] for slot in node.slots[depth:])
+        self.root = root
+        self.nodes = subtree[1:]
+        self.num_used_slots = len(old_slots) - 1
+        return old_slots

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from engine.core.plan import BLOCK_TOKENS
-from engine.core.step import Chunk
+from engine.core.step import Step
 from engine.forward.model_forward import ModelForward, take_buffers
 from engine.speculation.draft import Draft
 from engine.speculation.model_proposer import ModelProposer
@@ -45,8 +45,17 @@ class DraftModelProposer(ModelProposer):
         )
         return [cls(target.level, model) for target in targets]
 
-    def before_verify(self, last_chunks: Sequence[Chunk], drafts: Sequence[Draft], pass_s: float) -> None:
+    def before_verify(self, step: Step, drafts: Sequence[Draft], pass_s: float) -> None:
         """Also stores the draft model's KV for the tokens that it has not seen, such as a prompt's."""
-        with self.model.device.active():
-            self.model.run(self._within_vocabulary(last_chunks))
-        super().before_verify(last_chunks, drafts, pass_s)
+        draft_by_id = {draft.chunk.request.id: draft for draft in drafts}
+        chunks = []
+        for chunk in step.chunks:
+            draft = draft_by_id.get(chunk.request.id)
+            if draft is None or draft.root.candidates is None:
+                chunks.append(chunk)
+            else:
+                chunks += [leaf for node, leaf in draft.verified.items() if node.candidates is None]
+        if chunks:
+            with self.model.device.active():
+                self.model.run(self._within_vocabulary(chunks))
+        super().before_verify(step, drafts, pass_s)

@@ -11,6 +11,8 @@ from engine.speculation.proposer import Proposer, ProposerResources, Target
 
 PRIOR_BY_MATCH_LENGTH = {2: 0.3, 4: 0.5, 8: 0.8}
 """The n-gram lengths to search for, and the acceptance rate to assume for each."""
+# A chain ends before its chance falls below this.
+_MIN_CHANCE = 0.02
 
 
 class NgramProposer(Proposer):
@@ -27,12 +29,21 @@ class NgramProposer(Proposer):
     def propose(self, step: Step, drafts: Sequence[Draft]) -> None:
         self._texts = {draft: self._text_of(draft) for draft in drafts}
         for draft, text in self._texts.items():
-            draft.category, draft.tokens = find_continuation(text)
-            if draft.tokens:
-                self.estimate_acceptance(draft)
+            draft.category, tokens = find_continuation(text)
+            if tokens:
+                self._add_chain(draft, tokens)
 
     def prior_acceptance(self, category: int) -> float:
         return PRIOR_BY_MATCH_LENGTH[category]
+
+    def _add_chain(self, draft: Draft, tokens: list[int]) -> None:
+        rate = self._acceptance_rate(draft, draft.category)
+        node = draft.root
+        for token in tokens:
+            node = draft.add_child(node, token, rate)
+            is_unlikely = node.chance * rate < _MIN_CHANCE and not self.size_policy.fixed_depth
+            if is_unlikely or draft.is_leaf_for_good(node):
+                break
 
     def _text_of(self, draft: Draft) -> str:
         """Returns the sequence with a character for each token, so that `str.rfind` can search it."""

@@ -20,7 +20,8 @@ class PlanesProposer(ModelProposer):
         for target in targets:
             plan = target.level.draft
             assert plan is not None
-            buffers = take_buffers(plan, DeviceArena(resources.memory))
+            # The buffers that the plan gives the draft none of, it shares with the target.
+            buffers = {**target.model.buffers, **take_buffers(plan, DeviceArena(resources.memory))}
             weights = target.model.weights.for_draft(plan.tiles, resources.device, buffers["unpacked"])
             proposers.append(cls(target.level, ModelForward(plan, weights, buffers, resources.kv_blocks)))
         return proposers

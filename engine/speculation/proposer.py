@@ -10,12 +10,12 @@ from typing import Self
 from torch import Tensor
 
 from engine.core.plan import Level
-from engine.core.step import Chunk, Step
+from engine.core.step import Step
 from engine.device.base import Device
 from engine.forward.model_forward import ModelForward
 from engine.speculation.acceptance import AcceptanceStats
 from engine.speculation.draft import Draft
-from engine.speculation.draft_length import DraftLengthPolicy
+from engine.speculation.draft_size import DraftSizePolicy
 from engine.weights.source import Progress, WeightSource
 
 
@@ -50,7 +50,7 @@ class Proposer(ABC):
     2. `before_verify`
     3. `draft_overlapped`, whenever the host waits for the target's forward pass
     4. `wait`
-    5. `record_acceptance`, for each draft
+    5. `learn`, for each draft
 
     A proposer that needs no device has to implement only `create`, `propose` and `prior_acceptance`.
     """
@@ -60,7 +60,7 @@ class Proposer(ABC):
 
     def __init__(self, level: Level) -> None:
         self.level = level
-        self.length_policy = DraftLengthPolicy(level)
+        self.size_policy = DraftSizePolicy(level)
         # The passes of `model` in the current step, before the target's pass and during it.
         self.num_passes = 0
         self.num_overlapped_passes = 0
@@ -73,14 +73,14 @@ class Proposer(ABC):
 
     @abstractmethod
     def propose(self, step: Step, drafts: Sequence[Draft]) -> None:
-        """Sets or extends the tokens of each draft, and calls `estimate_acceptance` on it."""
+        """Adds nodes to each draft. Only a level that drafts trees may give a node several children."""
 
     @abstractmethod
     def prior_acceptance(self, category: int) -> float:
         """Returns the acceptance rate to assume for such drafts until it has been measured."""
 
-    def before_verify(self, last_chunks: Sequence[Chunk], drafts: Sequence[Draft], pass_s: float) -> None:
-        """Is told of the target's next pass: each sequence's last chunk, and the predicted time."""
+    def before_verify(self, step: Step, drafts: Sequence[Draft], pass_s: float) -> None:
+        """Is told of the target's next pass, and its predicted time. The drafts say what it verifies."""
         return
 
     def draft_overlapped(self) -> bool:
@@ -91,12 +91,23 @@ class Proposer(ABC):
         """Stops any overlapped drafting, and waits for its own work on the device."""
         return
 
-    def estimate_acceptance(self, draft: Draft) -> None:
-        """Sets a draft's acceptance rate. The rate of all sequences is the prior for its own."""
-        category = draft.category
-        overall_rate = self._stats_by_category[category].rate(self.prior_acceptance(category))
-        draft.acceptance_rate = draft.stats_by_category[category].rate(overall_rate)
+    def learn(self, draft: Draft, new_ids: Sequence[int]) -> None:
+        """Compares a draft with its sequence's new tokens, whether the pass verified them or not."""
+        num_accepted = 0
+        node = draft.root
+        for token in new_ids:
+            if token not in node.children:
+                break
+            node = node.children[token]
+            num_accepted += 1
+        has_missed = num_accepted < len(new_ids) and bool(node.children)
+        self._record(draft, draft.category, num_accepted, num_drafted=num_accepted + int(has_missed))
 
-    def record_acceptance(self, draft: Draft, num_accepted: int, num_drafted: int) -> None:
-        self._stats_by_category[draft.category].add(num_accepted, num_drafted)
-        draft.stats_by_category[draft.category].add(num_accepted, num_drafted)
+    def _acceptance_rate(self, draft: Draft, category: int) -> float:
+        """The rate of all sequences is the prior for a sequence's own."""
+        overall_rate = self._stats_by_category[category].rate(self.prior_acceptance(category))
+        return draft.stats_by_category[category].rate(overall_rate)
+
+    def _record(self, draft: Draft, category: int, num_accepted: int, num_drafted: int) -> None:
+        self._stats_by_category[category].add(num_accepted, num_drafted)
+        draft.stats_by_category[category].add(num_accepted, num_drafted)

@@ -1,29 +1,39 @@
 """Adds draft tokens to the target's forward pass, and keeps those that the pass confirms.
 
 Each draft token enters the pass as one more decode of its sequence, which stores its KV and samples
-the token after it. A draft token is accepted only if the decode before it sampled that very token.
+the token after it. A draft token is accepted only if its parent's decode sampled that very token.
 So every token returned is the target's own sample. Apart from the rounding of 16-bit types, which
 depends on the batch, drafts change only the speed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from time import perf_counter, time
 
 from engine.core.events import DraftStats, Token
 from engine.core.step import Chunk, Step, StepResult
-from engine.speculation.draft import Draft
+from engine.forward.model_forward import ModelForward
+from engine.speculation.accepted_paths import AcceptedPaths
+from engine.speculation.draft import Draft, Node
 from engine.speculation.proposer import Proposer
+
+Samples = Mapping[Node, list[Token] | None]
+"""What the target sampled after a draft's root and after each verified node, as in `StepResult.tokens`."""
 
 
 class Speculator:
     """Call `propose`, run the chunks that it returns, and give their result to `verify`."""
 
-    def __init__(self, proposer: Proposer) -> None:
+    def __init__(self, proposer: Proposer, target: ModelForward) -> None:
         self.proposer = proposer
         self.drafts: dict[str, Draft] = {}
         """By request id."""
+        # A draft from the target's own weights has no KV of its own.
+        self._models_with_kv = [target]
+        if proposer.model and proposer.level.draft and proposer.level.draft.is_separate_model:
+            self._models_with_kv.append(proposer.model)
+        self._ids_to_run_alone: set[str] = set()
         self._start_s = 0.0
         self._drafting_s = 0.0
 
@@ -31,23 +41,24 @@ class Speculator:
         """Returns the step's chunks, with each decode followed by a chunk for each of its draft tokens."""
         self._start_s = time()
         start_perf_s = perf_counter()
-        policy = self.proposer.length_policy
+        policy = self.proposer.size_policy
         self.drafts = self._drafts_for(step)
         drafts = list(self.drafts.values())
         self.proposer.propose(step, drafts)
-        policy.choose_num_to_verify(step, drafts, spent_s=perf_counter() - start_perf_s)
+        choices = policy.choose_to_verify(step, drafts, spent_s=perf_counter() - start_perf_s)
+        for draft, node in choices:
+            if not node.slots:
+                draft.give_slot(node)
+            draft.verified[node] = draft.chunk_of(node)
 
         chunks = []
-        last_chunks = []
         for chunk in step.chunks:
             chunks.append(chunk)
-            if draft := self.drafts.get(chunk.request.id):
-                chunks += [draft.chunk_after(count) for count in range(1, draft.num_to_verify + 1)]
-            last_chunks.append(chunks[-1])
-
-        num_draft_tokens = len(chunks) - len(step.chunks)
-        pass_s = policy.target_costs.costs.time_s(step.num_tokens + num_draft_tokens)
-        self.proposer.before_verify(last_chunks, drafts, pass_s)
+            if chunk.request.id in self.drafts:
+                chunks += self.drafts[chunk.request.id].verified.values()
+        self.proposer.before_verify(
+            step, drafts, policy.target_costs.costs.time_s(step.num_tokens + len(choices))
+        )
         self._drafting_s = perf_counter() - start_perf_s
         return chunks
 
@@ -59,32 +70,63 @@ class Speculator:
         """Turns the result of the chunks from `propose` into the result of the step's own chunks."""
         proposer = self.proposer
         proposer.wait()
+        self._ids_to_run_alone.clear()
+        paths = AcceptedPaths()
         rows = iter(result.tokens)
         tokens = []
-        num_to_verify = {}
+        num_verified = {}
         for chunk in step.chunks:
             draft = self.drafts.get(chunk.request.id)
-            if draft is None or not draft.tokens:
+            if draft is None:
                 tokens.append(next(rows))
                 continue
-            if draft.num_to_verify:
-                num_to_verify[chunk.request.id] = draft.num_to_verify
-            new_tokens = _accept(draft.tokens, list(islice(rows, draft.num_to_verify + 1)))
-            self._advance(draft, [token.id for token in new_tokens or []])
-            tokens.append(new_tokens)
+            if draft.verified:
+                num_verified[chunk.request.id] = len(draft.verified)
+            nodes = [draft.root, *draft.verified]
+            tokens.append(self.accept(draft, dict(zip(nodes, islice(rows, len(nodes)), strict=True)), paths))
+        paths.apply(self._models_with_kv)
 
-        num_pass_tokens = step.num_tokens + sum(num_to_verify.values())
-        proposer.length_policy.target_costs.record(num_pass_tokens, result.times.duration_s)
+        num_pass_tokens = step.num_tokens + sum(num_verified.values())
+        proposer.size_policy.target_costs.record(num_pass_tokens, result.times.duration_s)
         draft_stats = None
-        if num_to_verify or proposer.model is not None:
+        if num_verified or proposer.model is not None:
             draft_stats = DraftStats(
                 start_s=self._start_s,
                 duration_s=self._drafting_s,
                 num_passes=proposer.num_passes,
                 num_overlapped_passes=proposer.num_overlapped_passes,
-                verified=num_to_verify,
+                verified=num_verified,
             )
         return replace(result, tokens=tokens, draft_stats=draft_stats)
+
+    def accept(self, draft: Draft, samples: Samples, paths: AcceptedPaths) -> list[Token] | None:
+        """Returns the sampled tokens along the tree, up to and including the first that was not verified.
+
+        If a node has no sample, the next step computes that position again.
+        """
+        if samples[draft.root] is None:
+            draft.clear()
+            # A NaN in a draft token's row can reach the root's, so only a pass without drafts may fail it.
+            self._ids_to_run_alone.add(draft.chunk.request.id)
+            return [] if draft.verified else None
+
+        tokens: list[Token] = []
+        last_accepted = draft.chunk
+        node: Node | None = draft.root
+        while node and (sample := samples.get(node)):
+            last_accepted = draft.verified.get(node, draft.chunk)
+            tokens.append(sample[0])
+            node = node.children.get(sample[0].id)
+        self.proposer.learn(draft, [token.id for token in tokens])
+
+        # A recurrent layer's tree states are relative to the root, so they cannot outlast it.
+        later_slots = []
+        if tokens and node and node.candidates and node not in samples and not draft.chunk.state_blocks:
+            later_slots = draft.keep_subtree(node)
+        else:
+            draft.clear()
+        paths.add(draft, last_accepted, later_slots)
+        return tokens
 
     def reset(self) -> None:
         """Drops all drafts, after an interrupted step or before a change of level."""
@@ -92,44 +134,28 @@ class Speculator:
         self.drafts = {}
 
     def _drafts_for(self, step: Step) -> dict[str, Draft]:
-        """Returns a draft for each decode that has room for one. It keeps tokens from the last step."""
-        if self.proposer.length_policy.num_spare_rows(step) <= 0:
+        """Returns a draft for each decode that has room for one. It keeps what is left of the last step's."""
+        if self.proposer.size_policy.num_spare_rows(step) <= 0:
             return {}
         model = self.proposer.model
         max_drafts = model.plan.max_sequences if model else None
+        chunks = [
+            chunk
+            for chunk in step.chunks
+            if chunk.num_lookahead_slots and chunk.request.id not in self._ids_to_run_alone
+        ]
         drafts = {}
-        for chunk in [chunk for chunk in step.chunks if chunk.num_lookahead_slots][:max_drafts]:
+        num_tree_rows = 0
+        for chunk in chunks[:max_drafts]:
             draft = self.drafts.get(chunk.request.id)
-            # A new request may have the id of one that has ended.
-            if draft is None or draft.chunk.request is not chunk.request:
+            # A new request may have the id of one that has ended. A preempted one has new blocks.
+            if draft is None or draft.chunk.block_table is not chunk.block_table:
                 draft = Draft(chunk)
             draft.chunk = chunk
-            draft.num_to_verify = 0
-            if not draft.tokens:
-                draft.is_finished = False
+            draft.verified = {}
+            if draft.num_free_slots < 0:
+                draft.clear()
+            draft.first_tree_row = num_tree_rows
+            num_tree_rows += chunk.num_lookahead_slots
             drafts[chunk.request.id] = draft
         return drafts
-
-    def _advance(self, draft: Draft, new_ids: list[int]) -> None:
-        """Compares a draft with the sequence's new tokens, and keeps the part that still follows them."""
-        matches = [drafted == actual for drafted, actual in zip(draft.tokens, new_ids, strict=False)]
-        self.proposer.record_acceptance(draft, num_accepted=sum(matches), num_drafted=len(matches))
-        draft.tokens = draft.tokens[len(new_ids) :] if all(matches) else []
-
-
-def _accept(draft_tokens: list[int], rows: Sequence[list[Token] | None]) -> list[Token] | None:
-    """Returns the sampled tokens, up to and including the first that differs from the draft.
-
-    `rows` has the sample of the decode, and then that of each verified draft token. If a later row
-    has no sample, the next step computes that position again.
-    """
-    if rows[0] is None:
-        return None
-    tokens = []
-    for row, draft_token in zip(rows, [*draft_tokens, None], strict=False):
-        if not row:
-            break
-        tokens.append(row[0])
-        if row[0].id != draft_token:
-            break
-    return tokens

@@ -21,7 +21,7 @@ from engine.device.experts import ExpertMatrices, ExpertSlotTable
 from engine.weights.arena import DeviceArena, HostArena, view_as, view_planes
 from engine.weights.disk import DiskReader
 from engine.weights.experts import ExpertStore
-from engine.weights.formats.base import WeightMethod, value_dtype_of
+from engine.weights.formats.base import WeightMethod
 from engine.weights.formats.registry import create_method
 from engine.weights.residency import LoadedWeights, tiles_by_matrix
 from engine.weights.ring import Ring
@@ -59,7 +59,6 @@ class _Loader:
         self._device = device
         self._arena = arena
         self._scratch = scratch
-        self._value_dtype = value_dtype_of(plan)
         self._base_tiles = tiles_by_matrix(plan)
         self._top_tiles = tiles_by_matrix(levels[-1])
         self._host = HostArena(device, plan.manifest, "host weights")
@@ -130,7 +129,7 @@ class _Loader:
 
     def _load_matrix(self, weight: Weight, planes: list[Tensor], bias: Tensor | None) -> Matrix:
         tiles = self._base_tiles[weight.name]
-        method = create_method(weight, tiles[0].format, self._arena, self._value_dtype)
+        method = create_method(weight, tiles[0].format, self._arena, self._plan, self._device.ops)
         placed_tiles = _split_planes(planes, tiles)
         for placed, top_tile in zip(placed_tiles, self._top_tiles[weight.name], strict=True):
             if placed.tile.name in self._plan.manifest.on_disk:
@@ -219,7 +218,7 @@ class _Loader:
     ) -> ExpertMatrices:
         """`weight` stacks one matrix of all of a layer's experts, and `tile` describes any one of them."""
         dtype = self._plan.dtype
-        method = create_method(weight, tile.format, self._arena, self._value_dtype)
+        method = create_method(weight, tile.format, self._arena, self._plan, self._device.ops)
         for expert, record in enumerate(records):
             expert_tile = replace(tile, first_row=expert * tile.rows)
             method.load_tile(expert_tile, view_planes(tile, record, dtype), self._source, self._scratch)

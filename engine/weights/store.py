@@ -66,7 +66,10 @@ class WeightStore:
             matrix = self.matrices[tile.matrix]
             planes = matrix.planes[: tile.format.num_planes]
             matrices[tile.matrix] = replace(
-                matrix, method=matrix.method.for_draft(), planes=planes, tiles=[PlacedTile(tile, planes)]
+                matrix,
+                method=matrix.method.for_draft(tile.format),
+                planes=planes,
+                tiles=[PlacedTile(tile, planes)],
             )
         return replace(
             self, device=device, ring=Ring(device, self.host), matrices=matrices, unpack_buffer=unpack_buffer

@@ -75,7 +75,16 @@ class TileFile:
         self._table = struct.Struct(f"<{len(self._checksums)}Q")
         tiles = [tile for tile in plan.tiles if tile.name in self.tile_ranges]
         parts = [matrix.parts for matrix in plan.spec.matrices]
-        inputs = (model_digest, plan.dtype, plan.spec.dtype, plan.hardware.is_cpu, tiles, parts)
+        column_scales = [xxh3_64_intdigest(each.column_scales) for each in plan.spec.surveyed_cells.values()]
+        inputs = (
+            model_digest,
+            plan.dtype,
+            plan.spec.dtype,
+            plan.hardware.is_cpu,
+            tiles,
+            parts,
+            column_scales,
+        )
         self._header_prefix = MAGIC + struct.pack("<I", VERSION) + blake2b(repr(inputs).encode()).digest()
         self._header_bytes = round_up(len(self._header_prefix) + self._table.size, PAGE_BYTES)
         self._nbytes = self._header_bytes + round_up(self.tile_ranges[tiles[-1].name].stop, PAGE_BYTES)

@@ -272,12 +272,14 @@ def test_sampling_picks_the_reference_tokens():
     logits[-1, 8999], logits[-3, 5], logits[-9, 4000] = torch.nan, torch.inf, torch.nan
     keys = torch.randint(-(2**31), 2**31, (len(controls), 2), dtype=torch.int32, device=WHERE)
     draws = SamplingMetadata(controls, keys, has_filters=True)
-    tokens = FUSED.sample(logits, draws).tolist()
-    assert tokens == REFERENCE.sample(logits, draws).tolist()
+    tokens = FUSED.best_tokens(logits, draws, 1)[0][:, 0].tolist()
+    assert tokens == REFERENCE.best_tokens(logits, draws, 1)[0][:, 0].tolist()
     assert [row - len(tokens) for row, token in enumerate(tokens) if token < 0] == [-9, -3, -1]
-    assert (
-        FUSED.sample(logits[:2], SamplingMetadata(controls, keys, has_filters=False)).tolist() == tokens[:2]
-    )
+
+    unfiltered = SamplingMetadata(controls[:2], keys, has_filters=False)
+    candidates, scores = FUSED.best_tokens(logits[:2], unfiltered, 4)
+    assert candidates[:, 0].tolist() == tokens[:2]
+    torch.testing.assert_close((candidates, scores), REFERENCE.best_tokens(logits[:2], unfiltered, 4))
 
 
 @pytest.mark.skipif(WHERE.type == "cuda", reason="on a GPU, every test of the engine runs the kernels")

@@ -36,6 +36,7 @@ def sources(target, tmp_path_factory):
     draft = save_tiny_model(tmp_path_factory.mktemp("draft"), "qwen2", torch.bfloat16, edit=resemble)
     return {
         "planes": {"speculation": "planes"},
+        "cells": {"speculation": "planes", "cell_bits": 4},
         "ngram": {"speculation": "ngram"},
         "draft": {"speculation": "draft", "draft_model": str(draft)},
     }
@@ -49,7 +50,7 @@ def never_run_out_of_time(engine, monkeypatch):
     """Make draft steps seem free, so that they go on for the whole of each pass."""
     monkeypatch.setattr("engine.speculation.speculator.perf_counter", lambda: 0.0)
     monkeypatch.setattr("engine.speculation.model_proposer.perf_counter", lambda: 0.0)
-    meter = engine.runner.level.speculator.proposer.length_policy.draft_costs
+    meter = engine.runner.level.speculator.proposer.size_policy.draft_costs
     monkeypatch.setattr(meter, "record", lambda *measured: None)
     monkeypatch.setattr(meter, "costs", replace(meter.costs, times_s=(0,) * len(meter.costs.sizes)))
 
@@ -83,13 +84,16 @@ def assert_same_replies(engine, plain, requests):
             assert [token for token, _ in one.top] == [token for token, _ in other.top]
 
 
-@pytest.mark.parametrize("source", ["planes", "ngram", "draft"])
+@pytest.mark.parametrize("source", ["planes", "cells", "ngram", "draft"])
 @pytest.mark.parametrize("depth", [None, 1, 12])
 def test_replies_are_those_of_an_engine_that_does_not_speculate(target, sources, source, depth):
     engine = load(target, dtype="float32", kv_tokens=1024, draft_tokens=depth, **sources[source])
     assert_same_replies(engine, load(target, dtype="float32", kv_tokens=1024), mixed_requests())
     totals = engine.stats().totals
-    assert depth is None or 0 < totals.accepted_tokens < totals.verified_draft_tokens <= depth * totals.drafts
+    assert (
+        depth is None
+        or 0 < totals.accepted_tokens < totals.verified_draft_tokens <= 4 * depth * totals.drafts
+    )
 
 
 @pytest.mark.slow

@@ -56,11 +56,10 @@ class QueuedOps:
     def is_tile_invariant(self, x):
         return False
 
-    def sample(self, *arguments):
-        self._queue.record_event().synchronize()
-        return self._ops.sample(*arguments)
-
     def __getattr__(self, name):
+        if name in ("best_tokens", "apply_penalties", "find_cells", "write_indexes"):
+            self._queue.record_event().synchronize()
+            return getattr(self._ops, name)
         return lambda *args, **kwargs: self._queue.items.append(
             partial(getattr(self._ops, name), *args, **kwargs)
         )

@@ -21,6 +21,7 @@ from engine.planning.builder import LevelBudget, LevelBuilder
 from engine.planning.levels import climb, join_levels
 from engine.planning.placement import cut_tiles, pack_tiles, stream_planes
 from engine.planning.planner import make_plan
+from engine.runner.calibration import survey_cells
 from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
 from engine.weights.checkpoint import Checkpoint
@@ -75,11 +76,13 @@ def plan_of(
     tile_bytes=16384,
     ring_slots=3,
     resident_bits=None,
+    cell_bits=None,
     top_kv_tokens=None,
     weight_format=None,
     **settings,
 ):
     """It neither packs nor speculates unless told to. `resident_bits` packs, and streams all lower bits.
+    `cell_bits` does the same in the cell format, and so needs the checkpoint.
 
     With `top_kv_tokens`, higher levels give weights up for so much KV, and any burst may use them.
     """
@@ -93,7 +96,7 @@ def plan_of(
         hardware = replace(hardware, fused=on.captures)
     plan = make_plan(spec, hardware, settings, draft, tile_bytes=tile_bytes, ring_slots=ring_slots)
     spec = plan.spec
-    if resident_bits is None and top_kv_tokens is None and weight_format is None:
+    if resident_bits is None and cell_bits is None and top_kv_tokens is None and weight_format is None:
         return plan
     tiles = plan.base_level.tiles
     if weight_format is not None:
@@ -108,6 +111,8 @@ def plan_of(
             if tile.format.is_packed
         )
         tiles = stream_planes(tiles, formats, nbytes)
+    if cell_bits is not None:
+        spec, tiles = in_cells(plan, Checkpoint(str(folder), spec), tile_bytes, cell_bits)
     level_budget = None
     if top_kv_tokens is not None:
         shared_memory = MemoryMap(runtime_bytes=0 if hardware.is_cpu else 2**31)
@@ -134,6 +139,16 @@ def plan_of(
         builder = replace(builder, budget_bytes=base_level.budget_bytes, settings=chosen)
         levels = join_levels(climb(builder, base_level, top_kv_tokens, within_base_level=True)).levels
     return Plan(levels=levels, burst_level_index=len(levels) - 1, num_host_blocks=plan.num_host_blocks)
+
+
+def in_cells(plan, source, tile_bytes, resident_bits):
+    """The surveyed spec, and its tiles with so many planes resident."""
+    device = open_device(WHERE, describe(WHERE))
+    surveys = survey_cells(plan.base_level, source, device, None, partial(tqdm, disable=True))
+    formats = {name: each.format for name, each in surveys.items() if each.format}
+    tiles = pack_tiles(cut_tiles(plan.spec, ITEM_BYTES[plan.dtype], tile_bytes), formats)
+    tiles = [tile.with_resident_planes(resident_bits) if tile.matrix in formats else tile for tile in tiles]
+    return replace(plan.spec, surveyed_cells=surveys), tuple(tiles)
 
 
 def load(folder, *, on=None, adjust=lambda plan: plan, grammar_tokenizer=None, **settings):

@@ -58,6 +58,10 @@ class WeightFormat(ABC):
         """Returns the resident tensors that a matrix of this shape needs beside its planes."""
         return ()
 
+    def scale_bytes(self, rows: int, columns: int) -> int:
+        """Returns how much metadata every matmul reads beside the planes, if that is worth counting."""
+        return 0
+
     def has_fused_matmul(self, num_tokens: int, columns: int, item_bytes: int) -> bool:
         """Returns whether a Triton kernel multiplies this input straight from the planes.
 
@@ -70,6 +74,10 @@ class WeightFormat(ABC):
         """Returns the multiprocessor clocks that the fused matmul spends on unpacking weights."""
         return 0
 
+    def rebuild_clocks(self, rows: int, columns: int) -> float:
+        """Returns the multiprocessor clocks that a kernel spends on writing the weights out for cuBLAS."""
+        return 0
+
     def can_hold_experts(self, rows: int, columns: int, item_bytes: int) -> bool:
         """Returns whether the grouped matmul kernel can read an expert's matrix of this shape."""
         return True
@@ -77,6 +85,11 @@ class WeightFormat(ABC):
     @property
     def min_draft_bits(self) -> int:
         """How many bits of each weight must be resident for a draft pass to read the matrix."""
+        return self.bits
+
+    @property
+    def max_draft_bits(self) -> int:
+        """How many bits of each weight a draft pass reads at most."""
         return self.bits
 
     def draft_format(self, num_resident_planes: int) -> WeightFormat | None:

@@ -84,6 +84,10 @@ class PackedFormat(WeightFormat):
     def min_draft_bits(self) -> int:
         return MIN_DRAFT_BITS
 
+    @property
+    def max_draft_bits(self) -> int:
+        return MAX_DRAFT_BITS
+
     def draft_format(self, num_resident_planes: int) -> WeightFormat | None:
         resident_bits = sum(self.plane_bits[:num_resident_planes])
         if resident_bits < MIN_DRAFT_BITS:

@@ -23,13 +23,65 @@ from engine.device.batch import Batch
 from engine.device.kernels import pdl
 from engine.device.kernels.fp8 import from_fp8
 
-_MAX_KV_SPLITS = 32
-_NO_WINDOW = 2**30
+MAX_KV_SPLITS = 32
+NO_WINDOW = 2**30
 # `tl.dot` needs an inner dimension of at least this. Query rows are padded to it too.
 _MIN_DOT_SIZE = 16
 _MAX_BLOCK_KEYS = 64
 # A program loads fewer keys at a time as a head's bytes grow, to stay within 99 KiB of shared memory.
 _MAX_BLOCK_KEYS_BYTES = 16384
+
+
+@triton.jit
+def load_keys_and_values(
+    kv_ptr,
+    block_table_ptr,
+    kv_block_stride,
+    places,
+    is_key,
+    kv_head,
+    DTYPE: tl.constexpr,
+    KV_LAYOUT: tl.constexpr,
+):
+    """Returns one head's keys and values at these places of a sequence, each as [key, dimension]."""
+    NUM_KV_HEADS: tl.constexpr = KV_LAYOUT[0]
+    TOKENS_PER_BLOCK: tl.constexpr = KV_LAYOUT[1]
+    HEAD_SIZE: tl.constexpr = KV_LAYOUT[2]
+    dims = tl.arange(0, KV_LAYOUT[3])
+    block_ids = tl.load(block_table_ptr + places // TOKENS_PER_BLOCK, mask=is_key, other=0).to(tl.int64)
+    rows_in_block = kv_head * TOKENS_PER_BLOCK + places % TOKENS_PER_BLOCK
+    key_offsets = block_ids * kv_block_stride + rows_in_block * HEAD_SIZE
+    key_ptrs = kv_ptr + key_offsets[:, None] + dims[None, :]
+
+    # Slots past the sequence's end may hold anything, NaN included, so they are never read.
+    mask = is_key[:, None] & (dims < HEAD_SIZE)[None, :]
+    key = tl.load(key_ptrs, mask=mask, other=0.0)
+    value = tl.load(key_ptrs + NUM_KV_HEADS * TOKENS_PER_BLOCK * HEAD_SIZE, mask=mask, other=0.0)
+    if kv_ptr.dtype.element_ty == tl.uint8:
+        key = from_fp8(key, DTYPE)
+        value = from_fp8(value, DTYPE)
+    return key, value
+
+
+@triton.jit
+def start_softmax(BLOCK_ROWS: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr):
+    """Returns each row's highest score, the sum of its weights, and its weighted sum of values."""
+    # The maximum starts finite, so that a row that has seen no key yet does not become NaN.
+    max_score = tl.full([BLOCK_ROWS], -1e30, tl.float32)
+    return max_score, tl.zeros([BLOCK_ROWS], tl.float32), tl.zeros([BLOCK_ROWS, PADDED_HEAD_SIZE], tl.float32)
+
+
+@triton.jit
+def add_to_softmax(max_score, exp_sum, accumulator, query, key, value, is_visible, scale_log2):
+    """One step of the online softmax, in base 2."""
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
+    scores = tl.where(is_visible, scores, float("-inf"))
+    new_max_score = tl.maximum(max_score, tl.max(scores, axis=1))
+    probs = tl.exp2(scores - new_max_score[:, None])
+    rescale = tl.exp2(max_score - new_max_score)
+    exp_sum = exp_sum * rescale + tl.sum(probs, axis=1)
+    accumulator = tl.dot(probs.to(value.dtype), value, accumulator * rescale[:, None], input_precision="ieee")
+    return new_max_score, exp_sum, accumulator
 
 
 @triton.jit(do_not_specialize=["first_chunk", "window"])
@@ -48,11 +100,8 @@ def _paged_attention_kernel(
     scale_log2,
     qkv_stride,
     kv_block_stride,
-    NUM_KV_HEADS: tl.constexpr,
+    KV_LAYOUT: tl.constexpr,
     QUERIES_PER_KV: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    TOKENS_PER_BLOCK: tl.constexpr,
-    PADDED_HEAD_SIZE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -66,6 +115,9 @@ def _paged_attention_kernel(
     to `lse_ptr`, which is [chunk, head, split].
     """
     pdl.wait_for_previous_kernel(USE_PDL)
+    NUM_KV_HEADS: tl.constexpr = KV_LAYOUT[0]
+    HEAD_SIZE: tl.constexpr = KV_LAYOUT[2]
+    PADDED_HEAD_SIZE: tl.constexpr = KV_LAYOUT[3]
     IS_SPLIT_KV: tl.constexpr = lse_ptr is not None
     split = tl.program_id(0)
     num_splits = tl.num_programs(0)
@@ -105,45 +157,24 @@ def _paged_attention_kernel(
         keys_start += split * keys_per_split
         keys_end = tl.minimum(keys_start + keys_per_split, keys_end)
 
-    # The maximum starts finite, so that a row that has seen no key yet does not become NaN.
-    max_score = tl.full([BLOCK_ROWS], -1e30, tl.float32)
-    exp_sum = tl.zeros([BLOCK_ROWS], tl.float32)
-    accumulator = tl.zeros([BLOCK_ROWS, PADDED_HEAD_SIZE], tl.float32)
+    max_score, exp_sum, accumulator = start_softmax(BLOCK_ROWS, PADDED_HEAD_SIZE)
     for start in range(keys_start, keys_end, BLOCK_KEYS):
         key_positions = start + tl.arange(0, BLOCK_KEYS)
-        is_key = key_positions < keys_end
-        table_ptrs = block_table_ptr + key_positions // TOKENS_PER_BLOCK
-        block_ids = tl.load(table_ptrs, mask=is_key, other=0).to(tl.int64)
-        block_offsets = block_ids * kv_block_stride
-        rows_in_block = kv_head * TOKENS_PER_BLOCK + key_positions % TOKENS_PER_BLOCK
-        key_offsets = block_offsets + rows_in_block * HEAD_SIZE
-        key_ptrs = kv_ptr + key_offsets[:, None] + dims[None, :]
-
-        # Slots past the sequence's end may hold anything, NaN included, so they are never read.
-        kv_mask = is_key[:, None] & (dims < HEAD_SIZE)[None, :]
-        key = tl.load(key_ptrs, mask=kv_mask, other=0.0)
-        value_ptrs = key_ptrs + NUM_KV_HEADS * TOKENS_PER_BLOCK * HEAD_SIZE
-        value = tl.load(value_ptrs, mask=kv_mask, other=0.0)
-        if kv_ptr.dtype.element_ty == tl.uint8:
-            key = from_fp8(key, query.dtype)
-            value = from_fp8(value, query.dtype)
-
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
+        key, value = load_keys_and_values(
+            kv_ptr,
+            block_table_ptr,
+            kv_block_stride,
+            key_positions,
+            key_positions < keys_end,
+            kv_head,
+            query.dtype,
+            KV_LAYOUT,
+        )
         distance = query_positions[:, None] - key_positions[None, :]
         is_visible = (distance >= 0) & (distance < window)
-        scores = tl.where(is_visible, scores, float("-inf"))
-
-        new_max_score = tl.maximum(max_score, tl.max(scores, axis=1))
-        probs = tl.exp2(scores - new_max_score[:, None])
-        rescale = tl.exp2(max_score - new_max_score)
-        exp_sum = exp_sum * rescale + tl.sum(probs, axis=1)
-        accumulator = tl.dot(
-            probs.to(value.dtype),
-            value,
-            accumulator * rescale[:, None],
-            input_precision="ieee",
+        max_score, exp_sum, accumulator = add_to_softmax(
+            max_score, exp_sum, accumulator, query, key, value, is_visible, scale_log2
         )
-        max_score = new_max_score
 
     # A row that saw no key (padding, or an empty split) gives zeros.
     exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)
@@ -189,6 +220,38 @@ def _merge_splits_kernel(
     tl.store(out_ptr + row * HEAD_SIZE + dims, merged, mask=dims < HEAD_SIZE)
 
 
+def kv_layout(kv: Tensor) -> tuple[int, int, int, int]:
+    """Returns the number of KV heads, the tokens in a block, the head size, and the padded head size."""
+    _, _, num_kv_heads, tokens_per_block, head_size = kv.shape
+    return num_kv_heads, tokens_per_block, head_size, max(triton.next_power_of_2(head_size), _MIN_DOT_SIZE)
+
+
+def keys_per_block(qkv: Tensor, kv: Tensor) -> int:
+    head_bytes = kv_layout(kv)[3] * qkv.element_size()
+    return max(min(_MAX_BLOCK_KEYS_BYTES // head_bytes, _MAX_BLOCK_KEYS), _MIN_DOT_SIZE)
+
+
+def new_splits(out: Tensor, kv: Tensor, num_decodes: int, num_splits: int) -> tuple[Tensor, Tensor]:
+    """Returns room for the decodes' partial results, and for their log-sum-exps."""
+    head_size = kv.shape[-1]
+    shape = (num_decodes, out.shape[1] // head_size, num_splits)
+    return out.new_empty((*shape, head_size), dtype=torch.float32), out.new_empty(shape, dtype=torch.float32)
+
+
+def merge_splits(partial_out: Tensor, lse: Tensor, out: Tensor) -> None:
+    num_decodes, num_heads, num_splits, head_size = partial_out.shape
+    _merge_splits_kernel[(num_decodes * num_heads,)](
+        partial_out_ptr=partial_out,
+        lse_ptr=lse,
+        out_ptr=out,
+        num_splits=num_splits,
+        HEAD_SIZE=head_size,
+        PADDED_HEAD_SIZE=triton.next_power_of_2(head_size),
+        MAX_SPLITS=MAX_KV_SPLITS,
+        **pdl.launch_options(),
+    )
+
+
 def attend(
     qkv: Tensor,
     kv: Tensor,
@@ -198,17 +261,12 @@ def attend(
     out: Tensor,
     multiprocessors: int,
 ) -> None:
-    """Writes the attention of each chunk's queries over its sequence's KV blocks to `out`."""
-    _, _, num_kv_heads, tokens_per_block, head_size = kv.shape
-    num_heads = out.shape[1] // head_size
-    queries_per_kv = num_heads // num_kv_heads
+    """Writes the attention of each chunk's queries to `out`. It leaves out decodes that are in trees."""
+    _, _, num_kv_heads, _, head_size = kv.shape
+    queries_per_kv = out.shape[1] // head_size // num_kv_heads
     num_decodes = batch.num_decodes
     num_prefills = len(batch.query_lengths) - num_decodes
-
-    padded_head_size = max(triton.next_power_of_2(head_size), _MIN_DOT_SIZE)
-    head_bytes = padded_head_size * qkv.element_size()
-    block_keys = min(_MAX_BLOCK_KEYS_BYTES // head_bytes, _MAX_BLOCK_KEYS)
-    block_keys = max(block_keys, _MIN_DOT_SIZE)
+    block_keys = keys_per_block(qkv, kv)
 
     def launch(
         grid: tuple[int, int, int],
@@ -228,15 +286,12 @@ def attend(
             table_starts_ptr=batch.table_starts,
             block_tables_ptr=batch.block_tables,
             first_chunk=first_chunk,
-            window=window or _NO_WINDOW,
+            window=window or NO_WINDOW,
             scale_log2=math.log2(math.e) * scale,
             qkv_stride=qkv.stride(0),
             kv_block_stride=kv.stride(0),
-            NUM_KV_HEADS=num_kv_heads,
+            KV_LAYOUT=kv_layout(kv),
             QUERIES_PER_KV=queries_per_kv,
-            HEAD_SIZE=head_size,
-            TOKENS_PER_BLOCK=tokens_per_block,
-            PADDED_HEAD_SIZE=padded_head_size,
             BLOCK_ROWS=block_rows,
             BLOCK_KEYS=block_keys,
             num_warps=8 if block_rows > 64 else 4,
@@ -244,13 +299,11 @@ def attend(
             **pdl.launch_options(),
         )
 
-    if num_decodes:
+    if num_decodes and not batch.trees:
         # Split the keys until there are two programs for each multiprocessor.
         num_splits = triton.cdiv(2 * multiprocessors, num_decodes * num_kv_heads)
-        num_splits = min(num_splits, _MAX_KV_SPLITS)
-        splits_shape = (num_decodes, num_heads, num_splits)
-        partial_out = out.new_empty((*splits_shape, head_size), dtype=torch.float32)
-        lse = out.new_empty(splits_shape, dtype=torch.float32)
+        num_splits = min(num_splits, MAX_KV_SPLITS)
+        partial_out, lse = new_splits(out, kv, num_decodes, num_splits)
         launch(
             grid=(num_splits, num_kv_heads, num_decodes),
             first_chunk=0,
@@ -258,16 +311,7 @@ def attend(
             output=partial_out,
             lse=lse,
         )
-        _merge_splits_kernel[(num_decodes * num_heads,)](
-            partial_out_ptr=partial_out,
-            lse_ptr=lse,
-            out_ptr=out,
-            num_splits=num_splits,
-            HEAD_SIZE=head_size,
-            PADDED_HEAD_SIZE=padded_head_size,
-            MAX_SPLITS=_MAX_KV_SPLITS,
-            **pdl.launch_options(),
-        )
+        merge_splits(partial_out, lse, out)
 
     if num_prefills:
         block_rows = 2 * block_keys

@@ -23,12 +23,13 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.core.formats.packed import BAND_ROWS, PLANE_BITS, group_columns
-from engine.device.kernels.split_k import MAX_SPLITS, sum_splits
+from engine.device.kernels.split_k import sum_splits
+from engine.device.kernels.words import select_bits, split_halves
 from engine.device.packed import Packed
 
+_MAX_SPLITS = 4
 _BAND_ROWS = tl.constexpr(BAND_ROWS)
 _NUM_SLOTS = tl.constexpr(16)
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Multiplying by one of these repeats a byte, or 16 bits, throughout a word.
 _EVERY_BYTE = tl.constexpr(0x01010101)
 _EVERY_HALF = tl.constexpr(0x00010001)
@@ -57,7 +58,7 @@ def _load_strips(plane_ptrs, rows, group, num_groups, ROW_WORDS: tl.constexpr):
         words_ptr = plane_ptrs[plane].to(tl.pointer_type(tl.uint32))
         for strip in tl.static_range(_plane_bits(plane)):
             offsets = (band_group * _plane_bits(plane) + strip) * (_BAND_ROWS * ROW_WORDS) + offsets_in_strip
-            strips += (tl.load(words_ptr + offsets),)  # type: ignore[assignment]
+            strips += (tl.load(words_ptr + offsets),)
     return strips
 
 
@@ -65,25 +66,6 @@ def _load_strips(plane_ptrs, rows, group, num_groups, ROW_WORDS: tl.constexpr):
 def _shift_left(words, SHIFT: tl.constexpr):
     """A negative SHIFT shifts right."""
     return words << SHIFT if SHIFT >= 0 else words >> -SHIFT
-
-
-@triton.jit
-def _select_bits(if_set, if_clear, MASK: tl.constexpr):
-    """Takes each bit from `if_set` where MASK has it set, and from `if_clear` elsewhere."""
-    mask = tl.full(if_set.shape, MASK, tl.uint32)
-    if _IS_INTERPRETED:
-        result = (if_set & mask) | (if_clear & (mask ^ 0xFFFFFFFF))
-    else:
-        # This is one instruction, where the compiler would emit two.
-        result = tl.inline_asm_elementwise(
-            "lop3.b32 $0, $1, $2, $3, 0xE4;",
-            constraints="=r,r,r,r",
-            args=[if_set, if_clear, mask],
-            dtype=tl.uint32,
-            is_pure=True,
-            pack=1,
-        )
-    return result
 
 
 @triton.jit
@@ -103,7 +85,7 @@ def _code_bytes(strips, SLOT_PAIR: tl.constexpr, FIRST_PLANE: tl.constexpr, END_
     result = _aligned_field(strips, SLOT_PAIR, _plane_bits(FIRST_PLANE), _bits_above(FIRST_PLANE))
     for plane in tl.static_range(FIRST_PLANE + 1, END_PLANE):
         field = _aligned_field(strips, SLOT_PAIR, _plane_bits(plane), _bits_above(plane))
-        result = _select_bits(field, result, (0xFF >> (_bits_above(plane) % 8)) * _EVERY_BYTE)
+        result = select_bits(field, result, (0xFF >> (_bits_above(plane) % 8)) * _EVERY_BYTE)
     return result
 
 
@@ -129,19 +111,18 @@ def _decode_slot(
     # The first four planes make up a code's top byte. Each word of `floats` holds two weights.
     top_bytes = _code_bytes(strips, SLOT // 2, 0, min(NUM_PLANES, 4))
     with_sign_in_place = top_bytes << TO_HIGH_BYTE
-    floats = _select_bits(
+    floats = select_bits(
         with_sign_in_place, _shift_left(top_bytes, TO_HIGH_BYTE - EXTRA_EXPONENT_BITS), 0x8000 * _EVERY_HALF
     )
     if NUM_PLANES > 4:
         bottom_bytes = _code_bytes(strips, SLOT // 2, 4, NUM_PLANES) >> (8 * (SLOT % 2) + EXTRA_EXPONENT_BITS)
-        floats = _select_bits(bottom_bytes, floats, (0xFF >> EXTRA_EXPONENT_BITS) * _EVERY_HALF)
+        floats = select_bits(bottom_bytes, floats, (0xFF >> EXTRA_EXPONENT_BITS) * _EVERY_HALF)
 
     # This keeps the sign and the bits from the exponent to LAST_BIT, and clears the garbage.
     CODE_MASK: tl.constexpr = 0x8000 + (0x8000 >> EXTRA_EXPONENT_BITS) - LAST_BIT
     missing_bits = tl.full(floats.shape, MISSING_BITS * _EVERY_HALF, tl.uint32)
-    floats = _select_bits(floats, missing_bits, CODE_MASK * _EVERY_HALF)
-    halves = tl.join(floats.to(tl.uint16), (floats >> 16).to(tl.uint16))
-    values = tl.reshape(halves, [floats.shape[0], 2 * floats.shape[1]]).to(DTYPE, bitcast=True)
+    floats = select_bits(floats, missing_bits, CODE_MASK * _EVERY_HALF)
+    values = split_halves(floats).to(DTYPE, bitcast=True)
     if EXTRA_EXPONENT_BITS == 4:
         # The exponent biases of bfloat16 and float16 differ by 112.
         values *= tl.full([], 2.0**112, DTYPE)
@@ -213,8 +194,8 @@ def _dot_codes_one_token(
             new_sums = ()
             for slot in tl.static_range(8):
                 weight = _decode_slot(strips, 8 * half + slot, len(plane_ptrs), IS_DRAFT, x.dtype)
-                new_sums += (tl.dot(weight, x, sums[slot]),)  # type: ignore[assignment]
-            sums = new_sums  # type: ignore[assignment]
+                new_sums += (tl.dot(weight, x, sums[slot]),)
+            sums = new_sums
 
     result = sums[0]
     for slot in tl.static_range(1, 8):
@@ -382,7 +363,7 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, multipro
     num_splits = 1
     if is_draft and config.block_rows > BAND_ROWS:
         splits_to_fill_gpu = 2 * multiprocessors // (num_token_blocks * num_row_blocks)
-        num_splits = max(min(splits_to_fill_gpu, num_groups, MAX_SPLITS), 1)
+        num_splits = max(min(splits_to_fill_gpu, num_groups, _MAX_SPLITS), 1)
     partial = out
     if num_splits > 1:
         partial = out.new_empty((num_splits * num_tokens, num_rows), dtype=torch.float32)

@@ -5,8 +5,8 @@ on the rest of the batch. `SamplingMetadata` describes each row's parameters and
 
 Sampling uses the Gumbel-max trick, in three kernels:
 1. Find each row's cutoff: the lowest logit that top-k, top-p and min-p keep.
-2. In each slice of the vocabulary, find the kept token with the highest logit + temperature * noise.
-3. Pick the best of the slices.
+2. In each slice of the vocabulary, find the kept tokens with the highest logit + temperature * noise.
+3. Pick the best of the slices' tokens. The best is the sample, and a draft pass wants the next few too.
 """
 
 import torch
@@ -204,8 +204,9 @@ def _gumbel_max_kernel(
     slice_tokens_ptr,
     VOCAB_SIZE: tl.constexpr,
     SLICE_SIZE: tl.constexpr,
+    COUNT: tl.constexpr,
 ):
-    """Writes the best noisy score and its token, both as [num_rows, num_slices].
+    """Writes the best noisy scores and their tokens, both as [num_rows, num_slices, COUNT].
 
     A program handles one slice of one row. `cutoffs_ptr` is None if no row has a filter.
     """
@@ -227,35 +228,40 @@ def _gumbel_max_kernel(
     # A NaN logit scores +inf, so that it wins and the next kernel notices it.
     scores = tl.where(logits < float("inf"), scores, float("inf"))
 
-    out_offset = row * tl.num_programs(1) + slice_index
-    tl.store(slice_scores_ptr + out_offset, tl.max(scores))
-    tl.store(slice_tokens_ptr + out_offset, slice_index * SLICE_SIZE + tl.argmax(scores, axis=0))
+    out_offset = (row * tl.num_programs(1) + slice_index) * COUNT
+    for rank in tl.static_range(COUNT):
+        best_score, best = tl.max(scores, axis=0, return_indices=True)
+        tl.store(slice_scores_ptr + out_offset + rank, best_score)
+        tl.store(slice_tokens_ptr + out_offset + rank, slice_index * SLICE_SIZE + best)
+        scores = tl.where(tl.arange(0, SLICE_SIZE) == best, float("-inf"), scores)
 
 
 @triton.jit
-def _pick_best_slice_kernel(
+def _pick_best_kernel(
     slice_scores_ptr,
     slice_tokens_ptr,
     tokens_ptr,
-    NUM_SLICES: tl.constexpr,
-    PADDED_NUM_SLICES: tl.constexpr,
+    scores_ptr,
+    NUM_OFFERS: tl.constexpr,
+    PADDED_NUM_OFFERS: tl.constexpr,
+    COUNT: tl.constexpr,
 ):
-    """Writes the token of the best slice, or -1 if the row holds NaN or +inf. A program handles one row."""
+    """Writes the best of the slices' tokens, or -1 if the row holds NaN or +inf. A program handles one row."""
     row = tl.program_id(0)
-    slices = tl.arange(0, PADDED_NUM_SLICES)
+    offers = tl.arange(0, PADDED_NUM_OFFERS)
     scores = tl.load(
-        slice_scores_ptr + row * NUM_SLICES + slices,
-        mask=slices < NUM_SLICES,
-        other=float("-inf"),
+        slice_scores_ptr + row * NUM_OFFERS + offers, mask=offers < NUM_OFFERS, other=float("-inf")
     )
-    token = tl.load(slice_tokens_ptr + row * NUM_SLICES + tl.argmax(scores, axis=0))
-    token_ptr = tokens_ptr + row
     is_valid = tl.max(scores) < float("inf")
-    tl.store(token_ptr, tl.where(is_valid, token, -1))
+    for rank in tl.static_range(COUNT):
+        best_score, best = tl.max(scores, axis=0, return_indices=True)
+        token = tl.load(slice_tokens_ptr + row * NUM_OFFERS + best)
+        tl.store(tokens_ptr + row * COUNT + rank, tl.where(is_valid, token, -1))
+        tl.store(scores_ptr + row * COUNT + rank, best_score)
+        scores = tl.where(offers == best, float("-inf"), scores)
 
 
-def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-    """Returns each row's token as int64, or -1 if the row holds NaN or +inf."""
+def best_tokens(logits: Tensor, metadata: SamplingMetadata, count: int) -> tuple[Tensor, Tensor]:
     num_rows, vocab_size = logits.shape
 
     cutoffs = None
@@ -271,8 +277,9 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         )
 
     num_slices = triton.cdiv(vocab_size, _SLICE_SIZE)
-    slice_scores = logits.new_empty((num_rows, num_slices))
-    slice_tokens = logits.new_empty((num_rows, num_slices), dtype=torch.int32)
+    num_offers = num_slices * count
+    slice_scores = logits.new_empty((num_rows, num_offers))
+    slice_tokens = logits.new_empty((num_rows, num_offers), dtype=torch.int32)
     _gumbel_max_kernel[(num_rows, num_slices)](
         logits_ptr=logits,
         params_ptr=metadata.controls,
@@ -282,14 +289,18 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         slice_tokens_ptr=slice_tokens,
         VOCAB_SIZE=vocab_size,
         SLICE_SIZE=_SLICE_SIZE,
+        COUNT=count,
     )
 
-    tokens = logits.new_empty(num_rows, dtype=torch.int64)
-    _pick_best_slice_kernel[(num_rows,)](
+    tokens = logits.new_empty((num_rows, count), dtype=torch.int64)
+    scores = logits.new_empty((num_rows, count))
+    _pick_best_kernel[(num_rows,)](
         slice_scores_ptr=slice_scores,
         slice_tokens_ptr=slice_tokens,
         tokens_ptr=tokens,
-        NUM_SLICES=num_slices,
-        PADDED_NUM_SLICES=triton.next_power_of_2(num_slices),
+        scores_ptr=scores,
+        NUM_OFFERS=num_offers,
+        PADDED_NUM_OFFERS=triton.next_power_of_2(num_offers),
+        COUNT=count,
     )
-    return tokens
+    return tokens, scores

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_SPLITS = 4
+from engine.device.kernels import pdl
+
+MAX_SPLITS = 16
 _BLOCK_ROWS = 512
 
 
@@ -17,8 +19,10 @@ def _sum_splits_kernel(
     out_stride,
     BLOCK_ROWS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Adds up the partial results, in a fixed order. The grid is (token, row block)."""
+    pdl.wait_for_previous_kernel(USE_PDL)
     token = tl.program_id(0)
     num_tokens = tl.num_programs(0)
     rows = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -40,4 +44,5 @@ def sum_splits(partial: Tensor, out: Tensor) -> None:
         out_stride=out.stride(0),
         BLOCK_ROWS=_BLOCK_ROWS,
         MAX_SPLITS=MAX_SPLITS,
+        **pdl.launch_options(),
     )

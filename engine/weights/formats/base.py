@@ -14,6 +14,7 @@ from engine.core.plan import PassPlan, Plan
 from engine.core.spec import Weight
 from engine.core.tile import Tile
 from engine.device.encoded import EncodedWeight
+from engine.device.reference import Ops
 from engine.weights.source import WeightSource
 
 
@@ -31,8 +32,8 @@ class WeightMethod(ABC):
     format: WeightFormat
     metadata: tuple[Tensor, ...]
     """The tensors for `format.metadata_buffers`, in VRAM."""
-    value_dtype: torch.dtype
-    """Comes from `value_dtype_of`."""
+    plan: PassPlan
+    ops: Ops
 
     @abstractmethod
     def load_tile(self, tile: Tile, planes: Sequence[Tensor], source: WeightSource, scratch: Tensor) -> None:
@@ -45,6 +46,6 @@ class WeightMethod(ABC):
     def view(self, planes: tuple[Tensor, ...], first_row: int = 0) -> Tensor | EncodedWeight:
         """Returns what the ops multiply by, given planes that start at this row of the matrix."""
 
-    def for_draft(self) -> Self:
+    def for_draft(self, draft_format: WeightFormat) -> Self:
         """Returns the method whose `view` takes only the top planes, as a draft pass reads them."""
         return self

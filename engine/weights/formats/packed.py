@@ -7,11 +7,12 @@ from typing import Self
 from torch import Tensor
 
 from engine.core.errors import ModelError
+from engine.core.formats.base import WeightFormat
 from engine.core.spec import Weight
 from engine.core.tile import Tile
 from engine.device.encoded import row_slices
 from engine.device.packed import Packed, pack
-from engine.weights.formats.base import WeightMethod
+from engine.weights.formats.base import WeightMethod, value_dtype_of
 from engine.weights.source import WeightSource, read_rows
 
 
@@ -25,7 +26,7 @@ class PackedMethod(WeightMethod):
         row_index, escapes = self.metadata
         rows = range(tile.first_row, tile.first_row + tile.rows)
         for first_row, values in read_in_slices(source, self.weight, rows, tile.matmul_rows, scratch):
-            packed = pack(values, self.format.bits, self.value_dtype, first_escape=self.num_escapes)
+            packed = pack(values, self.format.bits, value_dtype_of(self.plan), first_escape=self.num_escapes)
             assert packed.escapes is not None
             end_escape = self.num_escapes + len(packed.escapes)
             if end_escape > len(escapes):
@@ -44,10 +45,10 @@ class PackedMethod(WeightMethod):
             planes=planes,
             row_index=row_index[first_row:],
             escapes=None if self.is_draft else escapes,
-            escape_dtype=self.value_dtype,
+            escape_dtype=value_dtype_of(self.plan),
         )
 
-    def for_draft(self) -> Self:
+    def for_draft(self, draft_format: WeightFormat) -> Self:
         return replace(self, is_draft=True)
 
 

@@ -25,18 +25,21 @@ class QuantisedMethod(WeightMethod):
         for start in range(0, tile.rows, slice_rows):
             out = planes[0][start : start + slice_rows]
             for part, part_rows, out_rows in parts_of_rows(self.weight, tile.first_row + start, len(out)):
-                codes = self._read_codes(source, part, part_rows, scratch.device)
+                codes = read_codes(source, part, part_rows, self.format, scratch.device)
                 out[out_rows].copy_(codes.to_bytes(self.format))
 
     def view(self, planes: tuple[Tensor, ...], first_row: int = 0) -> Quantised:
         return Quantised(data=planes[0], scheme=self.format, columns=self.weight.columns)
 
-    def _read_codes(self, source: WeightSource, part: Part, rows: range, where: torch.device) -> QuantCodes:
-        codes = source.read_codes(part, rows, self.format, where)
-        if codes is None:
-            values = torch.empty(len(rows), part.shape[1], device=where)
-            source.read(part, rows.start, out=values)
-            codes = quantise(values, self.format)
-        if not codes.scales.isfinite().all():
-            raise ModelError(f"{part.name} holds values that are not finite, so it cannot be quantised.")
-        return codes
+
+def read_codes(
+    source: WeightSource, part: Part, rows: range, scheme: QuantScheme, where: torch.device
+) -> QuantCodes:
+    codes = source.read_codes(part, rows, scheme, where)
+    if codes is None:
+        values = torch.empty(len(rows), part.shape[1], device=where)
+        source.read(part, rows.start, out=values)
+        codes = quantise(values, scheme)
+    if not codes.scales.isfinite().all():
+        raise ModelError(f"{part.name} holds values that are not finite, so it cannot be quantised.")
+    return codes

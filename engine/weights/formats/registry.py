@@ -1,14 +1,16 @@
 """Finds the method for a weight format."""
 
-import torch
-
 from engine.core.formats.base import WeightFormat
+from engine.core.formats.cells import CellFormat
 from engine.core.formats.packed import PackedFormat
 from engine.core.formats.quantised import QuantScheme
 from engine.core.formats.raw import RawFormat
+from engine.core.plan import PassPlan
 from engine.core.spec import Weight
+from engine.device.reference import Ops
 from engine.weights.arena import DeviceArena
 from engine.weights.formats.base import WeightMethod
+from engine.weights.formats.cells import CellMethod
 from engine.weights.formats.packed import PackedMethod
 from engine.weights.formats.quantised import QuantisedMethod
 from engine.weights.formats.raw import RawMethod
@@ -16,12 +18,13 @@ from engine.weights.formats.raw import RawMethod
 METHODS: dict[type[WeightFormat], type[WeightMethod]] = {
     RawFormat: RawMethod,
     PackedFormat: PackedMethod,
+    CellFormat: CellMethod,
     QuantScheme: QuantisedMethod,
 }
 
 
 def create_method(
-    weight: Weight, weight_format: WeightFormat, arena: DeviceArena, value_dtype: torch.dtype
+    weight: Weight, weight_format: WeightFormat, arena: DeviceArena, plan: PassPlan, ops: Ops
 ) -> WeightMethod:
     """Takes the memory for the matrix's metadata from the arena."""
     buffers = weight_format.metadata_buffers(weight.rows, weight.columns)
@@ -29,5 +32,6 @@ def create_method(
         weight=weight,
         format=weight_format,
         metadata=tuple(arena.take(buffer) for buffer in buffers),
-        value_dtype=value_dtype,
+        plan=plan,
+        ops=ops,
     )

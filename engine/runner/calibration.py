@@ -1,0 +1,88 @@
+"""Runs the model over a short text before it loads, to learn which columns of each matrix matter most.
+
+The result decides only how well the model drafts. It changes no weight, and so no response.
+"""
+
+from contextlib import closing
+from itertools import cycle, islice
+
+from llguidance import LLTokenizer
+
+from engine.core.formats.cells import CellSurvey
+from engine.core.plan import BLOCK_TOKENS, Level, PassShape, blocks_for
+from engine.core.request import Request, SamplingParams
+from engine.core.step import Chunk
+from engine.device.base import Device
+from engine.forward.inputs import StepInputs
+from engine.forward.model_forward import take_buffers
+from engine.models.decoder import Decoder
+from engine.models.kv_layout import kv_caches
+from engine.weights.arena import DeviceArena
+from engine.weights.cell_survey import SurveyingWeights
+from engine.weights.source import Progress, WeightSource
+
+_NUM_TOKENS = 384
+# Prose, code and arithmetic take turns, so that a short pass sees some of each.
+_TEXT = """\
+How did a water mill work? A weir raised the river, and a channel carried the water to the wheel.
+
+```python
+def power_in_watts(flow: float, head: float, efficiency: float = 0.6) -> float:
+    if head <= 0:
+        raise ValueError(f"the head must be positive, not {head}")
+    return 1000 * 9.81 * flow * head * efficiency
+```
+
+With 0.4 cubic metres a second and a fall of 3 metres, that is 9,810 x 1.2 x 0.6 = 7,063 W. Therefore
+two pairs of stones could turn at once, but a third could not.
+
+"You're late," said the miller's daughter, without looking up. She had been waiting since dawn, and the
+sacks were already wet. He began to explain about the bridge, then thought better of it.
+
+To repair a sluice gate:
+
+1. **Close** the upper hatch, and wait until the channel is dry.
+2. Check each plank for rot. If more than two are soft, replace them all.
+
+{"name": "open_gate", "arguments": {"gate_id": 17, "percent": 45, "notify": true}}
+
+Le moulin est fermé en hiver. Im Frühling steigt das Wasser. 水车在河边慢慢地转动。
+
+for (int i = 0; i < count; ++i) { total += readings[i].level; }  // SELECT AVG(level) FROM readings;
+
+In short, the choice depends on your budget and on how steady the stream is. Would you like an example?
+"""
+
+
+def survey_cells(
+    level: Level, source: WeightSource, device: Device, tokenizer: LLTokenizer | None, progress: Progress
+) -> dict[str, CellSurvey]:
+    """Returns what each matrix needs in the cell format. Without a tokenizer, the text's bytes are its tokens."""
+    text_ids = tokenizer.tokenize_str(_TEXT) if tokenizer else _TEXT.encode()
+    num_tokens = min(_NUM_TOKENS, level.max_step_tokens, level.max_model_len)
+    tokens = [token % level.spec.vocabulary for token in islice(cycle([0, *text_ids]), num_tokens)]
+    num_blocks = blocks_for(num_tokens)
+    chunk = Chunk(
+        request=Request(id="calibration", prompt=tokens, sampling=SamplingParams(), seed=0),
+        start=0,
+        tokens=tokens,
+        block_table=list(range(num_blocks)),
+        output=[],
+        state_blocks=range(num_blocks, num_blocks + level.num_state_blocks),
+        state_position=(num_tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS,
+    )
+    shape = PassShape(num_tokens, num_decodes=0, num_prefills=1)
+
+    with device.active():
+        buffers = take_buffers(level, DeviceArena(device.allocate(level.memory.activation_bytes)))
+        kv_bytes = (num_blocks + level.num_state_blocks) * level.block_bytes
+        kv_blocks = device.allocate(kv_bytes).view(-1, level.block_bytes)
+        inputs = StepInputs(level, device, buffers)
+        inputs.upload([chunk], shape)
+        with closing(
+            SurveyingWeights(level, source, device, buffers["normed"][:num_tokens], progress)
+        ) as weights:
+            decoder = Decoder(level, device.ops, weights, buffers, kv_caches(kv_blocks, level), kv_blocks)
+            decoder.forward(inputs.batch(shape, max_query_length=num_tokens))
+        device.synchronize()
+    return weights.surveys
