@@ -1,6 +1,6 @@
 """Records the trees that the top planes of real weights draft, and how far the exact model accepts each.
 
-Usage: python -m benchmarks.speculation.acceptance MODEL DEPTH BITS:TEMPERATURE...
+Usage: python -m benchmarks.speculation.acceptance MODEL BITS:DEPTH... [--temperature T]... [--every N]
 
 It runs the engine's own calibration, drafting and verification on the CPU in float32, as with
 `--speculation planes --draft-tokens DEPTH`. BITS counts the scales too. The matrices that get the
@@ -8,12 +8,13 @@ narrower of two widths are chosen as a plan chooses them. Each record is saved i
 """
 
 import gc
-import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoTokenizer
@@ -31,6 +32,7 @@ from engine.device.cpu import CpuDevice
 from engine.device.encoded import EncodedWeight
 from engine.device.reference import Ops
 from engine.engine import Engine
+from engine.forward.model_forward import ModelForward
 from engine.models.config import read_spec
 from engine.planning.builder import LevelBuilder
 from engine.planning.placement import TILE_BYTES, cut_tiles, draft_tiles, pack_tiles, stream_planes
@@ -40,13 +42,14 @@ from engine.runner.calibration import survey_cells
 from engine.runner.runner import Runner
 from engine.speculation.accepted_paths import AcceptedPaths
 from engine.speculation.draft import Draft
+from engine.speculation.proposer import Proposer
 from engine.speculation.speculator import Samples, Speculator
 from engine.weights.checkpoint import Checkpoint
 
 OUTPUT_TOKENS = 200
 # A CPU is faster with several requests at once. Each still gets the tree that it would get alone.
-_CONCURRENT_REQUESTS = 5
-_VERIFIED_ROWS = 1024
+_CONCURRENT_REQUESTS = 6
+_VERIFIED_ROWS = 1280
 _KV_TOKENS = 6400
 _QUIET = partial(tqdm, disable=True)
 
@@ -74,7 +77,10 @@ class UnpackOnce(Ops):
             self.unpacked[key] = x.new_empty(weight.shape, dtype=dtype)
             for rows, values in self.unpacked_slices(weight, scratch, matmul_rows):
                 self.unpacked[key][rows] = values
-        self.linear(x, self.unpacked[key].to(x.dtype), bias, out)
+        # With few tokens, a CPU multiplies about twice as fast in this order.
+        out.copy_((self.unpacked[key].to(x.dtype) @ x.T).T)
+        if bias is not None:
+            out += bias
 
 
 class WideBuilder(LevelBuilder):
@@ -83,13 +89,18 @@ class WideBuilder(LevelBuilder):
 
 
 class RecordingSpeculator(Speculator):
-    passes: list[RecordedPass]
-    matches: list[bool]
+    def __init__(self, proposer: Proposer, target: ModelForward) -> None:
+        super().__init__(proposer, target)
+        self.passes_by_id: dict[str, list[RecordedPass]] = {}
+        self.matches: list[bool] = []
 
     def accept(self, draft: Draft, samples: Samples, paths: AcceptedPaths) -> list[Token] | None:
-        # Accepting clears the draft.
+        # Accepting changes the draft, so its tree is noted first.
         root = draft.root
-        nodes = [root, *draft.nodes]
+        number_of = {node: number for number, node in enumerate([root, *draft.nodes])}
+        parent_of = {child: parent for parent in number_of for child in parent.children.values()}
+        parents = [number_of[parent_of[node]] for node in draft.nodes]
+        chances = [float(f"{node.chance / parent_of[node].chance:.3g}") for node in draft.nodes]
         tokens = super().accept(draft, samples, paths)
         assert tokens
 
@@ -101,24 +112,21 @@ class RecordingSpeculator(Speculator):
                 break
             node = node.children[token.id]
 
-        number_of = {each: number for number, each in enumerate(nodes)}
-        parent_of = {child: parent for parent in nodes for child in parent.children.values()}
         is_at_limit = len(tokens) > draft.chunk.max_draft_depth
         recorded = RecordedPass(
-            parents=[number_of[parent_of[each]] for each in nodes[1:]],
-            chances=[float(f"{each.chance / parent_of[each].chance:.3g}") for each in nodes[1:]],
+            parents=parents,
+            chances=chances,
             last_accepted=number_of[node],
             num_tokens=len(tokens),
             ends_response=is_at_limit or tokens[-1].id in draft.chunk.request.stop_ids,
         )
-        self.passes.append(recorded)
+        self.passes_by_id.setdefault(draft.chunk.request.id, []).append(recorded)
         return tokens
 
 
-def surveyed_builder(model: str, depth: int) -> LevelBuilder:
+def surveyed_builder(model: str) -> LevelBuilder:
     spec = read_spec(model)
-    # The flag allows less than a tree can adapt to, so this skips its check.
-    settings = EngineSettings(model=model).model_copy(update={"draft_tokens": depth})
+    settings = EngineSettings(model=model)
     builder = WideBuilder(
         spec=spec,
         draft_spec=None,
@@ -134,7 +142,7 @@ def surveyed_builder(model: str, depth: int) -> LevelBuilder:
     return replace(builder, spec=replace(spec, surveyed_cells=surveys))
 
 
-def plan_with_draft_bits(builder: LevelBuilder, bits: float) -> Plan:
+def plan_with_draft_bits(builder: LevelBuilder, bits: float, depth: int) -> Plan:
     """All planes are resident, but the draft reads only those that a plan with so many bits would keep."""
     tiles = pack_tiles(cut_tiles(builder.spec, ITEM_BYTES["float32"], TILE_BYTES), builder.cell_formats())
     level = builder.build(tiles, blocks_for(_KV_TOKENS))
@@ -143,26 +151,23 @@ def plan_with_draft_bits(builder: LevelBuilder, bits: float) -> Plan:
     dropped_bytes = int(sum(tile.read_bytes - tile.num_weights * bits / 8 for tile in tiles))
     top_planes = draft_tiles(stream_planes(tiles, {tile.matrix for tile in tiles}, dropped_bytes))
     assert top_planes is not None
-    speculation = replace(level.speculation, draft=replace(level.draft, tiles=top_planes))
+    speculation = replace(
+        level.speculation, num_draft_tokens=depth, draft=replace(level.draft, tiles=top_planes)
+    )
     return Plan(levels=(replace(level, speculation=speculation),))
 
 
-def record(plan: Plan, temperature: float) -> Record:
+def record(engine: Engine, runner: Runner, prompts: Sequence[str], temperature: float) -> Record:
+    plan = engine.plan
     model = plan.spec.name
-    device = CpuDevice()
-    device.ops = UnpackOnce()
-    runner = Runner(plan, device, Checkpoint(model, plan.spec), _QUIET)
     assert runner.level.speculator is not None
     recorder = RecordingSpeculator(runner.level.speculator.proposer, runner.level.model)
-    recorder.passes = []
-    recorder.matches = []
     runner.level.speculator = recorder
-    engine = Engine(plan, runner)
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     params = SamplingParams(temperature=temperature, max_tokens=OUTPUT_TOKENS)
     stop_ids = frozenset([tokenizer.eos_token_id])
-    for index, text in enumerate(PROMPTS):
+    for index, text in enumerate(prompts):
         chat: Any = tokenizer.apply_chat_template(
             [{"role": "user", "content": text}], add_generation_prompt=True
         )
@@ -179,24 +184,36 @@ def record(plan: Plan, temperature: float) -> Record:
         temperature=temperature,
         depth=speculation["draft_tokens"],
         agreement=round(sum(recorder.matches) / len(recorder.matches), 4),
-        passes=recorder.passes,
+        passes=[each for passes in recorder.passes_by_id.values() for each in passes],
     )
 
 
-def main(model: str, depth: str, *cases: str) -> None:
-    builder = surveyed_builder(model, int(depth))
+def main(
+    model: str,
+    cases: list[str],
+    temperature: Annotated[list[float] | None, typer.Option(help="Default: 0.")] = None,
+    every: Annotated[int, typer.Option(help="Use every Nth prompt.")] = 1,
+) -> None:
+    builder = surveyed_builder(model)
     for case in cases:
-        bits, temperature = case.split(":")
-        result = record(plan_with_draft_bits(builder, float(bits)), float(temperature))
-        result.save()
-        print(
-            f"{result.bits} bits at {temperature}: {result.num_tokens / len(result.passes):.1f} tokens a pass",
-            flush=True,
-        )
+        bits, depth = case.split(":")
+        plan = plan_with_draft_bits(builder, float(bits), int(depth))
+        device = CpuDevice()
+        device.ops = UnpackOnce()
+        runner = Runner(plan, device, Checkpoint(model, plan.spec), _QUIET)
+        engine = Engine(plan, runner)
+        for each in temperature or [0.0]:
+            result = record(engine, runner, PROMPTS[::every], each)
+            result.save()
+            print(
+                f"{result.bits} bits at {each}: {result.num_tokens / len(result.passes):.1f} tokens a pass",
+                flush=True,
+            )
         # The engine's parts refer to each other, and hold gigabytes.
+        del device, runner, engine
         gc.collect()
 
 
 if __name__ == "__main__":
     with torch.inference_mode():
-        main(*sys.argv[1:])
+        typer.run(main)

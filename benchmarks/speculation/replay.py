@@ -25,6 +25,7 @@ from engine.speculation.proposer import Proposer
 from engine.speculation.speculator import Samples, Speculator
 
 REPLAYED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SEED_RANGE = 1024
 # A replayed token's id is its node's number in the record. No node has this one.
 _UNDRAFTED_TOKEN = 0
 
@@ -43,7 +44,7 @@ def record_for(level: Level) -> Record | None:
 
 
 class ReplayingSpeculator(Speculator):
-    """A request's seed says at which recorded pass it starts."""
+    """A request's seed says how far into the record it starts, in parts of `SEED_RANGE`."""
 
     def __init__(self, proposer: ModelProposer, target: ModelForward, record: Record) -> None:
         super().__init__(proposer, target)
@@ -76,7 +77,8 @@ class ReplayingSpeculator(Speculator):
 
     def _pass_of(self, draft: Draft) -> RecordedPass:
         request = draft.chunk.request
-        return self._passes[self._next_pass_by_id.setdefault(request.id, request.seed) % len(self._passes)]
+        first_pass = request.seed * len(self._passes) // SEED_RANGE
+        return self._passes[self._next_pass_by_id.setdefault(request.id, first_pass) % len(self._passes)]
 
     def _add_recorded_children(self, draft: Draft, node: Node, candidates: list[Candidate]) -> None:
         recorded = self._pass_of(draft)

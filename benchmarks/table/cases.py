@@ -26,6 +26,10 @@ class Case:
     """The patch in `injected/sitecustomize.py` that imitates real weights."""
     stream_counts: tuple[int, ...] = (1, 8, 32)
     """The numbers of concurrent requests to measure."""
+    long_contexts: tuple[int, ...] = ()
+    """The lengths of prompts after which one stream's decode is measured too."""
+    num_replayed_requests: int = 8
+    """How many requests measure one stream with replayed drafts. They start evenly over the record."""
     has_accelerate_baseline: bool = False
 
     @property
@@ -60,6 +64,7 @@ CASES = {
         title="Qwen2.5-14B, replayed drafts",
         shape="qwen2.5-14b",
         replica_patch="replayed_drafts",
+        long_contexts=(12_000, 28_000),
     ),
     "14b": Case(
         title="Qwen2.5-14B, no drafts",
@@ -73,13 +78,35 @@ CASES = {
         extra_flags=("--packing", "off", *_NO_SPECULATION),
         stream_counts=(1,),
     ),
+    "27b-replayed": Case(
+        title="Qwen3.5-27B, replayed drafts",
+        shape="qwen3.5-27b",
+        replica_patch="replayed_drafts",
+        stream_counts=(1, 8),
+        num_replayed_requests=4,
+    ),
+    "27b-fp8-replayed": Case(
+        title="Qwen3.5-27B in FP8, replayed drafts",
+        shape="qwen3.5-27b",
+        extra_flags=("--quantization", "fp8"),
+        replica_patch="replayed_drafts",
+        stream_counts=(1,),
+        num_replayed_requests=4,
+    ),
     "27b": Case(
-        title="Qwen3.5-27B",
+        title="Qwen3.5-27B, no drafts",
         shape="qwen3.5-27b",
         extra_flags=_NO_SPECULATION,
     ),
+    "32b-replayed": Case(
+        title="Qwen2.5-32B, replayed drafts",
+        shape="qwen2.5-32b",
+        replica_patch="replayed_drafts",
+        stream_counts=(1,),
+        num_replayed_requests=3,
+    ),
     "32b": Case(
-        title="Qwen2.5-32B",
+        title="Qwen2.5-32B, no drafts",
         shape="qwen2.5-32b",
         extra_flags=_NO_SPECULATION,
     ),

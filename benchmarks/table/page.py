@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from benchmarks.table.cases import CASES
+from benchmarks.table.cases import CASES, PROMPT_TOKENS
 from benchmarks.table.rows import Row, build_decode_rows, build_first_token_rows, build_ladder_rows
 from benchmarks.table.storage import DOCS_DIR, list_measured_cases, load_result
 from engine.core.sizes import GiB
@@ -74,7 +74,9 @@ def _build_decode_table() -> str:
         for index, row in enumerate(build_decode_rows(case_name)):
             cells = {
                 "Server": CASES[case_name].title if index == 0 else "",
-                "Streams": str(row.num_streams),
+                "Streams": str(row.num_streams)
+                if row.prompt_tokens == PROMPT_TOKENS
+                else f"1, after {row.prompt_tokens:,}",
                 "tok/s": _format_number(row.measured),
                 "Limit": f"{_format_number(row.limit)} ({row.bottleneck})",
                 "Share of limit": f"{row.measured / row.limit:.0%}",

@@ -29,7 +29,7 @@ _LADDER_METHOD_TITLES = {
 _LADDER_CASE_TITLES = {
     "14b-plain": "What fits stays resident",
     "14b": "Packed into 12 bits",
-    "14b-replayed": "Packed, with replayed drafts",
+    "14b-replayed": "In cells, with replayed drafts",
 }
 
 
@@ -107,24 +107,28 @@ def _get_baseline_load(case_name: str, num_streams: str) -> dict[str, float]:
 
 
 def build_decode_rows(case_name: str) -> list[Row]:
-    """Returns a row of decode throughput for each number of streams."""
+    """Returns a row of decode throughput for each number of streams, and then for each long context."""
+    result = load_result(case_name)
     rows = []
-    for num_streams, load in load_result(case_name)["streams"].items():
+    for num_streams, load in result["streams"].items():
         baseline_load = _get_baseline_load(case_name, num_streams)
-        rows.append(_build_decode_row(case_name, int(num_streams), load, baseline_load))
+        rows.append(_build_decode_row(case_name, int(num_streams), PROMPT_TOKENS, load, baseline_load))
+    for prompt_tokens, load in result.get("contexts", {}).items():
+        rows.append(_build_decode_row(case_name, 1, int(prompt_tokens), load, baseline_load={}))
     return rows
 
 
 def _build_decode_row(
     case_name: str,
     num_streams: int,
+    prompt_tokens: int,
     load: dict[str, Any],
     baseline_load: dict[str, float],
 ) -> Row:
     plan = _build_plan(case_name)
     counters = load["decode_counters"]
 
-    kv_bytes = num_streams * PROMPT_TOKENS * plan.base_level.kv_bytes_per_token
+    kv_bytes = num_streams * prompt_tokens * plan.base_level.kv_bytes_per_token
     min_pass_times_s = {
         "link": _get_streamed_bytes_per_pass(counters) / plan.hardware.link_bytes_per_s,
         "VRAM": (plan.base_level.active_weight_bytes + kv_bytes) / plan.hardware.vram_bytes_per_s,
@@ -137,11 +141,11 @@ def _build_decode_row(
     else:
         tokens_per_pass = num_streams
 
-    predictions = _predict(case_name, PROMPT_TOKENS)["decode_tokens_per_s"]
+    predictions = _predict(case_name, prompt_tokens)["decode_tokens_per_s"]
     return Row(
         case_name=case_name,
         num_streams=num_streams,
-        prompt_tokens=PROMPT_TOKENS,
+        prompt_tokens=prompt_tokens,
         measured=load["tokens_per_s"],
         limit=tokens_per_pass / min_pass_times_s[bottleneck],
         bottleneck=bottleneck,

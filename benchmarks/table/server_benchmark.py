@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections import Counter
-from itertools import count, islice
 from math import ceil
 from pathlib import Path
 from statistics import median
@@ -16,12 +15,11 @@ import psutil
 import torch
 
 from benchmarks.served import serving
-from benchmarks.speculation.replay import recorded
+from benchmarks.speculation.replay import SEED_RANGE
 from benchmarks.table.burst import Burst, Throughput
 from benchmarks.table.cases import LONG_PROMPT_TOKENS, OUTPUT_TOKENS, PROMPT_TOKENS, Case
 from benchmarks.table.load_client import LoadClient, write_countable_tokenizer
 from deployments.bench.peaks import MemoryPeaks
-from engine.core.formats.packed import MAX_DRAFT_BITS
 from engine.device import probe
 from engine.device.discovery import describe, find_device, open_device
 from engine.models.config import read_spec
@@ -32,6 +30,7 @@ _MAX_REPLAYED_DECODE_S = 600
 _MAX_REPEAT_S = 4
 _MAX_ROUNDS = 4
 _NUM_LONG_PROMPTS = 5
+_NUM_LONG_CONTEXT_REQUESTS = 3
 _READ_TIMEOUT_S = 300
 _STORED_METRIC_PREFIXES = (
     "passes",
@@ -110,7 +109,7 @@ async def _run_loads(case: Case, url: str, vocab_size: int) -> dict[str, Any]:
         by_stream_count = {}
         for num_streams in case.stream_counts:
             if case.has_replayed_drafts:
-                rounds = await _run_replayed_rounds(client, num_streams)
+                rounds = await _run_replayed_rounds(client, num_streams, case.num_replayed_requests)
             else:
                 rounds = await _run_rounds(client, num_streams)
             by_stream_count[str(num_streams)] = _summarize_prefill(rounds) | _summarize_decode(rounds)
@@ -119,7 +118,16 @@ async def _run_loads(case: Case, url: str, vocab_size: int) -> dict[str, Any]:
             if num_streams == 1:
                 long_prompt_rounds = await _run_long_prompts(client)
 
-    return {"streams": by_stream_count, "long": _summarize_prefill(long_prompt_rounds)}
+        by_context = {}
+        for prompt_tokens in case.long_contexts:
+            rounds = await _run_replayed_rounds(client, 1, _NUM_LONG_CONTEXT_REQUESTS, prompt_tokens)
+            by_context[str(prompt_tokens)] = _summarize_prefill(rounds) | _summarize_decode(rounds)
+
+    return {
+        "streams": by_stream_count,
+        "long": _summarize_prefill(long_prompt_rounds),
+        "contexts": by_context,
+    }
 
 
 async def _run_rounds(client: LoadClient, num_streams: int) -> list[Burst]:
@@ -140,19 +148,20 @@ async def _run_rounds(client: LoadClient, num_streams: int) -> list[Burst]:
     return rounds[1:]
 
 
-async def _run_replayed_rounds(client: LoadClient, num_streams: int) -> list[Burst]:
-    """Sends as many bursts as it takes to replay the whole record of accepted drafts."""
+async def _run_replayed_rounds(
+    client: LoadClient, num_streams: int, min_requests: int, prompt_tokens: int = PROMPT_TOKENS
+) -> list[Burst]:
+    """Sends bursts whose requests start at even distances in the record of drafts."""
     output_tokens = 2 * OUTPUT_TOKENS if num_streams == 1 else OUTPUT_TOKENS
-    _, acceptance_record = recorded(MAX_DRAFT_BITS)
-    num_rounds = ceil(len(acceptance_record) / (num_streams * output_tokens))
-
+    num_rounds = max(ceil(min_requests / num_streams), 2)
+    num_requests = num_rounds * num_streams
     # The patched replica reads a request's seed as its start position in the record.
-    start_positions = count(start=0, step=output_tokens)
+    seeds = [SEED_RANGE * index // num_requests for index in range(num_requests)]
     rounds = []
-    for _ in range(num_rounds):
+    for round_index in range(num_rounds):
         burst = await client.send_burst(
-            seeds=list(islice(start_positions, num_streams)),
-            prompt_tokens=PROMPT_TOKENS,
+            seeds=seeds[round_index::num_rounds],
+            prompt_tokens=prompt_tokens,
             output_tokens=output_tokens,
             max_decode_s=_MAX_REPLAYED_DECODE_S,
         )

@@ -17,6 +17,7 @@ from engine.device.cells import (
     bit_of_each_column,
     by_group,
     index_lengths,
+    is_open,
     ordinal_ranges,
     scales_by_group,
     units_of,
@@ -182,6 +183,7 @@ def _place(
     cell_widths = units_of(grids, row_scales, column_scales, values.scales).div_(cells_per_unit)
     num_cells = 2**cell_format.code_bits
     cells = (values_of(bits, cell_format.value_type).abs() / cell_widths).nan_to_num_(nan=0)
+    cells.masked_fill_(is_open(grids), 0)
 
     signs = bits.int() >> 31
     zeros = zeros_of(grids) * cells_per_unit

@@ -16,7 +16,10 @@ float32 on any device.
 A group that no grid fits, such as one with NaN, is open. Its step is zero, and its indexes are ordinals.
 
 Layout. A group is one word of each plane of codes, with its even columns in the low half and its odd
-columns in the high half. A row's indexes follow one another from a word's lowest bit up, and the next
+columns in the high half. The grids and those planes are [band, run, row in the band, group in the run],
+where a band is 16 rows and a run is up to 16 groups, which lets a kernel read long stretches.
+
+A row's indexes follow one another from a word's lowest bit up, and the next
 row's start at the next word. Rows differ in length, so each `matmul_rows` rows share their room.
 """
 
@@ -27,7 +30,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.core.formats.cells import GROUP_COLUMNS, WORD_BITS, CellFormat, ValueType
+from engine.core.formats.cells import GROUP_COLUMNS, WORD_BITS, CellFormat, ValueType, run_groups
+from engine.core.formats.packed import BAND_ROWS
 from engine.device.encoded import EncodedWeight, row_slices
 
 RANGE_BITS = 5
@@ -73,6 +77,7 @@ class Cells(EncodedWeight):
     grids: Tensor
     row_scales: Tensor
     column_scales: Tensor
+    """float32 [column in the group, group]."""
     index_starts: Tensor
     """int32 [row]: the word at which the row's indexes start, within the room that it shares."""
 
@@ -82,7 +87,7 @@ class Cells(EncodedWeight):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.planes[0]), len(self.column_scales)
+        return self.planes[0].shape[0], self.column_scales.numel()
 
     @property
     def code_planes(self) -> tuple[Tensor, ...]:
@@ -121,6 +126,20 @@ def by_group(matrix: Tensor) -> Tensor:
     return matrix.view(len(matrix), -1, GROUP_COLUMNS)
 
 
+def to_bands(by_row: Tensor) -> Tensor:
+    """Puts [row, group] into the layout's order. The shape stays."""
+    num_rows, num_groups = by_row.shape
+    runs = by_row.view(num_rows // BAND_ROWS, BAND_ROWS, -1, run_groups(num_groups))
+    return runs.transpose(1, 2).reshape(num_rows, num_groups)
+
+
+def from_bands(banded: Tensor) -> Tensor:
+    """Undoes `to_bands`, and returns [row, group, 1]."""
+    num_rows, num_groups = banded.shape
+    runs = banded.view(num_rows // BAND_ROWS, -1, BAND_ROWS, run_groups(num_groups))
+    return runs.transpose(1, 2).contiguous().view(num_rows, num_groups, 1)
+
+
 def scales_by_group(value_scales: Tensor, num_groups: int) -> Tensor:
     """Turns [row, scale] into [row, group, 1]."""
     return value_scales.repeat_interleave(num_groups // value_scales.shape[1], dim=1)[:, :, None]
@@ -143,7 +162,7 @@ def units_of(grids: Tensor, row_scales: Tensor, column_scales: Tensor, value_sca
     if value_scales is not None:
         units = units.div_(scales_by_group(value_scales, grids.shape[1]).abs()).clamp_(max=MAX_QUANTISED_UNIT)
         units = (units.view(torch.int32) & SHORT_UNIT_MASK).view(torch.float32)
-    return units * column_scales.view(-1, GROUP_COLUMNS)
+    return units * column_scales.reshape(-1, GROUP_COLUMNS)
 
 
 def ordinal_ranges(
@@ -192,7 +211,7 @@ def _join_planes(weight: Cells) -> Tensor:
     """Returns the codes as int32 [row, group, column in the group]."""
     # A word of `code_bytes` holds four codes, so each operation serves four weights.
     shifts = torch.arange(8, dtype=torch.int32, device=weight.grids.device)
-    first, *others = (plane[:, :, None] for plane in weight.code_planes)
+    first, *others = map(from_bands, weight.code_planes)
     code_bytes = (first >> shifts) & 0x01010101
     for words in others:
         code_bytes.mul_(2).bitwise_or_((words >> shifts).bitwise_and_(0x01010101))
@@ -202,18 +221,18 @@ def _join_planes(weight: Cells) -> Tensor:
 
 
 def _cell_middles(weight: Cells) -> Tensor:
-    grids = weight.grids.int()[:, :, None]
+    grids = from_bands(weight.grids).int()
     units_per_cell = 2.0 ** (RANGE_BITS - weight.format.code_bits)
     middles = (_join_planes(weight) + 0.5).mul_(units_per_cell).sub_(zeros_of(grids))
-    return middles.mul_(units_of(grids, weight.row_scales, weight.column_scales, None))
+    return middles.mul_(units_of(grids, weight.row_scales, weight.column_scales.T, None))
 
 
 def _rebuild(weight: Cells, index_words: Tensor) -> Tensor:
     cell_format = weight.format
     value_scales = weight.value_scales
     cells_per_unit = 2 ** (cell_format.code_bits - RANGE_BITS)
-    grids = weight.grids.int()[:, :, None]
-    units = units_of(grids, weight.row_scales, weight.column_scales, value_scales)
+    grids = from_bands(weight.grids).int()
+    units = units_of(grids, weight.row_scales, weight.column_scales.T, value_scales)
 
     # The cells on either side of zero are 0 and -1, so inverting a negative one counts it outward.
     signed_cells = _join_planes(weight).sub_(zeros_of(grids) * cells_per_unit)

@@ -91,7 +91,7 @@ class Ops:
             rows = slice(start, min(start + slice_rows, num_rows))
             if isinstance(weight, EncodedWeight):
                 values = scratch[: (rows.stop - start) * num_columns].view(-1, num_columns)
-                self.unpack(weight.rows(rows), values)
+                self.unpack(weight.rows(rows) if num_rows > slice_rows else weight, values)
             else:
                 values = weight[rows]
             yield rows, values

@@ -44,7 +44,8 @@ class TreeInputs:
                 num_rows=len(tree),
                 root_position=tree[0].root_position,
                 num_slots=1 + max(path[-1] for path in paths),
-                first_tree_row=tree[0].first_tree_row,
+                # The root may be the scheduler's own chunk, which knows nothing of the tree.
+                first_tree_row=tree[-1].first_tree_row,
                 state_table_start=state_table_starts[sequence],
             )
             for path in paths:

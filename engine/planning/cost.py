@@ -57,17 +57,11 @@ ONE_TOKEN = PassLoad(num_streams=1)
 
 def pass_time_s(plan: PassPlan, load: PassLoad = ONE_TOKEN) -> float:
     """Returns the time of a forward pass, when such passes follow one another."""
-    return pass_and_compute_times_s(plan, load)[0]
-
-
-def pass_and_compute_times_s(plan: PassPlan, load: PassLoad) -> tuple[float, float]:
-    """Returns the time of a forward pass, and how much of it the GPU spends on the tiles."""
-    compute_times_s = tile_times_s(plan, load)
-    time_s = _ring_time_s(plan, compute_times_s)
+    time_s = _ring_time_s(plan, tile_times_s(plan, load))
     if plan.experts:
         time_s = _with_experts_s(plan, load.num_tokens, dense_time_s=time_s)
     disk_s = plan.disk_bytes / plan.hardware.disk_bytes_per_s
-    return max(time_s, disk_s), sum(compute_times_s)
+    return max(time_s, disk_s)
 
 
 def decode_time_s(plan: PassPlan, num_streams: int, context_tokens: int) -> float:
@@ -149,12 +143,13 @@ def _matmul_time_s(hardware: Hardware, dtype: DType, tile: Tile, num_tokens: int
 
 
 def _attention_time_s(plan: PassPlan, load: PassLoad) -> float:
-    """Decoding is bound by reading KV and recurrent states, and prefill by arithmetic."""
+    """Decoding is bound by reading KV and recurrent states. Prefill and large trees are bound by arithmetic."""
     prefill_context_tokens = load.prefill_context_tokens
     if prefill_context_tokens is None:
         prefill_context_tokens = load.num_prefill_tokens / 2
 
     bytes_per_stream = plan.state.num_layers * plan.state.layer_bytes if plan.state else 0
+    flops_per_decode_token = 0.0
     flops_per_prefill_token = 0.0
     for group in plan.spec.attention_groups:
         decode_keys = load.context_tokens
@@ -164,11 +159,14 @@ def _attention_time_s(plan: PassPlan, load: PassLoad) -> float:
             prefill_keys = min(prefill_keys, group.window)
         bytes_per_stream += decode_keys * group.values_per_token * ITEM_BYTES[plan.kv_dtype]
         # The scores and the weighted sum each take a multiplication and an addition.
-        flops_per_prefill_token += 4 * prefill_keys * plan.spec.attention_width(group) * len(group.layers)
+        flops_per_key = 4 * plan.spec.attention_width(group) * len(group.layers)
+        flops_per_decode_token += decode_keys * flops_per_key
+        flops_per_prefill_token += prefill_keys * flops_per_key
 
-    decode_s = read_time_s(plan.hardware, load.num_streams * bytes_per_stream)
-    prefill_s = load.num_prefill_tokens * flops_per_prefill_token / _flops_per_s(plan.hardware, plan.dtype)
-    return decode_s + prefill_s
+    flops_per_s = _flops_per_s(plan.hardware, plan.dtype)
+    read_s = read_time_s(plan.hardware, load.num_streams * bytes_per_stream)
+    decode_s = max(read_s, load.num_decode_tokens * flops_per_decode_token / flops_per_s)
+    return decode_s + load.num_prefill_tokens * flops_per_prefill_token / flops_per_s
 
 
 def _with_experts_s(plan: PassPlan, num_tokens: int, dense_time_s: float) -> float:

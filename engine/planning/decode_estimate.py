@@ -1,18 +1,26 @@
 """Predicts decode speed with speculation, before any acceptance rate has been measured."""
 
 from dataclasses import dataclass
-from math import sqrt
+from functools import cache
+from math import ceil, sqrt
 
-from engine.core.plan import MAX_DRAFT_TOKENS, DraftPlan, Level, Speculation
-from engine.planning.cost import PassLoad, decode_time_s, pass_and_compute_times_s
+from engine.core.formats.cells import CellFormat
+from engine.core.plan import MAX_TREE_DEPTH, ROWS_PER_FIXED_DRAFT_TOKEN, DraftPlan, Level, Speculation
+from engine.planning.cost import PassLoad, decode_time_s, pass_time_s
 
 # How often a draft model is assumed to pick another token than the target model.
 _DRAFT_MODEL_MISS_RATE = 0.2
+# A tree with w tokens for each step of its depth gains as much as a chain would that missed
+# w ** this times as often. It is fitted to the records in benchmarks/speculation.
+_BRANCHING_POWER = -0.55
+# Wider draft passes find few more tokens that are likely enough.
+_MAX_USEFUL_WIDTH = 4
 # What sampling and the host add to each forward pass of a draft.
-_DRAFT_PASS_OVERHEAD_S = 0.3e-3
-# Speed rises with the draft's length and then falls, with small bumps. The search for the best
-# length stops this many tokens after the best so far.
-_MAX_TOKENS_PAST_BEST = 3
+_DRAFT_PASS_OVERHEAD_S = 0.5e-3
+# The short kernels around a matmul from cells, and the kernel that walks a recurrent layer's tree, take
+# these times however fast the VRAM is. They are fitted on an H100.
+_CELL_MATMUL_OVERHEAD_S = 11e-6
+_RECURRENT_TREE_OVERHEAD_S = 40e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +28,7 @@ class DecodeEstimate:
     tokens_per_s: float
     """For all streams together."""
     num_draft_tokens: int
-    """How many tokens are drafted for each stream before a pass."""
+    """How many tokens ahead each stream drafts before a pass, which is its tree's depth."""
     tokens_per_pass: float
     """How many tokens each stream gains from a pass."""
 
@@ -47,7 +55,10 @@ def expected_tokens(acceptance: float, num_draft_tokens: int) -> float:
 
 
 def estimate_decode(level: Level, num_streams: int, context_tokens: int = 0) -> DecodeEstimate:
-    """Returns the steady decode speed at the best draft length, or at the one that was set."""
+    """Returns the steady decode speed with the best size of tree, or with the depth that was set.
+
+    It leaves out what drafting during the target's pass gains.
+    """
     without_drafts = DecodeEstimate(
         tokens_per_s=num_streams / decode_time_s(level, num_streams, context_tokens),
         num_draft_tokens=0,
@@ -56,61 +67,74 @@ def estimate_decode(level: Level, num_streams: int, context_tokens: int = 0) -> 
     speculation = level.speculation
     if speculation is None or speculation.draft is None or num_streams > speculation.draft.max_sequences:
         return without_drafts
+    max_nodes = min(speculation.max_verified_rows // num_streams - 1, level.num_tree_slots // num_streams)
+    if max_nodes <= 0:
+        return without_drafts
 
     estimator = _DraftingEstimator(level, speculation, speculation.draft, num_streams, context_tokens)
-    max_draft_tokens = min(speculation.max_verified_rows // num_streams - 1, MAX_DRAFT_TOKENS)
-    if speculation.num_draft_tokens is not None:
-        if max_draft_tokens <= 0:
-            return without_drafts
-        return estimator.estimate(min(speculation.num_draft_tokens, max_draft_tokens))
+    if depth := speculation.num_draft_tokens:
+        return estimator.estimate(min(depth, max_nodes), min(ROWS_PER_FIXED_DRAFT_TOKEN * depth, max_nodes))
 
     # A draft model runs after every pass to keep its KV current, even if it proposes nothing.
-    best = estimator.estimate(0) if speculation.draft.is_separate_model else without_drafts
-    for num_draft_tokens in range(1, max_draft_tokens + 1):
-        if num_draft_tokens > best.num_draft_tokens + _MAX_TOKENS_PAST_BEST:
+    estimates = [estimator.estimate(0, 0) if speculation.draft.is_separate_model else without_drafts]
+    # Passes are padded to a power of two, so only the trees that about fill one are compared.
+    num_nodes = max_nodes
+    while num_nodes:
+        depths = range(1, min(num_nodes, MAX_TREE_DEPTH) + 1)
+        estimates.append(max((estimator.estimate(depth, num_nodes) for depth in depths), key=_speed))
+        if len(estimates) > 2 and _speed(estimates[-1]) < _speed(estimates[-2]):
             break
-        estimate = estimator.estimate(num_draft_tokens)
-        if estimate.tokens_per_s > best.tokens_per_s:
-            best = estimate
-    return best
+        num_nodes //= 2
+    return max(estimates, key=_speed)
+
+
+def _speed(estimate: DecodeEstimate) -> float:
+    return estimate.tokens_per_s
 
 
 class _DraftingEstimator:
-    """Predicts one load's decode speed at any draft length."""
+    """Predicts one load's decode speed with any size of tree."""
 
     def __init__(
         self, level: Level, speculation: Speculation, draft: DraftPlan, num_streams: int, context_tokens: int
     ) -> None:
         self._level = level
+        self._draft = draft
         self._num_streams = num_streams
         self._context_tokens = context_tokens
-        self._can_overlap_drafting = speculation.can_overlap_drafting
-        self._is_separate_model = draft.is_separate_model
-        self._acceptance = expected_acceptance(speculation)
-        self._draft_pass_s = decode_time_s(draft, num_streams, context_tokens) + _DRAFT_PASS_OVERHEAD_S
+        self._miss_rate = 1 - expected_acceptance(speculation)
+        self._target_pass_s = cache(self._predict_target_pass_s)
+        self._draft_pass_s = cache(self._predict_draft_pass_s)
 
-    def estimate(self, num_draft_tokens: int) -> DecodeEstimate:
-        load = PassLoad(
+    def estimate(self, depth: int, num_nodes: int) -> DecodeEstimate:
+        """Both arguments are for each stream."""
+        max_width = min(max(self._draft.max_sequences // self._num_streams, 1), _MAX_USEFUL_WIDTH)
+        width = min(max(num_nodes / max(depth, 1), 1), 2 * max_width)
+        tokens_per_pass = expected_tokens(1 - self._miss_rate * width**_BRANCHING_POWER, depth)
+
+        # About half of the nodes are leaves, which no draft pass computes.
+        draft_rows = 1 << (ceil(width / 2) - 1).bit_length()
+        num_draft_passes = depth + 1 if self._draft.is_separate_model else depth
+        round_s = self._target_pass_s(num_nodes) + num_draft_passes * self._draft_pass_s(draft_rows)
+        return DecodeEstimate(
+            tokens_per_s=self._num_streams * tokens_per_pass / round_s,
+            num_draft_tokens=depth,
+            tokens_per_pass=tokens_per_pass,
+        )
+
+    def _load(self, num_draft_tokens: int) -> PassLoad:
+        return PassLoad(
             num_streams=self._num_streams,
             context_tokens=self._context_tokens,
             num_draft_tokens=num_draft_tokens,
         )
-        pass_s, compute_s = pass_and_compute_times_s(self._level, load)
 
-        num_draft_passes = float(num_draft_tokens)
-        if self._can_overlap_drafting:
-            idle_s = pass_s - compute_s
-            num_overlapped_passes = min(idle_s // self._draft_pass_s, num_draft_tokens + 1)
-            # The tokens that were drafted during the last pass count only if it accepted everything.
-            all_accepted = self._acceptance**load.num_decode_tokens
-            num_draft_passes += 1 - num_overlapped_passes * all_accepted
-        elif self._is_separate_model:
-            num_draft_passes += 1
+    def _predict_target_pass_s(self, num_nodes: int) -> float:
+        return pass_time_s(self._level, self._load(num_nodes))
 
-        tokens_per_pass = expected_tokens(self._acceptance, num_draft_tokens)
-        round_s = pass_s + num_draft_passes * self._draft_pass_s
-        return DecodeEstimate(
-            tokens_per_s=self._num_streams * tokens_per_pass / round_s,
-            num_draft_tokens=num_draft_tokens,
-            tokens_per_pass=tokens_per_pass,
-        )
+    def _predict_draft_pass_s(self, rows_per_stream: int) -> float:
+        spec = self._draft.spec
+        num_cell_matmuls = sum(isinstance(tile.format, CellFormat) for tile in self._draft.tiles)
+        overhead_s = _DRAFT_PASS_OVERHEAD_S + num_cell_matmuls * _CELL_MATMUL_OVERHEAD_S
+        overhead_s += (len(spec.layers) - spec.attention_layers) * _RECURRENT_TREE_OVERHEAD_S
+        return pass_time_s(self._draft, self._load(rows_per_stream - 1)) + overhead_s

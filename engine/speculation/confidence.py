@@ -14,7 +14,7 @@ from engine.sampling.sampler import Candidate
 
 _SCALES = np.geomspace(0.01, 4, 40)
 # On real weights, the best scale is about this many times the draft's miss rate.
-_SCALE_PER_MISS_RATE = 3
+_SCALE_PER_MISS_RATE = 5
 # A scale that differs from the prior by a factor of e starts with this much less log-likelihood.
 _PRIOR_WEIGHT = 4
 # A token loses its weight over about this many later tokens.

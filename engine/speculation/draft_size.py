@@ -21,7 +21,7 @@ MIN_CHANCE = 0.003
 """A draft token with a lower chance than this is not worth a row."""
 # A node is expanded only if its chance is at least this, divided by the rows that its sequence can have.
 # About so many nodes then qualify as fit in those rows.
-_CHANCE_TIMES_ROWS = 1.5
+_CHANCE_TIMES_ROWS = 2
 _MAX_MIN_CHANCE = 0.3
 # This fraction of a tree's slots is kept for leaves, which are verified but not expanded.
 _LEAF_FRACTION = 0.2

@@ -117,11 +117,19 @@ def test_a_server_with_replayed_drafts_is_measured_through_http(tmp_path, monkey
     monkeypatch.setattr(server_benchmark, "PROMPT_TOKENS", 16)
     monkeypatch.setattr(server_benchmark, "OUTPUT_TOKENS", 24)
     monkeypatch.setattr(server_benchmark, "LONG_PROMPT_TOKENS", 64)
-    # A record this short is replayed in one round.
-    monkeypatch.setattr(server_benchmark, "recorded", lambda bits: (bits, "." * 40))
-    flags = ("--dtype", "bfloat16", "--speculation", "planes", "--draft-tokens", "3", "--kv-tokens", "1024")
+    # A quantised model can draft only from cells, which are what the records are for.
+    flags = ("--dtype", "bfloat16", "--quantization", "int8", "--speculation", "planes")
+    flags += ("--draft-tokens", "3", "--kv-tokens", "1024")
     folder = str(save_tiny_model(tmp_path, "qwen2"))
-    case = cases.Case("tiny", folder, flags, replica_patch="replayed_drafts", stream_counts=(1, 2))
+    case = cases.Case(
+        "tiny",
+        folder,
+        flags,
+        replica_patch="replayed_drafts",
+        stream_counts=(1, 2),
+        long_contexts=(80,),
+        num_replayed_requests=2,
+    )
 
     result = server_benchmark.measure_server(case)
 
@@ -130,4 +138,5 @@ def test_a_server_with_replayed_drafts_is_measured_through_http(tmp_path, monkey
     assert result["long"]["prefill_counters"]["generation_tokens_total"] == 1
     counters = one_stream["prefill_counters"] | one_stream["decode_counters"]
     num_accepted = counters["spec_decode_num_accepted_tokens_total"]
-    assert num_accepted > 0.7 * counters["spec_decode_num_draft_tokens_total"]
+    assert num_accepted > 2 * counters["spec_decode_num_drafts_total"]
+    assert result["contexts"]["80"]["tokens_per_s"] > 0

@@ -108,7 +108,9 @@ def test_speculation_matches_transformers_whether_drafts_are_accepted_or_not(fol
     def nearly_right(proposer, step, drafts):
         for draft in drafts:
             done, reply = len(draft.chunk.output), replies[draft.chunk.request.id]
-            draft.tokens = [token ^ (n in (3, 4, 27, 58)) for n, token in enumerate(reply)][done:]
+            node = draft.root
+            for n, token in list(enumerate(reply))[done:]:
+                node = draft.add_child(node, token ^ (n in (3, 4, 27, 58)), chance=1)
 
     monkeypatch.setattr("engine.speculation.ngram.NgramProposer.propose", nearly_right)
     engine = streamed(folder, kv_tokens=2048, speculation="ngram", draft_tokens=20)
@@ -133,7 +135,7 @@ def test_a_hybrid_drafts_for_a_hybrid(tmp_path, source):
     requests = [request(str(n), prompt(n, n), max_tokens=50, logprobs=5) for n in (5, 29)]
     assert_matches_transformers(engine, oracle(folder), *requests)
     totals = engine.stats().totals
-    assert totals.verified_draft_tokens / 3 < totals.accepted_tokens < totals.verified_draft_tokens
+    assert 2 * totals.drafts < totals.accepted_tokens < totals.verified_draft_tokens
 
 
 _VISION = {

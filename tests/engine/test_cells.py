@@ -5,7 +5,7 @@ import torch
 
 from engine.core.formats.quantised import QuantScheme
 from engine.device.cell_encoding import StoredValues
-from engine.device.cells import is_open
+from engine.device.cells import from_bands, is_open
 from engine.device.quantised import Quantised, quantise
 from engine.device.reference import Ops
 from tests.support.cells import draft_of, encode, unpacked
@@ -16,7 +16,9 @@ from engine.device.fused import FusedOps
 from engine.device.kernels import cell_encoding, cell_rebuild
 
 FUSED, REFERENCE = FusedOps(multiprocessors=6), Ops()
-BOTH_OPS = pytest.mark.parametrize("ops", [REFERENCE, FUSED], ids=["torch", "kernels"])
+BOTH_OPS = pytest.mark.parametrize(
+    "ops", [REFERENCE, pytest.param(FUSED, marks=pytest.mark.slow)], ids=["torch", "kernels"]
+)
 VALUE_TYPES = pytest.mark.parametrize("value_type", ["bfloat16", "float16"])
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
 
@@ -46,12 +48,12 @@ def assert_rebuilt(ops, values, value_type):
 def test_every_bit_pattern_is_rebuilt(ops, value_type, order, monkeypatch):
     if WHERE.type == "cpu":
         # The interpreter's time goes by the number of blocks, and hardly by their size.
-        monkeypatch.setattr(cell_rebuild, "_BLOCK_GROUPS", 512)
-        monkeypatch.setattr(cell_encoding._BLOCK_GROUPS, "value", 512)
+        monkeypatch.setattr(cell_rebuild, "_BLOCK_GROUPS", 128)
+        monkeypatch.setattr(cell_encoding._BLOCK_GROUPS, "value", 128)
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16)
     if order == "shuffled":
         patterns = patterns[torch.randperm(2**16)]
-    assert_rebuilt(ops, patterns.view(getattr(torch, value_type)).view(4, -1).to(WHERE), value_type)
+    assert_rebuilt(ops, patterns.view(getattr(torch, value_type)).view(16, -1).to(WHERE), value_type)
 
 
 @BOTH_OPS
@@ -59,7 +61,7 @@ def test_every_bit_pattern_is_rebuilt(ops, value_type, order, monkeypatch):
 def test_rows_with_outliers_and_zeros_are_rebuilt_and_only_what_is_not_finite_needs_an_open_group(
     ops, value_type
 ):
-    values = weights(7, 992, value_type)
+    values = weights(16, 992, value_type)
     values[0] = 0
     values[1, ::2] = -0.0
     values[2, 5] = 3000
@@ -69,12 +71,13 @@ def test_rows_with_outliers_and_zeros_are_rebuilt_and_only_what_is_not_finite_ne
     values[6, 33] = torch.nan
     values[6, 991] = -torch.inf
     weight = assert_rebuilt(ops, values, value_type)
-    assert is_open(weight.grids[1:]).nonzero().tolist() == [[5, 1], [5, 30]]
+    assert is_open(from_bands(weight.grids)[1:, :, 0]).nonzero().tolist() == [[5, 1], [5, 30]]
 
 
+@pytest.mark.slow
 @VALUE_TYPES
 def test_the_kernels_encode_as_torch_does_and_rebuild_into_float32(value_type):
-    values = weights(2, 1120, value_type)
+    values = weights(16, 1120, value_type)
     ours, theirs = encoded(FUSED, values, value_type), encoded(REFERENCE, values, value_type)
     for got, expected in zip((*ours.planes, ours.grids), (*theirs.planes, theirs.grids), strict=True):
         assert torch.equal(got, expected)
@@ -85,7 +88,7 @@ def test_the_kernels_encode_as_torch_does_and_rebuild_into_float32(value_type):
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
 def test_quantised_weights_are_rebuilt_as_their_own_format_gives_them(ops, kind):
     scheme = QuantScheme(kind, 64)
-    codes = quantise(weights(4, 576), scheme)
+    codes = quantise(weights(16, 576), scheme)
     codes.codes[0].view(-1)[:256] = torch.arange(256)
     if kind == "fp8":
         codes.codes[codes.codes & 0x7F == 0x7F] = 0  # These are NaN.
@@ -105,13 +108,13 @@ def test_each_plane_halves_the_drafts_error_and_all_take_less_than_twelve_bits()
     )
     for bits in range(2, 7):
         error = unpacked(REFERENCE, draft_of(weight, bits), torch.float32) - values
-        assert error.norm() / values.float().norm() == pytest.approx(1.33 / 2**bits, rel=0.05)
+        assert float(error.norm() / values.float().norm()) == pytest.approx(1.33 / 2**bits, rel=0.05)
     assert 8 + 0.25 + weight.format.index_bits < 11.7
 
 
 @pytest.mark.parametrize(
     ("bits", "tokens", "rows", "columns"),
-    [(2, 1, 40, 64), (3, 5, 64, 576), (4, 16, 70, 1024), (5, 20, 16, 2880), (6, 64, 48, 512)],
+    [(2, 1, 48, 64), (3, 5, 64, 576), (4, 16, 80, 1024), (5, 20, 16, 2880), (6, 64, 48, 512)],
 )
 def test_a_draft_product_is_that_of_the_cells_middles(bits, tokens, rows, columns):
     dtype = torch.bfloat16 if WHERE.type == "cuda" else torch.float16

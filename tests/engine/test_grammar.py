@@ -104,15 +104,19 @@ def test_a_guides_masks_are_those_of_a_fresh_matcher_whatever_was_guessed(gramma
         return random.choice([n for n in range(VOCABULARY) if mask[n // 8] >> n % 8 & 1])
 
     while EOS not in output:
-        guessed = []
-        while random.random() < 0.8 and EOS not in guessed:
-            guessed.append(legal(output + guessed))
-        right, guessed = guessed[: random.randint(0, len(guessed))], guessed + [7, 7] * random.randint(0, 1)
-        if guide.prepare(output, guessed):
-            guide.compute_masks()
-        for count in range(len(guessed) + 1):
-            if EOS not in guessed[:count]:
-                assert guide.mask(output, guessed[:count]) == expected(output + guessed[:count])
+        paths = [[]]
+        while random.random() < 0.85:
+            parent = random.choice([path for path in paths if EOS not in path][-2:])
+            paths.append([*parent, legal(output + parent)])
+        right = random.choice(paths)
+        paths = [path for path in paths if EOS not in path]
+        paths.append([*random.choice(paths), 7, 7])
+        # A draft pass asks for a few nodes at a time, and the verifying pass for all.
+        for asked in (random.sample(paths, 2), paths):
+            if guide.prepare(output, asked):
+                guide.compute_masks()
+            for path in asked:
+                assert guide.mask(output, path) == expected(output + path)
         output += right or [legal(output)]
 
 
@@ -121,7 +125,7 @@ def test_the_mask_after_a_rejected_guess_is_not_served_for_the_real_token():
     guide = GrammarCompiler(LEXICON, 1).new_matcher(grammar)
     guessed, real = (PIECES.index(piece) for piece in (b'{"', b'["'))
     for output, guesses in ((start, [guessed]), ([*start, real], [])):
-        assert guide.prepare(output, guesses)
+        assert guide.prepare(output, [guesses])
         guide.compute_masks()
     fresh = LLMatcher(LEXICON, grammar)
     fresh.consume_tokens([*start, real])
@@ -140,7 +144,7 @@ def test_a_slow_grammar_holds_up_no_other_reply(tiny, alone, monkeypatch):
     monkeypatch.setattr(
         GrammarMatcher,
         "_advance",
-        lambda g: (g is stuck and g._num_output_tokens == 3 and release.wait(60), follow(g)),
+        lambda g: (g is stuck and len(g._output) == 3 and release.wait(60), follow(g)),
     )
     for each in others:
         engine.add(each)

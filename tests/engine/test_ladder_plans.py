@@ -77,7 +77,7 @@ def test_by_default_one_stream_is_near_the_best_and_the_whole_context_is_in_reac
     assert made.max_model_len == 32768 and made.base_level.speculation.source == "planes"
     for tokens in (1024, 8192, 16000, 32768):
         assert speed_at(made, tokens) >= 0.85 * speed_at(plan(kv_tokens=tokens), tokens)
-    assert made.levels[made.burst_level_index].draft and not made.top_level.draft
+    assert made.top_level.draft
 
 
 @pytest.mark.parametrize("pin", [{"kv_tokens": 4096}, {"resident_layers": 20}])

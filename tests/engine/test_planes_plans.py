@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from engine.core.errors import PlanError
+from engine.core.formats.cells import CellFormat
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB
 from engine.models.config import SHAPES, read_spec
 from engine.planning.decode_estimate import estimate_decode
+from engine.planning.host_memory import host_share_bytes
 from engine.planning.presets import CPU, GPUS
 from engine.planning.summary import summarise
 from engine.startup import plan_for
@@ -28,19 +30,42 @@ def plan_of(model, card="h100", vram="15.5GiB", **flags):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_14b_keeps_eight_bits_resident_and_streams_under_7_8_gb(card):
+def test_14b_drafts_from_six_bits_of_cells_and_streams_under_7_gb(card):
     plan = plan_of("qwen2.5-14b", card, kv_tokens=4096)
-    assert plan.streamed_bytes <= 7.8e9 and plan.base_level.speculation.source == "planes"
-    assert {tile.format.bits for tile in plan.base_level.draft.tiles} == {8}
+    assert plan.streamed_bytes <= 7e9 and plan.base_level.speculation.source == "planes"
+    assert {tile.format for tile in plan.base_level.draft.tiles} == {CellFormat("bfloat16", 6)}
 
 
-def test_more_kv_narrows_the_top_plane_and_then_ends_it_without_a_cliff():
-    plans = [plan_of("qwen2.5-14b", kv_tokens=tokens) for tokens in (4096, 10240, 16384, 21000, 24000)]
-    *bits, last = [summarise(plan)["speculation"]["draft_bits"] for plan in plans]
-    assert bits == sorted(set(bits), reverse=True) and bits[-1] >= 6 and last is None
-    assert plans[-1].base_level.speculation.source == "ngram"
-    raw = plan_of("qwen2.5-14b", kv_tokens=24000, packing="off")
-    assert plans[-1].streamed_bytes < 0.65 * raw.streamed_bytes
+def predicted_speed(plan, prompt_tokens):
+    return summarise(plan, prompt_tokens)["predicted"]["decode_tokens_per_s"]["1"]
+
+
+@pytest.mark.parametrize(
+    ("model", "contexts"), [("qwen2.5-14b", (512, 12000, 28000)), ("qwen3.5-27b", (512, 16000))]
+)
+@pytest.mark.parametrize("vram", ["15.5GiB", "14.3GiB"])
+def test_speed_falls_smoothly_with_context_and_stays_useful_on_a_small_card(model, contexts, vram):
+    plan = plan_of(model, "rtx-5060-ti", vram, max_model_len=32768)
+    speeds = [level["predicted_tokens_per_s"] for level in summarise(plan)["levels"] if level["kv_tokens"] < 40000]
+    assert all(0.8 * lower < higher <= lower for lower, higher in pairwise(speeds))
+    assert all(predicted_speed(plan, tokens) >= 6 for tokens in contexts)
+
+
+def test_a_27b_drafts_from_four_bits_and_holds_16384_tokens_with_32_gb_of_ram():
+    # The system keeps 3 GiB for itself.
+    hardware = replace(GPUS["rtx-5060-ti"], host_bytes=host_share_bytes(29 * GiB, on_cpu=False, replicas=1))
+    plan = plan_for(EngineSettings(model="qwen3.5-27b"), hardware)
+    assert plan.max_model_len >= 16384 and not plan.disk_bytes
+    assert summarise(plan)["speculation"]["draft_bits"] >= 4 and predicted_speed(plan, 16000) >= 6
+
+
+def test_a_model_too_large_for_two_bits_is_packed_and_drafts_from_ngrams():
+    plan = plan_of("qwen2.5-32b", vram="9GiB", kv_tokens=2048)
+    assert plan.base_level.speculation.source == "ngram"
+    assert (
+        plan.streamed_bytes
+        < 0.75 * plan_of("qwen2.5-32b", vram="9GiB", kv_tokens=2048, packing="off").streamed_bytes
+    )
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -79,7 +104,9 @@ def test_auto_fits_streams_evenly_and_is_never_predicted_slower(model, card, vra
             estimate_decode(plan.base_level, streams, 128).tokens_per_s
             >= 0.95 * estimate_decode(plain.base_level, streams, 128).tokens_per_s
         )
-    if not all(tile.is_streamed for tile in plan.base_level.tiles) and plan.streamed_bytes:
+    # In cells, only a few small raw matrices do not stream.
+    streams_everywhere = all(tile.is_streamed or tile.rows < 128 for tile in plan.base_level.tiles)
+    if not streams_everywhere and plan.streamed_bytes:
         share = plan.streamed_bytes / sum(tile.num_weights for tile in plan.base_level.tiles)
         lead = accumulate(tile.streamed_bytes - share * tile.num_weights for tile in plan.base_level.tiles)
         assert max(map(abs, lead)) <= 2 * 64 * MiB
@@ -89,7 +116,7 @@ def test_planes_may_cost_a_pool_that_cannot_grow_some_kv_but_never_leave_under_4
     # Each host holds the weights that always stream, and no more.
     plans = [
         plan_for(EngineSettings(model="qwen2.5-14b", vram=vram), replace(GPUS["h100"], host_bytes=ram * GiB))
-        for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("12GiB", 13)]
+        for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("6GiB", 19)]
     ]
     assert not any(plan.disk_bytes for plan in plans)
     assert [plan.top_level.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
@@ -108,7 +135,7 @@ def test_auto_gives_up_ngrams_where_their_buffers_would_not_fit():
 
 def test_a_draft_model_is_resident_and_counted():
     alone, helped = (
-        plan_of("qwen2.5-32b", kv_tokens=1024),
+        plan_of("qwen2.5-32b", kv_tokens=1024, speculation="ngram"),
         plan_of("qwen2.5-32b", kv_tokens=1024, vram="30GiB", draft_model="qwen2.5-7b"),
     )
     assert helped.base_level.speculation.source == "draft" and helped.base_level.draft.streamed_bytes == 0
@@ -126,9 +153,9 @@ def test_a_draft_model_is_resident_and_counted():
     ("flags", "error", "message"),
     [
         (
-            {"speculation": "planes", "kv_tokens": 30000},
+            {"speculation": "planes", "kv_tokens": 70000},
             PlanError,
-            r"to draft from 6 bits.*Raise --vram to \d+MiB",
+            r"to draft from 2 bits.*Raise --vram to \d+MiB",
         ),
         ({"speculation": "planes", "packing": "off"}, ValidationError, "packing cannot be off"),
         ({"speculation": "planes", "resident_layers": 3}, ValidationError, "resident-layers cannot be set"),

@@ -237,5 +237,5 @@ def test_14b_in_int4_is_resident_on_a_16_gb_card():
     settings = EngineSettings(model="qwen2.5-14b", quantization="int4")
     plan = make_plan(read_spec(settings.model), preset("rtx-4080"), settings)
     assert not plan.streamed_bytes and plan.kv_tokens > 16384
-    with pytest.raises(PlanError, match="is quantised"):
+    with pytest.raises(PlanError, match="is quantised to 4 bits"):
         make_plan(plan.spec, plan.hardware, settings.model_copy(update={"speculation": "planes"}))

@@ -7,6 +7,8 @@ import torch
 from engine.core.formats.cells import CellFormat
 from engine.device.cell_encoding import column_scales_for
 from engine.device.cells import Cells
+from engine.device.reference import Ops
+from engine.weights.formats import cells
 from tests.support.models import WHERE
 
 
@@ -24,20 +26,19 @@ def encode(ops, values, value_type, column_scales=None):
     scale_columns = num_columns // values.scales.shape[1] if is_quantised else None
     cell_format = CellFormat(value_type, 5 if is_quantised else 8, 0, scale_columns)
 
-    codes = ops.find_cells(values, cell_format, column_scales)
-    index_starts = codes.index_words.cumsum(0, dtype=torch.int32) - codes.index_words
-    words_per_row = (int(codes.index_words.sum()) + 1) // num_rows + 1
-    indexes = index_starts.new_zeros(num_rows, words_per_row)
-    ops.write_indexes(values, cell_format, column_scales, codes, index_starts, indexes.view(-1))
-    scale_planes = [values.scales.view(torch.int32)] if is_quantised else []
-    return Cells(
-        cell_format=cell_format.with_room_for(words_per_row, num_columns),
-        planes=(*codes.planes, *scale_planes, indexes),
-        grids=codes.grids,
-        row_scales=codes.row_scales,
-        column_scales=column_scales,
-        index_starts=index_starts,
-    )
+    num_words = int(Ops().find_cells(values, cell_format, column_scales).index_words.sum())
+    cell_format = cell_format.with_room_for((num_words + 1) // num_rows + 1, num_columns)
+    metadata = [
+        torch.empty(buffer.shape, dtype=getattr(torch, buffer.dtype), device=WHERE)
+        for buffer in cell_format.metadata_buffers(num_rows, num_columns)
+    ]
+    planes = [
+        torch.empty(num_rows, nbytes // 4, dtype=torch.int32, device=WHERE)
+        for nbytes in cell_format.plane_row_bytes(num_columns)
+    ]
+    weight = Cells(cell_format, tuple(planes), *metadata)
+    assert cells.encode(ops, values, column_scales, out=weight)
+    return weight
 
 
 def draft_of(weight, bits):

@@ -21,13 +21,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from engine.core.formats.cells import CellFormat
 from engine.core.formats.packed import PackedFormat
 from engine.core.formats.quantised import GROUP_COLUMNS, QuantScheme
+from engine.core.plan import NUM_CANDIDATES, TREE_FIELDS
 from engine.core.spec import GatedDeltaConfig
 from engine.core.state import StateLayout
 from engine.device import kernels
-from engine.device.batch import Batch, SamplingMetadata
-from engine.device.delta import DeltaLayer
+from engine.device.batch import Batch, Penalties, SamplingMetadata, Trees
+from engine.device.cell_encoding import StoredValues
+from engine.device.cells import Cells
+from engine.device.delta import DeltaLayer, TreeStates
 from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
 from engine.device.fused import FusedOps
 from engine.device.packed import Packed
@@ -64,11 +68,41 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
+def batch_of_trees():
+    rows = empty(4, TREE_FIELDS + 80, dtype=torch.int32)
+    trees = Trees(rows[:, :TREE_FIELDS], rows[:, TREE_FIELDS:].view(torch.uint8))
+    return Batch(*[empty(4, dtype=torch.int32)] * 8, num_decodes=4, max_query_length=1, trees=trees)
+
+
+def launch_for_cells(ops):
+    def cells(cell_format, columns):
+        planes = [
+            empty(64, nbytes // 4, dtype=torch.int32) for nbytes in cell_format.plane_row_bytes(columns)
+        ]
+        buffers = cell_format.metadata_buffers(64, columns)
+        metadata = [empty(*buffer.shape, dtype=getattr(torch, buffer.dtype)) for buffer in buffers]
+        return Cells(cell_format, tuple(planes), *metadata)
+
+    for tokens, bits, columns in [(1, 4, 5120), (16, 3, 2880), (64, 6, 5120)]:
+        weight = cells(CellFormat("bfloat16", bits), columns)
+        ops.linear_encoded(empty(tokens, columns), weight, None, empty(tokens, 64), None, 64)
+    for cell_format in (CellFormat("bfloat16", 8, 3.4), CellFormat("fp8", 5, 2.8, 128)):
+        weight = cells(cell_format, 5120)
+        ops.unpack(weight, empty(64, 5120))
+        values = StoredValues(empty(64, 5120, dtype=torch.int16), weight.value_scales)
+        codes = ops.find_cells(values, cell_format, weight.column_scales)
+        ops.write_indexes(
+            values, cell_format, weight.column_scales, codes, weight.index_starts, weight.planes[-1]
+        )
+
+
 def launch_for_hybrids(ops):
     indices, floats = empty(4, 5, dtype=torch.int32), empty(128, dtype=torch.float32)
     ops.gated_rms_norm(empty(4, 6144), empty(4, 6144), floats, 1e-6)
     layout = StateLayout(GatedDeltaConfig(16, 48, 128, 128, 4), "bfloat16", 48, 2**20)
-    layer = DeltaLayer(empty(1, 2**20, dtype=torch.uint8), layout, 0, floats, floats)
+    tree_states = TreeStates(*[empty(4, 128)] * 3, floats)
+    layer = DeltaLayer(empty(1, 2**20, dtype=torch.uint8), layout, 0, floats, floats, tree_states)
+    ops.gated_delta_trees(empty(4, layout.replay_columns), layer, batch_of_trees(), empty(4, 6144))
     ops.gated_delta_rule(
         empty(4, layout.replay_columns), layer, Batch(*[indices] * 8, 2, 2, indices), empty(4, 6144)
     )
@@ -154,8 +188,13 @@ def launch_for_dense(ops):
             qkv, empty(4, 2, 32, dtype=torch.float32), empty(2 * size, dtype=dtype), 1e-6, indices, kv
         )
         ops.attend(qkv, kv, batch, None, 0.1, empty(4, 40 * size, dtype=dtype))
+        ops.attend(qkv, kv, batch_of_trees(), None, 0.1, empty(4, 40 * size, dtype=dtype))
     ops.apply_grammar_mask(empty(4, 152064, dtype=torch.float32), indices, empty(4, 4753, dtype=torch.int32))
-    ops.sample(empty(4, 152064, dtype=torch.float32), SamplingMetadata(wide, indices, has_filters=True))
+    logits = empty(4, 152064, dtype=torch.float32)
+    penalties = Penalties(indices, indices, wide, empty(4, 2, dtype=torch.int32), max_entries=9)
+    ops.undo_penalties(logits, penalties, ops.apply_penalties(logits, penalties))
+    for count in (1, NUM_CANDIDATES):
+        ops.best_tokens(logits, SamplingMetadata(wide, indices, has_filters=True), count)
 
 
 def variant_hash(source, target, options):
@@ -190,7 +229,13 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     triton.compiler.compile = compile_unless_recorded
     triton.JITFunction.run = run_without_launching
-    for launch in (launch_for_dense, launch_for_hybrids, launch_for_quantised, launch_for_experts):
+    for launch in (
+        launch_for_dense,
+        launch_for_cells,
+        launch_for_hybrids,
+        launch_for_quantised,
+        launch_for_experts,
+    ):
         launch(FusedOps(multiprocessors=36))
     print(json.dumps({"kernels": launched_kernels(), "shared_bytes": shared_bytes, "variants": variants}))
 

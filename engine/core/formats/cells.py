@@ -9,20 +9,21 @@ The last plane holds each weight's index among the values that its cell can hold
 
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from math import ceil
+from math import ceil, gcd
 from typing import Literal
 
 from engine.core.buffers import Buffer
 from engine.core.formats.base import WeightFormat
-from engine.core.formats.packed import escape_dtype
+from engine.core.formats.packed import BAND_ROWS, escape_dtype
 from engine.core.sizes import DType
-from engine.core.spec import ModelSpec, Weight
+from engine.core.spec import HEAD, ModelSpec, Weight
 
 ValueType = Literal["bfloat16", "float16", "fp8", "int8"]
 """The type of the values that are rebuilt. The 8-bit types are a quantised matrix's codes."""
 
 GROUP_COLUMNS = 32
 """This many consecutive weights of a row share their cells. They take one word of each plane."""
+MAX_RUN_GROUPS = 16
 WORD_BITS = 32
 MIN_DRAFT_BITS = 2
 MAX_DRAFT_BITS = 6
@@ -77,7 +78,7 @@ class CellFormat(WeightFormat):
     def metadata_buffers(self, rows: int, columns: int) -> tuple[Buffer, ...]:
         grids = Buffer((rows, columns // GROUP_COLUMNS), "uint8")
         row_scales = Buffer((rows,), "float32")
-        column_scales = Buffer((columns,), "float32")
+        column_scales = Buffer((GROUP_COLUMNS, columns // GROUP_COLUMNS), "float32")
         index_starts = Buffer((rows,), "int32")
         return grids, row_scales, column_scales, index_starts
 
@@ -141,9 +142,17 @@ def _plane_row_bytes(
     return tuple(_WORD_BYTES * num_words for num_words in row_words)
 
 
+def run_groups(num_groups: int) -> int:
+    """Returns how many consecutive groups of a row lie together in the layout."""
+    return gcd(num_groups, MAX_RUN_GROUPS)
+
+
 def possible_cell_formats(spec: ModelSpec, matrix: Weight, compute_dtype: DType) -> tuple[CellFormat, ...]:
     """Returns the formats that the matrix's type and shape allow, smallest first."""
-    if matrix.sensitive or matrix.columns % GROUP_COLUMNS:
+    if matrix.rows % BAND_ROWS or matrix.columns % GROUP_COLUMNS:
+        return ()
+    # These are small, and their errors would cost a draft much.
+    if matrix.sensitive and matrix.name != HEAD:
         return ()
     if scheme := matrix.scheme:
         return () if scheme.kind == "int4" else (_typical_format(scheme.kind, scheme.group),)

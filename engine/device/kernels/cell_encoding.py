@@ -19,13 +19,11 @@ from engine.device.kernels.cell_layout import (
     STEP_BITS,
     STEP_SHIFT,
     WORD_BITS,
+    cell_widths_of,
     format_arguments,
     index_lengths,
-    is_open,
     load_value_scales,
     ordinal_ranges,
-    quantised_units,
-    steps_of,
     values_of,
     zeros_of,
 )
@@ -39,15 +37,15 @@ _MAX_ROW_SCALE = tl.constexpr(cell_encoding.MAX_ROW_SCALE)
 
 
 @triton.jit
-def _load_block(sources, groups, NUM_GROUPS: tl.constexpr, GROUPS_PER_SCALE: tl.constexpr):
+def _load_block(sources, groups, num_groups, GROUPS_PER_SCALE: tl.constexpr):
     """Returns the values' bits, the columns' scales, and the values' scales, which are 1 if there are none."""
     bits_ptr, value_scales_ptr, column_scales_ptr = sources
     row = tl.program_id(0)
     columns = groups * GROUP_COLUMNS + tl.arange(0, GROUP_COLUMNS)[None, :]
-    bits = tl.load(bits_ptr + row * NUM_GROUPS * GROUP_COLUMNS + columns, mask=groups < NUM_GROUPS, other=0)
-    column_scales = tl.load(column_scales_ptr + columns, mask=groups < NUM_GROUPS, other=1.0)
+    bits = tl.load(bits_ptr + row * num_groups * GROUP_COLUMNS + columns, mask=groups < num_groups, other=0)
+    column_scales = tl.load(column_scales_ptr + columns, mask=groups < num_groups, other=1.0)
     if GROUPS_PER_SCALE:
-        value_scales = load_value_scales(value_scales_ptr, row, groups, NUM_GROUPS, GROUPS_PER_SCALE)
+        value_scales = load_value_scales(value_scales_ptr, row, groups, num_groups, GROUPS_PER_SCALE)
     else:
         value_scales = tl.full(groups.shape, 1.0, tl.float32)
     return bits.to(tl.int32), column_scales, value_scales
@@ -78,22 +76,22 @@ def _place(
     """Returns each weight's code, its ordinal, and the ordinals at which its cell starts and ends."""
     CELLS_PER_UNIT: tl.constexpr = 2 ** (CODE_BITS - RANGE_BITS)
     bits, column_scales, value_scales = block
-    units = steps_of(grids) * row_scale
-    if IS_QUANTISED:
-        units = quantised_units(units, value_scales)
-    cell_widths = units * column_scales * (1 / CELLS_PER_UNIT)
+    cell_widths = (
+        cell_widths_of(grids, row_scale, value_scales if IS_QUANTISED else None, CODE_BITS) * column_scales
+    )
     cells = tl.div_rn(tl.abs(values_of(bits, VALUE_TYPE)), cell_widths)
-    cells = tl.where(cells >= 0, tl.minimum(cells, 2.0**CODE_BITS), 0.0).to(tl.int32)
+    # The weights of an open group, and NaN, go next to zero.
+    cells = tl.where((cell_widths > 0) & (cells >= 0), tl.minimum(cells, 2.0**CODE_BITS), 0.0).to(tl.int32)
 
     signs = bits >> 31
     zeros = zeros_of(grids) * CELLS_PER_UNIT
     codes = tl.minimum(tl.maximum((cells ^ signs) + zeros, 0), 2**CODE_BITS - 1)
     outward_cells = ((codes - zeros) ^ signs).to(tl.float32)
-    starts, ends = ordinal_ranges(outward_cells, cell_widths, is_open(grids), VALUE_TYPE)
+    starts, ends = ordinal_ranges(outward_cells, cell_widths, grids, VALUE_TYPE)
     return codes, bits & (NUM_ORDINALS - 1), starts, ends
 
 
-@triton.jit(do_not_specialize=["plane_stride"])
+@triton.jit(do_not_specialize=["plane_stride", "num_groups"])
 def _find_cells_kernel(
     bits_ptr,
     value_scales_ptr,
@@ -103,7 +101,7 @@ def _find_cells_kernel(
     row_scales_ptr,
     index_words_ptr,
     plane_stride,
-    NUM_GROUPS: tl.constexpr,
+    num_groups,
     VALUE_TYPE: tl.constexpr,
     CODE_BITS: tl.constexpr,
     GROUPS_PER_SCALE: tl.constexpr,
@@ -113,8 +111,8 @@ def _find_cells_kernel(
     row = tl.program_id(0)
     groups_in_block = tl.arange(0, _BLOCK_GROUPS)[:, None]
     max_unit = 0.0
-    for first_group in range(0, NUM_GROUPS, _BLOCK_GROUPS):
-        block = _load_block(sources, first_group + groups_in_block, NUM_GROUPS, GROUPS_PER_SCALE)
+    for first_group in range(0, num_groups, _BLOCK_GROUPS):
+        block = _load_block(sources, first_group + groups_in_block, num_groups, GROUPS_PER_SCALE)
         max_unit = tl.maximum(max_unit, tl.max(_smallest_units(block, VALUE_TYPE)[0]))
     row_scale = tl.clamp(tl.div_rn(max_unit, _MAX_STEP), 1 / _MAX_ROW_SCALE, _MAX_ROW_SCALE)
     row_scale = _round_up_to_tiny_float(row_scale)
@@ -122,9 +120,9 @@ def _find_cells_kernel(
     columns = tl.arange(0, GROUP_COLUMNS)[None, :]
     bit_of_each_column = columns // 2 + columns % 2 * (WORD_BITS // 2)
     index_bits = 0
-    for first_group in range(0, NUM_GROUPS, _BLOCK_GROUPS):
+    for first_group in range(0, num_groups, _BLOCK_GROUPS):
         groups = first_group + groups_in_block
-        block = _load_block(sources, groups, NUM_GROUPS, GROUPS_PER_SCALE)
+        block = _load_block(sources, groups, num_groups, GROUPS_PER_SCALE)
         units, zero_choices = _smallest_units(block, VALUE_TYPE)
         steps = _round_up_to_tiny_float(tl.clamp(tl.div_rn(units, row_scale), _MIN_STEP, _MAX_STEP))
         grids = (zero_choices << STEP_BITS) | ((steps.to(tl.int32, bitcast=True) - FLOAT32_ONE) >> STEP_SHIFT)
@@ -136,17 +134,17 @@ def _find_cells_kernel(
         grids = tl.where(tl.max(is_outside.to(tl.int32), 1, keep_dims=True) > 0, 0, grids)
         codes, _, starts, ends = _place(block, grids, row_scale, VALUE_TYPE, CODE_BITS, GROUPS_PER_SCALE > 0)
 
-        mask = groups < NUM_GROUPS
+        mask = groups < num_groups
         index_bits += tl.sum(tl.where(mask, index_lengths(starts, ends), 0))
-        tl.store(grids_ptr + row * NUM_GROUPS + groups, grids, mask=mask)
+        tl.store(grids_ptr + row * num_groups + groups, grids, mask=mask)
         for plane in tl.static_range(CODE_BITS):
             words = tl.sum(((codes >> (CODE_BITS - 1 - plane)) & 1) << bit_of_each_column, 1, keep_dims=True)
-            tl.store(planes_ptr + plane * plane_stride + row * NUM_GROUPS + groups, words, mask=mask)
+            tl.store(planes_ptr + plane * plane_stride + row * num_groups + groups, words, mask=mask)
     tl.store(row_scales_ptr + row, row_scale)
     tl.store(index_words_ptr + row, tl.cdiv(index_bits, WORD_BITS))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_groups"])
 def _write_indexes_kernel(
     bits_ptr,
     value_scales_ptr,
@@ -155,7 +153,7 @@ def _write_indexes_kernel(
     row_scales_ptr,
     index_starts_ptr,
     out_ptr,
-    NUM_GROUPS: tl.constexpr,
+    num_groups,
     VALUE_TYPE: tl.constexpr,
     CODE_BITS: tl.constexpr,
     GROUPS_PER_SCALE: tl.constexpr,
@@ -164,10 +162,10 @@ def _write_indexes_kernel(
     row = tl.program_id(0)
     row_scale = tl.load(row_scales_ptr + row)
     next_offset = tl.load(index_starts_ptr + row) * WORD_BITS
-    for first_group in range(0, NUM_GROUPS, _BLOCK_GROUPS):
+    for first_group in range(0, num_groups, _BLOCK_GROUPS):
         groups = first_group + tl.arange(0, _BLOCK_GROUPS)[:, None]
-        block = _load_block(sources, groups, NUM_GROUPS, GROUPS_PER_SCALE)
-        grids = tl.load(grids_ptr + row * NUM_GROUPS + groups, mask=groups < NUM_GROUPS, other=0).to(tl.int32)
+        block = _load_block(sources, groups, num_groups, GROUPS_PER_SCALE)
+        grids = tl.load(grids_ptr + row * num_groups + groups, mask=groups < num_groups, other=0).to(tl.int32)
         _, ordinals, starts, ends = _place(
             block, grids, row_scale, VALUE_TYPE, CODE_BITS, GROUPS_PER_SCALE > 0
         )
@@ -202,7 +200,8 @@ def find_cells(values: StoredValues, cell_format: CellFormat, column_scales: Ten
         row_scales_ptr=codes.row_scales,
         index_words_ptr=codes.index_words,
         plane_stride=codes.planes.stride(0),
-        **format_arguments(cell_format, num_columns),
+        num_groups=codes.grids.shape[1],
+        **format_arguments(cell_format),
     )
     return codes
 
@@ -215,8 +214,7 @@ def write_indexes(
     index_starts: Tensor,
     out: Tensor,
 ) -> None:
-    num_rows, num_columns = values.bits.shape
-    _write_indexes_kernel[(num_rows,)](
+    _write_indexes_kernel[(len(values.bits),)](
         bits_ptr=values.bits,
         value_scales_ptr=values.scales,
         column_scales_ptr=column_scales,
@@ -224,5 +222,6 @@ def write_indexes(
         row_scales_ptr=codes.row_scales,
         index_starts_ptr=index_starts,
         out_ptr=out,
-        **format_arguments(cell_format, num_columns),
+        num_groups=codes.grids.shape[1],
+        **format_arguments(cell_format),
     )

@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 
 from engine.core.formats import cells as cell_format
+from engine.core.formats import packed as packed_format
 from engine.core.formats.cells import CellFormat
 from engine.device import cells
 from engine.device.kernels.words import select_bits
 
+BAND_ROWS = tl.constexpr(packed_format.BAND_ROWS)
 GROUP_COLUMNS = tl.constexpr(cell_format.GROUP_COLUMNS)
 WORD_BITS = tl.constexpr(cell_format.WORD_BITS)
 NUM_SLOTS = tl.constexpr(cell_format.GROUP_COLUMNS // 2)
@@ -43,14 +45,20 @@ def _bits_whose_position_has(position_bit):
     return sum(1 << position for position in range(32) if position & position_bit)
 
 
-def format_arguments(weight_format: CellFormat, num_columns: int) -> dict[str, int | str]:
-    """Returns the compile-time arguments that describe a matrix to a kernel."""
+def format_arguments(weight_format: CellFormat) -> dict[str, int | str]:
+    """Returns the compile-time arguments that describe the format to a kernel."""
     return {
-        "NUM_GROUPS": num_columns // cell_format.GROUP_COLUMNS,
         "VALUE_TYPE": weight_format.value_type,
         "CODE_BITS": weight_format.code_bits,
         "GROUPS_PER_SCALE": (weight_format.scale_columns or 0) // cell_format.GROUP_COLUMNS,
     }
+
+
+@triton.jit
+def banded_offsets(rows, groups, num_runs, RUN_GROUPS: tl.constexpr):
+    """Returns where these groups are in the grids, and in each plane of codes."""
+    runs = rows // BAND_ROWS * num_runs + groups // RUN_GROUPS
+    return (runs * BAND_ROWS + rows % BAND_ROWS) * RUN_GROUPS + groups % RUN_GROUPS
 
 
 @triton.jit
@@ -94,18 +102,12 @@ def steps_of(grids):
 
 
 @triton.jit
-def is_open(grids):
+def _is_open(grids):
     return (grids & (2**STEP_BITS - 1)) == _OPEN_STEP
 
 
 @triton.jit
-def quantised_units(units, value_scales):
-    units = tl.minimum(tl.div_rn(units, tl.abs(value_scales)), _MAX_QUANTISED_UNIT)
-    return (units.to(tl.int32, bitcast=True) & _SHORT_UNIT_MASK).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def first_ordinals_from(edges, VALUE_TYPE: tl.constexpr):
+def _first_ordinals_from(edges, VALUE_TYPE: tl.constexpr):
     SHIFT: tl.constexpr = _ordinal_shift(VALUE_TYPE)
     if VALUE_TYPE != "bfloat16":
         edges = edges * _root_scale(VALUE_TYPE) * _root_scale(VALUE_TYPE)
@@ -117,18 +119,28 @@ def first_ordinals_from(edges, VALUE_TYPE: tl.constexpr):
 
 
 @triton.jit
-def load_value_scales(scales_ptr, row, groups, NUM_GROUPS: tl.constexpr, GROUPS_PER_SCALE: tl.constexpr):
-    scale_ptrs = scales_ptr + (row * NUM_GROUPS + groups) // GROUPS_PER_SCALE
-    return tl.load(scale_ptrs, mask=groups < NUM_GROUPS, other=1.0)
+def load_value_scales(scales_ptr, row, groups, num_groups, GROUPS_PER_SCALE: tl.constexpr):
+    scale_ptrs = scales_ptr + (row * num_groups + groups) // GROUPS_PER_SCALE
+    return tl.load(scale_ptrs, mask=groups < num_groups, other=1.0)
 
 
 @triton.jit
-def ordinal_ranges(outward_cells, cell_widths, is_open_group, VALUE_TYPE: tl.constexpr):
+def cell_widths_of(grids, row_scale, value_scales, CODE_BITS: tl.constexpr):
+    """Returns the width of each group's cells, before the column scales. An open group's is zero."""
+    units = steps_of(grids) * row_scale
+    if value_scales is not None:
+        units = tl.minimum(tl.div_rn(units, tl.abs(value_scales)), _MAX_QUANTISED_UNIT)
+        units = (units.to(tl.int32, bitcast=True) & _SHORT_UNIT_MASK).to(tl.float32, bitcast=True)
+    return tl.where(_is_open(grids), 0.0, units * 0.5 ** (CODE_BITS - RANGE_BITS))
+
+
+@triton.jit
+def ordinal_ranges(outward_cells, cell_widths, grids, VALUE_TYPE: tl.constexpr):
     """Returns the first ordinal in each cell, and the first after it. `outward_cells` is float32."""
     inner_edges = outward_cells * cell_widths
-    starts = first_ordinals_from(inner_edges, VALUE_TYPE)
-    ends = first_ordinals_from(inner_edges + cell_widths, VALUE_TYPE)
-    return tl.where(is_open_group, 0, starts), tl.where(is_open_group, NUM_ORDINALS, ends)
+    starts = _first_ordinals_from(inner_edges, VALUE_TYPE)
+    ends = _first_ordinals_from(inner_edges + cell_widths, VALUE_TYPE)
+    return starts, ends + tl.where(_is_open(grids), NUM_ORDINALS, 0)
 
 
 @triton.jit

@@ -10,7 +10,6 @@ they are in a half of a word, are already a subnormal float16. One fused multipl
 codes into the middles of their cells.
 """
 
-from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -18,13 +17,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.core.formats.cells import MAX_RUN_GROUPS, run_groups
 from engine.device.cells import Cells
 from engine.device.kernels import pdl
 from engine.device.kernels.cell_layout import (
+    BAND_ROWS,
     EVERY_HALF,
     GROUP_COLUMNS,
     NUM_SLOTS,
     RANGE_BITS,
+    banded_offsets,
     gather_codes,
     steps_of,
     zeros_of,
@@ -36,34 +38,34 @@ _FLOAT16_MAX = tl.constexpr(65504.0)
 _SMALLEST_FLOAT16 = tl.constexpr(2.0**-24)
 # The largest step times this still fits in a float16.
 _STEP_GAIN = tl.constexpr(2.0**12)
-_PREPARED_COLUMNS = 1024
+# A product takes a slot of this many groups. With fewer, Triton's layout for the operand would be too wide.
+_BLOCK_GROUPS = tl.constexpr(MAX_RUN_GROUPS)
+_BLOCK_COLUMNS = tl.constexpr(MAX_RUN_GROUPS * GROUP_COLUMNS.value)
 
 
-@triton.jit(do_not_specialize=["num_columns"])
+@triton.jit(do_not_specialize=["num_groups"])
 def _prepare_inputs_kernel(
     x_ptr,
     column_scales_ptr,
     out_ptr,
-    num_columns,
+    num_groups,
     x_stride,
     out_stride,
-    BLOCK_GROUPS: tl.constexpr,
-    PREPARED_COLUMNS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):
-    """Writes each block of groups as [slot, group, half], padded with zeros. The grid is (columns, token)."""
-    BLOCK_COLUMNS: tl.constexpr = BLOCK_GROUPS * GROUP_COLUMNS
+    """Writes a block of groups as [slot, group, half], padded with zeros. The grid is (block, token)."""
     token = tl.program_id(1)
-    places = tl.program_id(0) * PREPARED_COLUMNS + tl.arange(0, PREPARED_COLUMNS)
-    slots = places % BLOCK_COLUMNS // (2 * BLOCK_GROUPS)
-    groups = places // BLOCK_COLUMNS * BLOCK_GROUPS + places // 2 % BLOCK_GROUPS
-    columns = groups * GROUP_COLUMNS + 2 * slots + places % 2
-    mask = columns < num_columns
+    places = tl.arange(0, _BLOCK_COLUMNS)
+    groups = tl.program_id(0) * _BLOCK_GROUPS + places // 2 % _BLOCK_GROUPS
+    columns_in_group = places // (2 * _BLOCK_GROUPS) * 2 + places % 2
+    mask = groups < num_groups
+    # No kernel writes the scales, so they are loaded while the previous one ends.
+    scales = tl.load(column_scales_ptr + columns_in_group * num_groups + groups, mask=mask, other=0.0)
     pdl.wait_for_previous_kernel(USE_PDL)
 
-    scales = tl.load(column_scales_ptr + columns, mask=mask, other=0.0)
-    x = tl.load(x_ptr + token * x_stride + columns, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out_ptr + token * out_stride + places, tl.clamp(x * scales, -_FLOAT16_MAX, _FLOAT16_MAX))
+    x = tl.load(x_ptr + token * x_stride + groups * GROUP_COLUMNS + columns_in_group, mask=mask, other=0.0)
+    prepared = tl.clamp(x.to(tl.float32) * scales, -_FLOAT16_MAX, _FLOAT16_MAX)
+    tl.store(out_ptr + token * out_stride + tl.program_id(0) * _BLOCK_COLUMNS + places, prepared)
 
 
 @triton.jit
@@ -106,8 +108,6 @@ def _cell_matmul_kernel(
     RUN_GROUPS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-    BANDED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):
     """Computes x @ weight.T + bias from the prepared inputs. The grid is (token block, split, row block).
@@ -116,29 +116,26 @@ def _cell_matmul_kernel(
     A row has `num_runs * RUN_GROUPS` groups, which tells the compiler how wide its loads may be.
     """
     FIELD_BITS: tl.constexpr = 4 if len(plane_ptrs) <= 4 else 8
-    BLOCK_COLUMNS: tl.constexpr = BLOCK_GROUPS * GROUP_COLUMNS
     num_groups = num_runs * RUN_GROUPS
     split = tl.program_id(1)
-    num_blocks = tl.cdiv(num_groups, BLOCK_GROUPS)
+    num_blocks = tl.cdiv(num_groups, _BLOCK_GROUPS)
     first_block = num_blocks * split // tl.num_programs(1)
     end_block = num_blocks * (split + 1) // tl.num_programs(1)
     tokens = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[None, :]
     rows = tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    groups = tl.arange(0, BLOCK_GROUPS)[None, :]
+    groups = tl.arange(0, _BLOCK_GROUPS)[None, :]
     # Rows and tokens past the end read the last one again, so that the loads need no mask for them.
-    offsets = tl.minimum(rows, num_rows - 1) * num_groups + groups
-    if BANDED:
-        offsets = (tl.minimum(rows, num_rows - 1) // 16 * num_groups) * 16 + rows % 16 * BLOCK_GROUPS + groups
-    x_ptrs = x_ptr + tl.minimum(tokens, num_tokens - 1) * x_stride + tl.arange(0, 2 * BLOCK_GROUPS)[:, None]
+    offsets = banded_offsets(tl.minimum(rows, num_rows - 1), groups, num_runs, RUN_GROUPS)
+    x_ptrs = x_ptr + tl.minimum(tokens, num_tokens - 1) * x_stride + tl.arange(0, 2 * _BLOCK_GROUPS)[:, None]
     pdl.wait_for_previous_kernel(USE_PDL)
 
     result = tl.zeros([BLOCK_ROWS, BLOCK_TOKENS], tl.float32)
     for block in range(first_block, end_block):
-        block_offsets = offsets + block * BLOCK_GROUPS * (16 if BANDED else 1)
+        block_offsets = offsets + block * (_BLOCK_GROUPS * BAND_ROWS)
         # Groups past the row's end decode to finite weights, and their inputs are zeros.
         mask = None
-        if RUN_GROUPS < BLOCK_GROUPS:
-            mask = block * BLOCK_GROUPS + groups < num_groups
+        if RUN_GROUPS < _BLOCK_GROUPS:
+            mask = block * _BLOCK_GROUPS + groups < num_groups
         planes = ()
         for plane in tl.static_range(len(plane_ptrs)):
             planes += (tl.load(plane_ptrs[plane] + block_offsets, mask=mask).to(tl.uint32, bitcast=True),)
@@ -146,7 +143,7 @@ def _cell_matmul_kernel(
         slots = _decode(planes, grids, FIELD_BITS)
         for slot in tl.static_range(NUM_SLOTS):
             weight = split_halves(slots[slot]).to(tl.float16, bitcast=True)
-            x = tl.load(x_ptrs + block * BLOCK_COLUMNS + slot * 2 * BLOCK_GROUPS)
+            x = tl.load(x_ptrs + block * _BLOCK_COLUMNS + slot * 2 * _BLOCK_GROUPS)
             result = tl.dot(weight, x, result)
 
     is_row = rows < num_rows
@@ -166,12 +163,19 @@ class _Config(NamedTuple):
     num_warps: int
     num_stages: int
     programs_per_multiprocessor: int
-    block_groups: int = 16
-    banded: bool = False
 
 
-def _config(num_tokens: int, num_planes: int) -> _Config:
-    return _Config(min(max(triton.next_power_of_2(num_tokens), 8), 32), 64, 4, 2, 6)
+def _config(num_tokens: int) -> _Config:
+    """These are the fastest on an H100 that fit in the 99 KiB of shared memory of GeForce cards."""
+    if num_tokens <= 8:
+        return _Config(
+            block_tokens=8, block_rows=64, num_warps=4, num_stages=2, programs_per_multiprocessor=4
+        )
+    if num_tokens <= 16:
+        return _Config(
+            block_tokens=16, block_rows=64, num_warps=4, num_stages=2, programs_per_multiprocessor=3
+        )
+    return _Config(block_tokens=32, block_rows=64, num_warps=4, num_stages=2, programs_per_multiprocessor=2)
 
 
 def linear(x: Tensor, weight: Cells, bias: Tensor | None, out: Tensor, multiprocessors: int) -> None:
@@ -179,28 +183,25 @@ def linear(x: Tensor, weight: Cells, bias: Tensor | None, out: Tensor, multiproc
     num_tokens = len(x)
     num_rows, num_columns = weight.shape
     num_groups = num_columns // GROUP_COLUMNS.value
-    config = _config(num_tokens, len(weight.planes))
+    config = _config(num_tokens)
 
-    num_column_blocks = triton.cdiv(num_columns, _PREPARED_COLUMNS)
-    prepared = x.new_empty((num_tokens, num_column_blocks * _PREPARED_COLUMNS), dtype=torch.float16)
-    _prepare_inputs_kernel[(num_column_blocks, num_tokens)](
+    num_blocks = triton.cdiv(num_groups, MAX_RUN_GROUPS)
+    prepared = x.new_empty((num_tokens, num_blocks * _BLOCK_COLUMNS.value), dtype=torch.float16)
+    _prepare_inputs_kernel[(num_blocks, num_tokens)](
         x_ptr=x,
         column_scales_ptr=weight.column_scales,
         out_ptr=prepared,
-        num_columns=num_columns,
+        num_groups=num_groups,
         x_stride=x.stride(0),
         out_stride=prepared.stride(0),
-        BLOCK_GROUPS=config.block_groups,
-        PREPARED_COLUMNS=_PREPARED_COLUMNS,
         **pdl.launch_options(),
     )
 
-    run_groups = gcd(num_groups, config.block_groups)
     num_row_blocks = triton.cdiv(num_rows, config.block_rows)
     num_token_blocks = triton.cdiv(num_tokens, config.block_tokens)
     num_programs = config.programs_per_multiprocessor * multiprocessors
     splits_to_fill_gpu = num_programs // (num_token_blocks * num_row_blocks)
-    num_splits = max(min(splits_to_fill_gpu, num_groups // config.block_groups, MAX_SPLITS), 1)
+    num_splits = max(min(splits_to_fill_gpu, num_blocks, MAX_SPLITS), 1)
     partial = out
     if num_splits > 1:
         partial = out.new_empty((num_splits * num_tokens, num_rows), dtype=torch.float32)
@@ -213,14 +214,12 @@ def linear(x: Tensor, weight: Cells, bias: Tensor | None, out: Tensor, multiproc
         out_ptr=partial,
         num_tokens=num_tokens,
         num_rows=num_rows,
-        num_runs=num_groups // run_groups,
-        RUN_GROUPS=run_groups,
+        num_runs=num_groups // run_groups(num_groups),
+        RUN_GROUPS=run_groups(num_groups),
         x_stride=prepared.stride(0),
         out_stride=partial.stride(0),
         BLOCK_TOKENS=config.block_tokens,
         BLOCK_ROWS=config.block_rows,
-        BLOCK_GROUPS=config.block_groups,
-        BANDED=config.banded,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         **pdl.launch_options(),

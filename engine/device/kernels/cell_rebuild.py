@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.core.formats.cells import run_groups
 from engine.device.cells import Cells
 from engine.device.kernels.cell_layout import (
     GROUP_COLUMNS,
@@ -16,33 +17,18 @@ from engine.device.kernels.cell_layout import (
     NUM_SLOTS,
     RANGE_BITS,
     WORD_BITS,
+    banded_offsets,
+    cell_widths_of,
     format_arguments,
     gather_codes,
     index_lengths,
-    is_open,
     load_value_scales,
     ordinal_ranges,
-    quantised_units,
-    steps_of,
     values_of,
     zeros_of,
 )
 
 _BLOCK_GROUPS = 32
-
-
-@triton.jit
-def _load_column_scales(scales_ptr, groups, mask):
-    """Returns a scale for each column of the groups, as a tuple. They are loaded four at a time."""
-    scales = ()
-    for first in tl.static_range(0, GROUP_COLUMNS, 4):
-        offsets = (groups * GROUP_COLUMNS + first)[:, None] + tl.arange(0, 4)[None, :]
-        four = tl.load(scales_ptr + offsets, mask=mask[:, None], other=1.0)
-        even, odd = tl.split(tl.reshape(four, [groups.shape[0], 2, 2]))
-        first_scale, third_scale = tl.split(even)
-        second_scale, fourth_scale = tl.split(odd)
-        scales += (first_scale, second_scale, third_scale, fourth_scale)
-    return scales
 
 
 @triton.jit
@@ -65,7 +51,7 @@ def _stack(columns):
     return tl.reshape(columns[0], [columns[0].shape[0], GROUP_COLUMNS])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_runs"])
 def _rebuild_kernel(
     plane_ptrs,
     value_scales_ptr,
@@ -75,32 +61,33 @@ def _rebuild_kernel(
     column_scales_ptr,
     index_starts_ptr,
     out_ptr,
-    NUM_GROUPS: tl.constexpr,
+    num_runs,
     VALUE_TYPE: tl.constexpr,
     CODE_BITS: tl.constexpr,
     GROUPS_PER_SCALE: tl.constexpr,
+    RUN_GROUPS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ):
     """Writes a contiguous matrix. If `out_ptr` is int16, it gets the values' own bits."""
     CELLS_PER_UNIT: tl.constexpr = 2 ** (CODE_BITS - RANGE_BITS)
+    num_groups = num_runs * RUN_GROUPS
     row = tl.program_id(0)
     row_scale = tl.load(row_scales_ptr + row)
     next_offset = tl.load(index_starts_ptr + row) * WORD_BITS
 
-    for first_group in range(0, NUM_GROUPS, BLOCK_GROUPS):
+    for first_group in range(0, num_groups, BLOCK_GROUPS):
         groups = first_group + tl.arange(0, BLOCK_GROUPS)
-        mask = groups < NUM_GROUPS
-        group_offsets = row * NUM_GROUPS + groups
+        mask = groups < num_groups
+        group_offsets = banded_offsets(row, groups, num_runs, RUN_GROUPS)
         planes = ()
         for plane in tl.static_range(CODE_BITS):
             planes += (tl.load(plane_ptrs[plane] + group_offsets, mask=mask).to(tl.uint32, bitcast=True),)
         code_words = gather_codes(planes, 8)
         grids = tl.load(grids_ptr + group_offsets, mask=mask).to(tl.int32)
-        units = steps_of(grids) * row_scale
+        value_scales = None
         if value_scales_ptr is not None:
-            value_scales = load_value_scales(value_scales_ptr, row, groups, NUM_GROUPS, GROUPS_PER_SCALE)
-            units = quantised_units(units, value_scales)
-        column_scales = _load_column_scales(column_scales_ptr, groups, mask)
+            value_scales = load_value_scales(value_scales_ptr, row, groups, num_groups, GROUPS_PER_SCALE)
+        unscaled_widths = cell_widths_of(grids, row_scale, value_scales, CODE_BITS)
 
         # The cells give each weight's sign, its first possible ordinal, and the length of its index.
         first_values = ()
@@ -110,9 +97,11 @@ def _rebuild_kernel(
             field = code_words[column // 2 % 8] >> (column % 2 * 16 + column // 16 * 8 + 8 - CODE_BITS)
             signed_cells = (field & (2**CODE_BITS - 1)).to(tl.int32) - zeros_of(grids) * CELLS_PER_UNIT
             signs = signed_cells >> 31
-            cell_widths = units * (1 / CELLS_PER_UNIT) * column_scales[column]
+            cell_widths = unscaled_widths * tl.load(
+                column_scales_ptr + column * num_groups + groups, mask=mask
+            )
             outward_cells = (signed_cells ^ signs).to(tl.float32)
-            starts, ends = ordinal_ranges(outward_cells, cell_widths, is_open(grids), VALUE_TYPE)
+            starts, ends = ordinal_ranges(outward_cells, cell_widths, grids, VALUE_TYPE)
             first_values += (starts | (signs & NUM_ORDINALS),)
             lengths += (index_lengths(starts, ends),)
             group_bits += lengths[column]
@@ -132,13 +121,15 @@ def _rebuild_kernel(
                 values += (value.to(out_ptr.dtype.element_ty),)
                 bits >>= lengths[column]
                 offsets += lengths[column]
-        out_offsets = group_offsets[:, None] * GROUP_COLUMNS + tl.arange(0, GROUP_COLUMNS)[None, :]
+        out_offsets = (row * num_groups + groups)[:, None] * GROUP_COLUMNS + tl.arange(0, GROUP_COLUMNS)[
+            None, :
+        ]
         tl.store(out_ptr + out_offsets, _stack(values), mask=mask[:, None])
 
 
 def unpack(weight: Cells, out: Tensor) -> None:
     """`weight` must have all its planes."""
-    num_rows, num_columns = out.shape
+    num_rows, num_groups = weight.grids.shape
     if out.dtype == getattr(torch, weight.format.value_type, None):
         out = out.view(torch.int16)
     _rebuild_kernel[(num_rows,)](
@@ -150,7 +141,9 @@ def unpack(weight: Cells, out: Tensor) -> None:
         column_scales_ptr=weight.column_scales,
         index_starts_ptr=weight.index_starts,
         out_ptr=out,
+        num_runs=num_groups // run_groups(num_groups),
+        RUN_GROUPS=run_groups(num_groups),
         BLOCK_GROUPS=_BLOCK_GROUPS,
         num_warps=1,
-        **format_arguments(weight.format, num_columns),
+        **format_arguments(weight.format),
     )

@@ -149,6 +149,7 @@ def gated_delta_rule(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tenso
     block_values = min(config.value_size, 32 if batch.max_query_length > 1 else 64)
     _gated_delta_rule_kernel[(config.value_size // block_values, config.value_heads, len(batch.runs))](
         out_ptr=out,
+        num_warps=4,
         **head_arguments(layer, inputs, block_values),
         **shared_arguments,
     )

@@ -46,7 +46,6 @@ def head_arguments(layer: DeltaLayer, inputs: Tensor, block_values: int) -> dict
         "HEADS": (config.key_heads, config.value_heads, config.key_size, config.value_size, block_values),
         "NUM_TAPS": config.taps,
         "PRECISION": "ieee" if inputs.dtype == torch.float32 else "tf32",
-        "num_warps": 4,
         "num_stages": 1,
     }
 

@@ -30,6 +30,8 @@ _FIRST_TREE_ROW_FIELD = tl.constexpr(TreeRow._fields.index("first_tree_row"))
 _SLOT_FIELD = tl.constexpr(len(TreeRow._fields))
 _BLOCK_SLOTS = tl.constexpr(64)
 _BLOCK_COLUMNS = 1024
+_BLOCK_VALUES = 64
+_NUM_WARPS = 4
 
 
 @triton.jit
@@ -203,7 +205,7 @@ def gated_delta_trees(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tens
         NUM_COLUMNS=num_columns,
         BLOCK_COLUMNS=_BLOCK_COLUMNS,
     )
-    block_values = min(config.value_size, 64)
+    block_values = min(config.value_size, _BLOCK_VALUES)
     _gated_delta_trees_kernel[(config.value_size // block_values, config.value_heads, len(fields))](
         tree_inputs_ptr=layer.tree_states.inputs,
         tree_keys_ptr=layer.tree_states.keys,
@@ -215,6 +217,7 @@ def gated_delta_trees(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tens
         out_ptr=out,
         FIELDS_STRIDE=fields.stride(0),
         DISTANCES_STRIDE=batch.trees.distances.stride(0),
+        num_warps=_NUM_WARPS,
         **head_arguments(layer, inputs, block_values),
         **state_arguments(layer, inputs.dtype),
     )

@@ -5,7 +5,7 @@ overlaps with its predecessor. It needs compute capability 9.0, and on older GPU
 compiles to nothing. Prefetching weights before the wait made passes slower on an H200.
 
 A kernel that is launched with `launch_options` must call `wait_for_previous_kernel` in every program,
-before any load or store.
+before any store, and before loading anything that a kernel writes.
 """
 
 from functools import cache

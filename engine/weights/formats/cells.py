@@ -9,12 +9,13 @@ from torch import Tensor
 
 from engine.core.errors import ModelError
 from engine.core.formats.base import WeightFormat
-from engine.core.formats.cells import CellFormat
+from engine.core.formats.cells import GROUP_COLUMNS, CellFormat
 from engine.core.spec import Weight
 from engine.core.tile import Tile
 from engine.device.cell_encoding import SPARE_WORDS, StoredValues
-from engine.device.cells import Cells
+from engine.device.cells import Cells, to_bands
 from engine.device.encoded import row_slices
+from engine.device.reference import Ops
 from engine.weights.formats.base import WeightMethod
 from engine.weights.formats.quantised import read_codes
 from engine.weights.source import WeightSource, parts_of_rows, read_rows
@@ -27,9 +28,8 @@ class CellMethod(WeightMethod):
     format: CellFormat
 
     def load_tile(self, tile: Tile, planes: Sequence[Tensor], source: WeightSource, scratch: Tensor) -> None:
-        _, _, column_scales, _ = self.metadata
         surveyed_scales = self.plan.spec.surveyed_cells[self.weight.name].column_scales
-        column_scales.copy_(torch.frombuffer(bytearray(surveyed_scales), dtype=torch.float32))
+        column_scales = torch.frombuffer(bytearray(surveyed_scales), dtype=torch.float32).to(scratch.device)
 
         for start in range(0, tile.rows, tile.matmul_rows):
             slice_planes = tuple(plane[start : start + tile.matmul_rows] for plane in planes)
@@ -40,7 +40,8 @@ class CellMethod(WeightMethod):
             else:
                 read_rows(source, self.weight, first_row, out=room)
                 values = StoredValues.from_floats(room, self.format.value_type)
-            self._encode(values, out=self.view(slice_planes, first_row))
+            if not encode(self.ops, values, column_scales, out=self.view(slice_planes, first_row)):
+                raise ModelError(f"{self.weight.parts[0].name} does not pack as planned. Use --packing off.")
 
     def view(self, planes: tuple[Tensor, ...], first_row: int = 0) -> Cells:
         grids, row_scales, column_scales, index_starts = self.metadata
@@ -58,23 +59,26 @@ class CellMethod(WeightMethod):
         assert isinstance(draft_format, CellFormat)
         return replace(self, format=draft_format)
 
-    def _encode(self, values: StoredValues, out: Cells) -> None:
-        """The planes of `out` may be in host RAM."""
-        codes = self.ops.find_cells(values, self.format, out.column_scales)
-        index_plane = out.planes[-1]
-        if int(codes.index_words.sum()) + SPARE_WORDS > index_plane.numel():
-            raise ModelError(f"{self.weight.parts[0].name} does not pack as planned. Use --packing off.")
-        out.grids.copy_(codes.grids)
-        out.row_scales.copy_(codes.row_scales)
-        out.index_starts.copy_(codes.index_words.cumsum(0) - codes.index_words)
-        for plane, words in zip(out.code_planes, codes.planes, strict=True):
-            plane.copy_(words)
-        if out.value_scales is not None and values.scales is not None:
-            out.value_scales.copy_(values.scales)
 
-        indexes = codes.index_words.new_zeros(index_plane.numel())
-        self.ops.write_indexes(values, self.format, out.column_scales, codes, out.index_starts, out=indexes)
-        index_plane.copy_(indexes.view_as(index_plane))
+def encode(ops: Ops, values: StoredValues, column_scales: Tensor, out: Cells) -> bool:
+    """Fills `out`, whose planes may be in host RAM. Returns False if it has no room for the indexes."""
+    codes = ops.find_cells(values, out.format, column_scales)
+    index_plane = out.planes[-1]
+    if int(codes.index_words.sum()) + SPARE_WORDS > index_plane.numel():
+        return False
+    out.grids.copy_(to_bands(codes.grids))
+    out.row_scales.copy_(codes.row_scales)
+    out.column_scales.copy_(column_scales.view(-1, GROUP_COLUMNS).T)
+    out.index_starts.copy_(codes.index_words.cumsum(0) - codes.index_words)
+    for plane, words in zip(out.code_planes, codes.planes, strict=True):
+        plane.copy_(to_bands(words))
+    if out.value_scales is not None and values.scales is not None:
+        out.value_scales.copy_(values.scales)
+
+    indexes = codes.index_words.new_zeros(index_plane.numel())
+    ops.write_indexes(values, out.format, column_scales, codes, out.index_starts, out=indexes)
+    index_plane.copy_(indexes.view_as(index_plane))
+    return True
 
 
 def read_quantised_values(source: WeightSource, weight: Weight, first_row: int, room: Tensor) -> StoredValues:
