@@ -67,7 +67,7 @@ def load_with_replayed_drafts(shape: str, **overrides: Any) -> Engine:
     engine = load_engine(settings, plan_here(settings), partial(tqdm, disable=True))
     for level in cast(Runner, engine.runner).levels:
         if level.speculator:
-            level.speculator = ReplayingSpeculator.as_recorded(level.speculator.proposer)
+            level.speculator = ReplayingSpeculator.as_recorded(level.speculator.proposer, level.model)
     # The reports that are kept here would otherwise set off collections of the whole heap.
     gc.freeze()
     return engine

@@ -2,8 +2,8 @@
 
 The device runs every draft pass and every verifying pass as usual, and the engine chooses their sizes as
 usual. But each expanded node gets its children and their chances from a recorded tree, and the target's
-samples follow the path that the real model took. So a tree is always part of a recorded one, and no pass
-accepts more than that one did.
+samples follow the path that the real model took. So a tree is always part of a recorded one, and only
+the real model's own tokens are accepted. What is drafted during a pass takes its time, but is never used.
 
 Run as a module, it prints the records as a table.
 """

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from benchmarks.table.cases import CASES
+from benchmarks.table.cases import CASES, PROMPT_TOKENS
 from benchmarks.table.rows import Row, build_decode_rows, build_first_token_rows, build_ladder_rows
 from benchmarks.table.storage import DOCS_DIR, list_measured_cases
 
@@ -25,7 +25,8 @@ def draw_plots() -> None:
     first_token_panels = defaultdict(list)
     for case_name in list_measured_cases():
         for row in build_decode_rows(case_name):
-            decode_panels[f"{row.num_streams} at once"].append(row)
+            if row.prompt_tokens == PROMPT_TOKENS:
+                decode_panels[f"{row.num_streams} at once"].append(row)
         for row in build_first_token_rows(case_name):
             first_token_panels[f"{row.num_streams} of {row.prompt_tokens:,} tokens"].append(row)
 

@@ -98,7 +98,7 @@ class Penalties:
     entries: Tensor
     """int32 [entry, column]: the sequences' `PenaltyTable`s, end to end."""
     places: Tensor
-    """int32 [row, 4]: the row of logits, its first entry, how many it has, and whether stop ids are banned."""
+    """int32 [row, 4]: the row of logits, its first entry, its number of entries, and 1 to ban stop ids."""
     strengths: Tensor
     """float32 [row, 3]: the repetition, presence and frequency penalties."""
     draft_tokens: Tensor

@@ -23,7 +23,7 @@ A row's indexes follow one another from a word's lowest bit up, and the next
 row's start at the next word. Rows differ in length, so each `matmul_rows` rows share their room.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -80,6 +80,7 @@ class Cells(EncodedWeight):
     """float32 [column in the group, group]."""
     index_starts: Tensor
     """int32 [row]: the word at which the row's indexes start, within the room that it shares."""
+    _slices: dict[tuple[int, int], Self] = field(default_factory=dict, init=False)
 
     @property
     def format(self) -> CellFormat:
@@ -99,13 +100,16 @@ class Cells(EncodedWeight):
         return self.planes[-2].view(torch.float32) if self.cell_format.scale_columns else None
 
     def rows(self, rows: slice) -> Self:
-        return replace(
-            self,
-            planes=tuple(plane[rows] for plane in self.planes),
-            grids=self.grids[rows],
-            row_scales=self.row_scales[rows],
-            index_starts=self.index_starts[rows],
-        )
+        # Every pass asks for the same slices, and slicing a dozen tensors takes as long as a launch.
+        if (rows.start, rows.stop) not in self._slices:
+            self._slices[rows.start, rows.stop] = replace(
+                self,
+                planes=tuple(plane[rows] for plane in self.planes),
+                grids=self.grids[rows],
+                row_scales=self.row_scales[rows],
+                index_starts=self.index_starts[rows],
+            )
+        return self._slices[rows.start, rows.stop]
 
     def expert(self, expert: int, slot: int) -> Self:
         raise TypeError("experts are never held in cells")

@@ -107,9 +107,10 @@ class ModelForward:
                 kv[target_blocks, target_offsets] = kv[source_blocks, source_offsets]
 
     def advance_states(self, chunks: Sequence[Chunk], tree_rows: Sequence[int]) -> None:
-        """Queues the recurrent layers over accepted draft tokens, whose inputs a pass over their tree has kept.
+        """Queues the recurrent layers over accepted draft tokens.
 
-        `tree_rows` says where it has kept each token's. Chunks of one token come first.
+        `tree_rows` says where the pass over their trees kept each token's inputs. The chunks of one
+        token come first.
         """
         shape = _shape_of(chunks)
         self._inputs.upload(chunks, shape)

@@ -1,13 +1,12 @@
 """Builds a level from its tiles and the size of its KV cache, whether the result fits or not."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 from engine.core.expert_cache import ExpertCache
 from engine.core.formats.base import WeightFormat
 from engine.core.formats.cells import choose_cell_format
 from engine.core.formats.packed import choose_packed_format
 from engine.core.hardware import Hardware
-from engine.core.manifest import Manifest
 from engine.core.plan import (
     BLOCK_TOKENS,
     MAX_DRAFT_TOKENS,
@@ -16,7 +15,6 @@ from engine.core.plan import (
     KvDType,
     Level,
     MemoryMap,
-    PassPlan,
     Speculation,
     blocks_for,
 )
@@ -27,8 +25,9 @@ from engine.core.state import StateLayout
 from engine.core.tile import Tile
 from engine.planning import footprint
 from engine.planning.cost import pass_time_s
+from engine.planning.draft_plans import as_draft, num_draft_rows, num_tree_slots, planes_draft
 from engine.planning.manifests import lay_out_host
-from engine.planning.placement import TILE_BYTES, cut_tiles, draft_tiles
+from engine.planning.placement import TILE_BYTES, cut_tiles
 from engine.planning.shapes import MAX_PADDED_DECODES, choose_step_tokens, decode_shapes, padded_shapes
 
 RING_SLOTS = 4
@@ -46,10 +45,6 @@ _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
 _MAX_VERIFIED_ROWS = 256
 # The logits may take one part in this many of the VRAM budget.
 _BUDGET_PARTS_FOR_LOGITS = 32
-# So may what recurrent layers keep for draft trees.
-_BUDGET_PARTS_FOR_TREE_STATES = 32
-# Draft trees may take one part in this many of the KV cache, and evict idle blocks for that.
-_KV_PARTS_FOR_TREES = 4
 # Drafting during a pass is worth its cost only if the link is busy for this many draft passes.
 _MIN_OVERLAPPED_DRAFT_STEPS = 4
 
@@ -251,19 +246,13 @@ class LevelBuilder:
     def _num_tree_slots(self, max_verified_rows: int, kv_tokens: int) -> int:
         if self.source != "planes" and self.draft_spec is None:
             return 0
-        # Some tokens are drafted but not verified, and more are drafted during the pass.
-        num_slots = min(2 * max_verified_rows, max(kv_tokens // _KV_PARTS_FOR_TREES, MAX_DRAFT_TOKENS))
-        specs = [spec for spec in (self.spec, self.draft_spec) if spec]
-        buffers = [
-            each for spec in specs for each in footprint.tree_state_buffers(spec, self.dtype, 1).values()
-        ]
-        if buffers:
-            num_slots = min(num_slots, max_verified_rows)
-            if self.budget_bytes is not None:
-                slot_bytes = sum(buffer.nbytes for buffer in buffers)
-                affordable_slots = self.budget_bytes // _BUDGET_PARTS_FOR_TREE_STATES // slot_bytes
-                num_slots = min(num_slots, max(affordable_slots, MAX_DRAFT_TOKENS))
-        return num_slots
+        return num_tree_slots(
+            [spec for spec in (self.spec, self.draft_spec) if spec],
+            self.dtype,
+            max_verified_rows=max_verified_rows,
+            kv_tokens=kv_tokens,
+            budget_bytes=self.budget_bytes,
+        )
 
     def _affordable_logit_rows(self, num_rows: int) -> int:
         """Returns a power of two, so that any batch has room for its padding."""
@@ -322,7 +311,7 @@ class LevelBuilder:
         num_tokens = limits.max_step_tokens + limits.max_verified_rows
         num_logit_rows = max(limits.max_sequences, limits.max_verified_rows)
         if spec is not self.spec:
-            num_logit_rows = max(limits.max_sequences, _num_draft_rows(limits))
+            num_logit_rows = max(limits.max_sequences, num_draft_rows(limits.max_verified_rows))
         buffers = footprint.activation_buffers(
             spec,
             dtype,
@@ -383,7 +372,7 @@ class LevelBuilder:
             max_verified_rows=limits.max_verified_rows,
         )
         if self.source == "planes":
-            draft = self._build_planes_draft(target, limits)
+            draft = planes_draft(target, limits.max_verified_rows)
             if draft is None:
                 return None
         elif self.draft_spec is not None:
@@ -406,53 +395,4 @@ class LevelBuilder:
     def _build_draft_model(self, spec: ModelSpec, limits: _Limits) -> DraftPlan:
         tiles = cut_tiles(spec, ITEM_BYTES[self.dtype], self.tile_bytes)
         draft_limits = replace(limits, wants_cuda_graphs=True)
-        return _as_draft(self._build_pass(spec, tiles, draft_limits), is_separate_model=True)
-
-    def _build_planes_draft(self, target: Level, limits: _Limits) -> DraftPlan | None:
-        """Returns a draft that shares the target's weights and KV, if enough planes are resident.
-
-        Its buffers are its own, so that it can run during the target's forward pass. Only those for the
-        recurrent layers' trees are the target's.
-        """
-        tiles = draft_tiles(target.tiles)
-        if tiles is None:
-            return None
-        hardware = self.hardware
-        num_rows = _num_draft_rows(limits)
-        buffers = footprint.activation_buffers(
-            target.spec,
-            self.dtype,
-            num_tokens=num_rows,
-            num_logit_rows=num_rows,
-            max_model_len=target.max_model_len,
-            num_state_blocks=target.num_state_blocks,
-            num_tree_slots=target.num_tree_slots,
-        )
-
-        def needs_unpacking(tile: Tile) -> bool:
-            is_fused = tile.format.has_fused_matmul(num_rows, tile.columns, ITEM_BYTES[self.dtype])
-            return not (hardware.fused and is_fused)
-
-        buffers["unpacked"] = footprint.unpacking_buffer(filter(needs_unpacking, tiles), self.dtype)
-        return replace(
-            _as_draft(target, is_separate_model=False),
-            memory=MemoryMap(activation_bytes=footprint.activation_bytes(buffers)),
-            tiles=tiles,
-            manifest=Manifest({}, (range(0),)),
-            buffers=buffers,
-            num_ring_slots=0,
-            max_step_tokens=num_rows,
-            max_sequences=num_rows,
-            padded_shapes=decode_shapes(hardware, num_rows, has_trees=True),
-            uses_cuda_graphs=hardware.fused,
-        )
-
-
-def _num_draft_rows(limits: _Limits) -> int:
-    """Each row of a draft pass leads to at least two verified rows: its own, and one draft token's."""
-    return max(min(MAX_PADDED_DECODES, limits.max_verified_rows // 2), 1)
-
-
-def _as_draft(level: Level, is_separate_model: bool) -> DraftPlan:
-    values = {each.name: getattr(level, each.name) for each in fields(PassPlan)}
-    return DraftPlan(**values, is_separate_model=is_separate_model)
+        return as_draft(self._build_pass(spec, tiles, draft_limits), is_separate_model=True)

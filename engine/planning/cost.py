@@ -143,7 +143,7 @@ def _matmul_time_s(hardware: Hardware, dtype: DType, tile: Tile, num_tokens: int
 
 
 def _attention_time_s(plan: PassPlan, load: PassLoad) -> float:
-    """Decoding is bound by reading KV and recurrent states. Prefill and large trees are bound by arithmetic."""
+    """Decoding is bound by reading KV and recurrent states, and prefill and large trees by arithmetic."""
     prefill_context_tokens = load.prefill_context_tokens
     if prefill_context_tokens is None:
         prefill_context_tokens = load.num_prefill_tokens / 2

@@ -63,6 +63,7 @@ _CARDS = (
     _card("rtx-a4000", pcie=4, lanes=16, gb_per_s=448, tflops=77, gigaclocks=75),
     _card("t4", pcie=3, lanes=16, gb_per_s=320, tflops=65, gigaclocks=64, free_gib=14.5, fused=False),
     _card("h100", pcie=5, lanes=16, gb_per_s=3352, tflops=989, gigaclocks=241, free_gib=78),
+    _card("h200", pcie=5, lanes=16, gb_per_s=4800, tflops=989, gigaclocks=241, free_gib=139),
 )
 GPUS = {card.name: card for card in _CARDS}
 

@@ -57,7 +57,7 @@ In short, the choice depends on your budget and on how steady the stream is. Wou
 def survey_cells(
     level: Level, source: WeightSource, device: Device, tokenizer: LLTokenizer | None, progress: Progress
 ) -> dict[str, CellSurvey]:
-    """Returns what each matrix needs in the cell format. Without a tokenizer, the text's bytes are its tokens."""
+    """Returns what each matrix needs in cells. Without a tokenizer, the text's bytes are its tokens."""
     text_ids = tokenizer.tokenize_str(_TEXT) if tokenizer else _TEXT.encode()
     num_tokens = min(_NUM_TOKENS, level.max_step_tokens, level.max_model_len)
     tokens = [token % level.spec.vocabulary for token in islice(cycle([0, *text_ids]), num_tokens)]

@@ -82,7 +82,7 @@ class KVCacheManager:
         self._sequences[sequence] = None
 
     def num_needed_blocks(self) -> int:
-        """Returns the blocks that sequences hold now, plus those reserved for their growth and their trees."""
+        """Returns the blocks that sequences hold now, plus those reserved for their growth and trees."""
         num_reserved_blocks = 0
         num_tree_blocks = 0
         for group in self._groups:

@@ -196,19 +196,18 @@ class DraftSizePolicy:
     def _meets_time_limit(
         self, step: Step, num_rows: int, planned_drafting_s: float = 0, spent_s: float = 0
     ) -> bool:
-        """Whether the draft passes still to run, and then the target's pass, fit in the step's time limit.
+        """Whether the time spent, a further draft pass and the target's pass fit in the step's time limit.
 
-        The time already spent shortens the limit, but a negligible slowdown is always allowed.
+        A negligible slowdown is always allowed, and so are rows that cause no more than that.
         """
         if step.max_step_s is None:
             return True
         costs = self.target_costs.costs
-        allowed_s = max(step.max_step_s - spent_s, NEGLIGIBLE_SLOWDOWN * costs.time_s(step.num_tokens))
-        planned_s = planned_drafting_s + costs.time_s(step.num_tokens + num_rows)
-        # Each draft pass alone may be negligible, so those that have run count against that allowance.
-        if planned_drafting_s:
-            allowed_s = max(step.max_step_s, NEGLIGIBLE_SLOWDOWN * costs.time_s(step.num_tokens)) - spent_s
-        return planned_s <= allowed_s
+        negligible_s = NEGLIGIBLE_SLOWDOWN * costs.time_s(step.num_tokens)
+        pass_s = costs.time_s(step.num_tokens + num_rows)
+        if not planned_drafting_s and pass_s <= negligible_s:
+            return True
+        return spent_s + planned_drafting_s + pass_s <= max(step.max_step_s, negligible_s)
 
 
 def _padded_counts(max_count: int, num_other_rows: int) -> list[int]:

@@ -133,7 +133,7 @@ class ModelProposer(Proposer):
         # A tree's rows must be consecutive.
         choices = sorted(choices, key=lambda choice: choice.draft.first_tree_row)
         for draft, node in choices:
-            # A leaf that the target is verifying gets another slot, so that only the target writes to that one.
+            # A leaf that the target is verifying gets another slot, so that only the target writes its own.
             if node is not draft.root:
                 draft.give_slot(node)
         chunks = self._within_vocabulary(draft.chunk_of(node) for draft, node in choices)

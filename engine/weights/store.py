@@ -1,7 +1,7 @@
 """The decoder's view of the weights. It hides their format, and whether they are resident or stream."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -22,6 +22,8 @@ from engine.weights.ring import Ring
 class PlacedTile:
     tile: Tile
     resident_planes: tuple[Tensor, ...]
+    views: dict[int | None, Tensor | EncodedWeight] = field(default_factory=dict, init=False)
+    """The tile as the ops take it, by the address of its ring slot. Making one takes as long as a launch."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,7 +88,7 @@ class WeightStore:
         """Writes `x @ matrix.T + bias` to `out`."""
         matrix = self.matrices[name]
         if matrix.is_resident:
-            self._linear_rows(matrix, 0, matrix.planes, x, out)
+            self._linear_rows(matrix, 0, matrix.method.view(matrix.planes), x, out)
         else:
             # A CUDA graph cannot capture the ring, whose slots differ from one pass to the next.
             self.device.outside_graph(partial(self._linear_by_tiles, matrix, x, out))
@@ -94,40 +96,48 @@ class WeightStore:
     def unpacked_rows(self, name: str) -> Iterator[tuple[int, Tensor]]:
         """Yields a matrix's values in slices, each with its first row. A slice is valid until the next."""
         matrix = self.matrices[name]
-        tiles = [(0, matrix.planes)] if matrix.is_resident else self._acquire_tiles(matrix)
-        for first_row, planes in tiles:
-            weight = matrix.method.view(planes, first_row)
+        tiles = (
+            [(0, matrix.method.view(matrix.planes))] if matrix.is_resident else self._acquire_tiles(matrix)
+        )
+        for first_row, weight in tiles:
             slices = self.device.ops.unpacked_slices(weight, self.unpack_buffer, matrix.matmul_rows)
             for rows, values in slices:
                 yield first_row + rows.start, values
 
     def _linear_by_tiles(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
-        for first_row, planes in self._acquire_tiles(matrix):
-            self._linear_rows(matrix, first_row, planes, x, out)
+        for first_row, weight in self._acquire_tiles(matrix):
+            self._linear_rows(matrix, first_row, weight, x, out)
 
-    def _acquire_tiles(self, matrix: Matrix) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
-        """Yields each tile's first row and all its planes. Queue its compute before taking the next."""
+    def _acquire_tiles(self, matrix: Matrix) -> Iterator[tuple[int, Tensor | EncodedWeight]]:
+        """Yields each tile's first row and its weights. Queue its compute before taking the next."""
         for placed in matrix.tiles:
-            tile = placed.tile
-            if tile.is_streamed:
-                with self.ring.acquire(tile) as slot:
-                    streamed_planes = view_planes(tile, slot, self.dtype, tile.num_resident_planes)
-                    yield tile.first_row, placed.resident_planes + streamed_planes
+            if placed.tile.is_streamed:
+                with self.ring.acquire(placed.tile) as slot:
+                    yield placed.tile.first_row, self._view(matrix, placed, slot)
             else:
-                yield tile.first_row, placed.resident_planes
+                yield placed.tile.first_row, self._view(matrix, placed, slot=None)
+
+    def _view(self, matrix: Matrix, placed: PlacedTile, slot: Tensor | None) -> Tensor | EncodedWeight:
+        tile = placed.tile
+        address = None if slot is None else slot.data_ptr()
+        if address not in placed.views:
+            planes = placed.resident_planes
+            if slot is not None:
+                planes += view_planes(tile, slot, self.dtype, tile.num_resident_planes)
+            placed.views[address] = matrix.method.view(planes, tile.first_row)
+        return placed.views[address]
 
     def _linear_rows(
-        self, matrix: Matrix, first_row: int, planes: tuple[Tensor, ...], x: Tensor, out: Tensor
+        self, matrix: Matrix, first_row: int, weight: Tensor | EncodedWeight, x: Tensor, out: Tensor
     ) -> None:
-        """Computes the columns of `out` that belong to the rows in `planes`."""
+        """Computes the columns of `out` that belong to the rows in `weight`."""
         ops = self.device.ops
-        num_rows = len(planes[0])
+        num_rows = weight.shape[0]
         bias = matrix.bias
         if num_rows < out.shape[1]:
             out = out.narrow(1, first_row, num_rows)
             bias = None if bias is None else bias.narrow(0, first_row, num_rows)
 
-        weight = matrix.method.view(planes, first_row)
         if isinstance(weight, EncodedWeight):
             ops.linear_encoded(x, weight, bias, out, self.unpack_buffer, matrix.matmul_rows)
         elif num_rows <= matrix.matmul_rows or ops.is_tile_invariant(x):

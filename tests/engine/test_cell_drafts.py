@@ -103,7 +103,9 @@ def test_a_hybrid_that_is_aborted_during_a_pass_leaves_no_wrong_checkpoint(hybri
 def test_preempted_hybrids_give_the_replies_they_give_alone(hybrid):
     # The pool holds both states and the trees at first, but not both responses.
     kv_tokens = 16 * plan_of(hybrid).num_state_blocks + 256
-    engine = load(hybrid, draft_tokens=3, host_kv="4MiB", **DRAFTING | {"kv_tokens": kv_tokens, "cell_bits": 6})
+    engine = load(
+        hybrid, draft_tokens=3, host_kv="4MiB", **DRAFTING | {"kv_tokens": kv_tokens, "cell_bits": 6}
+    )
     requests = [request(str(n), prompt(2, seed=n), seed=n, max_tokens=170, temperature=0.3) for n in (1, 2)]
     assert_same_replies(engine, load(hybrid, dtype="float32", kv_tokens=4096), requests)
     assert engine.stats().totals.preemptions > 0

@@ -46,7 +46,9 @@ def predicted_speed(plan, prompt_tokens):
 @pytest.mark.parametrize("vram", ["15.5GiB", "14.3GiB"])
 def test_speed_falls_smoothly_with_context_and_stays_useful_on_a_small_card(model, contexts, vram):
     plan = plan_of(model, "rtx-5060-ti", vram, max_model_len=32768)
-    speeds = [level["predicted_tokens_per_s"] for level in summarise(plan)["levels"] if level["kv_tokens"] < 40000]
+    speeds = [
+        level["predicted_tokens_per_s"] for level in summarise(plan)["levels"] if level["kv_tokens"] < 40000
+    ]
     assert all(0.8 * lower < higher <= lower for lower, higher in pairwise(speeds))
     assert all(predicted_speed(plan, tokens) >= 6 for tokens in contexts)
 

@@ -38,7 +38,7 @@ _MAX_ROW_SCALE = tl.constexpr(cell_encoding.MAX_ROW_SCALE)
 
 @triton.jit
 def _load_block(sources, groups, num_groups, GROUPS_PER_SCALE: tl.constexpr):
-    """Returns the values' bits, the columns' scales, and the values' scales, which are 1 if there are none."""
+    """Returns the values' bits, the columns' scales, and the values' scales, or else ones."""
     bits_ptr, value_scales_ptr, column_scales_ptr = sources
     row = tl.program_id(0)
     columns = groups * GROUP_COLUMNS + tl.arange(0, GROUP_COLUMNS)[None, :]

@@ -198,7 +198,7 @@ def decays_between(later_log_decays, earlier_log_decays, is_after):
 
 @triton.jit
 def solve_updates(key, beta, errors, pair_decays, PRECISION: tl.constexpr):
-    """Each token's update corrects what is predicted for its key. `errors` leave out the chunk's own updates."""
+    """A token's update corrects what is predicted for its key. `errors` omit the chunk's own updates."""
     steps = tl.arange(0, CHUNK)
     key_overlaps = tl.dot(key, tl.trans(key), input_precision=PRECISION) * pair_decays * beta
     inverse = _invert_unit_lower(tl.where(steps[:, None] > steps[None, :], key_overlaps, 0.0), PRECISION)

@@ -140,7 +140,7 @@ def _gated_delta_trees_kernel(
             sources, is_token, taps_ptr, decay_ptr, HEADS, REPLAY_LAYOUT
         )
 
-        # A token's decay from the root is its own, its ancestors' in the chunk, and the stored one before those.
+        # A token's decay from the root adds up its path in this chunk, and what is stored before that.
         distance_ptrs = distances_ptr + rows[:, None] * DISTANCES_STRIDE
         distances = tl.load(
             distance_ptrs + slots[None, :], mask=is_token[:, None] & is_token[None, :], other=_NOT_AN_ANCESTOR

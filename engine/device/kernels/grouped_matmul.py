@@ -88,7 +88,7 @@ def _grouped_matmul_kernel(
     wrapped_rows = rows % NUM_ROWS
     expert_plane_ptrs = ()
     for plane in tl.static_range(len(plane_ptrs)):
-        expert_plane_ptrs += (plane_ptrs[plane] + slot_offset,)  # type: ignore[assignment]
+        expert_plane_ptrs += (plane_ptrs[plane] + slot_offset,)
 
     for start in range(tl.program_id(0) * BLOCK_PAIRS, num_pairs, tl.num_programs(0) * BLOCK_PAIRS):
         offsets = start + tl.arange(0, BLOCK_PAIRS)[None, :]

@@ -246,7 +246,7 @@ def _pick_best_kernel(
     PADDED_NUM_OFFERS: tl.constexpr,
     COUNT: tl.constexpr,
 ):
-    """Writes the best of the slices' tokens, or -1 if the row holds NaN or +inf. A program handles one row."""
+    """Writes the slices' best tokens, or -1 if the row holds NaN or +inf. A program handles one row."""
     row = tl.program_id(0)
     offers = tl.arange(0, PADDED_NUM_OFFERS)
     scores = tl.load(
