@@ -62,7 +62,7 @@ class ReplayingSpeculator(Speculator):
 
     def accept(self, draft: Draft, samples: Samples, paths: AcceptedPaths) -> list[Token] | None:
         accepted_nodes = self._pass_of(draft).accepted_nodes()
-        if draft.verified:
+        if draft.to_verify:
             self._next_pass_by_id[draft.chunk.request.id] += 1
         replayed = {}
         for node in samples:

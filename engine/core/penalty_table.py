@@ -35,29 +35,29 @@ class PenaltyTable:
             self._add_request(request)
         new_output = output[self._num_output_tokens :]
         self._num_output_tokens = len(output)
-        places = self._places_of([*new_output, *draft_tokens])
-        for place in places[: len(new_output)]:
-            self._entries[place, OUTPUT_COUNT] += 1
+        indices = self._indices_of([*new_output, *draft_tokens])
+        for index in indices[: len(new_output)]:
+            self._entries[index, OUTPUT_COUNT] += 1
         return self._entries[: len(self._entry_by_token)]
 
     def _add_request(self, request: Request) -> None:
         params = request.sampling
-        prompt_places = self._places_of(list(set(request.prompt)) if params.repetition_penalty else [])
-        stop_places = self._places_of(list(request.stop_ids))
-        biased_places = self._places_of(list(params.logit_bias))
+        prompt_indices = self._indices_of(list(set(request.prompt)) if params.repetition_penalty else [])
+        stop_indices = self._indices_of(list(request.stop_ids))
+        biased_indices = self._indices_of(list(params.logit_bias))
         assert self._entries is not None
-        self._entries[prompt_places, FLAGS] |= IN_PROMPT
-        self._entries[stop_places, FLAGS] |= IS_STOP
-        self._entries.view(np.float32)[biased_places, BIAS] = list(params.logit_bias.values())
+        self._entries[prompt_indices, FLAGS] |= IN_PROMPT
+        self._entries[stop_indices, FLAGS] |= IS_STOP
+        self._entries.view(np.float32)[biased_indices, BIAS] = list(params.logit_bias.values())
 
-    def _places_of(self, tokens: Sequence[int]) -> list[int]:
+    def _indices_of(self, tokens: Sequence[int]) -> list[int]:
         """Returns each token's entry, which is added if it is new."""
         assert self._entries is not None
         entry_by_token = self._entry_by_token
         num_old_entries = len(entry_by_token)
-        places = [entry_by_token.setdefault(token, len(entry_by_token)) for token in tokens]
+        indices = [entry_by_token.setdefault(token, len(entry_by_token)) for token in tokens]
         if len(entry_by_token) > len(self._entries):
             self._entries = np.pad(self._entries, ((0, len(entry_by_token)), (0, 0)))
         if len(entry_by_token) > num_old_entries:
-            self._entries[places, TOKEN_ID] = tokens
-        return places
+            self._entries[indices, TOKEN_ID] = tokens
+        return indices

@@ -40,7 +40,7 @@ class Chunk:
 
     The KV of slot s is stored as if its position were s after the root's.
     """
-    first_tree_row: int = 0
+    first_state_row: int = 0
     """Where the recurrent layers' buffers for trees hold slot 1 of the chunk's tree."""
     state_blocks: Sequence[int] = ()
     """The blocks of the sequence's recurrent state, if the model has one."""

@@ -17,7 +17,7 @@ class TreeRow(NamedTuple):
     root_position: int
     num_slots: int
     """One more than the highest slot that these rows see. It is 0 for padding."""
-    first_tree_row: int
+    first_state_row: int
     """Where `TreeStates` holds slot 1."""
     state_table_start: int
     """Where the blocks of the sequence's recurrent state start in `Batch.block_tables`."""
@@ -97,7 +97,7 @@ class Penalties:
 
     entries: Tensor
     """int32 [entry, column]: the sequences' `PenaltyTable`s, end to end."""
-    places: Tensor
+    rows: Tensor
     """int32 [row, 4]: the row of logits, its first entry, its number of entries, and 1 to ban stop ids."""
     strengths: Tensor
     """float32 [row, 3]: the repetition, presence and frequency penalties."""

@@ -89,7 +89,7 @@ def gated_delta_trees(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tens
         for row in range(tree.first_row, tree.first_row + tree.num_rows):
             distances = batch.trees.distances[row, 1 : tree.num_slots]
             # Slots rise along a path, so these are in the path's order.
-            path = tree.first_tree_row + (distances < NOT_AN_ANCESTOR).nonzero()[:, 0]
+            path = tree.first_state_row + (distances < NOT_AN_ANCESTOR).nonzero()[:, 0]
             if len(path):
                 out[row] = _add_to_tree(inputs[row], layer, path, root_matrices, before_tree)
 

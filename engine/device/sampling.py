@@ -25,7 +25,7 @@ def apply_grammar_mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
 
 
 def apply_penalties(logits: Tensor, penalties: Penalties) -> Tensor:
-    originals = logits.new_empty(len(penalties.places), penalties.max_entries)
+    originals = logits.new_empty(len(penalties.rows), penalties.max_entries)
     for index, (row, entries, bans_stops) in enumerate(_known_entries(logits, penalties)):
         repetition, presence, frequency = penalties.strengths[index]
         token_ids = entries[:, TOKEN_ID]
@@ -51,10 +51,11 @@ def undo_penalties(logits: Tensor, penalties: Penalties, originals: Tensor) -> N
 
 def _known_entries(logits: Tensor, penalties: Penalties) -> Iterator[tuple[Tensor, Tensor, bool]]:
     """Yields each row of logits, its entries, and whether it bans stop ids."""
-    for row, first_entry, num_entries, bans_stops in penalties.places.tolist():
+    for row, first_entry, num_entries, bans_stops in penalties.rows.tolist():
         entries = penalties.entries[first_entry : first_entry + num_entries]
-        # A draft model's vocabulary may lack the last few ids.
-        yield logits[row], entries[entries[:, TOKEN_ID] < logits.shape[1]], bool(bans_stops)
+        # A draft model's vocabulary may lack the last few ids, and a config may name any stop id.
+        is_known = (entries[:, TOKEN_ID] >= 0) & (entries[:, TOKEN_ID] < logits.shape[1])
+        yield logits[row], entries[is_known], bool(bans_stops)
 
 
 def best_tokens(logits: Tensor, metadata: SamplingMetadata, count: int) -> tuple[Tensor, Tensor]:

@@ -106,16 +106,16 @@ class ModelForward:
             for kv in self._kv_by_group:
                 kv[target_blocks, target_offsets] = kv[source_blocks, source_offsets]
 
-    def advance_states(self, chunks: Sequence[Chunk], tree_rows: Sequence[int]) -> None:
+    def advance_states(self, chunks: Sequence[Chunk], state_rows: Sequence[int]) -> None:
         """Queues the recurrent layers over accepted draft tokens.
 
-        `tree_rows` says where the pass over their trees kept each token's inputs. The chunks of one
+        `state_rows` says where the pass over their trees kept each token's inputs. The chunks of one
         token come first.
         """
         shape = _shape_of(chunks)
         self._inputs.upload(chunks, shape)
         batch = self._inputs.batch(shape, max_query_length=max(len(chunk.tokens) for chunk in chunks))
-        self._decoder.advance_states(batch, self.device.upload(np.array(tree_rows, np.int32)))
+        self._decoder.advance_states(batch, self.device.upload(np.array(state_rows, np.int32)))
 
     def prepare_shapes(self, capture: bool) -> None:
         """Compiles the kernels for the padded shapes, and may capture their graphs.

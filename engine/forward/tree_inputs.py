@@ -45,7 +45,7 @@ class TreeInputs:
                 root_position=tree[0].root_position,
                 num_slots=1 + max(path[-1] for path in paths),
                 # The root may be the scheduler's own chunk, which knows nothing of the tree.
-                first_tree_row=tree[-1].first_tree_row,
+                first_state_row=tree[-1].first_state_row,
                 state_table_start=state_table_starts[sequence],
             )
             for path in paths:
@@ -61,7 +61,7 @@ class TreeInputs:
                 num_rows=1,
                 root_position=0,
                 num_slots=0,
-                first_tree_row=0,
+                first_state_row=0,
                 state_table_start=0,
             )
         self._device.upload(self._host_buffer[:num_rows], self._device_buffer[:num_rows])

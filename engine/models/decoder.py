@@ -131,12 +131,12 @@ class Decoder:
         else:
             self._head_for_all_tokens(normed, last_hidden, logits, scorer)
 
-    def advance_states(self, batch: Batch, tree_rows: Tensor) -> None:
-        """Advances the recurrent states over draft tokens. `tree_rows` says where each token's inputs are."""
-        unused_out = self._buffers["delta_out"][: len(tree_rows)]
+    def advance_states(self, batch: Batch, state_rows: Tensor) -> None:
+        """Advances the recurrent states over the draft tokens in these rows of `TreeStates`."""
+        unused_out = self._buffers["delta_out"][: len(state_rows)]
         for layer in self._delta_layers.values():
             assert layer.tree_states is not None
-            inputs = layer.tree_states.inputs.index_select(0, tree_rows)
+            inputs = layer.tree_states.inputs.index_select(0, state_rows)
             self._ops.gated_delta_rule(inputs, layer, batch, out=unused_out)
 
     def _compute_rotations(self, batch: Batch) -> None:

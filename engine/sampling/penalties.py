@@ -20,7 +20,7 @@ def upload_penalties(device: Device, chunks: Sequence[Chunk]) -> Penalties | Non
         return None
 
     tables = []
-    places = []
+    row_fields = []
     strengths = []
     num_entries = 0
     for _, group in groupby(rows, key=lambda row: chunks[row].request.id):
@@ -29,7 +29,7 @@ def upload_penalties(device: Device, chunks: Sequence[Chunk]) -> Penalties | Non
         params = first.request.sampling
         drafted = set[int]().union(*(chunks[row].draft_tokens for row in sequence_rows))
         table = first.penalty_table.entries(first.request, first.output, drafted)
-        places += [(row, num_entries, len(table), _bans_stop_ids(chunks[row])) for row in sequence_rows]
+        row_fields += [(row, num_entries, len(table), _bans_stop_ids(chunks[row])) for row in sequence_rows]
         strengths += [
             (params.repetition_penalty or 1, params.presence_penalty, params.frequency_penalty)
         ] * len(sequence_rows)
@@ -44,7 +44,7 @@ def upload_penalties(device: Device, chunks: Sequence[Chunk]) -> Penalties | Non
         tokens[: len(chunks[row].draft_tokens)] = chunks[row].draft_tokens
     return Penalties(
         entries=device.upload(np.concatenate(tables)),
-        places=device.upload(np.array(places, np.int32)),
+        rows=device.upload(np.array(row_fields, np.int32)),
         strengths=device.upload(np.array(strengths, np.float32)),
         draft_tokens=device.upload(draft_tokens),
         max_entries=max(map(len, tables)),

@@ -40,6 +40,8 @@ class KVCacheManager:
         self.level_policy = LevelPolicy(capacity)
         self._capacity = capacity
         self._totals = totals
+        # This is the same at every level, or else the need to grow could vanish with growing.
+        self._max_tree_blocks = blocks_for(max(level.num_tree_slots for level in capacity.levels))
         # The sequences that have blocks.
         self._sequences: dict[Sequence, None] = {}
 
@@ -91,9 +93,7 @@ class KVCacheManager:
                 num_reserved_blocks += max(num_missing, 0)
                 num_tree_blocks += max(-num_missing, 0)
         if self._sequences:
-            num_reserved_blocks += max(
-                blocks_for(self.level_policy.level.num_tree_slots) - num_tree_blocks, 0
-            )
+            num_reserved_blocks += max(self._max_tree_blocks - num_tree_blocks, 0)
         return self.pool.num_held_blocks + num_reserved_blocks
 
     def max_pool_blocks(self, *new_sequences: Sequence) -> int:
@@ -153,7 +153,7 @@ class KVCacheManager:
         level = self.level_policy.level
         if sequence.is_decoding and (level.lookahead_tokens or level.num_tree_slots):
             # The last token of a response is never fed back to the model.
-            chunk.max_draft_depth = sequence.max_length - 1 - sequence.length
+            chunk.max_draft_depth = max(sequence.max_length - 1 - sequence.length, 0)
             chunk.may_branch = level.num_tree_slots > 0
             if chunk.may_branch:
                 max_slots = min(level.num_tree_slots // num_decodes, _SLOTS_PER_DEPTH * chunk.max_draft_depth)

@@ -35,7 +35,7 @@ class Scheduler:
         longest_sequence_blocks = blocks_for(capacity.max_model_len) + capacity.num_state_blocks
         assert longest_sequence_blocks <= capacity.levels[-1].num_blocks
         assert capacity.max_sequences <= capacity.max_step_tokens
-        # Admission reserves room for growth, and draft tokens must fit in that room.
+        # Admission reserves room for growth, and a chain of draft tokens must fit in that room.
         assert all(level.lookahead_tokens <= GROWTH_TOKENS for level in capacity.levels)
 
         self._model = model
@@ -131,6 +131,8 @@ class Scheduler:
             if prompts:
                 num_scheduled |= divide_prefill_budget(prompts, max(budget, 1), self.kv_cache.next_cache_key)
 
+        # A sequence that has just been restored from host RAM may have only its last token left.
+        num_decodes = sum(sequence.is_decoding for sequence in num_scheduled)
         chunks = {}
         for sequence, num_tokens in num_scheduled.items():
             start = sequence.num_computed_tokens

@@ -31,7 +31,7 @@ class AcceptedPaths:
             run = replace(
                 root, start=root.end, tokens=list(last_accepted.draft_tokens), state_position=state_position
             )
-            self._runs.append((run, [draft.first_tree_row + slot - 1 for slot in accepted_slots]))
+            self._runs.append((run, [draft.first_state_row + slot - 1 for slot in accepted_slots]))
 
     def apply(self, models: Iterable[ModelForward]) -> None:
         """Waits until it is done, because the next step may copy these blocks on another stream."""
@@ -42,8 +42,8 @@ class AcceptedPaths:
             with model.device.active():
                 model.move_kv(self._kv_moves)
                 if self._runs and model.plan.state:
-                    tree_rows = [row for _, rows in self._runs for row in rows]
-                    model.advance_states([chunk for chunk, _ in self._runs], tree_rows)
+                    state_rows = [row for _, rows in self._runs for row in rows]
+                    model.advance_states([chunk for chunk, _ in self._runs], state_rows)
                 model.device.synchronize()
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.step import Chunk
 from engine.sampling.sampler import Candidate
 from engine.speculation.acceptance import AcceptanceStats
@@ -19,7 +20,7 @@ class Node:
     """The estimated chance that the target accepts all of them."""
     parent_slots: tuple[int, ...] = ()
     slots: tuple[int, ...] = ()
-    """Where the KV of the root and of each token is. It is empty until a pass computes this node."""
+    """For each node on the path, how far after the root's its KV is. Empty until a pass computes it."""
     children: dict[int, "Node"] = field(default_factory=dict)
     candidates: Sequence[Candidate] | None = None
     """What a draft pass found could come next. None until one has expanded this node."""
@@ -52,10 +53,10 @@ class Draft:
     """All but the root. No node comes before its parent."""
     num_used_slots: int = 0
     """The root's slot is not counted."""
-    first_tree_row: int = 0
-    verified: dict[Node, Chunk] = field(default_factory=dict)
+    first_state_row: int = 0
+    to_verify: dict[Node, Chunk] = field(default_factory=dict)
     """The nodes that this step's forward pass verifies, in the order of their rows."""
-    acceptance_rate: float = 0
+    first_choice_chance: float = 0
     """The estimated chance that the likeliest next token is accepted, given that those before it are."""
     category: int = 0
     """A proposer may sort its drafts into categories, whose acceptance is measured separately."""
@@ -63,6 +64,7 @@ class Draft:
         default_factory=lambda: defaultdict(AcceptanceStats)
     )
     """The acceptance that was measured for this sequence."""
+    _kept_blocks: list[int] = field(default_factory=list)
 
     @property
     def num_free_slots(self) -> int:
@@ -75,7 +77,7 @@ class Draft:
         self.nodes.append(child)
         return child
 
-    def is_leaf_for_good(self, node: Node) -> bool:
+    def is_terminal(self, node: Node) -> bool:
         """Whether no token is sampled after this one, so that it needs no row in any pass."""
         if node.depth > self.chunk.max_draft_depth:
             return True
@@ -99,10 +101,24 @@ class Draft:
             penalty_table=chunk.penalty_table,
             draft_tokens=node.tokens,
             tree_slots=node.slots if chunk.may_branch else (),
-            first_tree_row=self.first_tree_row,
+            first_state_row=self.first_state_row,
             state_blocks=chunk.state_blocks,
             state_position=chunk.state_position,
         )
+
+    def likeliest_path(self) -> list[Node]:
+        """Returns what the draft model alone would have generated: each node's first child in turn."""
+        path = [self.root]
+        while path[-1].children:
+            path.append(next(iter(path[-1].children.values())))
+        return path
+
+    def continue_from(self, chunk: Chunk) -> None:
+        """Moves on to the next step's decode. It drops the kept nodes if their blocks have been taken."""
+        self.chunk = chunk
+        self.to_verify = {}
+        if self.nodes and (self.num_free_slots < 0 or self._used_blocks(chunk.start) != self._kept_blocks):
+            self.clear()
 
     def clear(self) -> None:
         self.root = _new_root()
@@ -127,4 +143,10 @@ class Draft:
         self.root = root
         self.nodes = subtree[1:]
         self.num_used_slots = len(old_slots) - 1
+        self._kept_blocks = self._used_blocks(self.chunk.start + depth)
         return old_slots
+
+    def _used_blocks(self, root_position: int) -> list[int]:
+        return self.chunk.block_table[
+            root_position // BLOCK_TOKENS : blocks_for(root_position + 1 + self.num_used_slots)
+        ]

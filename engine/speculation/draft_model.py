@@ -54,7 +54,7 @@ class DraftModelProposer(ModelProposer):
             if draft is None or draft.root.candidates is None:
                 chunks.append(chunk)
             else:
-                chunks += [leaf for node, leaf in draft.verified.items() if node.candidates is None]
+                chunks += [leaf for node, leaf in draft.to_verify.items() if node.candidates is None]
         if chunks:
             with self.model.device.active():
                 self.model.run(self._within_vocabulary(chunks))

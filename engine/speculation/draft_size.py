@@ -93,8 +93,7 @@ class DraftSizePolicy:
         choices = []
         for draft in drafts:
             choices += self._verifiable(draft, self._rows_per_draft(step, 1))
-        choices.sort(key=lambda choice: -choice.node.chance)
-        del choices[self.num_spare_rows(step) :]
+        choices = self._by_priority(choices, drafts)[: self.num_spare_rows(step)]
         if choices and not self.fixed_depth:
             del choices[self._best_num_to_verify(step, choices, spent_s) :]
         return choices
@@ -113,11 +112,10 @@ class DraftSizePolicy:
                 choices.append(Choice(draft, draft.root))
                 continue
             nodes = [node for node in draft.nodes if node.candidates is None and node.chance >= min_chance]
-            if self.fixed_depth and not nodes:
-                leaves = [node for node in draft.nodes if node.candidates is None]
-                nodes = sorted(leaves, key=lambda node: (node.depth, node.chance))[-1:]
-            nodes = [node for node in nodes if node.depth <= max_depth and not draft.is_leaf_for_good(node)]
             nodes.sort(key=lambda node: -node.chance)
+            if self.fixed_depth and (tip := draft.likeliest_path()[-1]).candidates is None:
+                nodes = [tip, *(node for node in nodes if node is not tip)]
+            nodes = [node for node in nodes if node.depth <= max_depth and not draft.is_terminal(node)]
 
             num_kept = (
                 int(_LEAF_FRACTION * draft.chunk.num_lookahead_slots)
@@ -127,19 +125,16 @@ class DraftSizePolicy:
             # The likeliest path goes on until only one slot is left.
             num_slots = max(draft.num_free_slots - num_kept, min(draft.num_free_slots - 1, 1), 0)
             choices += [Choice(draft, node) for node in nodes[:num_slots]]
-        choices.sort(key=lambda choice: -choice.node.chance)
-        return choices[: self._max_draft_rows]
+        return self._by_priority(choices, drafts)[: self._max_draft_rows]
 
     def _verifiable(self, draft: Draft, max_rows: int) -> list[Choice]:
         """Returns the draft's nodes that have a slot or can get one, likeliest first."""
-        # The sort is stable, so a parent stays before a child that is just as likely.
-        nodes = sorted(draft.nodes, key=lambda node: -node.chance)
         num_leaves = min(draft.num_free_slots, self._max_leaves)
         choices: list[Choice] = []
-        for node in nodes:
+        for _, node in self._by_priority([Choice(draft, node) for node in draft.nodes], [draft]):
             if len(choices) == max_rows or (node.chance < MIN_CHANCE and not self.fixed_depth):
                 break
-            if node.depth > self._max_depth or draft.is_leaf_for_good(node):
+            if node.depth > self._max_depth or draft.is_terminal(node):
                 continue
             if not node.slots:
                 if not num_leaves:
@@ -148,13 +143,23 @@ class DraftSizePolicy:
             choices.append(Choice(draft, node))
         return choices
 
+    def _by_priority(self, choices: list[Choice], drafts: Sequence[Draft]) -> list[Choice]:
+        """Puts the likeliest first. The sort is stable, so a parent stays before a child just as likely.
+
+        A fixed depth promises each draft's likeliest path, however low its chance, so those paths lead.
+        """
+        promised = (
+            {node for draft in drafts for node in draft.likeliest_path()} if self.fixed_depth else set()
+        )
+        return sorted(choices, key=lambda choice: (choice.node not in promised, -choice.node.chance))
+
     def _best_num_to_expand(
         self, step: Step, drafts: Sequence[Draft], choices: list[Choice], min_chance: float, spent_s: float
     ) -> int:
         """Each pass gains less than the one before, so it is enough to look one pass ahead."""
         chances = [node.chance for draft in drafts for node in draft.nodes if node.chance >= min_chance]
         chances = sorted(chances, reverse=True)[: self.num_spare_rows(step)]
-        gains = [sum(chances), *(draft.acceptance_rate * node.chance for draft, node in choices)]
+        gains = [sum(chances), *(draft.first_choice_chance * node.chance for draft, node in choices)]
         gained_tokens = list(accumulate(gains))
 
         scores = {0: self._score(step, gained_tokens[0], len(chances), spent_s)}

@@ -59,7 +59,7 @@ class ModelProposer(Proposer):
         if not drafts:
             return
         for draft in drafts:
-            draft.acceptance_rate = self._acceptance_rate(draft, _BEST_CANDIDATE)
+            draft.first_choice_chance = self._acceptance_rate(draft, _BEST_CANDIDATE)
 
         policy = self.size_policy
         start_s = perf_counter()
@@ -131,7 +131,7 @@ class ModelProposer(Proposer):
 
     def _launch_pass(self, choices: list[Choice]) -> None:
         # A tree's rows must be consecutive.
-        choices = sorted(choices, key=lambda choice: choice.draft.first_tree_row)
+        choices = sorted(choices, key=lambda choice: choice.draft.first_state_row)
         for draft, node in choices:
             # A leaf that the target is verifying gets another slot, so that only the target writes its own.
             if node is not draft.root:

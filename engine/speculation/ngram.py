@@ -42,7 +42,7 @@ class NgramProposer(Proposer):
         for token in tokens:
             node = draft.add_child(node, token, rate)
             is_unlikely = node.chance * rate < _MIN_CHANCE and not self.size_policy.fixed_depth
-            if is_unlikely or draft.is_leaf_for_good(node):
+            if is_unlikely or draft.is_terminal(node):
                 break
 
     def _text_of(self, draft: Draft) -> str:

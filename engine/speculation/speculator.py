@@ -49,13 +49,13 @@ class Speculator:
         for draft, node in choices:
             if not node.slots:
                 draft.give_slot(node)
-            draft.verified[node] = draft.chunk_of(node)
+            draft.to_verify[node] = draft.chunk_of(node)
 
         chunks = []
         for chunk in step.chunks:
             chunks.append(chunk)
             if chunk.request.id in self.drafts:
-                chunks += self.drafts[chunk.request.id].verified.values()
+                chunks += self.drafts[chunk.request.id].to_verify.values()
         self.proposer.before_verify(
             step, drafts, policy.target_costs.costs.time_s(step.num_tokens + len(choices))
         )
@@ -80,9 +80,9 @@ class Speculator:
             if draft is None:
                 tokens.append(next(rows))
                 continue
-            if draft.verified:
-                num_verified[chunk.request.id] = len(draft.verified)
-            nodes = [draft.root, *draft.verified]
+            if draft.to_verify:
+                num_verified[chunk.request.id] = len(draft.to_verify)
+            nodes = [draft.root, *draft.to_verify]
             tokens.append(self.accept(draft, dict(zip(nodes, islice(rows, len(nodes)), strict=True)), paths))
         paths.apply(self._models_with_kv)
 
@@ -108,13 +108,13 @@ class Speculator:
             draft.clear()
             # A NaN in a draft token's row can reach the root's, so only a pass without drafts may fail it.
             self._ids_to_run_alone.add(draft.chunk.request.id)
-            return [] if draft.verified else None
+            return [] if draft.to_verify else None
 
         tokens: list[Token] = []
         last_accepted = draft.chunk
         node: Node | None = draft.root
         while node and (sample := samples.get(node)):
-            last_accepted = draft.verified.get(node, draft.chunk)
+            last_accepted = draft.to_verify.get(node, draft.chunk)
             tokens.append(sample[0])
             node = node.children.get(sample[0].id)
         self.proposer.learn(draft, [token.id for token in tokens])
@@ -145,17 +145,14 @@ class Speculator:
             if chunk.num_lookahead_slots and chunk.request.id not in self._ids_to_run_alone
         ]
         drafts = {}
-        num_tree_rows = 0
+        num_state_rows = 0
         for chunk in chunks[:max_drafts]:
             draft = self.drafts.get(chunk.request.id)
             # A new request may have the id of one that has ended. A preempted one has new blocks.
             if draft is None or draft.chunk.block_table is not chunk.block_table:
                 draft = Draft(chunk)
-            draft.chunk = chunk
-            draft.verified = {}
-            if draft.num_free_slots < 0:
-                draft.clear()
-            draft.first_tree_row = num_tree_rows
-            num_tree_rows += chunk.num_lookahead_slots
+            draft.continue_from(chunk)
+            draft.first_state_row = num_state_rows
+            num_state_rows += chunk.num_lookahead_slots
             drafts[chunk.request.id] = draft
         return drafts

@@ -26,7 +26,7 @@ def level_of(model="qwen2.5-14b", **flags):
 def decodes(count, acceptance, prompts=0, max_step_s=None):
     room = {"num_lookahead_slots": 512 // count, "max_draft_depth": 999, "may_branch": True}
     chunks = [Chunk(request(str(n), [1]), 1, [1], [], [1], **room) for n in range(count)]
-    drafts = [Draft(chunk, acceptance_rate=acceptance) for chunk in chunks]
+    drafts = [Draft(chunk, first_choice_chance=acceptance) for chunk in chunks]
     chunks += [Chunk(request("prompt", [1] * 999), 0, [1] * 300, [], [])] * prompts
     return Step(chunks, max_step_s, num_prompts=prompts), drafts
 
@@ -36,7 +36,7 @@ def expand(choices, runner_up):
         if node.depth:
             draft.give_slot(node)
         node.candidates = []
-        draft.add_child(node, 0, draft.acceptance_rate)
+        draft.add_child(node, 0, draft.first_choice_chance)
         if runner_up:
             draft.add_child(node, 1, runner_up)
 

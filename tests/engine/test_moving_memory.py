@@ -106,8 +106,8 @@ def test_every_level_gives_the_same_logits_on_the_way_up_and_down(wide, slow, pl
 def test_a_stream_is_undisturbed_while_the_pool_grows_for_a_long_prompt_and_shrinks(tiny, slow, source):
     options = {"speculation": source, "dtype": "float32"} | ({} if source == "off" else {"draft_tokens": 3})
     options |= {"off": {}, "planes": {"resident_bits": 12}, "draft": {"draft_model": str(tiny)}}[source]
-    engine = load(tiny, on=device(slow), kv_tokens=192, top_kv_tokens=400, host_kv="2MiB", **options)
-    length = engine.plan.max_model_len - 130
+    engine = load(tiny, on=device(slow), kv_tokens=304, top_kv_tokens=640, host_kv="2MiB", **options)
+    length = engine.plan.max_model_len - 290
     stream, long = (
         request("stream", prompt(9), 1, max_tokens=80, **SAMPLED),
         request("long", prompt(length, 1)),

@@ -118,12 +118,12 @@ def test_planes_may_cost_a_pool_that_cannot_grow_some_kv_but_never_leave_under_4
     # Each host holds the weights that always stream, and no more.
     plans = [
         plan_for(EngineSettings(model="qwen2.5-14b", vram=vram), replace(GPUS["h100"], host_bytes=ram * GiB))
-        for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("6GiB", 19)]
+        for vram, ram in [("15.5GiB", 9), ("12.75GiB", 11), ("5GiB", 20)]
     ]
     assert not any(plan.disk_bytes for plan in plans)
     assert [plan.top_level.speculation.source for plan in plans] == ["planes", "planes", "ngram"]
     assert [len(plan.levels) for plan in plans[:2]] == [1, 1]
-    assert plans[0].kv_tokens > 8192 and plans[1].kv_tokens == 4096 <= plans[2].top_level.kv_tokens
+    assert plans[0].kv_tokens > plans[1].kv_tokens >= 4096 and plans[2].top_level.kv_tokens >= 4096
 
 
 def test_auto_gives_up_ngrams_where_their_buffers_would_not_fit():

@@ -56,9 +56,9 @@ def trees_of(*trees, num_padding_rows=1):
             output=[],
             draft_tokens=path[1:],
             tree_slots=path,
-            first_tree_row=first_tree_row,
+            first_state_row=first_state_row,
         )
-        for index, (root, first_tree_row, _, paths) in enumerate(trees)
+        for index, (root, first_state_row, _, paths) in enumerate(trees)
         for path in paths
     ]
     num_rows = len(chunks) + num_padding_rows

@@ -1,7 +1,7 @@
 """A scheduler over a stand-in runner that keeps token ids where the real one keeps KV."""
 
 from collections import Counter, defaultdict
-from itertools import chain
+from itertools import chain, zip_longest
 from random import Random
 from zlib import crc32
 
@@ -35,7 +35,8 @@ def reply_alone(each, max_model_len):
 class Harness:
     """Checks the invariants at every step. A token is a function of all that its blocks hold.
 
-    `blocks` is the pool's size, or one for each level, each of which is half as fast as the last. Up to
+    `blocks` is the pool's size, or one for each level, each of which is half as fast as the last. The lowest
+    levels may draft trees, with `tree_slots` each. Up to
     `free_tokens` ride free in a pass, and a full pass takes twice as long as the shortest.
     """
 
@@ -53,6 +54,7 @@ class Harness:
         block_s=1e-4,
         free_tokens=1,
         runs_ahead=False,
+        tree_slots=(),
     ):
         self.runs_ahead = runs_ahead
         self.in_flight = []
@@ -64,7 +66,10 @@ class Harness:
             min(max_sequences, step_tokens),
         )
         costs = PassCosts((0, free_tokens, max(step_tokens, free_tokens + 1)), (PASS_S, PASS_S, 2 * PASS_S))
-        levels = tuple(LevelCapacity(size, lookahead, costs, 0.5**n) for n, size in enumerate(sizes))
+        levels = tuple(
+            LevelCapacity(size, 0 if slots else lookahead, costs, 0.5**n, slots)
+            for n, (size, slots) in enumerate(zip_longest(sizes, tree_slots, fillvalue=0))
+        )
         self.capacity = Capacity(levels, burst % len(levels), host, block_s, *self.limits, self.state_blocks)
         self.scheduler = Scheduler("model", self.capacity)
         self.vram = np.full((sizes[0], BLOCK_TOKENS), GARBAGE)
@@ -103,6 +108,8 @@ class Harness:
         assert step.num_tokens <= self.limits[1] and len(step.chunks) <= self.limits[2]
         sizes = [len(chunk.tokens) for chunk in step.chunks]
         assert all(sizes) and sizes == sorted(sizes, key=lambda size: size > 1)
+        tree_slots = sum(chunk.num_lookahead_slots for chunk in step.chunks if chunk.may_branch)
+        assert tree_slots <= self.scheduler.kv_cache.level_policy.level.num_tree_slots
         served = {chunk.request.id for chunk in step.chunks}
         assert all(each.request.id in served for each in self.scheduler.running if each.is_decoding)
         self.check_blocks()
@@ -146,7 +153,7 @@ class Harness:
 
     def speculate(self, chunk, history, new):
         """Some drafts are accepted, and wrong ones fill the rest of the chunk's room."""
-        accepted = self.random.randint(0, chunk.num_lookahead_slots)
+        accepted = self.random.randint(0, min(chunk.num_lookahead_slots, chunk.max_draft_depth, 31))
         for index in range(chunk.num_lookahead_slots):
             self.store(chunk, chunk.end + index, new[-1].id if index < accepted else GARBAGE)
             if index < accepted:

@@ -26,7 +26,7 @@ from engine.device.kernels.delta_math import (
 )
 
 _NOT_AN_ANCESTOR = tl.constexpr(batch_layout.NOT_AN_ANCESTOR)
-_FIRST_TREE_ROW_FIELD = tl.constexpr(TreeRow._fields.index("first_tree_row"))
+_FIRST_STATE_ROW_FIELD = tl.constexpr(TreeRow._fields.index("first_state_row"))
 _SLOT_FIELD = tl.constexpr(len(TreeRow._fields))
 _BLOCK_SLOTS = tl.constexpr(64)
 _BLOCK_COLUMNS = 1024
@@ -47,11 +47,11 @@ def _keep_inputs_kernel(
     """Copies each draft token's inputs to its row of the tree states. The grid is (column block, row)."""
     row = tl.program_id(1)
     slot = tl.load(fields_ptr + row * FIELDS_STRIDE + _SLOT_FIELD)
-    tree_row = tl.load(fields_ptr + row * FIELDS_STRIDE + _FIRST_TREE_ROW_FIELD) + slot - 1
+    state_row = tl.load(fields_ptr + row * FIELDS_STRIDE + _FIRST_STATE_ROW_FIELD) + slot - 1
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     if slot > 0:
         values = tl.load(inputs_ptr + row * inputs_stride + columns, mask=columns < NUM_COLUMNS)
-        tl.store(tree_inputs_ptr + tree_row * NUM_COLUMNS + columns, values, mask=columns < NUM_COLUMNS)
+        tl.store(tree_inputs_ptr + state_row * NUM_COLUMNS + columns, values, mask=columns < NUM_COLUMNS)
 
 
 @triton.jit(do_not_specialize=["matrices_offset", "replay_offset"])
@@ -91,7 +91,7 @@ def _gated_delta_trees_kernel(
     end_row = first_row + tl.load(tree_ptr + 1)
     root_position = tl.load(tree_ptr + 2)
     num_slots = tl.load(tree_ptr + 3)
-    first_tree_row = tl.load(tree_ptr + _FIRST_TREE_ROW_FIELD)
+    first_state_row = tl.load(tree_ptr + _FIRST_STATE_ROW_FIELD)
     table_ptr = block_tables_ptr + tl.load(tree_ptr + 5)
     if first_row != tl.program_id(2) or num_slots <= 1:
         return
@@ -102,11 +102,11 @@ def _gated_delta_trees_kernel(
         None, :
     ]
     key_columns = (key_column_of(head, HEADS) + tl.arange(0, KEY_SIZE))[None, :]
-    key_ptrs = tree_keys_ptr + (first_tree_row - 1) * KEYS_WIDTH + key_columns
-    update_ptrs = tree_updates_ptr + (first_tree_row - 1) * VALUES_WIDTH + value_columns
-    log_decay_ptr = tree_log_decays_ptr + (first_tree_row - 1) * NUM_HEADS + head
+    key_ptrs = tree_keys_ptr + (first_state_row - 1) * KEYS_WIDTH + key_columns
+    update_ptrs = tree_updates_ptr + (first_state_row - 1) * VALUES_WIDTH + value_columns
+    log_decay_ptr = tree_log_decays_ptr + (first_state_row - 1) * NUM_HEADS + head
     # A token's place is its slot after the root's position, so the tree's inputs are the new ones.
-    inputs_ptr = tree_inputs_ptr + first_tree_row * REPLAY_COLUMNS
+    inputs_ptr = tree_inputs_ptr + first_state_row * REPLAY_COLUMNS
     start = root_position + 1
 
     # The root's own run has left the saved position within one chunk of the root.

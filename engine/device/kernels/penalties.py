@@ -19,28 +19,28 @@ _FLAGS = tl.constexpr(penalty_table.FLAGS)
 _BIAS = tl.constexpr(penalty_table.BIAS)
 _IN_PROMPT = tl.constexpr(penalty_table.IN_PROMPT)
 _IS_STOP = tl.constexpr(penalty_table.IS_STOP)
-_NUM_PLACE_FIELDS = tl.constexpr(4)
+_NUM_ROW_FIELDS = tl.constexpr(4)
 _NUM_STRENGTHS = tl.constexpr(3)
 
 
 @triton.jit
-def _locate(logits_ptr, entries_ptr, places_ptr, originals_ptr, max_entries, VOCAB_SIZE: tl.constexpr):
+def _locate(logits_ptr, entries_ptr, rows_ptr, originals_ptr, max_entries, VOCAB_SIZE: tl.constexpr):
     """Points to this program's entries, their logits and their saved logits. Also returns ids and a mask."""
-    place_ptr = places_ptr + tl.program_id(1) * _NUM_PLACE_FIELDS
+    row_ptr = rows_ptr + tl.program_id(1) * _NUM_ROW_FIELDS
     entries = tl.program_id(0) * _BLOCK_ENTRIES + tl.arange(0, _BLOCK_ENTRIES)
-    entry_ptrs = entries_ptr + (tl.load(place_ptr + 1) + entries) * _NUM_COLUMNS
-    token_ids = tl.load(entry_ptrs + _TOKEN_ID, mask=entries < tl.load(place_ptr + 2), other=VOCAB_SIZE)
-    logit_ptrs = logits_ptr + tl.load(place_ptr).to(tl.int64) * VOCAB_SIZE + token_ids
+    entry_ptrs = entries_ptr + (tl.load(row_ptr + 1) + entries) * _NUM_COLUMNS
+    token_ids = tl.load(entry_ptrs + _TOKEN_ID, mask=entries < tl.load(row_ptr + 2), other=VOCAB_SIZE)
+    logit_ptrs = logits_ptr + tl.load(row_ptr).to(tl.int64) * VOCAB_SIZE + token_ids
     original_ptrs = originals_ptr + tl.program_id(1) * max_entries + entries
-    # A draft model's vocabulary may lack the last few ids.
-    return entry_ptrs, logit_ptrs, original_ptrs, token_ids, token_ids < VOCAB_SIZE
+    # A draft model's vocabulary may lack the last few ids, and a config may name any stop id.
+    return entry_ptrs, logit_ptrs, original_ptrs, token_ids, (token_ids >= 0) & (token_ids < VOCAB_SIZE)
 
 
 @triton.jit(do_not_specialize=["max_entries", "max_depth"])
 def _apply_penalties_kernel(
     logits_ptr,
     entries_ptr,
-    places_ptr,
+    rows_ptr,
     strengths_ptr,
     draft_tokens_ptr,
     originals_ptr,
@@ -50,7 +50,7 @@ def _apply_penalties_kernel(
 ):
     row = tl.program_id(1)
     entry_ptrs, logit_ptrs, original_ptrs, token_ids, mask = _locate(
-        logits_ptr, entries_ptr, places_ptr, originals_ptr, max_entries, VOCAB_SIZE
+        logits_ptr, entries_ptr, rows_ptr, originals_ptr, max_entries, VOCAB_SIZE
     )
     logits = tl.load(logit_ptrs, mask=mask)
     tl.store(original_ptrs, logits, mask=mask)
@@ -66,31 +66,31 @@ def _apply_penalties_kernel(
     logits = tl.where(is_seen, tl.where(logits > 0, logits / repetition, logits * repetition), logits)
     biases = tl.load(entry_ptrs + _BIAS, mask=mask).to(tl.float32, bitcast=True)
     logits += biases - frequency * counts - tl.where(counts > 0, presence, 0.0)
-    bans_stops = tl.load(places_ptr + row * _NUM_PLACE_FIELDS + 3)
+    bans_stops = tl.load(rows_ptr + row * _NUM_ROW_FIELDS + 3)
     logits += tl.where((flags & _IS_STOP) * bans_stops > 0, float("-inf"), 0.0)
     tl.store(logit_ptrs, logits, mask=mask)
 
 
 @triton.jit(do_not_specialize=["max_entries"])
 def _undo_penalties_kernel(
-    logits_ptr, entries_ptr, places_ptr, originals_ptr, max_entries, VOCAB_SIZE: tl.constexpr
+    logits_ptr, entries_ptr, rows_ptr, originals_ptr, max_entries, VOCAB_SIZE: tl.constexpr
 ):
     _, logit_ptrs, original_ptrs, _, mask = _locate(
-        logits_ptr, entries_ptr, places_ptr, originals_ptr, max_entries, VOCAB_SIZE
+        logits_ptr, entries_ptr, rows_ptr, originals_ptr, max_entries, VOCAB_SIZE
     )
     tl.store(logit_ptrs, tl.load(original_ptrs, mask=mask), mask=mask)
 
 
 def _grid(penalties: Penalties) -> tuple[int, int]:
-    return triton.cdiv(penalties.max_entries, _BLOCK_ENTRIES.value), len(penalties.places)
+    return triton.cdiv(penalties.max_entries, _BLOCK_ENTRIES.value), len(penalties.rows)
 
 
 def apply_penalties(logits: Tensor, penalties: Penalties) -> Tensor:
-    originals = logits.new_empty(len(penalties.places), penalties.max_entries)
+    originals = logits.new_empty(len(penalties.rows), penalties.max_entries)
     _apply_penalties_kernel[_grid(penalties)](
         logits_ptr=logits,
         entries_ptr=penalties.entries,
-        places_ptr=penalties.places,
+        rows_ptr=penalties.rows,
         strengths_ptr=penalties.strengths,
         draft_tokens_ptr=penalties.draft_tokens,
         originals_ptr=originals,
@@ -105,7 +105,7 @@ def undo_penalties(logits: Tensor, penalties: Penalties, originals: Tensor) -> N
     _undo_penalties_kernel[_grid(penalties)](
         logits_ptr=logits,
         entries_ptr=penalties.entries,
-        places_ptr=penalties.places,
+        rows_ptr=penalties.rows,
         originals_ptr=originals,
         max_entries=penalties.max_entries,
         VOCAB_SIZE=logits.shape[1],
