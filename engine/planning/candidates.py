@@ -6,8 +6,17 @@ from typing import Literal
 from engine.core.expert_cache import ExpertCache
 from engine.core.formats.base import WeightFormat
 from engine.core.plan import DraftMethod
+from engine.core.sizes import ITEM_BYTES
 from engine.planning.builder import LevelBuilder
 from engine.planning.experts import all_resident, cache_of_size, smallest_caches
+from engine.planning.placement import cut_tiles, pack_tiles
+
+# How long a server's Python takes for each tile in cells, with its share of the other kernels.
+_LAUNCH_S_PER_CELL_TILE = 0.25e-3
+# About this share of the VRAM budget holds weights.
+_RESIDENT_SHARE = 0.85
+# A little over two, so that a matrix that is just over two tiles becomes one.
+_LARGE_TILE_FACTOR = 2.25
 
 Packing = Literal["none", "as_needed", "all", "cells"]
 """Which matrices are packed. `as_needed` packs just enough of them to stream nothing. `cells` puts
@@ -42,8 +51,22 @@ def enumerate_candidates(builder: LevelBuilder) -> list[Candidate]:
     for experts in _expert_caches(builder):
         for packing in _packings(builder):
             for source in _draft_sources(builder, packing):
-                candidates.append(Candidate(replace(builder, experts=experts, source=source), packing))
+                tile_bytes = _cell_tile_bytes(builder) if packing == "cells" else builder.tile_bytes
+                chosen = replace(builder, experts=experts, source=source, tile_bytes=tile_bytes)
+                candidates.append(Candidate(chosen, packing))
     return candidates
+
+
+def _cell_tile_bytes(builder: LevelBuilder) -> int:
+    """Cells take two launches for each tile. Where a fast link would wait for those, tiles are larger."""
+    if not builder.hardware.fused or builder.budget_bytes is None:
+        return builder.tile_bytes
+    tiles = cut_tiles(builder.spec, ITEM_BYTES[builder.dtype], builder.tile_bytes)
+    cell_bytes = sum(tile.read_bytes for tile in pack_tiles(tiles, builder.cell_formats()))
+    link_s = (cell_bytes - _RESIDENT_SHARE * builder.budget_bytes) / builder.hardware.link_bytes_per_s
+    if link_s > len(tiles) * _LAUNCH_S_PER_CELL_TILE:
+        return builder.tile_bytes
+    return int(_LARGE_TILE_FACTOR * builder.tile_bytes)
 
 
 def _expert_caches(builder: LevelBuilder) -> list[ExpertCache | None]:

@@ -20,7 +20,7 @@ _FLOAT32_SLOWDOWN = 4
 # The memory traffic that the reference ops' temporaries add to unpacking one weight.
 _REFERENCE_UNPACK_BYTES = 20
 # The reference ops take this many times the clocks of the kernel that rebuilds weights.
-_REFERENCE_REBUILD_SLOWDOWN = 100
+_REFERENCE_REBUILD_SLOWDOWN = 50
 # The ring reaches its steady state within this many passes.
 _SIMULATED_PASSES = 3
 

@@ -12,15 +12,15 @@ from engine.planning.cost import PassLoad, decode_time_s, pass_time_s
 _DRAFT_MODEL_MISS_RATE = 0.2
 # A tree with w tokens for each step of its depth gains as much as a chain would that missed
 # w ** this times as often. It is fitted to the records in benchmarks/speculation.
-_BRANCHING_POWER = -0.55
+_BRANCHING_POWER = -0.5
 # Wider draft passes find few more tokens that are likely enough.
 _MAX_USEFUL_WIDTH = 4
 # What sampling and the host add to each forward pass of a draft.
-_DRAFT_PASS_OVERHEAD_S = 0.5e-3
+_DRAFT_PASS_OVERHEAD_S = 0.7e-3
 # The short kernels around a matmul from cells, and the kernel that walks a recurrent layer's tree, take
 # these times however fast the VRAM is. They are fitted on an H100.
-_CELL_MATMUL_OVERHEAD_S = 11e-6
-_RECURRENT_TREE_OVERHEAD_S = 40e-6
+_CELL_MATMUL_OVERHEAD_S = 13e-6
+_RECURRENT_TREE_OVERHEAD_S = 55e-6
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,11 @@
 """Computes the device memory that weights and a forward pass take."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 from engine.core.buffers import OVERLAPPING_BUFFERS, Buffer, vector_buffer
 from engine.core.expert_cache import ExpertCache, slot_table_buffers
-from engine.core.formats.base import max_slice_weights
+from engine.core.formats.base import WeightFormat, max_slice_weights
 from engine.core.hardware import Hardware
 from engine.core.plan import SAMPLING_SLICE_ROWS, TREE_FIELDS, DraftPlan, blocks_for, input_sizes
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
@@ -33,19 +34,27 @@ def resident_bytes(
     """Returns the size of the resident planes, the vectors and all metadata."""
     buffers = [vector_buffer(vector, dtype) for vector in spec.vectors]
     formats = {tile.matrix: tile.format for tile in tiles}
-    for matrix in spec.matrices:
-        buffers += formats[matrix.name].metadata_buffers(matrix.rows, matrix.columns)
     if experts:
         buffers += slot_table_buffers(experts)
         for stack in spec.experts:
             buffers += experts.tiles[0].format.metadata_buffers(stack.rows, stack.columns)
 
-    plane_bytes = sum(
-        round_up(nbytes, DEVICE_ALIGNMENT_BYTES)
-        for tile in tiles
-        for nbytes in tile.plane_bytes[: tile.num_resident_planes]
+    metadata_bytes = sum(
+        _metadata_bytes(formats[each.name], each.rows, each.columns) for each in spec.matrices
     )
-    return plane_bytes + sum(buffer.nbytes for buffer in buffers)
+    plane_bytes = sum(_aligned_bytes(tile.plane_bytes, tile.num_resident_planes) for tile in tiles)
+    return plane_bytes + metadata_bytes + sum(buffer.nbytes for buffer in buffers)
+
+
+# The planner asks for these for every tile of every level, and most tiles are alike.
+@cache
+def _aligned_bytes(plane_bytes: tuple[int, ...], num_planes: int) -> int:
+    return sum(round_up(nbytes, DEVICE_ALIGNMENT_BYTES) for nbytes in plane_bytes[:num_planes])
+
+
+@cache
+def _metadata_bytes(weight_format: WeightFormat, rows: int, columns: int) -> int:
+    return sum(buffer.nbytes for buffer in weight_format.metadata_buffers(rows, columns))
 
 
 def unpacking_buffer(tiles: Iterable[Tile], dtype: DType) -> Buffer:

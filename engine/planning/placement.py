@@ -16,6 +16,8 @@ from engine.core.tile import Tile
 TILE_BYTES = 64 * MiB
 """The smallest copy that runs at the link's full speed."""
 
+# Neighbouring tiles share a copy up to the size of a packed tile.
+_MAX_JOINED_BYTES = 48 * MiB
 # This keeps tiles aligned for tensor cores, and adjacent in the device arena without padding.
 _ROW_MULTIPLE = 128
 
@@ -191,7 +193,7 @@ def _join_small_copies(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
 
 
 def _can_join(first: Tile, second: Tile) -> bool:
-    max_copy_bytes = second.matmul_weights * BFLOAT16_CODE_BITS // 8
+    max_copy_bytes = min(second.matmul_weights * BFLOAT16_CODE_BITS // 8, _MAX_JOINED_BYTES)
     return (
         second.is_streamed
         and first.matrix == second.matrix

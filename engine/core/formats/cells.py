@@ -36,14 +36,14 @@ _TYPICAL_INDEX_BITS: dict[ValueType, float] = {"bfloat16": 3.4, "float16": 6.4, 
 _WORD_BYTES = WORD_BITS // 8
 
 _MAX_DRAFT_TOKENS = 64
-# Fitted on an H200: the draft's matmul takes this many clocks to decode a weight, and takes them
+# Fitted on an H100: the draft's matmul takes this many clocks to decode a weight, and takes them
 # again for every `_TOKENS_PER_DECODE` tokens.
-_DECODE_CLOCKS_PER_WEIGHT = 0.03
+_DECODE_CLOCKS_PER_WEIGHT = 0.036
 _TOKENS_PER_DECODE = 32
-_REBUILD_CLOCKS_PER_WEIGHT = 0.3
+_REBUILD_CLOCKS_PER_WEIGHT = 0.65
 
 # Measured on real weights, by the bits that the draft reads. See docs/speculation.md.
-_DRAFT_MISS_RATES = {6: 0.02, 5: 0.04, 4: 0.08, 3: 0.18, 2: 0.55}
+_DRAFT_MISS_RATES = {6: 0.02, 5: 0.04, 4: 0.085, 3: 0.19, 2: 0.55}
 
 
 @dataclass(frozen=True)

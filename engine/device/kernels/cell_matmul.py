@@ -169,11 +169,11 @@ def _config(num_tokens: int) -> _Config:
     """These are the fastest on an H100 that fit in the 99 KiB of shared memory of GeForce cards."""
     if num_tokens <= 8:
         return _Config(
-            block_tokens=8, block_rows=64, num_warps=4, num_stages=2, programs_per_multiprocessor=4
+            block_tokens=8, block_rows=32, num_warps=2, num_stages=3, programs_per_multiprocessor=4
         )
     if num_tokens <= 16:
         return _Config(
-            block_tokens=16, block_rows=64, num_warps=4, num_stages=2, programs_per_multiprocessor=3
+            block_tokens=16, block_rows=64, num_warps=4, num_stages=3, programs_per_multiprocessor=2
         )
     return _Config(block_tokens=32, block_rows=64, num_warps=4, num_stages=2, programs_per_multiprocessor=2)
 

@@ -27,8 +27,6 @@ from engine.device.kernels.attention import (
 
 _NOT_AN_ANCESTOR = tl.constexpr(batch_layout.NOT_AN_ANCESTOR)
 _MAX_BLOCK_PAIRS = 64
-_NUM_STAGES = 2
-_PROGRAMS = 2
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -149,7 +147,7 @@ def attend(
 
     # Split the keys until one tree with all the rows has two programs for each multiprocessor.
     num_pair_blocks = triton.cdiv(batch.num_decodes * queries_per_kv, block_pairs)
-    num_splits = min(triton.cdiv(_PROGRAMS * multiprocessors, num_pair_blocks * num_kv_heads), MAX_KV_SPLITS)
+    num_splits = min(triton.cdiv(2 * multiprocessors, num_pair_blocks * num_kv_heads), MAX_KV_SPLITS)
     partial_out, lse = new_splits(out, kv, batch.num_decodes, num_splits)
     _tree_attention_kernel[(num_splits, num_kv_heads, batch.num_decodes)](
         qkv_ptr=qkv,
@@ -171,7 +169,7 @@ def attend(
         BLOCK_PAIRS=block_pairs,
         BLOCK_KEYS=block_keys,
         num_warps=4,
-        num_stages=_NUM_STAGES,
+        num_stages=2,
         **pdl.launch_options(),
     )
     merge_splits(partial_out, lse, out)
