@@ -13,7 +13,7 @@ _DRAFT_MODEL_MISS_RATE = 0.2
 # A tree with w tokens for each step of its depth gains as much as a chain would that missed
 # w ** this times as often. It is fitted to the records in benchmarks/speculation.
 _BRANCHING_POWER = -0.5
-# Wider draft passes find few more tokens that are likely enough.
+# Wider trees find few more tokens that are likely enough.
 _MAX_USEFUL_WIDTH = 4
 # What sampling and the host add to each forward pass of a draft.
 _DRAFT_PASS_OVERHEAD_S = 0.7e-3
@@ -21,6 +21,8 @@ _DRAFT_PASS_OVERHEAD_S = 0.7e-3
 # these times however fast the VRAM is. They are fitted on an H100.
 _CELL_MATMUL_OVERHEAD_S = 13e-6
 _RECURRENT_TREE_OVERHEAD_S = 55e-6
+# That kernel fills the GPU with this many trees.
+_TREES_AT_ONCE = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,11 +110,11 @@ class _DraftingEstimator:
 
     def estimate(self, depth: int, num_nodes: int) -> DecodeEstimate:
         """Both arguments are for each stream."""
-        max_width = min(max(self._draft.max_sequences // self._num_streams, 1), _MAX_USEFUL_WIDTH)
-        width = min(max(num_nodes / max(depth, 1), 1), 2 * max_width)
+        # About half of the nodes are leaves, which no draft pass computes.
+        max_width = min(2 * max(self._draft.max_sequences // self._num_streams, 1), _MAX_USEFUL_WIDTH)
+        width = min(max(num_nodes / max(depth, 1), 1), max_width)
         tokens_per_pass = expected_tokens(1 - self._miss_rate * width**_BRANCHING_POWER, depth)
 
-        # About half of the nodes are leaves, which no draft pass computes.
         draft_rows = 1 << (ceil(width / 2) - 1).bit_length()
         num_draft_passes = depth + 1 if self._draft.is_separate_model else depth
         round_s = self._target_pass_s(num_nodes) + num_draft_passes * self._draft_pass_s(draft_rows)
@@ -136,5 +138,6 @@ class _DraftingEstimator:
         spec = self._draft.spec
         num_cell_matmuls = sum(isinstance(tile.format, CellFormat) for tile in self._draft.tiles)
         overhead_s = _DRAFT_PASS_OVERHEAD_S + num_cell_matmuls * _CELL_MATMUL_OVERHEAD_S
-        overhead_s += (len(spec.layers) - spec.attention_layers) * _RECURRENT_TREE_OVERHEAD_S
+        num_recurrent_layers = len(spec.layers) - spec.attention_layers
+        overhead_s += num_recurrent_layers * _RECURRENT_TREE_OVERHEAD_S * max(self._num_streams / _TREES_AT_ONCE, 1)
         return pass_time_s(self._draft, self._load(rows_per_stream - 1)) + overhead_s
