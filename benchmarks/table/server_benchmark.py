@@ -109,7 +109,9 @@ async def _run_loads(case: Case, url: str, vocab_size: int) -> dict[str, Any]:
         by_stream_count = {}
         for num_streams in case.stream_counts:
             if case.has_replayed_drafts:
-                rounds = await _run_replayed_rounds(client, num_streams, case.num_replayed_requests)
+                rounds = await _run_replayed_rounds(
+                    client, num_streams, case.num_replayed_requests, PROMPT_TOKENS
+                )
             else:
                 rounds = await _run_rounds(client, num_streams)
             by_stream_count[str(num_streams)] = _summarize_prefill(rounds) | _summarize_decode(rounds)
@@ -149,7 +151,7 @@ async def _run_rounds(client: LoadClient, num_streams: int) -> list[Burst]:
 
 
 async def _run_replayed_rounds(
-    client: LoadClient, num_streams: int, min_requests: int, prompt_tokens: int = PROMPT_TOKENS
+    client: LoadClient, num_streams: int, min_requests: int, prompt_tokens: int
 ) -> list[Burst]:
     """Sends bursts whose requests start at even distances in the record of drafts."""
     output_tokens = 2 * OUTPUT_TOKENS if num_streams == 1 else OUTPUT_TOKENS

@@ -28,6 +28,11 @@ class Workload:
         stream_tokens = self.prompt_tokens + self.output_tokens
         stream_blocks = blocks_for(stream_tokens) + plan.num_state_blocks
         num_spare_blocks = plan.burst_level.num_kv_blocks - self.streams * stream_blocks
+        # Admission keeps the trees' blocks free, except from a lone sequence.
+        num_tree_blocks = blocks_for(plan.base_level.num_tree_slots)
+        num_spare_blocks -= (
+            num_tree_blocks if self.streams > 1 else min(num_tree_blocks, max(num_spare_blocks, 0))
+        )
         if self.streams > plan.max_sequences or stream_tokens > plan.max_model_len or num_spare_blocks < 0:
             return -1
         if self.streams == plan.max_sequences:

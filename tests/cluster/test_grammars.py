@@ -225,7 +225,7 @@ def test_a_schema_that_would_crash_or_stall_the_compiler_is_refused_and_the_next
     guide = GrammarCompiler(lexicon_of("smollm2"), 1).new_matcher(
         begin("smollm2", **formatted(chained(900))).request.grammar
     )
-    assert guide.prepare([], [])
+    assert guide.prepare([], [[]])
     guide.compute_masks()
     assert guide.mask([], [])
 

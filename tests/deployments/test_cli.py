@@ -40,11 +40,11 @@ def test_plan_needs_only_config_json(headrace, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen2.5-14b"]))
     code, printed = headrace("plan", tmp_path, "--gpu", "rtx-5060-ti", "--kv-tokens", 4096, "--json")
     plan = json.loads(printed)
-    assert (plan["packed_bits"], plan["speculation"]["draft_bits"]) == (12, 8)
+    assert (plan["packed_bits"], plan["speculation"]["draft_bits"]) == pytest.approx((11.66, 6.26), abs=0.01)
     assert (code, plan["kv_tokens"]) == (0, 4096)
     assert plan["resident_bytes"] < 15.5 * GiB and plan["streamed_bytes"] < plan["host_bytes"]
     assert plan["resident_bytes"] + plan["streamed_bytes"] == pytest.approx(
-        12.04 / 8 * (14.77e9 - 152064 * 5120), rel=1e-3
+        11.664 / 8 * (14.77e9 - 152064 * 5120), rel=1e-3
     )
 
 
@@ -69,7 +69,7 @@ def test_predictions_are_for_the_level_that_would_admit_the_prompts(headrace):
     _, printed = headrace("plan", "qwen2.5-7b", "--gpu", "h100", "--kv-tokens", 4096, "--json")
     assert list(json.loads(printed)["predicted"]["first_token_s"]) == ["1", "8"]
     _, printed = headrace("plan", "qwen2.5-14b", "--gpu", "rtx-5060-ti", "--prompt-tokens", 30000)
-    assert "from n-grams" in printed
+    assert "from the top 4.7 bits" in printed
 
 
 def test_plans_flags_reach_the_cost_model(headrace):

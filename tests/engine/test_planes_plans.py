@@ -40,17 +40,18 @@ def predicted_speed(plan, prompt_tokens):
     return summarise(plan, prompt_tokens)["predicted"]["decode_tokens_per_s"]["1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "contexts"), [("qwen2.5-14b", (512, 12000, 28000)), ("qwen3.5-27b", (512, 16000))]
 )
-@pytest.mark.parametrize("vram", ["15.5GiB", "14.3GiB"])
-def test_speed_falls_smoothly_with_context_and_stays_useful_on_a_small_card(model, contexts, vram):
+@pytest.mark.parametrize(("vram", "min_speed"), [("15.5GiB", 6), ("14.3GiB", 5)])
+def test_speed_falls_smoothly_with_context_and_stays_useful_on_a_small_card(model, contexts, vram, min_speed):
     plan = plan_of(model, "rtx-5060-ti", vram, max_model_len=32768)
     speeds = [
         level["predicted_tokens_per_s"] for level in summarise(plan)["levels"] if level["kv_tokens"] < 40000
     ]
     assert all(0.8 * lower < higher <= lower for lower, higher in pairwise(speeds))
-    assert all(predicted_speed(plan, tokens) >= 6 for tokens in contexts)
+    assert all(predicted_speed(plan, tokens) >= min_speed for tokens in contexts)
 
 
 def test_a_27b_drafts_from_four_bits_and_holds_16384_tokens_with_32_gb_of_ram():

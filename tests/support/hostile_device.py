@@ -48,7 +48,7 @@ class QueueEvent:
 
 
 class QueuedOps:
-    """The reference ops, deferred. Those that return a value first drain the queue, as a stream would."""
+    """The reference ops, deferred. Those whose result torch or the host reads at once first drain the queue."""
 
     def __init__(self, queue):
         self._queue, self._ops = queue, Ops()
@@ -57,7 +57,7 @@ class QueuedOps:
         return False
 
     def __getattr__(self, name):
-        if name in ("best_tokens", "apply_penalties", "find_cells", "write_indexes"):
+        if name in ("best_tokens", "apply_penalties", "undo_penalties", "find_cells", "write_indexes"):
             self._queue.record_event().synchronize()
             return getattr(self._ops, name)
         return lambda *args, **kwargs: self._queue.items.append(
