@@ -139,5 +139,7 @@ class _DraftingEstimator:
         num_cell_matmuls = sum(isinstance(tile.format, CellFormat) for tile in self._draft.tiles)
         overhead_s = _DRAFT_PASS_OVERHEAD_S + num_cell_matmuls * _CELL_MATMUL_OVERHEAD_S
         num_recurrent_layers = len(spec.layers) - spec.attention_layers
-        overhead_s += num_recurrent_layers * _RECURRENT_TREE_OVERHEAD_S * max(self._num_streams / _TREES_AT_ONCE, 1)
+        overhead_s += (
+            num_recurrent_layers * _RECURRENT_TREE_OVERHEAD_S * max(self._num_streams / _TREES_AT_ONCE, 1)
+        )
         return pass_time_s(self._draft, self._load(rows_per_stream - 1)) + overhead_s

@@ -119,11 +119,12 @@ def test_drafting_during_a_pass_saves_steps_before_the_next_and_changes_no_reply
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_fused_drafts_that_run_beside_the_pass_leave_its_logits_exact(tmp_path, monkeypatch):
+@pytest.mark.parametrize("planes", [{"resident_bits": 7}, {"cell_bits": 5}], ids=["packed", "cells"])
+def test_fused_drafts_that_run_beside_the_pass_leave_its_logits_exact(tmp_path, monkeypatch, planes):
     shape = {"hidden_size": 512, "intermediate_size": 1536, "vocab_size": 608}
     folder = save_tiny_model(tmp_path, "qwen2", torch.bfloat16, spread=0.04, **shape)
     settings = {"dtype": "float16", "speculation": "planes", "draft_tokens": 5, "tile_bytes": 2**19}
-    engine = load(folder, resident_bits=7, adjust=overlapping, **settings)
+    engine = load(folder, adjust=overlapping, **planes, **settings)
     assert engine.plan.streamed_bytes and engine.plan.base_level.draft.buffers["unpacked"].nbytes == 0
     never_run_out_of_time(engine, monkeypatch)
     requests = [request(str(n), prompt(n, seed=n), max_tokens=100, logprobs=0) for n in (3, 70)]
