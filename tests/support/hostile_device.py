@@ -48,7 +48,7 @@ class QueueEvent:
 
 
 class QueuedOps:
-    """The reference ops, deferred. Those whose result torch or the host reads at once first drain the queue."""
+    """The reference ops, deferred. An op whose result is read at once first drains the queue."""
 
     def __init__(self, queue):
         self._queue, self._ops = queue, Ops()
