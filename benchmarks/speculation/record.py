@@ -29,13 +29,16 @@ class RecordedPass:
             children[parent].append(child)
         return children
 
-    def accepted_nodes(self) -> set[int]:
-        nodes = set()
+    @cached_property
+    def accepted_children(self) -> dict[int, int]:
+        """The path of the model's own tokens, as each node's next."""
+        child_by_parent = {}
         node = self.last_accepted
         while node:
-            nodes.add(node)
-            node = self.parents[node - 1]
-        return nodes
+            parent = self.parents[node - 1]
+            child_by_parent[parent] = node
+            node = parent
+        return child_by_parent
 
 
 @dataclass(frozen=True, slots=True)

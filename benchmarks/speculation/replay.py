@@ -3,12 +3,16 @@
 The device runs every draft pass and every verifying pass as usual, and the engine chooses their sizes as
 usual. But each expanded node gets its children and their chances from a recorded tree, and the target's
 samples follow the path that the real model took. So a tree is always part of a recorded one, and only
-the real model's own tokens are accepted. What is drafted during a pass takes its time, but is never used.
+the real model's own tokens are accepted.
+
+A recorded tree ends at the record's depth. There the next recorded tree continues every branch, right or
+wrong. So a branch that is drafted during a pass can be kept for the next, as it is with real weights.
 
 Run as a module, it prints the records as a table.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from benchmarks.markdown import table_row
 from benchmarks.speculation.record import Record, RecordedPass, load_records
@@ -43,13 +47,22 @@ def record_for(level: Level) -> Record | None:
     return max(records, key=lambda record: record.bits, default=None)
 
 
+class _Place(NamedTuple):
+    """A node of a recorded tree. By default it is the root."""
+
+    pass_index: int
+    node: int = 0
+    depth: int = 0
+
+
 class ReplayingSpeculator(Speculator):
     """A request's seed says how far into the record it starts, in parts of `SEED_RANGE`."""
 
     def __init__(self, proposer: ModelProposer, target: ModelForward, record: Record) -> None:
         super().__init__(proposer, target)
         self._passes = record.whole_passes
-        self._next_pass_by_id: dict[str, int] = {}
+        self._recorded_depth = record.depth
+        self._root_place_by_id: dict[str, _Place] = {}
         proposer.add_children = self._add_recorded_children  # type: ignore[method-assign]
         proposer.learn = self._learn_from_tree  # type: ignore[method-assign]
 
@@ -61,28 +74,38 @@ class ReplayingSpeculator(Speculator):
         return cls(proposer, target, record)
 
     def accept(self, draft: Draft, samples: Samples, paths: AcceptedPaths) -> list[Token] | None:
-        accepted_nodes = self._pass_of(draft).accepted_nodes()
-        if draft.to_verify:
-            self._next_pass_by_id[draft.chunk.request.id] += 1
-        replayed = {}
-        for node in samples:
-            # The next pass replays another tree, so no branch that was not verified may be kept for it.
-            tokens = [
-                token
-                for token, child in node.children.items()
-                if token in accepted_nodes and child in samples
-            ]
-            replayed[node] = [Token(tokens[0] if tokens else _UNDRAFTED_TOKEN)]
-        return super().accept(draft, replayed, paths)
+        replayed = {node: [self._recorded_sample(self._place_of(draft, node.tokens))] for node in samples}
+        tokens = super().accept(draft, replayed, paths)
+        assert tokens
+        ids = [token.id for token in tokens]
+        if draft.root.candidates:
+            next_root = self._place_of(draft, ids)
+        else:
+            # No branch was kept, so the next tree grows afresh, as each recorded one did.
+            next_root = _Place(self._place_of(draft, ids[:-1]).pass_index + 1)
+        self._root_place_by_id[draft.chunk.request.id] = next_root
+        return tokens
 
-    def _pass_of(self, draft: Draft) -> RecordedPass:
+    def _place_of(self, draft: Draft, tokens: Sequence[int]) -> _Place:
+        """Returns where in the record these tokens lead from the draft's root."""
         request = draft.chunk.request
-        first_pass = request.seed * len(self._passes) // SEED_RANGE
-        return self._passes[self._next_pass_by_id.setdefault(request.id, first_pass) % len(self._passes)]
+        first_place = _Place(request.seed * len(self._passes) // SEED_RANGE)
+        root = self._root_place_by_id.get(request.id, first_place)
+        if not tokens:
+            return root
+        num_later_passes, depth = divmod(root.depth + len(tokens), self._recorded_depth)
+        return _Place(root.pass_index + num_later_passes, node=tokens[-1] if depth else 0, depth=depth)
+
+    def _pass_at(self, place: _Place) -> RecordedPass:
+        return self._passes[place.pass_index % len(self._passes)]
+
+    def _recorded_sample(self, place: _Place) -> Token:
+        return Token(self._pass_at(place).accepted_children.get(place.node, _UNDRAFTED_TOKEN))
 
     def _add_recorded_children(self, draft: Draft, node: Node, candidates: list[Candidate]) -> None:
-        recorded = self._pass_of(draft)
-        for child in recorded.children[node.tokens[-1] if node.tokens else 0]:
+        place = self._place_of(draft, node.tokens)
+        recorded = self._pass_at(place)
+        for child in recorded.children[place.node]:
             draft.add_child(node, token=child, chance=recorded.chances[child - 1])
 
     def _learn_from_tree(self, draft: Draft, new_ids: Sequence[int]) -> None:
