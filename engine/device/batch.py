@@ -36,6 +36,8 @@ class Trees:
 
     Those are for the convolution of recurrent layers. Beyond the root's 0 they go on with -1, -2 and so on.
     """
+    draft_starts: Tensor
+    """int32 [row], with the stride of `fields`: the first row of each tree that has draft tokens, then -1."""
     distances: Tensor
     """uint8 [row, slot]: 0 at the row's own slot, 1 at its parent's, and so on, or NOT_AN_ANCESTOR."""
 

@@ -108,6 +108,23 @@ def test_a_row_attends_to_what_precedes_its_root_and_to_its_ancestors(ops, dtype
         assert_close(out[row].float(), (weights @ values).flatten(), dtype)
 
 
+def delta_layer(config, dtype, num_sequences=1):
+    """A layer whose memory is poisoned, and its sequences' block tables, end to end."""
+    layout = StateLayout(config, str(dtype).removeprefix("torch."), num_layers=1, block_bytes=1792)
+    num_blocks = num_sequences * layout.end_page
+    widths = (layout.replay_columns, config.key_heads * config.key_size, config.values)
+    states = [poisoned(7 + NUM_SLOTS, width, dtype=dtype) for width in widths]
+    layer = DeltaLayer(
+        blocks=torch.full((num_blocks, layout.block_bytes), 0xFF, dtype=torch.uint8, device=WHERE),
+        layout=layout,
+        offset_bytes=0,
+        taps=random(config.channels, 4),
+        decay=torch.cat([random(config.value_heads) - 2, random(config.value_heads)]),
+        tree_states=TreeStates(*states, poisoned(7 + NUM_SLOTS, config.value_heads, dtype=torch.float32)),
+    )
+    return layer, integers(torch.randperm(num_blocks).tolist())
+
+
 @pytest.mark.slow
 @BOTH_OPS
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -115,18 +132,8 @@ def test_a_row_attends_to_what_precedes_its_root_and_to_its_ancestors(ops, dtype
 @pytest.mark.parametrize(("root", "rows_per_pass"), [(1, 3), (31, 99)])
 def test_a_row_of_a_recurrent_layer_follows_its_own_path(ops, dtype, sizes, root, rows_per_pass):
     config = GatedDeltaConfig(*sizes, taps=4)
-    layout = StateLayout(config, str(dtype).removeprefix("torch."), num_layers=1, block_bytes=1792)
-    tables = integers(torch.randperm(layout.end_page).tolist())
-    widths = (layout.replay_columns, config.key_heads * config.key_size, config.values)
-    states = [poisoned(7 + NUM_SLOTS, width, dtype=dtype) for width in widths]
-    layer = DeltaLayer(
-        blocks=torch.full((layout.end_page, layout.block_bytes), 0xFF, dtype=torch.uint8, device=WHERE),
-        layout=layout,
-        offset_bytes=0,
-        taps=random(config.channels, 4),
-        decay=torch.cat([random(config.value_heads) - 2, random(config.value_heads)]),
-        tree_states=TreeStates(*states, poisoned(7 + NUM_SLOTS, config.value_heads, dtype=torch.float32)),
-    )
+    layer, tables = delta_layer(config, dtype)
+    layout = layer.layout
 
     def outputs_from_the_start(inputs, layer):
         boundary = (len(inputs) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
@@ -150,6 +157,34 @@ def test_a_row_of_a_recurrent_layer_follows_its_own_path(ops, dtype, sizes, root
                 sequence = torch.cat([history, inputs_by_slot[list(path[1:])]])
                 expected = outputs_from_the_start(sequence, replace(layer, blocks=layer.blocks.clone()))
                 assert_close(out[row], expected[-1], dtype)
+
+
+@pytest.mark.slow
+def test_the_recurrent_kernels_reach_every_tree_and_root_of_a_batch():
+    config = GatedDeltaConfig(1, 2, 16, 32, taps=4)
+    tree_sizes = [2, 0, 1, 3, 1, 0, 2]
+    layer, tables = delta_layer(config, torch.float32, num_sequences=len(tree_sizes))
+    trees = []
+    runs = []
+    num_rows = 0
+    for index, size in enumerate(tree_sizes):
+        table_start = index * layer.layout.end_page
+        chain = [tuple(range(depth + 1)) for depth in range(size + 1)]
+        trees.append((0, 4 * index, table_start, chain))
+        runs.append((num_rows, 1, 0, 0, table_start))
+        num_rows += len(chain)
+    runs.append((0, 0, 0, 0, 0))
+    batch = Batch(*[None] * 7, tables, 0, 1, integers(runs), trees_of(*trees, num_padding_rows=0))
+    inputs = random(num_rows, layer.layout.replay_columns)
+
+    outputs = []
+    # The kernels go first, so that they find nothing that the reference has written.
+    for ops in (FUSED, REFERENCE):
+        out = poisoned(num_rows, config.values, dtype=torch.float32)
+        ops.gated_delta_rule(inputs, layer, batch, out)
+        ops.gated_delta_trees(inputs, layer, batch, out)
+        outputs.append(out)
+    assert_close(*outputs, torch.float32)
 
 
 @BOTH_OPS

@@ -70,7 +70,9 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def batch_of_trees():
     rows = empty(4, TREE_FIELDS + 80, dtype=torch.int32)
-    trees = Trees(rows[:, :TREE_FIELDS], rows[:, TREE_FIELDS:].view(torch.uint8))
+    trees = Trees(
+        rows[:, : TREE_FIELDS - 1], rows[:, TREE_FIELDS - 1], rows[:, TREE_FIELDS:].view(torch.uint8)
+    )
     return Batch(*[empty(4, dtype=torch.int32)] * 8, num_decodes=4, max_query_length=1, trees=trees)
 
 

@@ -17,6 +17,8 @@ from engine.core.plan import BLOCK_TOKENS
 from engine.device.delta import L2_NORM_EPSILON, DeltaLayer
 
 CHUNK = tl.constexpr(BLOCK_TOKENS)
+MAX_SEQUENCES_AT_ONCE = 4
+"""So many fill a GPU. A pass with trees has far more rows, and even an idle program for each takes time."""
 _L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
 _FLOAT32_BYTES = 4
 

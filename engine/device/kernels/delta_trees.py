@@ -12,8 +12,10 @@ from torch import Tensor
 from engine.device import batch as batch_layout
 from engine.device.batch import Batch, TreeRow
 from engine.device.delta import DeltaLayer
+from engine.device.kernels import pdl
 from engine.device.kernels.delta_math import (
     CHUNK,
+    MAX_SEQUENCES_AT_ONCE,
     advance_chunk,
     consecutive_places,
     decays_between,
@@ -31,6 +33,7 @@ _SLOT_FIELD = tl.constexpr(len(TreeRow._fields))
 _BLOCK_SLOTS = tl.constexpr(64)
 _BLOCK_COLUMNS = 1024
 _BLOCK_VALUES = 32
+_NUM_WARPS = 4
 
 
 @triton.jit
@@ -42,8 +45,10 @@ def _keep_inputs_kernel(
     FIELDS_STRIDE: tl.constexpr,
     NUM_COLUMNS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Copies each draft token's inputs to its row of the tree states. The grid is (column block, row)."""
+    pdl.wait_for_previous_kernel(USE_PDL)
     row = tl.program_id(1)
     slot = tl.load(fields_ptr + row * FIELDS_STRIDE + _SLOT_FIELD)
     state_row = tl.load(fields_ptr + row * FIELDS_STRIDE + _FIRST_STATE_ROW_FIELD) + slot - 1
@@ -53,22 +58,14 @@ def _keep_inputs_kernel(
         tl.store(tree_inputs_ptr + state_row * NUM_COLUMNS + columns, values, mask=columns < NUM_COLUMNS)
 
 
-@triton.jit(do_not_specialize=["matrices_offset", "replay_offset"])
-def _gated_delta_trees_kernel(
-    tree_inputs_ptr,
-    tree_keys_ptr,
-    tree_updates_ptr,
-    tree_log_decays_ptr,
-    float_pool_ptr,
-    replay_pool_ptr,
-    taps_ptr,
-    decay_ptr,
-    fields_ptr,
-    distances_ptr,
-    block_tables_ptr,
+@triton.jit
+def _compute_tree(
+    first_row,
+    trees,
+    tree_states,
+    pool,
+    weights,
     out_ptr,
-    matrices_offset,
-    replay_offset,
     FIELDS_STRIDE: tl.constexpr,
     DISTANCES_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -77,7 +74,11 @@ def _gated_delta_trees_kernel(
     REPLAY_LAYOUT: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """The grid is (value block, head, row). Only the programs of a tree's first row do anything."""
+    """Writes this program's columns of one tree's outputs and states."""
+    fields_ptr, distances_ptr = trees
+    tree_inputs_ptr, tree_keys_ptr, tree_updates_ptr, tree_log_decays_ptr = tree_states
+    float_pool_ptr, replay_pool_ptr, block_tables_ptr, matrices_offset, replay_offset = pool
+    taps_ptr, decay_ptr = weights
     NUM_HEADS: tl.constexpr = HEADS[1]
     KEY_SIZE: tl.constexpr = HEADS[2]
     VALUE_SIZE: tl.constexpr = HEADS[3]
@@ -85,15 +86,12 @@ def _gated_delta_trees_kernel(
     KEYS_WIDTH: tl.constexpr = HEADS[0] * KEY_SIZE
     VALUES_WIDTH: tl.constexpr = NUM_HEADS * VALUE_SIZE
     REPLAY_COLUMNS: tl.constexpr = REPLAY_LAYOUT[3]
-    tree_ptr = fields_ptr + tl.program_id(2) * FIELDS_STRIDE
-    first_row = tl.load(tree_ptr)
+    tree_ptr = fields_ptr + first_row * FIELDS_STRIDE
     end_row = first_row + tl.load(tree_ptr + 1)
     root_position = tl.load(tree_ptr + 2)
     num_slots = tl.load(tree_ptr + 3)
     first_state_row = tl.load(tree_ptr + _FIRST_STATE_ROW_FIELD)
     table_ptr = block_tables_ptr + tl.load(tree_ptr + 5)
-    if first_row != tl.program_id(2) or num_slots <= 1:
-        return
 
     # These point to this program's columns of the tree states, as if slot 0 had a row.
     head = tl.program_id(1)
@@ -189,6 +187,54 @@ def _gated_delta_trees_kernel(
         tl.debug_barrier()
 
 
+@triton.jit(do_not_specialize=["num_rows", "matrices_offset", "replay_offset"])
+def _gated_delta_trees_kernel(
+    tree_states,
+    float_pool_ptr,
+    replay_pool_ptr,
+    taps_ptr,
+    decay_ptr,
+    fields_ptr,
+    draft_starts_ptr,
+    distances_ptr,
+    block_tables_ptr,
+    out_ptr,
+    num_rows,
+    matrices_offset,
+    replay_offset,
+    FIELDS_STRIDE: tl.constexpr,
+    DISTANCES_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    NUM_TAPS: tl.constexpr,
+    FLOAT_LAYOUT: tl.constexpr,
+    REPLAY_LAYOUT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """The grid is (value block, head, tree). If there are more trees, a program takes several in turn."""
+    pdl.wait_for_previous_kernel(USE_PDL)
+    tree = tl.program_id(2)
+    first_row = tl.load(draft_starts_ptr + tree * FIELDS_STRIDE)
+    while first_row >= 0:
+        _compute_tree(
+            first_row,
+            (fields_ptr, distances_ptr),
+            tree_states,
+            (float_pool_ptr, replay_pool_ptr, block_tables_ptr, matrices_offset, replay_offset),
+            (taps_ptr, decay_ptr),
+            out_ptr,
+            FIELDS_STRIDE,
+            DISTANCES_STRIDE,
+            HEADS,
+            NUM_TAPS,
+            FLOAT_LAYOUT,
+            REPLAY_LAYOUT,
+            PRECISION,
+        )
+        tree += tl.num_programs(2)
+        first_row = tl.load(draft_starts_ptr + tree * FIELDS_STRIDE, mask=tree < num_rows, other=-1)
+
+
 def gated_delta_trees(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
     assert batch.trees is not None
     assert layer.tree_states is not None
@@ -203,20 +249,22 @@ def gated_delta_trees(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tens
         FIELDS_STRIDE=fields.stride(0),
         NUM_COLUMNS=num_columns,
         BLOCK_COLUMNS=_BLOCK_COLUMNS,
+        **pdl.launch_options(),
     )
     block_values = min(config.value_size, _BLOCK_VALUES)
-    _gated_delta_trees_kernel[(config.value_size // block_values, config.value_heads, len(fields))](
-        tree_inputs_ptr=layer.tree_states.inputs,
-        tree_keys_ptr=layer.tree_states.keys,
-        tree_updates_ptr=layer.tree_states.updates,
-        tree_log_decays_ptr=layer.tree_states.log_decays,
+    num_trees = min(len(fields), MAX_SEQUENCES_AT_ONCE)
+    _gated_delta_trees_kernel[(config.value_size // block_values, config.value_heads, num_trees)](
+        tree_states=tuple(layer.tree_states),
         fields_ptr=fields,
+        draft_starts_ptr=batch.trees.draft_starts,
         distances_ptr=batch.trees.distances,
         block_tables_ptr=batch.block_tables,
         out_ptr=out,
+        num_rows=len(fields),
         FIELDS_STRIDE=fields.stride(0),
         DISTANCES_STRIDE=batch.trees.distances.stride(0),
-        num_warps=4,
+        num_warps=_NUM_WARPS,
+        **pdl.launch_options(),
         **head_arguments(layer, inputs, block_values),
         **state_arguments(layer, inputs.dtype),
     )

@@ -126,12 +126,14 @@ def _gated_rms_norm_kernel(
     NUM_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Overwrites each head with rms_norm(head) * silu(gates). A program handles BLOCK_HEADS of one token.
 
     `x_ptr` is contiguous [num_tokens, NUM_HEADS, HEAD_SIZE]. The gates have the same shape, and their own
     stride between tokens.
     """
+    pdl.wait_for_previous_kernel(USE_PDL)
     token = tl.program_id(0)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, HEAD_SIZE)[None, :]
@@ -161,4 +163,5 @@ def gated_rms_norm(x: Tensor, gates: Tensor, scale: Tensor, epsilon: float) -> N
         NUM_HEADS=num_heads,
         HEAD_SIZE=head_size,
         BLOCK_HEADS=_GATED_NORM_BLOCK_HEADS,
+        **pdl.launch_options(),
     )
