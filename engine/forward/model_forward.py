@@ -50,6 +50,8 @@ class ModelForward:
         self.device = weights.device
         self.logits = buffers["logits"]
         self.buffers = buffers
+        self.last_pass_was_cold = False
+        """Whether the latest pass still lacked its CUDA graph. Its time then says nothing of later ones."""
         self._kv_by_group = kv_by_group(kv_blocks[:, kv_offset_bytes:], plan)
         kv = kv_caches(kv_blocks[:, kv_offset_bytes:], plan)
         self._decoder = Decoder(plan, self.device.ops, weights, buffers, kv, kv_blocks)
@@ -78,7 +80,9 @@ class ModelForward:
         if input_tokens is not None:
             self._inputs.replace_tokens(input_tokens)
 
-        if scorer or not self.plan.uses_cuda_graphs or shape not in self.plan.padded_shapes:
+        wants_graph = not scorer and self.plan.uses_cuda_graphs and shape in self.plan.padded_shapes
+        self.last_pass_was_cold = wants_graph and shape not in self._graphs
+        if not wants_graph:
             max_query_length = max(len(chunk.tokens) for chunk in chunks)
             self._decoder.forward(self._inputs.batch(shape, max_query_length), scorer)
         elif shape in self._capturable_shapes:

@@ -27,7 +27,8 @@ def warm_up(levels: Sequence[LoadedLevel]) -> None:
     for level in levels:
         if level.draft_forward is None:
             continue
-        kernel_variants = {(tile.columns, tile.format) for tile in level.draft_forward.plan.tiles}
+        # The rows tell apart matrices that differ in having a bias, or in how their sums are split.
+        kernel_variants = {(tile.rows, tile.columns, tile.format) for tile in level.draft_forward.plan.tiles}
         if not kernel_variants <= compiled:
             _warm_up_draft(level.draft_forward, capture=level is base_level)
             compiled |= kernel_variants

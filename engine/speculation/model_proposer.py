@@ -69,7 +69,8 @@ class ModelProposer(Proposer):
             self._finish_pass()
             self.num_passes += 1
             pass_end_s = perf_counter()
-            policy.draft_costs.record(len(choices), pass_end_s - pass_start_s)
+            if not self.model.last_pass_was_cold:
+                policy.draft_costs.record(len(choices), pass_end_s - pass_start_s)
             pass_start_s = pass_end_s
 
         if not self.num_passes:

@@ -27,6 +27,7 @@ class Speculator:
 
     def __init__(self, proposer: Proposer, target: ModelForward) -> None:
         self.proposer = proposer
+        self._target = target
         self.drafts: dict[str, Draft] = {}
         """By request id."""
         # A draft from the target's own weights has no KV of its own.
@@ -86,8 +87,9 @@ class Speculator:
             tokens.append(self.accept(draft, dict(zip(nodes, islice(rows, len(nodes)), strict=True)), paths))
         paths.apply(self._models_with_kv)
 
-        num_pass_tokens = step.num_tokens + sum(num_verified.values())
-        proposer.size_policy.target_costs.record(num_pass_tokens, result.times.duration_s)
+        if not self._target.last_pass_was_cold:
+            num_pass_tokens = step.num_tokens + sum(num_verified.values())
+            proposer.size_policy.target_costs.record(num_pass_tokens, result.times.duration_s)
         draft_stats = None
         if num_verified or proposer.model is not None:
             draft_stats = DraftStats(
