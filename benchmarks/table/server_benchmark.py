@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from math import ceil
+from math import ceil, prod
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -30,7 +30,7 @@ _MAX_REPLAYED_DECODE_S = 600
 _MAX_REPEAT_S = 4
 _MAX_ROUNDS = 4
 _NUM_LONG_PROMPTS = 5
-_NUM_LONG_CONTEXT_REQUESTS = 3
+_NUM_LONG_CONTEXT_REQUESTS = 4
 _READ_TIMEOUT_S = 300
 _STORED_METRIC_PREFIXES = (
     "passes",
@@ -106,29 +106,28 @@ async def _run_loads(case: Case, url: str, vocab_size: int) -> dict[str, Any]:
         # This short request only warms the server up.
         await client.send_burst([0], prompt_tokens=16, output_tokens=2, max_decode_s=_MAX_DECODE_S)
 
-        by_stream_count = {}
-        for num_streams in case.stream_counts:
-            if case.has_replayed_drafts:
+        # The KV cache is slow to shrink again, so the loads that need the least of it go first.
+        loads = [(num_streams, PROMPT_TOKENS) for num_streams in case.stream_counts]
+        loads += [(1, prompt_tokens) for prompt_tokens in case.long_contexts]
+        summaries = {}
+        for num_streams, prompt_tokens in sorted(loads, key=prod):
+            if prompt_tokens in case.long_contexts:
+                rounds = await _run_replayed_rounds(client, 1, _NUM_LONG_CONTEXT_REQUESTS, prompt_tokens)
+            elif case.has_replayed_drafts:
                 rounds = await _run_replayed_rounds(
-                    client, num_streams, case.num_replayed_requests, PROMPT_TOKENS
+                    client, num_streams, case.num_replayed_requests, prompt_tokens
                 )
             else:
                 rounds = await _run_rounds(client, num_streams)
-            by_stream_count[str(num_streams)] = _summarize_prefill(rounds) | _summarize_decode(rounds)
+            summaries[num_streams, prompt_tokens] = _summarize_prefill(rounds) | _summarize_decode(rounds)
 
-            # The long prompts go before the larger loads have made the KV cache grow.
-            if num_streams == 1:
+            if (num_streams, prompt_tokens) == (1, PROMPT_TOKENS):
                 long_prompt_rounds = await _run_long_prompts(client)
 
-        by_context = {}
-        for prompt_tokens in case.long_contexts:
-            rounds = await _run_replayed_rounds(client, 1, _NUM_LONG_CONTEXT_REQUESTS, prompt_tokens)
-            by_context[str(prompt_tokens)] = _summarize_prefill(rounds) | _summarize_decode(rounds)
-
     return {
-        "streams": by_stream_count,
+        "streams": {str(count): summaries[count, PROMPT_TOKENS] for count in case.stream_counts},
         "long": _summarize_prefill(long_prompt_rounds),
-        "contexts": by_context,
+        "contexts": {str(length): summaries[1, length] for length in case.long_contexts},
     }
 
 

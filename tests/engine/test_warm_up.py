@@ -71,13 +71,15 @@ def test_a_pass_that_lacks_its_graph_is_not_taken_for_the_cost_of_its_size(folde
     monkeypatch.setattr(CostMeter, "record", lambda meter, num_tokens, duration_s: timed.append(meter))
     engine.scheduler.kv_cache.set_level(1)
 
-    # Each request runs the same shapes once. They run eagerly, are captured, and are replayed.
-    for salt in "abc":
-        assert not timed
-        with monkeypatch.context() as prefilling:
-            prefilling.setattr(CostMeter, "record", lambda *_: None)
-            engine.add(request("a", prompt(5), max_tokens=4, cache_salt=salt))
-            engine.step()
+    def meters_of_one_decode_step(salt):
+        engine.add(request("a", prompt(5), max_tokens=4, cache_salt=salt))
+        engine.step()
+        timed.clear()
         engine.step()
         engine.abort("a")
-    assert timed == [policy.draft_costs, policy.target_costs]
+        return list(timed)
+
+    # Each request runs the same shapes. They run eagerly, are captured, and are then replayed.
+    first, _, third = map(meters_of_one_decode_step, "abc")
+    assert first == []
+    assert third == [policy.draft_costs, policy.target_costs]

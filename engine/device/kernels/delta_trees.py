@@ -32,8 +32,7 @@ _FIRST_STATE_ROW_FIELD = tl.constexpr(TreeRow._fields.index("first_state_row"))
 _SLOT_FIELD = tl.constexpr(len(TreeRow._fields))
 _BLOCK_SLOTS = tl.constexpr(64)
 _BLOCK_COLUMNS = 1024
-_BLOCK_VALUES = 32
-_NUM_WARPS = 4
+_BLOCK_VALUES = 64
 
 
 @triton.jit
@@ -263,7 +262,7 @@ def gated_delta_trees(inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tens
         num_rows=len(fields),
         FIELDS_STRIDE=fields.stride(0),
         DISTANCES_STRIDE=batch.trees.distances.stride(0),
-        num_warps=_NUM_WARPS,
+        num_warps=8,
         **pdl.launch_options(),
         **head_arguments(layer, inputs, block_values),
         **state_arguments(layer, inputs.dtype),

@@ -146,8 +146,10 @@ def attend(
     block_pairs = max(min(2 * block_keys, _MAX_BLOCK_PAIRS), triton.next_power_of_2(queries_per_kv))
 
     # Split the keys until one tree with all the rows has two programs for each multiprocessor.
+    # Any more would run in a second wave, which takes as long as the first.
     num_pair_blocks = triton.cdiv(batch.num_decodes * queries_per_kv, block_pairs)
-    num_splits = min(triton.cdiv(2 * multiprocessors, num_pair_blocks * num_kv_heads), MAX_KV_SPLITS)
+    splits_to_fill_gpu = 2 * multiprocessors // (num_pair_blocks * num_kv_heads)
+    num_splits = max(min(splits_to_fill_gpu, MAX_KV_SPLITS), 1)
     partial_out, lse = new_splits(out, kv, batch.num_decodes, num_splits)
     _tree_attention_kernel[(num_splits, num_kv_heads, batch.num_decodes)](
         qkv_ptr=qkv,
