@@ -62,7 +62,9 @@ def _cell_tile_bytes(builder: LevelBuilder) -> int:
     if not builder.hardware.fused or builder.budget_bytes is None:
         return builder.tile_bytes
     tiles = cut_tiles(builder.spec, ITEM_BYTES[builder.dtype], builder.tile_bytes)
-    cell_bytes = sum(tile.read_bytes for tile in pack_tiles(tiles, builder.cell_formats()))
+    # The survey finds the room for each tile's indexes, so its result must not move the cuts.
+    unsurveyed = replace(builder, spec=replace(builder.spec, surveyed_cells={}))
+    cell_bytes = sum(tile.read_bytes for tile in pack_tiles(tiles, unsurveyed.cell_formats()))
     link_s = (cell_bytes - _RESIDENT_SHARE * builder.budget_bytes) / builder.hardware.link_bytes_per_s
     if link_s > len(tiles) * _LAUNCH_S_PER_CELL_TILE:
         return builder.tile_bytes

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from engine.core.errors import PlanError
-from engine.core.formats.cells import CellFormat
+from engine.core.formats.cells import CellFormat, CellSurvey
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB
 from engine.models.config import SHAPES, read_spec
 from engine.planning.decode_estimate import estimate_decode
 from engine.planning.host_memory import host_share_bytes
+from engine.planning.planner import make_plan
 from engine.planning.presets import CPU, GPUS
 from engine.planning.summary import summarise
 from engine.startup import plan_for
@@ -34,6 +35,24 @@ def test_14b_drafts_from_six_bits_of_cells_and_streams_under_7_gb(card):
     plan = plan_of("qwen2.5-14b", card, kv_tokens=4096)
     assert plan.streamed_bytes <= 7e9 and plan.base_level.speculation.source == "planes"
     assert {tile.format for tile in plan.base_level.draft.tiles} == {CellFormat("bfloat16", 6)}
+
+
+def test_a_survey_does_not_move_the_cuts_for_which_it_found_room():
+    # With typical indexes, this model streams only just enough for small tiles.
+    options = EngineSettings(model="qwen3.5-27b", vram="15.5GiB", quantization="fp8", kv_tokens=2048)
+    before = plan_for(options, GPUS["h100"])
+    surveys = {
+        tile.matrix: CellSurvey(replace(tile.format, index_bits=2), column_scales=b"")
+        for tile in before.base_level.tiles
+        if isinstance(tile.format, CellFormat)
+    }
+    after = make_plan(replace(before.spec, surveyed_cells=surveys), before.hardware, options)
+
+    def cuts(plan):
+        return {tile.matrix: tile.matmul_rows for tile in plan.base_level.tiles}
+
+    assert after.streamed_bytes < before.streamed_bytes
+    assert cuts(after) == cuts(before)
 
 
 def predicted_speed(plan, prompt_tokens):
