@@ -110,12 +110,14 @@ class _DraftingEstimator:
 
     def estimate(self, depth: int, num_nodes: int) -> DecodeEstimate:
         """Both arguments are for each stream."""
-        # About half of the nodes are leaves, which no draft pass computes.
-        max_width = min(2 * max(self._draft.max_sequences // self._num_streams, 1), _MAX_USEFUL_WIDTH)
+        # About half of the nodes are leaves, which need no row in a draft pass.
+        max_draft_rows = max(self._draft.max_sequences // self._num_streams, 1)
+        max_width = min(2 * max_draft_rows, _MAX_USEFUL_WIDTH)
         width = min(max(num_nodes / max(depth, 1), 1), max_width)
         tokens_per_pass = expected_tokens(1 - self._miss_rate * width**_BRANCHING_POWER, depth)
 
-        draft_rows = 1 << (ceil(width / 2) - 1).bit_length()
+        # Where there is room, as many rows again go to nodes that turn out too unlikely to verify.
+        draft_rows = min(1 << (ceil(width) - 1).bit_length(), max_draft_rows)
         num_draft_passes = depth + 1 if self._draft.is_separate_model else depth
         round_s = self._target_pass_s(num_nodes) + num_draft_passes * self._draft_pass_s(draft_rows)
         return DecodeEstimate(

@@ -38,8 +38,8 @@ _WORD_BYTES = WORD_BITS // 8
 _MAX_DRAFT_TOKENS = 64
 # Fitted on an H100: the draft's matmul takes this many clocks to decode a weight, and takes them
 # again for every `_TOKENS_PER_DECODE` tokens.
-_DECODE_CLOCKS_PER_WEIGHT = 0.036
-_TOKENS_PER_DECODE = 32
+_DECODE_CLOCKS_PER_WEIGHT = 0.045
+_TOKENS_PER_DECODE = 24
 _REBUILD_CLOCKS_PER_WEIGHT = 0.65
 
 # Measured on real weights, by the bits that the draft reads. See docs/speculation.md.
