@@ -2,7 +2,7 @@
 
 The device runs every draft pass and every verifying pass as usual, and the engine chooses their sizes as
 usual. But each expanded node gets its children and their chances from a recorded tree, and the target's
-samples follow the path that the real model took. So a tree is always part of a recorded one, and only
+samples follow the path that the real model took. So a tree is made of recorded ones, and only
 the real model's own tokens are accepted.
 
 A recorded tree ends at the record's depth. There the next recorded tree continues every branch, right or

@@ -36,8 +36,8 @@ _TYPICAL_INDEX_BITS: dict[ValueType, float] = {"bfloat16": 3.4, "float16": 6.4, 
 _WORD_BYTES = WORD_BITS // 8
 
 _MAX_DRAFT_TOKENS = 64
-# Fitted on an H100: the draft's matmul takes this many clocks to decode a weight, and takes them
-# again for every `_TOKENS_PER_DECODE` tokens.
+# Fitted on an H100 and an H200: the draft's matmul takes this many clocks to decode a weight, and takes
+# them again for every `_TOKENS_PER_DECODE` tokens.
 _DECODE_CLOCKS_PER_WEIGHT = 0.045
 _TOKENS_PER_DECODE = 24
 _REBUILD_CLOCKS_PER_WEIGHT = 0.65
