@@ -39,6 +39,14 @@ class ExpertCache:
         return 0 if self.is_resident else self.num_experts * self.record_bytes
 
     @property
+    def resident_buffers(self) -> list[Buffer]:
+        """What the cache keeps in VRAM beside its slots: its table, and the formats' metadata."""
+        buffers = slot_table_buffers(self)
+        for tile in self.tiles * len(self.layers):
+            buffers += tile.format.metadata_buffers(self.experts_per_layer * tile.rows, tile.columns)
+        return buffers
+
+    @property
     def hit_rate(self) -> float:
         """The rate if routing is uniform. Real models favour some experts, and hit more often."""
         return self.num_slots / self.num_experts if self.keeps_experts else 0

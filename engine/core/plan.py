@@ -67,6 +67,22 @@ def input_sizes(num_tokens: int, num_chunks: int, max_model_len: int, num_state_
     return [per_token] * 3 + [per_chunk] * 4 + [runs, block_tables]
 
 
+def input_buffer(
+    spec: ModelSpec,
+    num_tokens: int,
+    num_chunks: int,
+    max_model_len: int,
+    num_state_blocks: int,
+    num_tree_slots: int,
+) -> Buffer:
+    """Returns the buffer that holds all those arrays."""
+    num_inputs = sum(input_sizes(num_tokens, num_chunks, max_model_len, num_state_blocks))
+    if num_tree_slots:
+        # One sequence's block table may also hold all the slots for trees.
+        num_inputs += blocks_for(num_tree_slots) + num_chunks
+    return Buffer((num_inputs,), "int32")
+
+
 @dataclass(frozen=True, slots=True)
 class PassShape:
     """The size of a forward pass's batch."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from engine.core.formats.quantised import Quantisation, QuantScheme
+from engine.core.formats.quantised import CodeType, QuantScheme
+from engine.core.quant_config import QuantConfig
 from engine.core.sizes import DType
 
 if TYPE_CHECKING:
@@ -17,16 +18,6 @@ HEAD_TENSOR = "lm_head.weight"
 
 Activation = Literal["silu", "gelu"]
 """`gelu` means the tanh approximation of GELU."""
-
-ZeroPoints = Literal["stored", "symmetric", "field_minus_one", "word_minus_ones"]
-"""How a checkpoint's `qzeros` give its zero points.
-
-- `stored`: each field is a zero point.
-- `symmetric`: every zero point is the middle code, whichever convention wrote the fields.
-- `field_minus_one`: each field is one less than its zero point, as AutoGPTQ writes it.
-- `word_minus_ones`: GPTQModel up to 7.7 subtracts those ones from the packed word, so a zero
-  point of 0 borrows from the next field.
-"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,21 +130,6 @@ class MoEConfig:
     """Whether the layer's dense MLP is a shared expert, gated by the router's last row."""
 
 
-@dataclass(frozen=True, slots=True)
-class QuantConfig:
-    """How a checkpoint was quantised by its makers."""
-
-    method: Literal["fp8", "awq", "gptq"]
-    kind: Quantisation
-    group: int
-    """The number of columns that share a scale, or 0 for a whole row."""
-    block_rows: int = 1
-    """The number of rows that share a scale."""
-    zeros: ZeroPoints = "stored"
-    exponent_scales: bool = False
-    """Whether each scale is a byte that holds a power of two, as in MXFP8."""
-
-
 @dataclass(frozen=True)
 class ModelSpec:
     """All that the planner, the loader and the decoder know of a model."""
@@ -212,8 +188,14 @@ class ModelSpec:
         return self.matrices[-1].parts == self.embedding.parts
 
     @property
-    def quantisation(self) -> Quantisation | None:
-        return next((each.scheme.kind for each in self.weights if each.scheme), None)
+    def quantisation(self) -> CodeType | None:
+        """The type of the codes, or of the narrowest ones if the matrices differ."""
+        schemes = [each.scheme for each in self.weights if each.scheme]
+        return min(schemes, key=lambda scheme: scheme.bits).kind if schemes else None
+
+    @property
+    def has_4_bit_weights(self) -> bool:
+        return any(each.scheme.bits == 4 for each in self.weights if each.scheme)
 
     @cached_property
     def attention_groups(self) -> tuple[AttentionGroup, ...]:
@@ -267,17 +249,9 @@ class ModelSpec:
         return self.longest_context
 
     def with_schemes(self, scheme_of: Callable[[Weight], QuantScheme | None]) -> "ModelSpec":
-        """Return this spec with each matrix quantised as `scheme_of` says.
-
-        Experts share the slots of one cache, so either all of them are quantised or none is.
-        """
+        """Returns this spec with each matrix quantised as `scheme_of` says."""
 
         def quantised(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
-            return tuple(
-                replace(each, scheme=None if each.sensitive else scheme_of(each)) for each in weights
-            )
+            return tuple(replace(each, scheme=scheme_of(each)) for each in weights)
 
-        experts = quantised(self.experts)
-        if not all(each.scheme for each in experts):
-            experts = tuple(replace(each, scheme=None) for each in experts)
-        return replace(self, matrices=quantised(self.matrices), experts=experts)
+        return replace(self, matrices=quantised(self.matrices), experts=quantised(self.experts))

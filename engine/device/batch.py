@@ -80,6 +80,10 @@ class Batch:
     """
     trees: Trees | None = None
 
+    def for_layer(self, layer: int) -> "Batch":
+        """Returns the batch with the KV slots and block tables of this attention layer."""
+        return self
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:

@@ -38,6 +38,8 @@ class ExpertMatrices:
     """A view of the whole expert cache, with a first axis over its slots."""
     slot_of_expert: Tensor
     """int32 [expert]."""
+    bias: Tensor | None = None
+    """[expert, row]. It is always resident."""
 
     def of(self, expert: int) -> Tensor | EncodedWeight:
         slot = int(self.slot_of_expert[expert])

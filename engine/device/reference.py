@@ -244,13 +244,14 @@ class Ops:
                 continue
             pairs = routing.pairs_by_expert[expert, :num_pairs]
             weight = matrices.of(expert)
+            bias = None if matrices.bias is None else matrices.bias[expert]
             inputs = x[pairs // pairs_per_input]
             result = out.new_empty(num_pairs, out.shape[1])
             if isinstance(weight, Tensor):
-                self.linear_in_slices(inputs, weight, None, result, matmul_rows)
+                self.linear_in_slices(inputs, weight, bias, result, matmul_rows)
             else:
                 scratch = x.new_empty(matmul_rows * num_columns)
-                self.linear_encoded(inputs, weight, None, result, scratch, matmul_rows)
+                self.linear_encoded(inputs, weight, bias, result, scratch, matmul_rows)
             out[pairs] = result
 
     def combine_experts(

@@ -152,6 +152,7 @@ class Decoder:
         spec = self._spec
         group = self._attention_groups[index]
         kv_cache = self._kv_caches[index]
+        batch = batch.for_layer(index)
         projected = self._compact_buffer("qkv", len(x), spec.qkv_width(group))
         attended = self._compact_buffer("attended", len(x), spec.attention_width(group))
         gates_start = spec.attention_width(group) + 2 * group.kv_heads * group.head_size

@@ -7,7 +7,8 @@ from typing import Any
 
 from engine.core.errors import ModelError
 from engine.core.formats.quantised import QuantScheme, scheme_for
-from engine.core.spec import ModelSpec, QuantConfig, Weight, ZeroPoints
+from engine.core.quant_config import QuantConfig, ZeroPoints
+from engine.core.spec import ModelSpec, Weight
 from engine.weights.files import fetch, read_json
 
 _ALTERNATIVES = (
@@ -93,7 +94,7 @@ def with_quant_config(spec: ModelSpec, fields: Any) -> ModelSpec:
         raise ModelError(f"The quantization_config of {spec.name} is not valid: {error!r}") from error
 
     def scheme_of(weight: Weight) -> QuantScheme | None:
-        if unquantised and unquantised.search(weight.parts[0].name):
+        if weight.sensitive or (unquantised and unquantised.search(weight.parts[0].name)):
             return None
         return scheme_for(quant_config.kind, quant_config.group, weight.columns)
 

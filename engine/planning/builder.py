@@ -117,7 +117,7 @@ class LevelBuilder:
 
     @property
     def can_draft_from_planes(self) -> bool:
-        return self.spec.quantisation != "int4" and not self.spec.moe
+        return not self.spec.has_4_bit_weights and not self.spec.moe
 
     @property
     def max_model_len(self) -> int:

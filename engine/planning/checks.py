@@ -74,7 +74,7 @@ def _check_model_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpe
         )
     if settings.expert_cache is not None and not spec.moe:
         raise PlanError(f"--expert-cache would go unused, since {spec.name} has no experts.")
-    if settings.source == "planes" and (spec.quantisation == "int4" or spec.moe):
+    if settings.source == "planes" and (spec.has_4_bit_weights or spec.moe):
         cause = "has experts, which are not resident" if spec.moe else "is quantised to 4 bits already"
         raise PlanError(
             f"--speculation planes drafts from the top bits of the weights, and {spec.name} {cause}. "

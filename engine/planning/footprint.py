@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from engine.core.buffers import OVERLAPPING_BUFFERS, Buffer, vector_buffer
-from engine.core.expert_cache import ExpertCache, slot_table_buffers
+from engine.core.expert_cache import ExpertCache
 from engine.core.formats.base import WeightFormat, max_slice_weights
 from engine.core.hardware import Hardware
-from engine.core.plan import SAMPLING_SLICE_ROWS, TREE_FIELDS, DraftPlan, blocks_for, input_sizes
+from engine.core.plan import SAMPLING_SLICE_ROWS, TREE_FIELDS, DraftPlan, input_buffer
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
 from engine.core.state import REPLAY_BUFFER_TOKENS, StateLayout
@@ -35,9 +35,7 @@ def resident_bytes(
     buffers = [vector_buffer(vector, dtype) for vector in spec.vectors]
     formats = {tile.matrix: tile.format for tile in tiles}
     if experts:
-        buffers += slot_table_buffers(experts)
-        for stack in spec.experts:
-            buffers += experts.tiles[0].format.metadata_buffers(stack.rows, stack.columns)
+        buffers += experts.resident_buffers
 
     metadata_bytes = sum(
         _metadata_bytes(formats[each.name], each.rows, each.columns) for each in spec.matrices
@@ -77,13 +75,12 @@ def activation_buffers(
 
     Their addresses are fixed, so that a pass can be replayed as a CUDA graph.
     """
-    # One sequence's block table may also hold all the slots for trees.
-    num_inputs = sum(input_sizes(num_tokens, num_logit_rows, max_model_len, num_state_blocks))
-    num_inputs += blocks_for(num_tree_slots) + (num_logit_rows if num_tree_slots else 0)
     qkv_width = max(map(spec.qkv_width, spec.attention_groups))
     attention_width = max(map(spec.attention_width, spec.attention_groups))
     buffers = {
-        "inputs": Buffer((num_inputs,), "int32"),
+        "inputs": input_buffer(
+            spec, num_tokens, num_logit_rows, max_model_len, num_state_blocks, num_tree_slots
+        ),
         "frequencies": Buffer((len(spec.ropes), spec.rotary_size // 2), "float32"),
         "rotations": Buffer((len(spec.ropes), num_tokens, 2, spec.rotary_size // 2), "float32"),
         # The residual, and each branch that is added to it, can exceed float16's range.

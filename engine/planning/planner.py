@@ -118,4 +118,5 @@ def _with_quantisation(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
     kind = settings.quantization
     if kind is None or spec.quant_config:
         return spec
-    return spec.with_schemes(lambda weight: scheme_for(kind, GROUP_COLUMNS[kind], weight.columns))
+    group = GROUP_COLUMNS[kind]
+    return spec.with_schemes(lambda each: None if each.sensitive else scheme_for(kind, group, each.columns))

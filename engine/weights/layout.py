@@ -72,6 +72,7 @@ class _LayoutBuilder:
         self._top_tiles = tiles_by_matrix(levels[-1])
         self._host = HostArena(device, self._plan.manifest, "host weights")
         self._memories: list[MatrixMemory] = []
+        self._vectors: dict[str, Tensor] = {}
 
     def build(self, unpack_buffer: Tensor) -> WeightLayout:
         plan = self._plan
@@ -85,7 +86,9 @@ class _LayoutBuilder:
         else:
             planes = _take_resident_planes(self._levels, arena)
             expert_slots = arena.take_bytes(expert_bytes)
-        vectors = {vector.name: arena.take(vector_buffer(vector, plan.dtype)) for vector in plan.spec.vectors}
+        vectors = self._vectors
+        for vector in plan.spec.vectors:
+            vectors[vector.name] = arena.take(vector_buffer(vector, plan.dtype))
 
         experts = self._place_experts(plan.experts, expert_slots) if plan.experts else None
         matrices = {}
@@ -190,7 +193,10 @@ class _LayoutBuilder:
             expert_tile = replace(tile, first_row=expert * tile.rows)
             tiles.append(TileMemory(expert_tile, view_planes(tile, record, dtype), host_copies={}))
         self._memories.append(MatrixMemory(method, tiles))
-        return ExpertMatrices(method.view(view_planes(tile, slots, dtype)), slot_of_expert)
+        bias = self._vectors.get(f"{weight.name}.bias")
+        if bias is not None:
+            bias = bias.view(len(records), tile.rows)
+        return ExpertMatrices(method.view(view_planes(tile, slots, dtype)), slot_of_expert, bias)
 
 
 def _take_resident_planes(levels: Sequence[PassPlan], arena: DeviceArena) -> dict[str, list[Tensor]]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from engine.core.errors import ModelError
-from engine.core.spec import Part, QuantConfig
+from engine.core.quant_config import QuantConfig
+from engine.core.spec import Part
 from engine.device.quantised import QuantCodes
 from engine.weights.tensors import TensorReader
 

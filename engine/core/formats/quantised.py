@@ -8,6 +8,9 @@ from engine.core.formats.base import WeightFormat
 from engine.core.sizes import round_up
 
 Quantisation = Literal["int8", "fp8", "int4"]
+"""What weights can be rounded to at load."""
+CodeType = Quantisation | Literal["mxfp4", "nvfp4"]
+"""What a checkpoint's codes can be."""
 
 GROUP_COLUMNS: dict[Quantisation, int] = {"int8": 128, "fp8": 128, "int4": 64}
 """The group size of weights that are quantised at load."""

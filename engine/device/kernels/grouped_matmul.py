@@ -44,6 +44,7 @@ def _raw_dot(x_ptrs, token_mask, row_ptrs, NUM_COLUMNS: tl.constexpr, BLOCK_COLU
 def _grouped_matmul_kernel(
     x_ptr,
     plane_ptrs,
+    bias_ptr,
     slot_of_expert_ptr,
     topk_ids_ptr,
     pair_counts_ptr,
@@ -115,6 +116,8 @@ def _grouped_matmul_kernel(
             )
         else:
             result = _raw_dot(x_ptrs, pair_mask, row_ptrs, NUM_COLUMNS, BLOCK_COLUMNS)
+        if bias_ptr is not None:
+            result += tl.load(bias_ptr + expert * NUM_ROWS + wrapped_rows).to(tl.float32)
         tl.store(out_ptr + pairs * NUM_ROWS + rows, result, mask=pair_mask & (rows < NUM_ROWS))
 
 
@@ -163,6 +166,7 @@ def linear_experts(x: Tensor, matrices: ExpertMatrices, routing: Routing, out: T
     grid = (num_pair_blocks, triton.cdiv(num_rows, config.block_rows), min(num_pairs, num_experts))
     _grouped_matmul_kernel[grid](
         x_ptr=x,
+        bias_ptr=matrices.bias,
         slot_of_expert_ptr=matrices.slot_of_expert,
         topk_ids_ptr=routing.topk_ids if num_pairs < num_experts else None,
         pair_counts_ptr=routing.pair_counts,
