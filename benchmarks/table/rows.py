@@ -218,8 +218,7 @@ def _count_active_weights(plan: Plan) -> int:
     num_weights = sum(tile.num_weights for tile in plan.base_level.tiles if tile.layer is not None)
     experts = plan.base_level.experts
     if experts:
-        weights_per_expert = sum(tile.num_weights for tile in experts.tiles)
-        num_weights += len(experts.layers) * experts.top_k * weights_per_expert
+        num_weights += experts.total_active_weights
     return num_weights
 
 

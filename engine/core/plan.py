@@ -178,8 +178,8 @@ class PassPlan:
 
     @property
     def tiles_with_experts(self) -> tuple[Tile, ...]:
-        """The tiles, and the two that describe any expert."""
-        return (*self.tiles, *self.experts.tiles) if self.experts else self.tiles
+        """The tiles, and the two that describe any expert of each format."""
+        return (*self.tiles, *self.experts.total_tiles) if self.experts else self.tiles
 
     @property
     def streamed_bytes(self) -> int:
@@ -195,8 +195,8 @@ class PassPlan:
     def active_weight_bytes(self) -> int:
         """The weights that one token is multiplied by, whether resident or streamed."""
         nbytes = sum(tile.nbytes for tile in self.tiles)
-        if experts := self.experts:
-            nbytes += len(experts.layers) * experts.top_k * experts.record_bytes
+        if self.experts:
+            nbytes += self.experts.total_active_bytes
         return nbytes
 
     @property

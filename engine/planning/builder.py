@@ -305,7 +305,7 @@ class LevelBuilder:
         hardware = self.hardware
         dtype = self.dtype
         experts = self.experts if spec.moe else None
-        all_tiles = (*tiles, *experts.tiles) if experts else tiles
+        all_tiles = (*tiles, *experts.total_tiles) if experts else tiles
 
         # Draft tokens have room of their own, so that prompts never crowd them out.
         num_tokens = limits.max_step_tokens + limits.max_verified_rows
@@ -333,7 +333,7 @@ class LevelBuilder:
         memory = MemoryMap(
             activation_bytes=footprint.activation_bytes(buffers),
             resident_bytes=footprint.resident_bytes(spec, dtype, tiles, experts),
-            expert_bytes=experts.num_slots * experts.record_bytes if experts else 0,
+            expert_bytes=experts.total_slot_bytes if experts else 0,
             ring_bytes=self.ring_slots * ring_slot_bytes,
             scratch_bytes=footprint.scratch_bytes(
                 spec, hardware, dtype, all_tiles, num_tokens, limits.max_model_len

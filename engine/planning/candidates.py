@@ -80,7 +80,7 @@ def _expert_caches(builder: LevelBuilder) -> list[ExpertCache | None]:
         return [cache_of_size(most_compact, builder.settings.expert_cache)]
     if builder.budget_bytes is None:
         return [all_resident(cache) for cache in caches]
-    resident = [all_resident(cache) for cache in caches if cache.host_bytes < builder.budget_bytes]
+    resident = [all_resident(cache) for cache in caches if cache.total_host_bytes < builder.budget_bytes]
     return [*resident, most_compact]
 
 

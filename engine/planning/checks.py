@@ -98,11 +98,6 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
         notes.append(
             f"Lossy: weights are quantised to {spec.quantisation}, so replies differ from the model's own."
         )
-    if spec.quant_config and spec.experts and not spec.experts[0].scheme:
-        notes.append(
-            f"Large: experts share one format, and some are unquantised, so all are held in {plan.dtype}. "
-            "The original checkpoint with --quantization takes far less."
-        )
     if spec.quantisation and not plan.hardware.fused:
         notes.append(
             "Slow: without the kernels, every pass unpacks every quantised weight. Exact ones may be faster."

@@ -171,18 +171,20 @@ def _attention_time_s(plan: PassPlan, load: PassLoad) -> float:
 
 def _with_experts_s(plan: PassPlan, num_tokens: int, dense_time_s: float) -> float:
     """Returns the time of the whole pass, given that of all but its experts."""
-    cache = plan.experts
-    assert cache is not None
+    assert plan.experts is not None
     hardware = plan.hardware
 
-    num_used = cache.expected_lookups(num_tokens)
-    tokens_per_expert = ceil(num_tokens * cache.top_k * len(cache.layers) / max(num_used, 1))
-    expert_s = sum(_matmul_time_s(hardware, plan.dtype, tile, tokens_per_expert) for tile in cache.tiles)
-    compute_s = dense_time_s + num_used * expert_s
-    fetch_s = cache.expected_misses(num_tokens) * cache.record_bytes / hardware.link_bytes_per_s
+    compute_s = dense_time_s
+    fetch_s = 0.0
+    for cache in plan.experts.with_others:
+        num_used = cache.expected_lookups(num_tokens)
+        tokens_per_expert = ceil(num_tokens * cache.top_k * len(cache.layers) / max(num_used, 1))
+        expert_s = sum(_matmul_time_s(hardware, plan.dtype, tile, tokens_per_expert) for tile in cache.tiles)
+        compute_s += num_used * expert_s
+        fetch_s += cache.expected_misses(num_tokens) * cache.record_bytes / hardware.link_bytes_per_s
 
     # Only a pass that takes every expert knows which to fetch before it has routed its tokens.
-    if hardware.overlap and num_tokens >= cache.prefetch_all_tokens:
+    if hardware.overlap and num_tokens >= plan.experts.prefetch_all_tokens:
         return max(compute_s, fetch_s)
     return compute_s + fetch_s
 

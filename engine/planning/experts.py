@@ -24,46 +24,36 @@ def smallest_caches(builder: LevelBuilder) -> list[ExpertCache]:
 
     Each has slots for two layers: the one that runs, and the one that is being prefetched.
     """
-    spec = builder.spec
-    moe = spec.moe
-    assert moe is not None
-    gate_up = _tile_of_one_expert(builder, spec.experts[0], moe.experts)
-    down = _tile_of_one_expert(builder, spec.experts[1], moe.experts)
-    layers = tuple(stack.layer or 0 for stack in spec.experts[::2])
-    prefetch_all_tokens = _PREFETCH_ALL_TOKENS_PER_EXPERT * moe.experts // moe.active
-    cache = ExpertCache(
-        tiles=(gate_up, down),
-        layers=layers,
-        experts_per_layer=moe.experts,
-        top_k=moe.active,
-        num_slots=min(len(layers), 2) * moe.experts,
-        prefetch_all_tokens=max(prefetch_all_tokens, MAX_PADDED_DECODES + 1),
-    )
+    stacks = builder.spec.experts
+    layers_by_schemes: dict[object, list[tuple[Weight, Weight]]] = {}
+    for gate_up, down in zip(stacks[::2], stacks[1::2], strict=True):
+        layers_by_schemes.setdefault((gate_up.scheme, down.scheme), []).append((gate_up, down))
+    commonest_first = sorted(layers_by_schemes.values(), key=len, reverse=True)
+    cache, *others = (_smallest_cache(builder, layers) for layers in commonest_first)
+    cache = replace(cache, others=tuple(map(_resident_if_whole, others)))
 
     packed_format = _packed_format(builder, cache)
     if packed_format is None:
         return [cache]
-    packed_tiles = (gate_up.with_format(packed_format), down.with_format(packed_format))
+    gate_up_tile, down_tile = cache.tiles
+    packed_tiles = (gate_up_tile.with_format(packed_format), down_tile.with_format(packed_format))
     return [cache, replace(cache, tiles=packed_tiles)]
 
 
 def all_resident(cache: ExpertCache) -> ExpertCache:
-    return replace(cache, num_slots=cache.num_experts, is_resident=True)
+    return cache.replace_in_all(lambda each: replace(each, num_slots=each.num_experts, is_resident=True))
 
 
 def cache_of_size(smallest: ExpertCache, nbytes: int) -> ExpertCache:
     """Returns the cache that --expert-cache asks for."""
     if nbytes == 0:
-        return replace(smallest, keeps_experts=False)
-    num_slots = nbytes // smallest.record_bytes
-    if num_slots < smallest.num_slots:
+        return smallest.replace_in_all(lambda each: replace(each, keeps_experts=each.is_resident))
+    if nbytes < smallest.total_slot_bytes:
         raise PlanError(
             f"--expert-cache is {format_size(nbytes)}, but a prompt needs room for two layers' experts, "
-            f"which is {format_size(smallest.num_slots * smallest.record_bytes)}. Raise it, or turn it off."
+            f"which is {format_size(smallest.total_slot_bytes)}. Raise it, or turn it off."
         )
-    if num_slots >= smallest.num_experts:
-        return all_resident(smallest)
-    return replace(smallest, num_slots=num_slots)
+    return _grown(smallest, nbytes - smallest.total_slot_bytes).replace_in_all(_resident_if_whole)
 
 
 def share_vram_with_kv(builder: LevelBuilder, fixed_level: Level) -> Plan:
@@ -86,13 +76,54 @@ def share_vram_with_kv(builder: LevelBuilder, fixed_level: Level) -> Plan:
     builder = replace(builder, level_budget=level_budget)
     base_level = builder.build(tiles, block_counts[0])
 
+    def spare_bytes(num_kv_blocks: int) -> int:
+        level = builder.build_above(base_level, tiles, num_kv_blocks)
+        return level.budget_bytes - level.memory.total_bytes
+
+    # The caches of other formats keep one size, which is their share of what the top level can spare.
+    smallest = replace(smallest, others=_grown(smallest, spare_bytes(block_counts[-1])).others)
+    builder = replace(builder, experts=smallest)
+
     levels = []
     for num_kv_blocks in block_counts:
-        used_bytes = builder.build_above(base_level, tiles, num_kv_blocks).memory.total_bytes
-        spare_slots = (base_level.budget_bytes - used_bytes) // smallest.record_bytes
+        spare_slots = spare_bytes(num_kv_blocks) // smallest.record_bytes
         cache = replace(smallest, num_slots=min(smallest.num_slots + spare_slots, smallest.num_experts))
         levels.append(replace(builder, experts=cache).build_above(base_level, tiles, num_kv_blocks))
     return join_levels(levels)
+
+
+def _smallest_cache(builder: LevelBuilder, layers: list[tuple[Weight, Weight]]) -> ExpertCache:
+    """Each of the layers is given as its `gate_up` and `down` stacks."""
+    moe = builder.spec.moe
+    assert moe is not None
+    gate_up, down = (_tile_of_one_expert(builder, stack, moe.experts) for stack in layers[0])
+    prefetch_all_tokens = _PREFETCH_ALL_TOKENS_PER_EXPERT * moe.experts // moe.active
+    return ExpertCache(
+        tiles=(gate_up, down),
+        layers=tuple(stack.layer or 0 for stack, _ in layers),
+        experts_per_layer=moe.experts,
+        top_k=moe.active,
+        num_slots=min(len(layers), 2) * moe.experts,
+        prefetch_all_tokens=max(prefetch_all_tokens, MAX_PADDED_DECODES + 1),
+    )
+
+
+def _resident_if_whole(cache: ExpertCache) -> ExpertCache:
+    return replace(cache, is_resident=cache.num_slots == cache.num_experts)
+
+
+def _grown(cache: ExpertCache, spare_bytes: int) -> ExpertCache:
+    """Gives the cache and its others the same share of the slots that each lacks."""
+    lacking_bytes = all_resident(cache).total_slot_bytes - cache.total_slot_bytes
+    if lacking_bytes == 0:
+        return cache
+    spare_bytes = min(max(spare_bytes, 0), lacking_bytes)
+
+    def with_share(each: ExpertCache) -> ExpertCache:
+        new_slots = (each.num_experts - each.num_slots) * spare_bytes // lacking_bytes
+        return replace(each, num_slots=each.num_slots + new_slots)
+
+    return cache.replace_in_all(with_share)
 
 
 def _tile_of_one_expert(builder: LevelBuilder, stack: Weight, num_experts: int) -> Tile:

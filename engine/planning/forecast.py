@@ -59,7 +59,7 @@ def forecast_first_token_s(plan: Plan, level: Level, num_streams: int, prompt_to
     cache = level.experts
     if level is not plan.base_level and cache and cache.keeps_experts and not cache.is_resident:
         # A change of level empties the expert cache.
-        time_s += cache.num_slots * cache.record_bytes / plan.hardware.link_bytes_per_s
+        time_s += cache.slot_bytes / plan.hardware.link_bytes_per_s
 
     total_tokens = num_streams * prompt_tokens
     num_computed = 0

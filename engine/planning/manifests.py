@@ -33,9 +33,10 @@ def lay_out_host(
     if tiles_on_disk:
         largest_bytes = max(tile.streamed_bytes for tile in streamed_tiles if tile.name in tiles_on_disk)
         sizes |= dict.fromkeys(DISK_STAGING, round_up(largest_bytes, PAGE_BYTES))
-    if experts and not experts.is_resident:
-        layer_bytes = experts.experts_per_layer * experts.record_bytes
-        sizes |= {experts_entry(layer): layer_bytes for layer in experts.layers}
+    for cache in experts.with_others if experts else ():
+        if not cache.is_resident:
+            layer_bytes = cache.experts_per_layer * cache.record_bytes
+            sizes |= {experts_entry(layer): layer_bytes for layer in cache.layers}
 
     on_disk = {}
     for tile in streamed_tiles:

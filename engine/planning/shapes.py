@@ -47,9 +47,8 @@ def choose_step_tokens(
     num_weights = sum(tile.num_weights for tile in tiles if tile.layer is not None)
     streamed_bytes = sum(tile.streamed_bytes for tile in tiles)
     if experts:
-        weights_per_expert = sum(tile.num_weights for tile in experts.tiles)
-        num_weights += len(experts.layers) * experts.top_k * weights_per_expert
-        streamed_bytes += experts.host_bytes
+        num_weights += experts.total_active_weights
+        streamed_bytes += experts.total_host_bytes
 
     link_s = streamed_bytes / hardware.link_bytes_per_s
     unpack_s = sum(unpack_time_s(hardware, dtype, tile) for tile in tiles)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from engine.core.expert_cache import ExpertCache
 from engine.core.plan import BLOCK_TOKENS, Level, Plan
 from engine.core.sizes import MiB, format_size
 from engine.core.tile import Tile
@@ -105,10 +106,14 @@ def _level(level: Level, context_tokens: int) -> dict[str, Any]:
     return {
         "kv_tokens": level.kv_tokens,
         "streamed_bytes": level.streamed_bytes,
-        "expert_slots": level.experts.num_slots if level.experts else None,
+        "expert_slots": _expert_slots(level.experts) if level.experts else None,
         "speculation": level.speculation.source if level.speculation else None,
         "predicted_tokens_per_s": forecast_decode(level, 1, context_tokens).tokens_per_s,
     }
+
+
+def _expert_slots(cache: ExpertCache) -> int:
+    return sum(each.num_slots for each in cache.with_others)
 
 
 def _experts(level: Level) -> dict[str, Any] | None:
@@ -116,8 +121,8 @@ def _experts(level: Level) -> dict[str, Any] | None:
     if cache is None:
         return None
     return {
-        "count": cache.num_experts,
-        "slots": cache.num_slots,
+        "count": sum(each.num_experts for each in cache.with_others),
+        "slots": _expert_slots(cache),
         "each_bytes": cache.record_bytes,
         "packed": cache.tiles[0].format.is_packed,
         "resident": cache.is_resident,

@@ -25,23 +25,30 @@ class ExpertStore:
     """For each layer with experts, uint8 [expert, byte] in host RAM."""
     matrices: dict[int, tuple[ExpertMatrices, ExpertMatrices]]
     """The `gate_up` and `down` matrices, by decoder layer."""
+    others: tuple["ExpertStore", ...] = ()
+    """The stores of `cache.others`."""
     _prefetched_event: Event | None = None
     _reported_hits: int = 0
     _reported_misses: int = 0
 
     def reset(self) -> None:
         """Empties the cache: on entering a level, and after an interrupted pass."""
+        for other in self.others:
+            other.reset()
         if self.cache.is_resident:
             return
         self.prefetch_stream.record_event().synchronize()
         self.device.ops.clear_slots(self.slot_table, len(self.slots) - self.cache.num_slots)
-        self.take_usage()
+        self._take_own_usage()
 
     def fetch(self, layer: int, routing: Routing) -> tuple[ExpertMatrices, ExpertMatrices]:
         """Queues the copies of the routed experts that are not cached. The host does not wait.
 
         The matrices that it returns are valid for compute that is queued before the next call.
         """
+        for other in self.others:
+            if layer in other.matrices:
+                return other.fetch(layer, routing)
         cache = self.cache
         if cache.is_resident:
             return self.matrices[layer]
@@ -67,6 +74,14 @@ class ExpertStore:
 
     def take_usage(self) -> ExpertUse:
         """Waits for all queued compute, and returns the cache's hits and misses since the last call."""
+        uses = [store._take_own_usage() for store in (self, *self.others)]
+        return ExpertUse(
+            hits=sum(use.hits for use in uses),
+            misses=sum(use.misses for use in uses),
+            missed_bytes=sum(use.missed_bytes for use in uses),
+        )
+
+    def _take_own_usage(self) -> ExpertUse:
         if self.cache.is_resident:
             return ExpertUse()
         _, total_hits, total_misses = self.device.download(self.slot_table.counters)[0]

@@ -79,8 +79,8 @@ class _LayoutBuilder:
         arena = self._arena
 
         # What the higher levels give up to KV must come first in the arena, next to the KV pool.
-        expert_bytes = plan.memory.expert_bytes
-        if self._levels[-1].memory.expert_bytes < expert_bytes:
+        expert_bytes = plan.experts.slot_bytes if plan.experts else 0
+        if self._levels[-1].memory.expert_bytes < plan.memory.expert_bytes:
             expert_slots = arena.take_bytes(expert_bytes)
             planes = _take_resident_planes(self._levels, arena)
         else:
@@ -90,7 +90,9 @@ class _LayoutBuilder:
         for vector in plan.spec.vectors:
             vectors[vector.name] = arena.take(vector_buffer(vector, plan.dtype))
 
-        experts = self._place_experts(plan.experts, expert_slots) if plan.experts else None
+        experts = None
+        if plan.experts:
+            experts = self._place_experts(plan.experts, expert_slots, self._device.side_stream())
         matrices = {}
         for weight in plan.spec.matrices:
             bias = vectors.get(f"{weight.name}.bias")
@@ -134,7 +136,7 @@ class _LayoutBuilder:
             is_on_disk=is_on_disk,
         )
 
-    def _place_experts(self, cache: ExpertCache, slot_memory: Tensor) -> ExpertStore:
+    def _place_experts(self, cache: ExpertCache, slot_memory: Tensor, prefetch_stream: Device) -> ExpertStore:
         slots = slot_memory.view(cache.num_slots, -1)
         table = ExpertSlotTable(*(self._arena.take(buffer).zero_() for buffer in slot_table_buffers(cache)))
         table = replace(
@@ -153,7 +155,7 @@ class _LayoutBuilder:
         down_offset = round_up(gate_up_tile.nbytes, DEVICE_ALIGNMENT_BYTES)
         matrices = {}
         for moe_layer, layer in enumerate(cache.layers):
-            gate_up, down = self._plan.spec.experts[2 * moe_layer : 2 * moe_layer + 2]
+            gate_up, down = (stack for stack in self._plan.spec.experts if stack.layer == layer)
             layer_records = records[moe_layer]
             slot_of_expert = table.slot_of_expert[moe_layer]
             matrices[layer] = (
@@ -166,11 +168,15 @@ class _LayoutBuilder:
         return ExpertStore(
             cache=cache,
             device=self._device,
-            prefetch_stream=self._device.side_stream(),
+            prefetch_stream=prefetch_stream,
             slot_table=table,
             slots=slots,
             records=records,
             matrices=matrices,
+            others=tuple(
+                self._place_experts(other, self._arena.take_bytes(other.slot_bytes), prefetch_stream)
+                for other in cache.others
+            ),
         )
 
     def _host_expert_records(self, cache: ExpertCache) -> list[Tensor]:

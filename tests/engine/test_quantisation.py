@@ -239,3 +239,23 @@ def test_14b_in_int4_is_resident_on_a_16_gb_card():
     assert not plan.streamed_bytes and plan.kv_tokens > 16384
     with pytest.raises(PlanError, match="is quantised to 4 bits"):
         make_plan(plan.spec, plan.hardware, settings.model_copy(update={"speculation": "planes"}))
+
+
+@pytest.mark.parametrize("slow", ["copies", "compute"])
+@pytest.mark.parametrize("wide_layers", [[0], [1, 4, 5]])
+def test_layers_whose_experts_are_unquantised_widen_no_others(tmp_path, wide_layers, slow):
+    sizes = {"num_hidden_layers": 7, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    folder = save_tiny_model(tmp_path / "model", "qwen3_moe", **sizes)
+    prefixes = [f"model.layers.{layer}." for layer in wide_layers]
+    coded, plain = publish(folder, tmp_path, "awq", spared=lambda key: key.startswith(tuple(prefixes)))
+    edit_config(coded, quantization_config=FORMATS["awq"][0] | {"modules_to_not_convert": prefixes})
+
+    smallest = plan_of(coded, expert_cache=0).base_level.memory.expert_bytes
+    cached = load(coded, on=HostileDevice(slow, captures=True), expert_cache=smallest)
+    narrow, wide = cached.plan.base_level.experts.with_others
+    assert list(wide.layers) == wide_layers and wide.is_resident == (len(wide_layers) == 1)
+    assert narrow.record_bytes < wide.record_bytes / 5 and not narrow.is_resident
+    torch.testing.assert_close(*decode_beside_oracle(cached, plain, prompt(90)), atol=2e-4, rtol=2e-4)
+    assert cached.stats().totals.expert_misses >= narrow.num_experts + wide.num_experts * (
+        not wide.is_resident
+    )
