@@ -16,8 +16,25 @@ EMBEDDING = "embedding"
 HEAD = "head"
 HEAD_TENSOR = "lm_head.weight"
 
-Activation = Literal["silu", "gelu"]
+
+@dataclass(frozen=True, slots=True)
+class ClampedSwiGLU:
+    """gpt-oss's gate: `gate * sigmoid(alpha * gate) * (up + 1)`."""
+
+    alpha: float
+    limit: float
+    """The gate is first clamped to at most this, and `up` to at most this in size."""
+
+
+Activation = Literal["silu", "gelu"] | ClampedSwiGLU
 """`gelu` means the tanh approximation of GELU."""
+
+SharedExpert = Literal["gated", "normed"]
+"""How a dense MLP works beside a layer's experts.
+
+A `gated` one is scaled by the sigmoid of the router's last row. With a `normed` one, the MLP, the
+experts and the router each have a norm for their input, and the first two for their output.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +75,25 @@ class Weight:
     @property
     def columns(self) -> int:
         return self.parts[0].shape[1]
+
+
+@dataclass(frozen=True, slots=True)
+class RopeSpec:
+    """The rotary position embedding of one type of layer."""
+
+    parameters: Mapping[str, Any]
+    """The config's `rope_parameters`."""
+    head_size: int
+    rotary_size: int
+    """The number of leading dimensions of each head that it rotates."""
+
+
+@dataclass(frozen=True, slots=True)
+class QueryScaling:
+    """Llama 4's scaling of each query, by `1 + beta * log(1 + position // period_tokens)`."""
+
+    beta: float
+    period_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,8 +162,10 @@ class MoEConfig:
     """The intermediate size of one expert."""
     normalised: bool
     """Whether a token's top-k routing weights are rescaled to add up to one."""
-    shared: bool
-    """Whether the layer's dense MLP is a shared expert, gated by the router's last row."""
+    shared: SharedExpert | None = None
+    """None means that a layer with experts has no dense MLP."""
+    router_scale: float = 1.0
+    """What the router's logits are multiplied by."""
 
 
 @dataclass(frozen=True)
@@ -144,8 +182,6 @@ class ModelSpec:
     heads: int
     kv_heads: int
     head_size: int
-    rotary_size: int
-    """The number of leading dimensions of each head that RoPE rotates."""
     attention_scale: float
     gated: bool
     """Whether the QKV projection also yields a sigmoid gate for attention's output."""
@@ -154,19 +190,27 @@ class ModelSpec:
     vocabulary: int
     """The number of token ids."""
     norm_epsilon: float
-    ropes: tuple[Mapping[str, Any], ...]
-    """The config's `rope_parameters`. The first entry is for full-attention layers."""
+    ropes: tuple[RopeSpec, ...]
+    """The first is for full-attention layers."""
     max_positions: int
     layers: tuple[LayerSpec, ...]
     embedding: Weight
     matrices: tuple[Weight, ...]
     """In the order in which a forward pass uses them. The output head is last."""
     vectors: tuple[Weight, ...]
-    """Norm scales, biases and convolutions, which are small and always resident."""
+    """Norm scales, biases, sinks and convolutions, which are small and always resident."""
     experts: tuple[Weight, ...] = ()
     """Two entries for each MoE layer: all its experts' `gate_up`, then all their `down`."""
     moe: MoEConfig | None = None
     gated_delta: GatedDeltaConfig | None = None
+    query_scaling: QueryScaling | None = None
+    normalises_values: bool = False
+    """Whether each value head gets an RMS norm, which has no scale."""
+    branch_multiplier: float = 1.0
+    """What the outputs of attention and of the MLP are multiplied by as they join the residual."""
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """If set, each logit becomes `cap * tanh(logit / cap)`."""
     quant_config: QuantConfig | None = None
     commit: str | None = field(default=None, repr=False)
     """The commit of a model from the hub. Another commit may have the same weights."""
@@ -235,7 +279,7 @@ class ModelSpec:
     @property
     def longest_context(self) -> int:
         """The longest context that the config supports, with any YaRN scaling."""
-        rope = self.ropes[0]
+        rope = self.ropes[0].parameters
         if rope["rope_type"] != "yarn":
             return self.max_positions
         stretched = rope["original_max_position_embeddings"] * (rope.get("factor") or 1)
@@ -244,8 +288,9 @@ class ModelSpec:
     @property
     def exact_context(self) -> int:
         """The longest context over which RoPE's frequencies do not depend on the sequence's length."""
-        if self.ropes[0]["rope_type"] == "longrope":
-            return min(self.max_positions, int(self.ropes[0]["original_max_position_embeddings"]))
+        rope = self.ropes[0].parameters
+        if rope["rope_type"] == "longrope":
+            return min(self.max_positions, int(rope["original_max_position_embeddings"]))
         return self.longest_context
 
     def with_schemes(self, scheme_of: Callable[[Weight], QuantScheme | None]) -> "ModelSpec":

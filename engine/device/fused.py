@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from engine.core.formats.cells import CellFormat
-from engine.core.spec import Activation
+from engine.core.spec import Activation, QueryScaling
 from engine.device.batch import Batch, Penalties, SamplingMetadata
 from engine.device.cell_encoding import CellCodes, StoredValues
 from engine.device.cells import Cells
@@ -104,9 +104,22 @@ class FusedOps(Ops):
         cell_encoding.write_indexes(values, cell_format, column_scales, codes, index_starts, out)
 
     def add_rms_norm(
-        self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
+        self,
+        residual: Tensor,
+        branch: Tensor | None,
+        scale: Tensor,
+        epsilon: float,
+        out: Tensor,
+        branch_norm: Tensor | None = None,
+        branch_multiplier: float = 1.0,
+        residual_scale: Tensor | None = None,
     ) -> None:
-        pointwise.add_rms_norm(residual, branch, scale, epsilon, out)
+        pointwise.add_rms_norm(
+            residual, branch, scale, epsilon, out, branch_norm, branch_multiplier, residual_scale
+        )
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        pointwise.soft_cap(logits, cap)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> None:
         pointwise.act_and_mul(gate_up, activation)
@@ -115,16 +128,34 @@ class FusedOps(Ops):
         pointwise.gated_rms_norm(x, gates, scale, epsilon)
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, norms: Tensor | None, epsilon: float, slots: Tensor, kv: Tensor
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: Tensor | None,
+        epsilon: float,
+        slots: Tensor,
+        kv: Tensor,
+        normalise_values: bool = False,
+        query_scaling: QueryScaling | None = None,
+        positions: Tensor | None = None,
     ) -> None:
-        rope.rope_and_cache(qkv, rotations, norms, epsilon, slots, kv)
+        rope.rope_and_cache(
+            qkv, rotations, norms, epsilon, slots, kv, normalise_values, query_scaling, positions
+        )
 
     def attend(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        window: int | None,
+        scale: float,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         if batch.trees:
-            tree_attention.attend(qkv, kv, batch, window, scale, out, self._multiprocessors)
-        attention.attend(qkv, kv, batch, window, scale, out, self._multiprocessors)
+            tree_attention.attend(qkv, kv, batch, window, scale, out, sinks, self._multiprocessors)
+        attention.attend(qkv, kv, batch, window, scale, out, sinks, self._multiprocessors)
 
     def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         delta.gated_delta_rule(inputs, layer, batch, out)
@@ -132,8 +163,16 @@ class FusedOps(Ops):
     def gated_delta_trees(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         delta_trees.gated_delta_trees(inputs, layer, batch, out)
 
-    def route(self, router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Routing) -> None:
-        router.route(router_logits, slots, renormalise, routing)
+    def route(
+        self,
+        router_logits: Tensor,
+        slots: Tensor,
+        renormalise: bool,
+        routing: Routing,
+        logit_scale: float = 1.0,
+        expert_scales: Tensor | None = None,
+    ) -> None:
+        router.route(router_logits, slots, renormalise, routing, logit_scale, expert_scales)
 
     def assign_slots(
         self, table: ExpertSlotTable, layer: int, pair_counts: Tensor | None, evict_first: bool
@@ -147,9 +186,15 @@ class FusedOps(Ops):
         grouped_matmul.linear_experts(x, matrices, routing, out)
 
     def combine_experts(
-        self, expert_outputs: Tensor, routing: Routing, shared_gate: Tensor | None, out: Tensor
+        self,
+        expert_outputs: Tensor,
+        routing: Routing,
+        shared_gate: Tensor | None,
+        out: Tensor,
+        norms: Tensor | None = None,
+        epsilon: float = 0.0,
     ) -> None:
-        router.combine_experts(expert_outputs, routing, shared_gate, out)
+        router.combine_experts(expert_outputs, routing, shared_gate, out, norms, epsilon)
 
     def apply_grammar_mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         sampling.apply_grammar_mask(logits, rows, masks)

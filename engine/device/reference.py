@@ -12,7 +12,7 @@ from torch.nn import functional
 from engine.core.formats.cells import CellFormat
 from engine.core.formats.quantised import FP8_MAX
 from engine.core.plan import BLOCK_TOKENS
-from engine.core.spec import Activation
+from engine.core.spec import Activation, ClampedSwiGLU, QueryScaling
 from engine.device import attention, cell_encoding, delta, experts, sampling
 from engine.device.batch import Batch, Penalties, SamplingMetadata
 from engine.device.cell_encoding import CellCodes, StoredValues
@@ -113,20 +113,47 @@ class Ops:
         cell_encoding.write_indexes(values, cell_format, column_scales, codes, index_starts, out)
 
     def add_rms_norm(
-        self, residual: Tensor, branch: Tensor | None, scale: Tensor, epsilon: float, out: Tensor
+        self,
+        residual: Tensor,
+        branch: Tensor | None,
+        scale: Tensor,
+        epsilon: float,
+        out: Tensor,
+        branch_norm: Tensor | None = None,
+        branch_multiplier: float = 1.0,
+        residual_scale: Tensor | None = None,
     ) -> None:
-        """Adds `branch` to `residual`, and writes the sum's RMS norm."""
+        """Adds `branch` to `residual`, and writes the sum's RMS norm.
+
+        The branch first gets an RMS norm with the scale `branch_norm`, and then its multiplier. The sum
+        is multiplied by `residual_scale`, which has one element. `scale` may be several norms' scales
+        end to end. `out` then has all tokens' rows for the first, all for the second, and so on.
+        """
         if branch is not None:
-            residual += branch
-        out.copy_(_rms_norm(residual, scale, epsilon))
+            if branch_norm is not None:
+                branch = _rms_norm(branch, branch_norm, epsilon)
+            residual.add_(branch, alpha=branch_multiplier)
+            if residual_scale is not None:
+                residual *= residual_scale
+        num_tokens, hidden_size = residual.shape
+        for norm_scale, norm_out in zip(scale.split(hidden_size), out.split(num_tokens), strict=True):
+            norm_out.copy_(_rms_norm(residual, norm_scale, epsilon))
 
     def scale(self, x: Tensor, factor: float) -> None:
         x.mul_(factor)
 
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replaces contiguous logits with `cap * tanh(logits / cap)`."""
+        logits.div_(cap).tanh_().mul_(cap)
+
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> None:
         """Replaces the first half of each row with activation(first half) * second half."""
         gate, up = gate_up.chunk(2, dim=1)
-        if activation == "silu":
+        if isinstance(activation, ClampedSwiGLU):
+            gate.clamp_(max=activation.limit)
+            up_plus_one = up.clamp(-activation.limit, activation.limit).add_(1)
+            gate.mul_((gate * activation.alpha).sigmoid_()).mul_(up_plus_one)
+        elif activation == "silu":
             functional.silu(gate, inplace=True).mul_(up)
         else:
             torch.ops.aten.gelu_(gate, approximate="tanh").mul_(up)
@@ -149,12 +176,22 @@ class Ops:
             out *= factor
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, norms: Tensor | None, epsilon: float, slots: Tensor, kv: Tensor
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: Tensor | None,
+        epsilon: float,
+        slots: Tensor,
+        kv: Tensor,
+        normalise_values: bool = False,
+        query_scaling: QueryScaling | None = None,
+        positions: Tensor | None = None,
     ) -> None:
         """Applies QK norm and RoPE, and writes each token's key and value to its slot of the KV cache.
 
         The queries change in place. `norms` is the queries' scale followed by the keys'. A padding
         token has slot -1. `kv` is [block, 2, KV head, token, head size], and uint8 means FP8 e4m3.
+        `normalise_values` needs `norms`, and `query_scaling` needs the tokens' `positions`.
         """
         _, _, num_kv_heads, _, head_size = kv.shape
         heads = qkv.view(len(qkv), -1, head_size)
@@ -165,7 +202,14 @@ class Ops:
         if norms is not None:
             normed_query = _rms_norm(query.float(), norms[:head_size], epsilon)
             key = _rms_norm(key.float(), norms[head_size:], epsilon)
-        query.copy_(_apply_rope(normed_query, rotations))
+            if normalise_values:
+                value = _rms_norm(value.float(), 1.0, epsilon)
+        rotated_query = _apply_rope(normed_query, rotations)
+        if query_scaling is not None:
+            assert positions is not None
+            periods = positions // query_scaling.period_tokens
+            rotated_query *= 1 + query_scaling.beta * periods.log1p()[:, None, None]
+        query.copy_(rotated_query)
 
         is_real = slots >= 0
         slots = slots[is_real]
@@ -174,10 +218,21 @@ class Ops:
         kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = key_value
 
     def attend(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        window: int | None,
+        scale: float,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
-        """Computes causal attention of each chunk's queries over its sequence's KV blocks."""
-        attention.attend(qkv, kv, batch, window, scale, out)
+        """Computes causal attention of each chunk's queries over its sequence's KV blocks.
+
+        `sinks` has a score for each query head, which joins the softmax and has no value. The block
+        table's entries for blocks that lie wholly before a chunk's window are never used.
+        """
+        attention.attend(qkv, kv, batch, window, scale, out, sinks)
 
     def gated_delta_rule(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         """Advances each run's recurrent state. A row of `inputs` is like one of the replay buffer."""
@@ -187,16 +242,29 @@ class Ops:
         """Computes the rows of the trees' draft tokens, once `gated_delta_rule` has computed their roots."""
         delta.gated_delta_trees(inputs, layer, batch, out)
 
-    def route(self, router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Routing) -> None:
-        """Fills `routing` with the top-k experts of each token. Tokens whose KV slot is -1 get none."""
+    def route(
+        self,
+        router_logits: Tensor,
+        slots: Tensor,
+        renormalise: bool,
+        routing: Routing,
+        logit_scale: float = 1.0,
+        expert_scales: Tensor | None = None,
+    ) -> None:
+        """Fills `routing` with the top-k experts of each token. Tokens whose KV slot is -1 get none.
+
+        The logits are multiplied by `logit_scale`, and each final weight by its expert's scale.
+        """
         num_experts = len(routing.pair_counts)
         top_k = routing.topk_ids.shape[1]
-        router_logits = router_logits[:, :num_experts]
+        router_logits = router_logits[:, :num_experts] * logit_scale
 
         topk_ids = router_logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
         topk_weights = router_logits.softmax(1).gather(1, topk_ids)
         if renormalise:
             topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+        if expert_scales is not None:
+            topk_weights *= expert_scales[topk_ids]
         routing.topk_weights.copy_(topk_weights)
         routing.topk_ids.copy_(topk_ids.masked_fill(slots[:, None] < 0, -1))
 
@@ -255,12 +323,22 @@ class Ops:
             out[pairs] = result
 
     def combine_experts(
-        self, expert_outputs: Tensor, routing: Routing, shared_gate: Tensor | None, out: Tensor
+        self,
+        expert_outputs: Tensor,
+        routing: Routing,
+        shared_gate: Tensor | None,
+        out: Tensor,
+        norms: Tensor | None = None,
+        epsilon: float = 0.0,
     ) -> None:
         """Writes the weighted sum of each token's expert outputs.
 
-        With `shared_gate`, `out` holds the shared expert's output, which is gated and added.
+        With `shared_gate`, `out` holds the shared expert's output, which is gated and added. With
+        `norms`, it does too. That output and the sum then each get an RMS norm, with the first and
+        the second half of `norms` as their scales, and are added.
         """
+        if norms is not None:
+            shared_output = _rms_norm(out, norms[: out.shape[1]], epsilon)
         if shared_gate is None:
             out.zero_()
         else:
@@ -269,6 +347,8 @@ class Ops:
         for rank, outputs in enumerate(outputs_by_rank):
             is_padding = routing.topk_ids[:, rank, None] < 0
             out += outputs.masked_fill(is_padding, 0) * routing.topk_weights[:, rank, None]
+        if norms is not None:
+            torch.add(shared_output, _rms_norm(out, norms[out.shape[1] :], epsilon), out=out)
 
     def apply_grammar_mask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """In each of these rows, sets to -inf the logits whose bit in its mask is clear or missing."""
@@ -295,7 +375,7 @@ def _to_fp8(values: Tensor) -> Tensor:
     return (halves * 256).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-def _rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+def _rms_norm(x: Tensor, scale: Tensor | float, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * scale
 
 

@@ -9,10 +9,10 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from engine.core.errors import ModelError
 from engine.core.spec import ModelSpec
-from engine.models.config_keys import unsupported_architecture, unsupported_key
-from engine.models.families import FAMILIES
+from engine.models.config_keys import unsupported_architecture, unsupported_key, unsupported_variant
+from engine.models.families import FAMILIES, MODEL_TYPES, family_of
 from engine.models.quant_config import with_quant_config
-from engine.models.rope_config import read_ropes, rope_conflict
+from engine.models.rope_config import read_rope, rope_conflict
 from engine.models.specs import build_spec
 from engine.weights.files import commit_of, read_model_config
 
@@ -104,15 +104,18 @@ def is_shape(model: str) -> bool:
 def read_config(model: str) -> PreTrainedConfig:
     fields = dict(SHAPES[model.lower()]) if is_shape(model) else read_model_config(model)
     family = fields.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
+    if not isinstance(family, str) or family not in MODEL_TYPES:
         raise ModelError(
-            f"Cannot run {model}: its model_type {family!r} is not one of {', '.join(FAMILIES)}."
+            f"Cannot run {model}: its model_type {family!r} is not one of {', '.join(MODEL_TYPES)}."
         )
     # MLX has a key of its own, and names no method.
     if "quantization" in fields and "quant_method" not in (fields.get("quantization_config") or ()):
         fields["quantization_config"] = {"quant_method": "mlx"}
     if family == "mistral" and "layer_types" in fields:
         fields["model_type"] = "ministral"
+    # Some copies of Ministral 3 give the whole model the type of its text model.
+    if family == "ministral3" and "text_config" in fields:
+        fields["model_type"] = "mistral3"
     try:
         # transformers edits nested fields in place.
         config: PreTrainedConfig = AutoConfig.for_model(**deepcopy(fields))
@@ -126,8 +129,13 @@ def read_config(model: str) -> PreTrainedConfig:
 
 def _dropped_setting(fields: dict[str, Any], config: PreTrainedConfig) -> str | None:
     """Describes a setting in config.json's `fields` that the spec would ignore, if there is one."""
-    family = FAMILIES[config.model_type]
-    rope = read_ropes(config.get_text_config())[0]
+    text_config = config.get_text_config()
+    if text_config.model_type not in FAMILIES:
+        return f"its text model's type {text_config.model_type!r} is not one of {', '.join(FAMILIES)}"
+    family = family_of(text_config)
+    if problem := unsupported_variant(text_config, family):
+        return problem
+    rope = read_rope(text_config)
     for section in (fields, fields.get("text_config") or {}):
         if problem := unsupported_key(section, family) or rope_conflict(section, rope):
             return problem

@@ -80,9 +80,9 @@ class Decoder:
                 )
 
         self._rope_factors = []
-        for rope, buffer in zip(spec.ropes, buffers["frequencies"], strict=True):
+        for index, rope in enumerate(spec.ropes):
             frequencies, factor = rope_frequencies(spec, rope, plan.max_model_len)
-            buffer.copy_(frequencies)
+            buffers[f"frequencies.{index}"].copy_(frequencies)
             self._rope_factors.append(factor)
 
         # The scale is rounded to the model's dtype, as it was in training.
@@ -92,7 +92,7 @@ class Decoder:
         """Stores the batch's KV, and writes the logits of each chunk's last token to the `logits` buffer."""
         ops = self._ops
         weights = self._weights
-        epsilon = self._spec.norm_epsilon
+        vectors = weights.vectors
         num_tokens = len(batch.tokens)
         residual = self._buffers["residual"][:num_tokens]
         normed = self._buffers["normed"][:num_tokens]
@@ -104,24 +104,26 @@ class Decoder:
             ops.scale(residual, self._embedding_scale)
         self._compute_rotations(batch)
 
+        ops.add_rms_norm(residual, None, vectors["0.attention_norm"], self._spec.norm_epsilon, out=normed)
         for index, layer in enumerate(self._spec.layers):
-            norm_weight = weights.vectors[f"{index}.attention_norm"]
-            ops.add_rms_norm(residual, branch if index > 0 else None, norm_weight, epsilon, out=normed)
             if layer.recurrent:
                 self._gated_delta(index, batch, normed, out=branch)
             else:
                 self._attention(index, batch, normed, out=branch)
-            self._optional_norm(f"{index}.attention_output_norm", branch)
+            self._feed_forward(index, batch, residual, branch)
 
-            ops.add_rms_norm(residual, branch, weights.vectors[f"{index}.mlp_norm"], epsilon, out=normed)
-            # A layer with a shared expert has both. The dense MLP is then that expert.
-            if f"{index}.gate_up" in weights.matrices:
-                self._mlp(index, normed, out=branch)
-            if f"{index}.router" in weights.matrices:
-                self._moe(index, batch, normed, out=branch)
-            self._optional_norm(f"{index}.mlp_output_norm", branch)
+            is_last = index + 1 == len(self._spec.layers)
+            ops.add_rms_norm(
+                residual,
+                branch,
+                vectors["final_norm" if is_last else f"{index + 1}.attention_norm"],
+                self._spec.norm_epsilon,
+                out=normed,
+                branch_norm=vectors.get(f"{index}.mlp_output_norm"),
+                branch_multiplier=self._spec.branch_multiplier,
+                residual_scale=vectors.get(f"{index}.residual_scale"),
+            )
 
-        ops.add_rms_norm(residual, branch, weights.vectors["final_norm"], epsilon, out=normed)
         num_chunks = len(batch.last_rows)
         last_hidden = self._buffers["last"][:num_chunks]
         logits = self._buffers["logits"][:num_chunks]
@@ -130,6 +132,7 @@ class Decoder:
             weights.linear(HEAD, last_hidden, out=logits)
         else:
             self._head_for_all_tokens(normed, last_hidden, logits, scorer)
+        self._finish_logits(logits)
 
     def advance_states(self, batch: Batch, state_rows: Tensor) -> None:
         """Advances the recurrent states over the draft tokens in these rows of `TreeStates`."""
@@ -142,8 +145,8 @@ class Decoder:
     def _compute_rotations(self, batch: Batch) -> None:
         """Computes RoPE's cosines and sines at the batch's positions, once for all layers."""
         for rope, factor in enumerate(self._rope_factors):
-            frequencies = self._buffers["frequencies"][rope]
-            rotations = self._buffers["rotations"][rope, : len(batch.tokens)]
+            frequencies = self._buffers[f"frequencies.{rope}"]
+            rotations = self._buffers[f"rotations.{rope}"][: len(batch.tokens)]
             self._ops.rotations(batch.positions, frequencies, factor, out=rotations)
 
     def _attention(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
@@ -159,10 +162,19 @@ class Decoder:
         qkv = projected[:, :gates_start]
 
         weights.linear(f"{index}.qkv", x, out=projected)
-        rotations = self._buffers["rotations"][spec.layers[index].rope, : len(x)]
-        head_norms = weights.vectors.get(f"{index}.head_norms")
-        ops.rope_and_cache(qkv, rotations, head_norms, spec.norm_epsilon, batch.slots, kv_cache)
-        ops.attend(qkv, kv_cache, batch, group.window, spec.attention_scale, out=attended)
+        ops.rope_and_cache(
+            qkv,
+            self._buffers[f"rotations.{spec.layers[index].rope}"][: len(x)],
+            weights.vectors.get(f"{index}.head_norms"),
+            spec.norm_epsilon,
+            batch.slots,
+            kv_cache,
+            normalise_values=spec.normalises_values,
+            query_scaling=spec.query_scaling,
+            positions=batch.positions,
+        )
+        sinks = weights.vectors.get(f"{index}.sinks")
+        ops.attend(qkv, kv_cache, batch, group.window, spec.attention_scale, out=attended, sinks=sinks)
         if spec.gated:
             ops.gate_by_sigmoid(attended, projected[:, gates_start:])
         weights.linear(f"{index}.out", attended, out=out)
@@ -187,6 +199,32 @@ class Decoder:
         self._ops.gated_rms_norm(delta_out, gates, norm_weight, self._spec.norm_epsilon)
         weights.linear(f"{index}.delta_out", delta_out, out=out)
 
+    def _feed_forward(self, index: int, batch: Batch, residual: Tensor, branch: Tensor) -> None:
+        """Adds attention's output in `branch` to the residual, and replaces it with the MLP's or experts'."""
+        spec = self._spec
+        weights = self._weights
+        if spec.moe and spec.moe.shared == "normed":
+            normed = self._compact_buffer("moe_inputs", 3 * len(residual), spec.hidden)
+            mlp_input, expert_input, router_input = normed.chunk(3)
+        else:
+            normed = self._buffers["normed"][: len(residual)]
+            mlp_input = expert_input = router_input = normed
+
+        self._ops.add_rms_norm(
+            residual,
+            branch,
+            weights.vectors[f"{index}.mlp_norm"],
+            spec.norm_epsilon,
+            out=normed,
+            branch_norm=weights.vectors.get(f"{index}.attention_output_norm"),
+            branch_multiplier=spec.branch_multiplier,
+        )
+        # A layer with a shared expert has both. The dense MLP is then that expert.
+        if f"{index}.gate_up" in weights.matrices:
+            self._mlp(index, mlp_input, out=branch)
+        if f"{index}.router" in weights.matrices:
+            self._moe(index, batch, expert_input, router_input, out=branch)
+
     def _mlp(self, index: int, x: Tensor, out: Tensor) -> None:
         gate_up = self._buffers["gate_up"][: len(x)]
         self._weights.linear(f"{index}.gate_up", x, out=gate_up)
@@ -194,7 +232,7 @@ class Decoder:
         self._ops.act_and_mul(gate_up, self._spec.activation)
         self._weights.linear(f"{index}.down", gate_up[:, : self._spec.mlp], out=out)
 
-    def _moe(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
+    def _moe(self, index: int, batch: Batch, x: Tensor, router_input: Tensor, out: Tensor) -> None:
         """If there is a shared expert, `out` already has its output."""
         ops = self._ops
         buffers = self._buffers
@@ -213,24 +251,27 @@ class Decoder:
         gate_up = buffers["expert_gate_up"][:num_pairs]
         expert_outputs = buffers["expert_outputs"][:num_pairs]
 
-        self._weights.linear(f"{index}.router", x, out=router_logits)
-        ops.route(router_logits, batch.slots, moe.normalised, routing)
+        self._weights.linear(f"{index}.router", router_input, out=router_logits)
+        expert_scales = self._weights.vectors.get(f"{index}.expert_scales")
+        ops.route(router_logits, batch.slots, moe.normalised, routing, moe.router_scale, expert_scales)
         gate_up_weights, down_weights = experts.fetch(index, routing)
         ops.linear_experts(x, gate_up_weights, routing, out=gate_up)
         ops.act_and_mul(gate_up, self._spec.activation)
         ops.linear_experts(gate_up[:, : moe.mlp], down_weights, routing, out=expert_outputs)
         # The router's last column is the shared expert's gate.
-        shared_gate = router_logits[:, -1] if moe.shared else None
-        ops.combine_experts(expert_outputs, routing, shared_gate, out=out)
+        shared_gate = router_logits[:, -1] if moe.shared == "gated" else None
+        norms = self._weights.vectors.get(f"{index}.moe_output_norms")
+        ops.combine_experts(expert_outputs, routing, shared_gate, out, norms, self._spec.norm_epsilon)
 
-    def _optional_norm(self, name: str, branch: Tensor) -> None:
-        """Some families also normalise the output of attention and of the MLP."""
-        weight = self._weights.vectors.get(name)
-        if weight is not None:
-            self._ops.add_rms_norm(branch, None, weight, self._spec.norm_epsilon, out=branch)
+    def _finish_logits(self, logits: Tensor) -> None:
+        """Some families scale or cap the output of the head."""
+        if self._spec.logit_scale != 1:
+            self._ops.scale(logits, self._spec.logit_scale)
+        if self._spec.logit_cap is not None:
+            self._ops.soft_cap(logits, self._spec.logit_cap)
 
     def _compact_buffer(self, name: str, num_rows: int, width: int) -> Tensor:
-        """Returns a contiguous view of a buffer that is sized for the widest attention group."""
+        """Returns a contiguous view of the start of a buffer, whatever its own shape."""
         return self._buffers[name].view(-1)[: num_rows * width].view(num_rows, width)
 
     def _head_for_all_tokens(
@@ -248,4 +289,5 @@ class Decoder:
                 slice_rows = head_rows[offset : offset + slice_width]
                 slice_logits = memory[: len(hidden) * len(slice_rows)].view(len(hidden), -1)
                 linear(hidden, slice_rows, None, slice_logits)
+                self._finish_logits(slice_logits)
                 scorer(first_id + offset, slice_logits)

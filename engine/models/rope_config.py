@@ -3,7 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from engine.core.spec import QueryScaling
+
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_QUERY_SCALING_BETA = "llama_4_scaling_beta"
+# Ministral 3's default parameters repeat the config's `max_position_embeddings`.
+QUERY_SCALING_KEYS = (_QUERY_SCALING_BETA, "max_position_embeddings")
 # Text has one position, so the sections that images would use make no difference.
 _COMMON_KEYS = {
     "rope_type",
@@ -35,30 +40,40 @@ _KEYS_BY_TYPE: dict[str, set[str]] = {
 }
 # At these values, a key that its type does not apply changes nothing.
 _NEUTRAL_VALUES = {"factor": 1, "attn_factor": 1, "attention_factor": 1, "extrapolation_factor": 1}
-_MULTIPLIERS = ("attn_factor", "attention_factor", "short_mscale", "long_mscale")
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_MULTIPLIERS = ("attn_factor", "attention_factor", "short_mscale", "long_mscale", _QUERY_SCALING_BETA)
+ATTENTION_TYPES = ("full_attention", "sliding_attention")
 # Early Phi-3 configs have these names for LongRoPE, and transformers renames them.
 _LONGROPE_ALIASES = ("su", "yarn")
 
 
-def read_ropes(config: Any) -> tuple[dict[str, Any], ...]:
-    """Returns the parameters for full attention, and then any for sliding windows."""
+def read_rope(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
+    """Returns the parameters for layers of this type. A type that has none takes the other's."""
     rope = config.rope_parameters
-    ropes = [rope[kind] for kind in _LAYER_TYPES if kind in rope] or [rope]
-    return tuple(dict(sorted(each.items())) for each in ropes)
+    candidates = [rope[kind] for kind in (layer_type, *ATTENTION_TYPES) if kind in rope] or [rope]
+    return dict(sorted(candidates[0].items()))
 
 
-def rope_problem(rope: Mapping[str, Any]) -> str | None:
+def read_query_scaling(rope: Mapping[str, Any]) -> QueryScaling | None:
+    if not rope.get(_QUERY_SCALING_BETA):
+        return None
+    return QueryScaling(beta=float(rope[_QUERY_SCALING_BETA]), period_tokens=rope[_ORIGINAL_LENGTH])
+
+
+def rope_problem(rope: Mapping[str, Any], scales_queries: bool) -> str | None:
     """Returns why these parameters cannot be applied, or None if they can."""
     kind = rope.get("rope_type")
     if kind not in _KEYS_BY_TYPE:
         return f"its RoPE type {kind!r} is not one of {', '.join(_KEYS_BY_TYPE)}"
+    applied_keys = _COMMON_KEYS | _KEYS_BY_TYPE[kind]
+    if scales_queries:
+        applied_keys.update(QUERY_SCALING_KEYS)
     for key, value in rope.items():
-        is_applied = key in _COMMON_KEYS or key in _KEYS_BY_TYPE[kind]
-        if not is_applied and value not in (None, _NEUTRAL_VALUES.get(key)):
+        if key not in applied_keys and value not in (None, _NEUTRAL_VALUES.get(key)):
             return f"its RoPE of type {kind} sets {key}, which Headrace does not apply"
         if key in _MULTIPLIERS and not (value is None or isinstance(value, int | float)):
             return f"its RoPE's {key} is {value!r}, which is not a number"
+    if rope.get(_QUERY_SCALING_BETA) and not rope.get(_ORIGINAL_LENGTH):
+        return f"its RoPE sets {_QUERY_SCALING_BETA} without {_ORIGINAL_LENGTH}"
     if rope.get("attention_factor") is not None and rope.get("attn_factor") not in (None, 1):
         return "its RoPE sets both attention_factor and attn_factor"
     # transformers drops either of these without the other, and DeepSeek's own code does not.

@@ -81,8 +81,6 @@ def activation_buffers(
         "inputs": input_buffer(
             spec, num_tokens, num_logit_rows, max_model_len, num_state_blocks, num_tree_slots
         ),
-        "frequencies": Buffer((len(spec.ropes), spec.rotary_size // 2), "float32"),
-        "rotations": Buffer((len(spec.ropes), num_tokens, 2, spec.rotary_size // 2), "float32"),
         # The residual, and each branch that is added to it, can exceed float16's range.
         "residual": Buffer((num_tokens, spec.hidden), "float32"),
         "branch": Buffer((num_tokens, spec.hidden), "float32"),
@@ -93,6 +91,9 @@ def activation_buffers(
         "last": Buffer((num_logit_rows, spec.hidden), dtype),
         "logits": Buffer((num_logit_rows, spec.vocabulary), "float32"),
     }
+    for index, rope in enumerate(spec.ropes):
+        buffers[f"frequencies.{index}"] = Buffer((rope.rotary_size // 2,), "float32")
+        buffers[f"rotations.{index}"] = Buffer((num_tokens, 2, rope.rotary_size // 2), "float32")
     if num_tree_slots:
         # A row has its fields, and then a byte for each slot and for the root.
         distance_words = round_up(num_tree_slots + 1, _DISTANCE_ALIGNMENT_BYTES) // ITEM_BYTES["int32"]
@@ -102,7 +103,7 @@ def activation_buffers(
         buffers["delta_in"] = Buffer((num_tokens, delta.values + replay_columns), dtype)
         buffers["delta_out"] = Buffer((num_tokens, delta.values), dtype)
     if moe := spec.moe:
-        num_router_rows = moe.experts + 1 if moe.shared else moe.experts
+        num_router_rows = moe.experts + 1 if moe.shared == "gated" else moe.experts
         buffers |= {
             "router_logits": Buffer((num_tokens, num_router_rows), "float32"),
             "topk_ids": Buffer((num_tokens, moe.active), "int32"),
@@ -112,6 +113,8 @@ def activation_buffers(
             "expert_gate_up": Buffer((num_tokens * moe.active, 2 * moe.mlp), dtype),
             "expert_outputs": Buffer((num_tokens * moe.active, spec.hidden), dtype),
         }
+        if moe.shared == "normed":
+            buffers["moe_inputs"] = Buffer((3, num_tokens, spec.hidden), dtype)
     return buffers
 
 
@@ -171,7 +174,7 @@ def scratch_bytes(
 
 def _reference_float32_values(spec: ModelSpec, num_tokens: int) -> int:
     """Returns the size of the float32 copies that the reference ops make of activations."""
-    num_values = 4 * num_tokens * spec.heads * spec.head_size
+    num_values = 4 * num_tokens * max(map(spec.attention_width, spec.attention_groups))
     if delta := spec.gated_delta:
         num_values += 8 * (num_tokens + REPLAY_BUFFER_TOKENS) * delta.channels
         num_values += 3 * delta.values * delta.key_size
@@ -183,7 +186,8 @@ def _reference_float32_values(spec: ModelSpec, num_tokens: int) -> int:
 def attention_scratch_bytes(spec: ModelSpec, dtype: DType, num_tokens: int) -> int:
     """Returns what the reference attention allocates for each token of context."""
     mask_bytes = 6 * num_tokens
-    gathered_kv_bytes = 4 * spec.kv_heads * spec.head_size * ITEM_BYTES[dtype]
+    kv_width = max(group.kv_heads * group.head_size for group in spec.attention_groups)
+    gathered_kv_bytes = 4 * kv_width * ITEM_BYTES[dtype]
     return mask_bytes + gathered_kv_bytes
 
 

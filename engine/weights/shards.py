@@ -18,9 +18,10 @@ from engine.weights.stamp import FileVersion
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _HEADER_LENGTH_BYTES = 8
-# Vision towers, the layers for multi-token prediction, and RoPE tables that the config determines.
+# Vision and audio towers, the layers for multi-token prediction, and RoPE tables that the config determines.
 _NOT_OF_THE_TEXT_MODEL = re.compile(
-    r"^(model\.)?(language_model\.)*(visual|vision_tower|vision_model|multi_modal_projector|mtp)\."
+    r"^(model\.)?(language_model\.)*"
+    r"(visual|vision_(tower|model|embedder)|audio_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 )
 
@@ -37,6 +38,10 @@ class TensorInfo:
     """If the key's tensor stacks all of a layer's experts, the one that this describes."""
     first_row: int = 0
     """Where this matrix starts among that expert's rows."""
+    row_step: int = 1
+    """It is 2 where the rows of the gate and up matrices alternate."""
+    is_transposed: bool = False
+    """Whether the expert's rows are the stored tensor's columns."""
 
     def __str__(self) -> str:
         return f"{self.key} in {self.path}"

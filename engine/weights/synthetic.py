@@ -1,5 +1,6 @@
 """Seeded Gaussian weights, for measuring speed without a download."""
 
+import re
 from zlib import crc32
 
 import torch
@@ -11,6 +12,8 @@ from engine.core.spec import Part
 _STANDARD_DEVIATION = 0.02
 # Each block of rows has its own seed, so a value does not depend on how its tensor is tiled.
 _BLOCK_ROWS = 1024
+# These multiply activations, so their values are near one.
+_SCALES = re.compile(r"(norm(_\d)?\.weight|layer_scalar|router\.\w*scale)$")
 
 
 class SyntheticWeights:
@@ -30,7 +33,7 @@ class SyntheticWeights:
         return None
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
-        mean = 1.0 - part.offset if part.name.endswith("norm.weight") else 0.0
+        mean = 1.0 - part.offset if _SCALES.search(part.name) else 0.0
         end_row = first_row + len(out)
         first_block_start = first_row - first_row % _BLOCK_ROWS
         for block_start in range(first_block_start, end_row, _BLOCK_ROWS):

@@ -1,4 +1,4 @@
-"""Hybrids, mixtures, Gemma and Phi against transformers, in every way that a pass can run."""
+"""The families that are not like Llama against transformers, in every way that a pass can run."""
 
 import shutil
 
@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from engine.models.config import read_spec
 from tests.support.models import (
     HYBRID,
     MIXTURE,
@@ -36,7 +37,87 @@ _LONGROPE = {
     "short_factor": [1 + i / 4 for i in range(6)],
     "long_factor": [3.0] * 6,
 }
+_TINY_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
+_GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 13,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA4_MOE = _GEMMA4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 48,
+    "towers": {
+        "vision_config": _TINY_TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8},
+        "audio_config": _TINY_TOWER | {"output_proj_dims": 16},
+    },
+}
+_MINISTRAL3 = {
+    "model_type": "ministral3",
+    "head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 128.0,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    },
+    "towers": {"vision_config": _TINY_TOWER | {"model_type": "pixtral"}, "tie_word_embeddings": False},
+}
+_QWEN3_VL = {
+    "head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [4, 2, 2],
+        "mrope_interleaved": True,
+    },
+    "towers": {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
+}
+_GRANITE = {
+    "num_local_experts": 4,
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+
+
+def _reach_swiglu_limit(model):
+    for layer in model.model.layers:
+        layer.mlp.experts.gate_up_proj *= 4
+        layer.mlp.experts.down_proj /= 8
+
+
+# As in the real model, the experts are as wide as the hidden size, so `down_proj` is square.
+_GPT_OSS = {
+    "head_dim": 16,
+    "intermediate_size": 64,
+    "sliding_window": 13,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 131072,
+    "edit": _reach_swiglu_limit,
+}
 FAMILIES = {
+    "gpt_oss": ("gpt_oss", _GPT_OSS),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4_moe": ("gemma4", _GEMMA4_MOE),
+    "granitemoe": ("granitemoe", _GRANITE),
+    "ministral3": ("mistral3", _MINISTRAL3),
+    "qwen3_next": ("qwen3_next", HYBRID | MIXTURE | {"shared_expert_intermediate_size": 80}),
+    "qwen3_vl": ("qwen3_vl", _QWEN3_VL),
+    "qwen3_vl_moe": ("qwen3_vl_moe", _QWEN3_VL | MIXTURE),
     "gemma3": ("gemma3_text", _GEMMA),
     "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 37}),
     "phi4-mini": (
@@ -73,13 +154,15 @@ def assert_matches_transformers(engine, model, *requests):
         assert [token.id for token in reply] == theirs.indices[:, 0].tolist()
 
 
-def oracle(folder, kind=AutoModelForCausalLM):
+def oracle(folder):
+    is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "text_config")
+    kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def streamed(folder, **settings):
     """Half of the layers, and any experts with the least cache."""
-    has_experts = "moe" in folder.name or "mixtral" in folder.name
+    has_experts = read_spec(str(folder)).moe is not None
     return load(folder, resident_layers=1, **settings, **({"expert_cache": 0} if has_experts else {}))
 
 
@@ -138,16 +221,7 @@ def test_a_hybrid_drafts_for_a_hybrid(tmp_path, source):
     assert 2 * totals.drafts < totals.accepted_tokens < totals.verified_draft_tokens
 
 
-_VISION = {
-    "gemma3": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1},
-    "qwen3_5": {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "depth": 1,
-        "num_heads": 1,
-        "out_hidden_size": 64,
-    },
-}
+_VISION = {"gemma3": _TINY_TOWER, "qwen3_5": _QWEN_TOWER}
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "qwen3_5_moe"])
@@ -163,5 +237,5 @@ def test_the_text_part_of_a_multimodal_checkpoint_loads(tmp_path, name):
     names = load_file(folder / "model.safetensors").keys()
     assert any("language_model." in each for each in names)
     assert any(each.endswith("experts.gate_up_proj") for each in names) == ("moe" in name)
-    model = oracle(folder, AutoModelForImageTextToText)
+    model = oracle(folder)
     assert_matches_transformers(load(folder), model, request("a", prompt(40), logprobs=5))

@@ -97,7 +97,7 @@ def test_rope_variants_match_transformers_at_2000_tokens(tmp_path, kind, legacy)
         edit_config(folder, rope_parameters={"rope_type": kind, "rope_theta": 5000.0} | ROPES[kind])
     engine = load(folder, kv_tokens=2048, max_model_len=2048)
     ours, theirs = decode_beside_oracle(engine, folder, prompt(2000))
-    assert engine.plan.spec.ropes[0]["rope_type"] == kind
+    assert engine.plan.spec.ropes[0].parameters["rope_type"] == kind
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=2e-4)
 
 

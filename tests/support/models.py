@@ -1,11 +1,12 @@
 """Tiny random checkpoints, and ways to run them through the engine and through transformers."""
 
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from engine.core.formats.packed import choose_packed_format
 from engine.core.plan import MemoryMap, Plan
@@ -32,7 +33,8 @@ WHERE = find_device("auto")
 """With a GPU present, the engine's tests run on it."""
 
 
-def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=None, spread=0.12, **fields):
+def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=None, spread=0.12, towers=None, **fields):
+    """With `towers`, which has the other fields of a multimodal config, `fields` are its text model's."""
     shape = {
         "hidden_size": 64,
         "intermediate_size": 160,
@@ -43,7 +45,11 @@ def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=
         "max_position_embeddings": 2048,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(shape | fields)))
+    if towers is None:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(shape | fields)))
+    else:
+        config = AutoConfig.for_model(family, text_config=shape | fields, **deepcopy(towers))
+        model = AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         # transformers starts norms at one and biases at zero, which would hide their omission.
         for name, parameter in model.named_parameters():
@@ -52,6 +58,13 @@ def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=
                 parameter.uniform_(-6, 1)
             if "conv1d" in name:
                 parameter.normal_(0, 0.5)
+            if name.endswith("sinks"):
+                parameter.normal_(1, 2)
+            if name.endswith("router.scale"):
+                parameter.uniform_(4, 12)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("layer_scalar", "per_expert_scale")):
+                tensor.uniform_(0.5, 1.5)
         if edit:
             edit(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -5,6 +5,7 @@ Shapes:
     kv   [num_blocks, 2, num_kv_heads, tokens_per_block, head_size], contiguous but for the stride
          between blocks. If it holds bytes, they are float8 e4m3.
     out  [num_tokens, query heads * head_size], contiguous
+    sinks  [query heads], or None: a score that joins each softmax of the head, and has no value
 
 A program serves one KV head of one chunk. Each of its query rows is a (token, query head) pair, so all the
 query heads that share the KV head read its keys once. A prefill is divided among programs by query rows. A
@@ -25,6 +26,7 @@ from engine.device.kernels.fp8 import from_fp8
 
 MAX_KV_SPLITS = 32
 NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 # `tl.dot` needs an inner dimension of at least this. Query rows are padded to it too.
 _MIN_DOT_SIZE = 16
 _MAX_BLOCK_KEYS = 64
@@ -84,12 +86,21 @@ def add_to_softmax(max_score, exp_sum, accumulator, query, key, value, is_visibl
     return new_max_score, exp_sum, accumulator
 
 
+@triton.jit
+def _sink_weight(sink_ptr, max_score):
+    """Returns a sink's term in the sum of a softmax, in which `max_score` has the weight one."""
+    exponent = tl.load(sink_ptr).to(tl.float32) * _LOG2_E - max_score
+    # The limit keeps the sum finite. A sink that reaches it leaves the keys no weight anyway.
+    return tl.exp2(tl.minimum(exponent, 100.0))
+
+
 @triton.jit(do_not_specialize=["first_chunk", "window"])
 def _paged_attention_kernel(
     qkv_ptr,
     kv_ptr,
     out_ptr,
     lse_ptr,
+    sinks_ptr,
     last_rows_ptr,
     query_lens_ptr,
     seq_lens_ptr,
@@ -112,7 +123,7 @@ def _paged_attention_kernel(
 
     For decodes a program handles all the query rows against one split of the keys. It writes a partial
     result to `out_ptr`, which is then [chunk, head, split, head_size], and the log-sum-exp of its scores
-    to `lse_ptr`, which is [chunk, head, split].
+    to `lse_ptr`, which is [chunk, head, split]. The sinks are left to the merge.
     """
     pdl.wait_for_previous_kernel(USE_PDL)
     NUM_KV_HEADS: tl.constexpr = KV_LAYOUT[0]
@@ -146,7 +157,7 @@ def _paged_attention_kernel(
     query_ptrs = qkv_ptr + query_offsets[:, None] + dims[None, :]
     query = tl.load(query_ptrs, mask=query_mask, other=0.0)
 
-    # Find the range of keys that any of these queries can see.
+    # Find the range of keys that any of these queries can see. Earlier blocks may have been freed.
     first_position = context_len + first_row // QUERIES_PER_KV
     keys_start = tl.maximum(first_position - window + 1, 0)
     last_position = context_len + (first_row + BLOCK_ROWS - 1) // QUERIES_PER_KV
@@ -176,6 +187,9 @@ def _paged_attention_kernel(
             max_score, exp_sum, accumulator, query, key, value, is_visible, scale_log2
         )
 
+    if sinks_ptr is not None:
+        exp_sum += _sink_weight(sinks_ptr + heads, max_score)
+
     # A row that saw no key (padding, or an empty split) gives zeros.
     exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)
     out_rows = tokens * NUM_KV_HEADS * QUERIES_PER_KV + heads
@@ -191,8 +205,10 @@ def _paged_attention_kernel(
 def _merge_splits_kernel(
     partial_out_ptr,
     lse_ptr,
+    sinks_ptr,
     out_ptr,
     num_splits,
+    NUM_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
@@ -215,8 +231,12 @@ def _merge_splits_kernel(
     partial_mask = is_split[:, None] & (dims < HEAD_SIZE)[None, :]
     partial_out = tl.load(partial_ptrs, mask=partial_mask, other=0.0)
 
-    weights = tl.exp2(lse - tl.max(lse))
-    merged = tl.sum(partial_out * weights[:, None], axis=0) / tl.sum(weights)
+    max_lse = tl.max(lse)
+    weights = tl.exp2(lse - max_lse)
+    total_weight = tl.sum(weights)
+    if sinks_ptr is not None:
+        total_weight += _sink_weight(sinks_ptr + row % NUM_HEADS, max_lse)
+    merged = tl.sum(partial_out * weights[:, None], axis=0) / total_weight
     tl.store(out_ptr + row * HEAD_SIZE + dims, merged, mask=dims < HEAD_SIZE)
 
 
@@ -238,13 +258,15 @@ def new_splits(out: Tensor, kv: Tensor, num_decodes: int, num_splits: int) -> tu
     return out.new_empty((*shape, head_size), dtype=torch.float32), out.new_empty(shape, dtype=torch.float32)
 
 
-def merge_splits(partial_out: Tensor, lse: Tensor, out: Tensor) -> None:
+def merge_splits(partial_out: Tensor, lse: Tensor, sinks: Tensor | None, out: Tensor) -> None:
     num_decodes, num_heads, num_splits, head_size = partial_out.shape
     _merge_splits_kernel[(num_decodes * num_heads,)](
         partial_out_ptr=partial_out,
         lse_ptr=lse,
+        sinks_ptr=sinks,
         out_ptr=out,
         num_splits=num_splits,
+        NUM_HEADS=num_heads,
         HEAD_SIZE=head_size,
         PADDED_HEAD_SIZE=triton.next_power_of_2(head_size),
         MAX_SPLITS=MAX_KV_SPLITS,
@@ -259,6 +281,7 @@ def attend(
     window: int | None,
     scale: float,
     out: Tensor,
+    sinks: Tensor | None,
     multiprocessors: int,
 ) -> None:
     """Writes the attention of each chunk's queries to `out`. It leaves out decodes that are in trees."""
@@ -280,6 +303,7 @@ def attend(
             kv_ptr=kv,
             out_ptr=output,
             lse_ptr=lse,
+            sinks_ptr=sinks if lse is None else None,
             last_rows_ptr=batch.last_rows,
             query_lens_ptr=batch.query_lengths,
             seq_lens_ptr=batch.sequence_lengths,
@@ -311,7 +335,7 @@ def attend(
             output=partial_out,
             lse=lse,
         )
-        merge_splits(partial_out, lse, out)
+        merge_splits(partial_out, lse, sinks, out)
 
     if num_prefills:
         block_rows = 2 * block_keys

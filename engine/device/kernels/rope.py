@@ -5,6 +5,7 @@ Shapes:
     rotations  [num_tokens, 2, num_pairs]: the cosines, then the sines
     norms      [2, head_size]: the weights of the query norm, then those of the key norm. Or None.
     slots      [num_tokens]: each token's slot in the KV cache, or -1 for padding
+    positions  [num_tokens], if queries are scaled by their position. Or None.
     kv         [num_blocks, 2, num_kv_heads, tokens_per_block, head_size], contiguous but for the stride
                between blocks. If it holds bytes, they are float8 e4m3.
 
@@ -16,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.core.spec import QueryScaling
 from engine.device.kernels import pdl
 from engine.device.kernels.fp8 import to_fp8
 
@@ -28,10 +30,14 @@ def _rope_and_cache_kernel(
     cos_sin_ptr,
     norm_weights_ptr,
     slots_ptr,
+    positions_ptr,
     kv_ptr,
     epsilon,
+    scaling_beta,
     qkv_stride,
     kv_block_stride,
+    SCALING_PERIOD: tl.constexpr,
+    NORMALISE_VALUES: tl.constexpr,
     NUM_QUERY_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -70,7 +76,7 @@ def _rope_and_cache_kernel(
     # Queries are not cached, so they get the slot of padding.
     slot = tl.where(is_query, -1, tl.load(slots_ptr + token)).to(tl.int64)
 
-    # Norm and rotate every head, but keep the values as they were.
+    # Norm and rotate every head, but give the values at most a norm without weights.
     x1 = first
     x2 = second
     if norm_weights_ptr is not None:
@@ -84,9 +90,20 @@ def _rope_and_cache_kernel(
         x2 *= tl.load(weight_ptrs + NUM_PAIRS + pairs, mask=pair_mask).to(tl.float32)
         normed_tail = tail * inverse_rms
         normed_tail *= tl.load(weight_ptrs + tail_dims, mask=tail_mask).to(tl.float32)
+        if NORMALISE_VALUES:
+            first *= inverse_rms
+            second *= inverse_rms
+            tail *= inverse_rms
         tail = tl.where(is_value, tail, normed_tail)
     first = tl.where(is_value, first, x1 * cos - x2 * sin)
     second = tl.where(is_value, second, x2 * cos + x1 * sin)
+
+    if positions_ptr is not None:
+        periods = (tl.load(positions_ptr + token) // SCALING_PERIOD).to(tl.float32)
+        factor = tl.where(is_query, 1 + scaling_beta * tl.log(1 + periods), 1.0)
+        first *= factor
+        second *= factor
+        tail *= factor
 
     # Write the queries in place.
     tl.store(pair_ptrs, first, mask=pair_mask & is_query)
@@ -115,6 +132,9 @@ def rope_and_cache(
     epsilon: float,
     slots: Tensor,
     kv: Tensor,
+    normalise_values: bool,
+    query_scaling: QueryScaling | None,
+    positions: Tensor | None,
 ) -> None:
     """Applies QK norm and RoPE, and writes the keys and values to their slots in `kv`."""
     _, _, num_kv_heads, tokens_per_block, head_size = kv.shape
@@ -128,10 +148,14 @@ def rope_and_cache(
         cos_sin_ptr=rotations,
         norm_weights_ptr=norms,
         slots_ptr=slots,
+        positions_ptr=positions if query_scaling else None,
         kv_ptr=kv,
         epsilon=epsilon,
+        scaling_beta=query_scaling.beta if query_scaling else None,
         qkv_stride=qkv.stride(0),
         kv_block_stride=kv.stride(0),
+        SCALING_PERIOD=query_scaling.period_tokens if query_scaling else None,
+        NORMALISE_VALUES=normalise_values,
         NUM_QUERY_HEADS=num_qkv_heads - 2 * num_kv_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_SIZE=head_size,
@@ -140,6 +164,6 @@ def rope_and_cache(
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         PADDED_NUM_PAIRS=triton.next_power_of_2(num_pairs),
         PADDED_TAIL_SIZE=triton.next_power_of_2(max(tail_size, 1)),
-        num_warps=2,
+        num_warps=8 if head_size > 256 else 2,
         **pdl.launch_options(),
     )

@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.device.experts import Routing
+from engine.device.kernels import pdl
+from engine.device.kernels.pointwise import rms_normalise, warps_for_row
 
 _BLOCK_PAIRS = 512
 _BLOCK_COLUMNS = 512
@@ -16,17 +18,22 @@ def _topk_softmax_kernel(
     slots_ptr,
     topk_ids_ptr,
     topk_weights_ptr,
+    expert_scales_ptr,
     logits_stride,
+    logit_scale,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALISE: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Writes the top-k experts and their weights. A program handles one token."""
+    pdl.wait_for_previous_kernel(USE_PDL)
     token = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     is_expert = experts < NUM_EXPERTS
     logits = tl.load(router_logits_ptr + token * logits_stride + experts, is_expert, other=float("-inf"))
+    logits *= logit_scale
     weights = tl.exp(logits - tl.max(logits))
 
     # Clamping gives a token TOP_K different experts, even if its logits are NaN or -inf.
@@ -39,10 +46,13 @@ def _topk_softmax_kernel(
 
     is_chosen = ranks < TOP_K
     total = tl.sum(tl.where(is_chosen, weights, 0.0) if RENORMALISE else weights)
+    weights /= total
+    if expert_scales_ptr is not None:
+        weights *= tl.load(expert_scales_ptr + experts, mask=is_expert).to(tl.float32)
     pairs = token * TOP_K + ranks
     is_padding = tl.load(slots_ptr + token) < 0
     tl.store(topk_ids_ptr + pairs, tl.where(is_padding, -1, experts), mask=is_chosen)
-    tl.store(topk_weights_ptr + pairs, weights / total, mask=is_chosen)
+    tl.store(topk_weights_ptr + pairs, weights, mask=is_chosen)
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
@@ -53,8 +63,10 @@ def _group_pairs_kernel(
     num_pairs,
     pairs_by_expert_stride,
     BLOCK_PAIRS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
     """Lists and counts the pairs of each expert. A program handles one expert."""
+    pdl.wait_for_previous_kernel(USE_PDL)
     expert = tl.program_id(0)
     list_ptr = pairs_by_expert_ptr + expert * pairs_by_expert_stride
     count = 0
@@ -67,7 +79,14 @@ def _group_pairs_kernel(
     tl.store(pair_counts_ptr + expert, count)
 
 
-def route(router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Routing) -> None:
+def route(
+    router_logits: Tensor,
+    slots: Tensor,
+    renormalise: bool,
+    routing: Routing,
+    logit_scale: float,
+    expert_scales: Tensor | None,
+) -> None:
     num_tokens, top_k = routing.topk_ids.shape
     num_experts = len(routing.pair_counts)
     _topk_softmax_kernel[(num_tokens,)](
@@ -75,12 +94,15 @@ def route(router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Rout
         slots_ptr=slots,
         topk_ids_ptr=routing.topk_ids,
         topk_weights_ptr=routing.topk_weights,
+        expert_scales_ptr=expert_scales,
         logits_stride=router_logits.stride(0),
+        logit_scale=logit_scale,
         NUM_EXPERTS=num_experts,
         TOP_K=top_k,
         RENORMALISE=renormalise,
         PADDED_EXPERTS=triton.next_power_of_2(num_experts),
         num_warps=1,
+        **pdl.launch_options(),
     )
     _group_pairs_kernel[(num_experts,)](
         topk_ids_ptr=routing.topk_ids,
@@ -89,6 +111,7 @@ def route(router_logits: Tensor, slots: Tensor, renormalise: bool, routing: Rout
         num_pairs=num_tokens * top_k,
         pairs_by_expert_stride=routing.pairs_by_expert.stride(0),
         BLOCK_PAIRS=_BLOCK_PAIRS,
+        **pdl.launch_options(),
     )
 
 
@@ -98,20 +121,28 @@ def _combine_kernel(
     topk_ids_ptr,
     topk_weights_ptr,
     shared_gate_ptr,
+    norm_weights_ptr,
     out_ptr,
     shared_gate_stride,
+    epsilon,
     TOP_K: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):
-    """Writes the weighted sum of a token's expert outputs. The grid is (token, column block)."""
+    """Writes the weighted sum of a token's expert outputs. The grid is (token, column block).
+
+    With norms, one block must have all the columns.
+    """
+    pdl.wait_for_previous_kernel(USE_PDL)
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     out_ptrs = out_ptr + token * HIDDEN_SIZE + columns
+    is_column = columns < HIDDEN_SIZE
 
     total = tl.zeros([BLOCK_COLUMNS], tl.float32)
     if shared_gate_ptr is not None:
-        shared_output = tl.load(out_ptrs, mask=columns < HIDDEN_SIZE)
+        shared_output = tl.load(out_ptrs, mask=is_column)
         total += shared_output * tl.sigmoid(tl.load(shared_gate_ptr + token * shared_gate_stride))
 
     # No expert has written the outputs of a padding token.
@@ -121,21 +152,38 @@ def _combine_kernel(
         pair = token * TOP_K + rank
         output = tl.load(expert_outputs_ptr + pair * HIDDEN_SIZE + columns, mask=mask, other=0.0)
         total += output.to(tl.float32) * tl.load(topk_weights_ptr + pair)
-    tl.store(out_ptrs, total, mask=columns < HIDDEN_SIZE)
+
+    if norm_weights_ptr is not None:
+        shared_output = tl.load(out_ptrs, mask=is_column, other=0.0)
+        shared_weight = tl.load(norm_weights_ptr + columns, mask=is_column).to(tl.float32)
+        experts_weight = tl.load(norm_weights_ptr + HIDDEN_SIZE + columns, mask=is_column).to(tl.float32)
+        total = rms_normalise(total, epsilon, HIDDEN_SIZE) * experts_weight
+        total += rms_normalise(shared_output, epsilon, HIDDEN_SIZE) * shared_weight
+    tl.store(out_ptrs, total, mask=is_column)
 
 
 def combine_experts(
-    expert_outputs: Tensor, routing: Routing, shared_gate: Tensor | None, out: Tensor
+    expert_outputs: Tensor,
+    routing: Routing,
+    shared_gate: Tensor | None,
+    out: Tensor,
+    norms: Tensor | None,
+    epsilon: float,
 ) -> None:
     num_tokens, hidden_size = out.shape
-    _combine_kernel[(num_tokens, triton.cdiv(hidden_size, _BLOCK_COLUMNS))](
+    block_columns = _BLOCK_COLUMNS if norms is None else triton.next_power_of_2(hidden_size)
+    _combine_kernel[(num_tokens, triton.cdiv(hidden_size, block_columns))](
         expert_outputs_ptr=expert_outputs,
         topk_ids_ptr=routing.topk_ids,
         topk_weights_ptr=routing.topk_weights,
         shared_gate_ptr=shared_gate,
+        norm_weights_ptr=norms,
         out_ptr=out,
         shared_gate_stride=0 if shared_gate is None else shared_gate.stride(0),
+        epsilon=epsilon,
         TOP_K=routing.topk_ids.shape[1],
         HIDDEN_SIZE=hidden_size,
-        BLOCK_COLUMNS=_BLOCK_COLUMNS,
+        BLOCK_COLUMNS=block_columns,
+        num_warps=warps_for_row(block_columns),
+        **pdl.launch_options(),
     )

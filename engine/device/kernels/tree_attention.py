@@ -84,7 +84,7 @@ def _tree_attention_kernel(
     depths = tl.load(row_distances_ptrs, mask=is_pair, other=0).to(tl.int32)
     max_score, exp_sum, accumulator = start_softmax(BLOCK_PAIRS, PADDED_HEAD_SIZE)
 
-    # These are the keys before the root.
+    # These are the keys before the root. Blocks before its window may have been freed.
     keys_start = tl.maximum(root_position - window + 1, 0)
     keys_per_split = tl.cdiv(tl.cdiv(root_position - keys_start, num_splits), BLOCK_KEYS) * BLOCK_KEYS
     keys_start += split * keys_per_split
@@ -135,7 +135,14 @@ def _tree_attention_kernel(
 
 
 def attend(
-    qkv: Tensor, kv: Tensor, batch: Batch, window: int | None, scale: float, out: Tensor, multiprocessors: int
+    qkv: Tensor,
+    kv: Tensor,
+    batch: Batch,
+    window: int | None,
+    scale: float,
+    out: Tensor,
+    sinks: Tensor | None,
+    multiprocessors: int,
 ) -> None:
     """Writes the attention of the batch's decodes to `out`."""
     assert batch.trees is not None
@@ -174,4 +181,4 @@ def attend(
         num_stages=2,
         **pdl.launch_options(),
     )
-    merge_splits(partial_out, lse, out)
+    merge_splits(partial_out, lse, sinks, out)
