@@ -61,13 +61,13 @@ class TensorReader:
         view = self._open(stored.path).get_slice(stored.key)
         if stored.expert is None:
             values: Tensor = view[rows.start : rows.stop]
-            return values.reshape(len(rows), *stored.shape[1:])
-
-        expert = slice(stored.expert, stored.expert + 1)
-        start = stored.first_row + rows.start * stored.row_step
-        stop = start + (len(rows) - 1) * stored.row_step + 1
-        values = view[expert, :, start:stop].mT if stored.is_transposed else view[expert, start:stop]
-        return values[0, :: stored.row_step].reshape(len(rows), *stored.shape[1:]).contiguous()
+        else:
+            expert = slice(stored.expert, stored.expert + 1)
+            start = stored.first_row + rows.start * stored.row_step
+            stop = start + (len(rows) - 1) * stored.row_step + 1
+            values = view[expert, :, start:stop].mT if stored.is_transposed else view[expert, start:stop]
+            values = values[0, :: stored.row_step].contiguous()
+        return values.reshape(len(rows), *stored.shape[1:])
 
     def columns(self, name: str, columns: range) -> Tensor:
         stored = self.stored[name]

@@ -56,7 +56,8 @@ _GEMMA4_MOE = _GEMMA4 | {
     "top_k_experts": 2,
     "moe_intermediate_size": 48,
     "towers": {
-        "vision_config": _TINY_TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8},
+        "vision_config": _TINY_TOWER
+        | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8},
         "audio_config": _TINY_TOWER | {"output_proj_dims": 16},
     },
 }

@@ -5,7 +5,7 @@ import math
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 
 import pytest
@@ -13,9 +13,12 @@ import torch
 
 from engine.core.formats.packed import PackedFormat
 from engine.core.plan import BLOCK_TOKENS, PassShape, Plan, blocks_for
+from engine.core.spec import ClampedSwiGLU, QueryScaling
 from engine.device.batch import Batch, SamplingMetadata
+from engine.device.experts import Routing
 from engine.device.packed import pack
 from engine.device.reference import Ops
+from tests.engine.test_architectures import FAMILIES
 from tests.support.models import (
     HYBRID,
     MIXTURE,
@@ -55,6 +58,13 @@ def integers(values):
     return torch.tensor(values, dtype=torch.int32, device=WHERE)
 
 
+def free_blocks_before_window(tables, table_start, first_position, window):
+    """Points the entries of the blocks that no query sees far outside the KV cache."""
+    if window is not None:
+        for index in range((first_position - window + 1) // BLOCK_TOKENS):
+            tables[table_start + index] = 2**31 - 1
+
+
 def assert_ops_agree(dtype, op, *arguments):
     """Run both on their own copies, and compare every tensor afterwards."""
     ours, theirs = ([a.clone() if torch.is_tensor(a) else a for a in arguments] for _ in range(2))
@@ -74,7 +84,39 @@ def test_add_norm(dtype, adds):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_add_norm_of_a_normed_and_scaled_branch_into_several_outputs(dtype):
+    scales = random(3 * 200, dtype=dtype)
+    out = poisoned(3 * 2, 200, dtype=dtype)
+    branch_options = (random(200, dtype=dtype), 0.22, random(1, dtype=dtype))
+    assert_ops_agree(
+        dtype, "add_rms_norm", random(2, 200), random(2, 200), scales, 1e-5, out, *branch_options
+    )
+
+
+def test_soft_cap():
+    assert_ops_agree(torch.float32, "soft_cap", 40 * random(3, 1100), 30.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_routing_with_scales_and_combining_with_norms(dtype):
+    logits = random(4, 12)
+    expert_scales = random(12, dtype=dtype)
+    routings = []
+    for ops in (FUSED, REFERENCE):
+        zeros = [integers([0]).repeat(shape) for shape in ((4, 3), (12,), (12, 4))]
+        routings.append(Routing(zeros[0], poisoned(4, 3, dtype=torch.float32), *zeros[1:]))
+        ops.route(logits, integers([0, -1, 1, 2]), True, routings[-1], 0.3, expert_scales)
+    torch.testing.assert_close(astuple(routings[0]), astuple(routings[1]))
+
+    outputs = random(12, 600, dtype=dtype)
+    norms = random(2 * 600, dtype=dtype)
+    assert_ops_agree(
+        torch.float32, "combine_experts", outputs, routings[0], None, random(4, 600), norms, 1e-6
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", ["silu", "gelu", ClampedSwiGLU(alpha=1.702, limit=4.0)], ids=str)
 def test_gate(dtype, activation):
     assert_ops_agree(dtype, "act_and_mul", 3 * random(3, 2 * 1100, dtype=dtype), activation)
 
@@ -196,10 +238,26 @@ def test_rotate_and_store(dtype, size, turned, normed):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_rotate_and_store_with_normed_values_and_scaled_queries(dtype):
+    qkv = random(4, (7 + 2 * 2) * 32, dtype=dtype)
+    kv = random(3, 2, 2, BLOCK_TOKENS, 32, dtype=dtype)
+    inputs = (qkv, random(4, 2, 12), random(2 * 32, dtype=dtype), 1e-6, integers([47, 0, -1, 17]), kv)
+    positions = integers([0, 15, 16, 900])
+    assert_ops_agree(dtype, "rope_and_cache", *inputs, True, QueryScaling(0.3, 16), positions)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "size", "window"), [(2, 7, 32, None), (1, 1, 24, 40), (1, 20, 128, 150)]
+    ("kv_heads", "group", "size", "window", "has_sinks"),
+    [
+        (2, 7, 32, None, False),
+        (1, 1, 24, 40, False),
+        (1, 20, 128, 150, False),
+        (2, 2, 16, 17, True),
+        (1, 2, 512, 33, False),
+    ],
 )
-def test_attention_over_mixed_chunks_and_scattered_blocks(dtype, kv_heads, group, size, window):
+def test_attention_over_mixed_chunks_and_scattered_blocks(dtype, kv_heads, group, size, window, has_sinks):
     chunks = [
         (1, 1),
         (1, 333),
@@ -218,15 +276,18 @@ def test_attention_over_mixed_chunks_and_scattered_blocks(dtype, kv_heads, group
         for index in range(blocks_for(length)):
             filled = min(length - index * BLOCK_TOKENS, BLOCK_TOKENS)
             kv[tables[start + index], :, :, :filled] = random(2, kv_heads, filled, size, dtype=dtype)
+    for start, (count, length) in zip(starts, chunks, strict=True):
+        free_blocks_before_window(tables, start, length - count, window)
     last_rows = (torch.tensor(counts).cumsum(0) - 1).tolist()
     batch = Batch(
         None, None, None, *map(integers, (last_rows, counts, lengths, starts, tables)), 4, max(counts)
     )
     qkv = random(sum(counts), (group + 2) * kv_heads * size, dtype=dtype)
 
+    sinks = 1 + 3 * random(kv_heads * group, dtype=dtype) if has_sinks else None
     ours, theirs = poisoned(2, sum(counts), kv_heads * group * size, dtype=dtype)
-    FUSED.attend(qkv, kv, batch, window, 0.11, ours)
-    REFERENCE.attend(qkv, kv, batch, window, 0.11, theirs)
+    FUSED.attend(qkv, kv, batch, window, 0.11, ours, sinks)
+    REFERENCE.attend(qkv, kv, batch, window, 0.11, theirs, sinks)
     torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
@@ -283,10 +344,13 @@ def test_sampling_picks_the_reference_tokens():
 
 
 @pytest.mark.skipif(WHERE.type == "cuda", reason="on a GPU, every test of the engine runs the kernels")
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text", "gpt_oss", "gemma4_moe"])
 def test_a_whole_pass_through_the_kernels_matches_the_reference(tmp_path, family):
     fields, settings = {"num_hidden_layers": 1, "head_dim": 16}, {"resident_layers": 0, "kv_tokens": 2048}
-    if family != "qwen3":
+    if family in ("gpt_oss", "gemma4_moe"):
+        family, fields = FAMILIES[family]
+        fields = fields | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    elif family != "qwen3":
         fields = HYBRID | MIXTURE | {"num_hidden_layers": 2, "shared_expert_intermediate_size": 32}
         fields["layer_types"], settings["expert_cache"] = fields["layer_types"][1:3], 0
     folder = save_tiny_model(tmp_path, family, **fields)

@@ -18,7 +18,15 @@ from engine.device.delta import DeltaLayer, TreeStates
 from engine.forward.tree_inputs import TreeInputs
 from engine.sampling.penalties import upload_penalties
 from tests.engine.test_architecture_kernels import ON_GPU, assert_close
-from tests.engine.test_kernels import DTYPES, FUSED, REFERENCE, integers, poisoned, random
+from tests.engine.test_kernels import (
+    DTYPES,
+    FUSED,
+    REFERENCE,
+    free_blocks_before_window,
+    integers,
+    poisoned,
+    random,
+)
 from tests.support.models import WHERE, request
 
 BOTH_OPS = pytest.mark.parametrize("ops", [REFERENCE, FUSED], ids=["torch", "kernels"])
@@ -70,8 +78,14 @@ def trees_of(*trees, num_padding_rows=1):
 
 @BOTH_OPS
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("group", "size", "window"), [(5, 32, None), (2, 24, 4)] + [(6, 256, 90)] * ON_GPU)
-def test_a_row_attends_to_what_precedes_its_root_and_to_its_ancestors(ops, dtype, group, size, window):
+@pytest.mark.parametrize(
+    ("group", "size", "window", "has_sinks"),
+    [(5, 32, None, False), (2, 24, 4, False), (2, 16, 20, True)]
+    + [(6, 256, 90, False), (8, 512, None, False)] * ON_GPU,
+)
+def test_a_row_attends_to_what_precedes_its_root_and_to_its_ancestors(
+    ops, dtype, group, size, window, has_sinks
+):
     trees = [(150, 0, 0, random_paths(20)), (0, 0, 0, [(0,)]), (33, 0, 0, random_paths(5)[3:])]
     num_blocks = blocks_for(150 + NUM_SLOTS)
     tables = torch.randperm(3 * num_blocks).view(3, -1)
@@ -83,6 +97,8 @@ def test_a_row_attends_to_what_precedes_its_root_and_to_its_ancestors(ops, dtype
             rows.append((table[places // BLOCK_TOKENS], places % BLOCK_TOKENS))
             kv[rows[-1][0], :, :, rows[-1][1]] = random(len(places), 2, 1, size, dtype=dtype)
 
+    for table, (root, *_) in zip(tables, trees, strict=True):
+        free_blocks_before_window(table, 0, root, window)
     starts = [index * num_blocks for index, tree in enumerate(trees) for _ in tree[3]] + [0]
     zeros = integers([0] * len(starts))
     batch = Batch(
@@ -99,12 +115,16 @@ def test_a_row_attends_to_what_precedes_its_root_and_to_its_ancestors(ops, dtype
     )
     qkv = random(len(starts), (group + 2) * size, dtype=dtype)
     out = poisoned(len(starts), group * size, dtype=dtype)
-    ops.attend(qkv, kv, replace(batch, trees=trees_of(*trees)), window, 0.11, out)
+    sinks = 1 + 3 * random(group) if has_sinks else None
+    ops.attend(qkv, kv, replace(batch, trees=trees_of(*trees)), window, 0.11, out, sinks)
 
     assert not out[-1].any()
     for row, (blocks, offsets) in enumerate(rows):
         keys, values = kv[blocks, :, 0, offsets][-(window or 999) :].float().unbind(1)
-        weights = (qkv[row, : group * size].view(group, size).float() @ keys.T * 0.11).softmax(1)
+        scores = qkv[row, : group * size].view(group, size).float() @ keys.T * 0.11
+        if has_sinks:
+            scores = torch.cat([scores, sinks[:, None]], dim=1)
+        weights = scores.softmax(1)[:, : len(keys)]
         assert_close(out[row].float(), (weights @ values).flatten(), dtype)
 
 

@@ -25,7 +25,7 @@ from engine.core.formats.cells import CellFormat
 from engine.core.formats.packed import PackedFormat
 from engine.core.formats.quantised import GROUP_COLUMNS, QuantScheme
 from engine.core.plan import NUM_CANDIDATES, TREE_FIELDS
-from engine.core.spec import GatedDeltaConfig
+from engine.core.spec import ClampedSwiGLU, GatedDeltaConfig, QueryScaling
 from engine.core.state import StateLayout
 from engine.device import kernels
 from engine.device.batch import Batch, Penalties, SamplingMetadata, Trees
@@ -199,6 +199,38 @@ def launch_for_dense(ops):
         ops.best_tokens(logits, SamplingMetadata(wide, indices, has_filters=True), count)
 
 
+def launch_for_gpt_oss(ops):
+    ops.act_and_mul(empty(4, 2 * 2880), ClampedSwiGLU(alpha=1.702, limit=7.0))
+    batch = Batch(*[empty(4, dtype=torch.int32)] * 8, num_decodes=2, max_query_length=2)
+    ops.attend(empty(4, 80 * 64), empty(1, 2, 8, 16, 64), batch, 128, 0.1, empty(4, 64 * 64), empty(64))
+
+
+def launch_for_gemma4(ops):
+    indices = empty(4, dtype=torch.int32)
+    wide = empty(4, 2816, dtype=torch.float32)
+    ops.add_rms_norm(wide, wide, empty(3 * 2816), 1e-6, empty(3 * 4, 2816), empty(2816), 1.0, empty(1))
+    ops.soft_cap(wide, 30.0)
+    routing = Routing(
+        empty(4, 8, dtype=torch.int32), wide, empty(128, dtype=torch.int32), empty(128, 4, dtype=torch.int32)
+    )
+    ops.route(wide, indices, True, routing, 0.02, empty(128))
+    ops.combine_experts(empty(32, 2816), routing, None, wide, empty(2 * 2816), 1e-6)
+
+    batch = Batch(*[indices] * 8, num_decodes=2, max_query_length=2)
+    for dtype, kv_dtype in [
+        (torch.bfloat16, torch.bfloat16),
+        (torch.bfloat16, torch.uint8),
+        (torch.float32, torch.float32),
+    ]:
+        qkv = empty(4, 20 * 512, dtype=dtype)
+        kv = empty(1, 2, 2, 16, 512, dtype=kv_dtype)
+        rotations = empty(4, 2, 256, dtype=torch.float32)
+        norms = empty(2 * 512, dtype=dtype)
+        ops.rope_and_cache(qkv, rotations, norms, 1e-6, indices, kv, True, QueryScaling(0.1, 8192), indices)
+        for each in (batch, batch_of_trees()):
+            ops.attend(qkv, kv, each, None, 1.0, empty(4, 16 * 512, dtype=dtype))
+
+
 def variant_hash(source, target, options):
     """Triton's hash of the source covers the kernel, all that it calls, its constants and its signature."""
     # The other options are paths and defaults that come with Triton.
@@ -237,6 +269,8 @@ def main(capability):
         launch_for_hybrids,
         launch_for_quantised,
         launch_for_experts,
+        launch_for_gpt_oss,
+        launch_for_gemma4,
     ):
         launch(FusedOps(multiprocessors=36))
     print(json.dumps({"kernels": launched_kernels(), "shared_bytes": shared_bytes, "variants": variants}))

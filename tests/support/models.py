@@ -33,7 +33,9 @@ WHERE = find_device("auto")
 """With a GPU present, the engine's tests run on it."""
 
 
-def save_tiny_model(folder, family, dtype=torch.float32, shard_size="1GB", edit=None, spread=0.12, towers=None, **fields):
+def save_tiny_model(
+    folder, family, dtype=torch.float32, shard_size="1GB", edit=None, spread=0.12, towers=None, **fields
+):
     """With `towers`, which has the other fields of a multimodal config, `fields` are its text model's."""
     shape = {
         "hidden_size": 64,

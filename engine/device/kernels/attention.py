@@ -247,8 +247,16 @@ def kv_layout(kv: Tensor) -> tuple[int, int, int, int]:
 
 
 def keys_per_block(qkv: Tensor, kv: Tensor) -> int:
+    return max(_heads_per_block(qkv, kv), _MIN_DOT_SIZE)
+
+
+def queries_per_block(qkv: Tensor, kv: Tensor) -> int:
+    return max(2 * _heads_per_block(qkv, kv), _MIN_DOT_SIZE)
+
+
+def _heads_per_block(qkv: Tensor, kv: Tensor) -> int:
     head_bytes = kv_layout(kv)[3] * qkv.element_size()
-    return max(min(_MAX_BLOCK_KEYS_BYTES // head_bytes, _MAX_BLOCK_KEYS), _MIN_DOT_SIZE)
+    return min(_MAX_BLOCK_KEYS_BYTES // head_bytes, _MAX_BLOCK_KEYS)
 
 
 def new_splits(out: Tensor, kv: Tensor, num_decodes: int, num_splits: int) -> tuple[Tensor, Tensor]:
@@ -338,7 +346,7 @@ def attend(
         merge_splits(partial_out, lse, sinks, out)
 
     if num_prefills:
-        block_rows = 2 * block_keys
+        block_rows = queries_per_block(qkv, kv)
         num_row_blocks = triton.cdiv(batch.max_query_length * queries_per_kv, block_rows)
         launch(
             grid=(num_row_blocks, num_kv_heads, num_prefills),

@@ -22,6 +22,7 @@ from engine.device.kernels.attention import (
     load_keys_and_values,
     merge_splits,
     new_splits,
+    queries_per_block,
     start_softmax,
 )
 
@@ -148,9 +149,10 @@ def attend(
     assert batch.trees is not None
     _, _, num_kv_heads, _, head_size = kv.shape
     queries_per_kv = out.shape[1] // head_size // num_kv_heads
-    block_keys = keys_per_block(qkv, kv)
     # A tree has a program for each of its rows, so a block must hold at least one row's pairs.
-    block_pairs = max(min(2 * block_keys, _MAX_BLOCK_PAIRS), triton.next_power_of_2(queries_per_kv))
+    block_pairs = max(
+        min(queries_per_block(qkv, kv), _MAX_BLOCK_PAIRS), triton.next_power_of_2(queries_per_kv)
+    )
 
     # Split the keys until one tree with all the rows has two programs for each multiprocessor.
     # Any more would run in a second wave, which takes as long as the first.
@@ -176,7 +178,7 @@ def attend(
         KV_LAYOUT=kv_layout(kv),
         QUERIES_PER_KV=queries_per_kv,
         BLOCK_PAIRS=block_pairs,
-        BLOCK_KEYS=block_keys,
+        BLOCK_KEYS=keys_per_block(qkv, kv),
         num_warps=4,
         num_stages=2,
         **pdl.launch_options(),
