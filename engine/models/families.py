@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from engine.core.sizes import DType
 from engine.core.spec import ClampedSwiGLU, MoEConfig, SharedExpert
 
 Modules = Mapping[str, tuple[str, ...]]
@@ -79,6 +80,8 @@ class Family:
     """The keys in `engine.models.config_keys` that this family applies, and others refuse."""
     supported_values: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Keys that transformers applies to this family, and the only values of them that the decoder can."""
+    default_dtype: DType | None = None
+    """The type of the published checkpoints, if their configs name none."""
     biased_roles: Callable[[Any], set[str]] = lambda config: set()
     """Which of a layer's matrices have a bias."""
     has_sliding_window: bool = True
@@ -197,6 +200,7 @@ _GPT_OSS = Family(
     modules={**_QWEN_EXPERTS, "router": ("mlp.router",), "sinks": ("self_attn.sinks",)},
     applied_keys=("swiglu_alpha", "swiglu_limit"),
     supported_values={"hidden_act": ("silu", "swish")},
+    default_dtype="bfloat16",
     biased_roles=lambda config: _attention_biases(config) | {"router", "experts.gate_up", "experts.down"},
     clamped_swiglu=_gpt_oss_swiglu,
     moe=_mixtral_moe,

@@ -36,7 +36,7 @@ def build_spec(name: str, full_config: Any) -> ModelSpec:
     family = family_of(config)
     if problem := _problem_with(config, family):
         raise ModelError(f"Cannot run {name}: {problem}.")
-    dtype = str(full_config.dtype or config.dtype).removeprefix("torch.")
+    dtype = str(full_config.dtype or config.dtype or family.default_dtype).removeprefix("torch.")
     spec = _spec_without_weights(name, config, family, dtype)
 
     matrices: list[Weight] = []

@@ -18,6 +18,7 @@ from tests.support.models import (
     request,
     run,
     save_tiny_model,
+    start,
 )
 
 _GEMMA = {
@@ -220,6 +221,37 @@ def test_a_hybrid_drafts_for_a_hybrid(tmp_path, source):
     assert_matches_transformers(engine, oracle(folder), *requests)
     totals = engine.stats().totals
     assert 2 * totals.drafts < totals.accepted_tokens < totals.verified_draft_tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4", "ministral3"])
+def test_trees_drafted_from_cells_match_transformers(tmp_path, name):
+    family, fields = FAMILIES[name]
+    folder = save_tiny_model(tmp_path, family, torch.bfloat16, vocab_size=608, **fields)
+    engine = load(folder, dtype="float32", speculation="planes", cell_bits=4, draft_tokens=8, kv_tokens=2048)
+    assert_matches_transformers(engine, oracle(folder), request("a", prompt(29), max_tokens=24, logprobs=5))
+    totals = engine.stats().totals
+    assert 0 < totals.accepted_tokens < totals.verified_draft_tokens
+
+
+def test_the_text_of_gemma4_unified_matches_transformers(tmp_path):
+    fields = {key: value for key, value in _GEMMA4.items() if key != "hidden_size_per_layer_input"}
+    towers = {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
+    }
+    folder = save_tiny_model(tmp_path, "gemma4_unified", towers=towers, attention_k_eq_v=True, **fields)
+    assert_matches_transformers(load(folder), oracle(folder), request("a", prompt(40), logprobs=5))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_moe"])
+def test_sinks_router_biases_and_scales_work_in_16_bits(tmp_path, name):
+    family, fields = FAMILIES[name]
+    folder = save_tiny_model(tmp_path, family, torch.float16, **fields)
+    engine = start(folder)
+    assert engine.plan.dtype == "float16"
+    ours = logits_of_every_step(engine, request("a", prompt(30), max_tokens=1))[0]
+    theirs = oracle(folder)(input_ids=torch.tensor([prompt(30)])).logits[0, -1]
+    assert (ours.cpu() - theirs).norm() / theirs.norm() < 0.01
 
 
 _VISION = {"gemma3": _TINY_TOWER, "qwen3_5": _QWEN_TOWER}

@@ -5,11 +5,14 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from engine.core.errors import ModelError
 from engine.models.config import read_spec
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.shards import Shards
+from engine.weights.tensors import TensorReader
+from tests.engine.test_architectures import FAMILIES
 from tests.engine.test_families import decode_beside_oracle, edit_config
 from tests.support.models import (
     MIXTURE,
@@ -117,6 +120,60 @@ def test_a_stack_with_spare_experts_or_rows_is_refused(tmp_path, shape, cause):
     edit_tensors(save_tiny_model(tmp_path, "qwen3_moe", **MIXTURE), stack)
     with pytest.raises(ModelError, match=cause):
         start(tmp_path)
+
+
+def _transpose_stacks(tensors):
+    for name in tensors:
+        if ".experts." in name:
+            tensors[name] = tensors[name].mT.contiguous()
+
+
+def _split_stacks(tensors):
+    for name in [name for name in tensors if ".experts." in name]:
+        prefix, _, stack = name.rpartition(".")
+        modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else ["down_proj"]
+        for expert, matrices in enumerate(tensors.pop(name)):
+            for module, matrix in zip(modules, matrices.chunk(len(modules)), strict=True):
+                tensors[f"{prefix}.{expert}.{module}.weight"] = matrix.clone()
+
+
+# Qwen3-VL is published with transposed stacks, and quantised Gemma 4 with separate experts.
+@pytest.mark.parametrize(
+    ("name", "change"), [("qwen3_vl_moe", _transpose_stacks), ("gemma4_moe", _split_stacks)]
+)
+def test_experts_load_the_same_from_another_layout(tmp_path, name, change):
+    family, fields = FAMILIES[name]
+    # At this width the stack of gates and ups is square.
+    folder = save_tiny_model(tmp_path / "stacked", family, **(fields | {"moe_intermediate_size": 32}))
+    changed = shutil.copytree(folder, tmp_path / "changed")
+    edit_tensors(changed, change)
+    assert torch.equal(logits(start(changed)), logits(start(folder)))
+
+
+def test_mxfp4_stacks_are_presented_expert_by_expert_with_gate_and_up_apart(tmp_path):
+    shapes = {
+        "gate_up_proj_blocks": (3, 64, 2, 16),
+        "gate_up_proj_scales": (3, 64, 2),
+        "gate_up_proj_bias": (3, 64),
+        "down_proj_blocks": (3, 64, 1, 16),
+        "down_proj_scales": (3, 64, 1),
+    }
+    stacks = {name: torch.randint(256, shape, dtype=torch.uint8) for name, shape in shapes.items()}
+    prefix = "model.layers.0.mlp.experts"
+    save_file({f"{prefix}.{name}": stack for name, stack in stacks.items()}, tmp_path / "model.safetensors")
+    reader = TensorReader(Shards(str(tmp_path)))
+
+    for module, stack, rows in [
+        ("gate_proj", "gate_up_proj", slice(0, None, 2)),
+        ("up_proj", "gate_up_proj", slice(1, None, 2)),
+        ("down_proj", "down_proj", slice(None)),
+    ]:
+        for tensor, suffix in [("weight_packed", "blocks"), ("weight_scale", "scales")]:
+            name = f"{prefix}.2.{module}.{tensor}"
+            expected = stacks[f"{stack}_{suffix}"][2, rows].flatten(1)
+            reader.check(name, ["U8"], tuple(expected.shape))
+            assert torch.equal(reader.whole(name), expected)
+            assert torch.equal(reader.rows(name, range(5, 9)), expected[5:9])
 
 
 def test_a_tensor_under_two_names_is_refused(folder):

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from engine.core.errors import ModelError
+from engine.core.spec import ClampedSwiGLU, QueryScaling
 from engine.models.config import read_spec
 from tests.engine.test_families import FACTORS, decode_beside_oracle, edit_config
 from tests.support.models import HYBRID, load, prompt
@@ -20,6 +21,8 @@ LONGROPE = {"rope_type": "longrope", "factor": 4.0} | FACTORS | ORIGINAL
 
 def config_only(folder, family, **fields):
     shape = HYBRID if family.startswith("qwen3_5") else {"num_hidden_layers": 2}
+    if family == "gemma4_text":
+        shape = {"num_hidden_layers": 12, "hidden_size_per_layer_input": 0}
     saved = json.loads(AutoConfig.for_model(family, **shape).to_json_string())
     (folder / "config.json").write_text(json.dumps(saved | fields))
     return str(folder)
@@ -70,6 +73,19 @@ def test_a_mixture_that_does_not_normalise_its_weights_is_read_so_in_any_family(
         ("llama", {"hidden_activation": "gelu_pytorch_tanh"}, "hidden_activation"),
         ("llama", {"architectures": ["LlamaBidirectionalModel"]}, "LlamaBidirectionalModel"),
         ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ("llama", {"swiglu_limit": 7.0}, "swiglu_limit"),
+        ("llama", {"attention_k_eq_v": True}, "attention_k_eq_v"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma4_text", {"final_logit_softcapping": 0.0}, "final_logit_softcapping"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input"),
+        ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"5": {"intermediate_size": 64}}}, "sets intermediate_size"),
+        ("gemma4_text", {"per_layer_config": {"5": {"head_dim": 64}}}, "one type different heads"),
+        ("gpt_oss", {"experts_per_token": 2}, "experts_per_token"),
+        ("gpt_oss", {"hidden_act": "gelu_pytorch_tanh"}, "hidden_act"),
+        ("granitemoe", {"logits_scaling": 0}, "logits_scaling"),
+        ("qwen3_next", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("qwen2", {"is_causal": False}, "is_causal"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 262144}}, "dual_chunk_attention_config"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
@@ -81,6 +97,31 @@ def test_a_mixture_that_does_not_normalise_its_weights_is_read_so_in_any_family(
 def test_a_key_that_would_be_dropped_is_refused_by_name(tmp_path, family, fields, cause):
     with pytest.raises(ModelError, match=cause):
         read_spec(config_only(tmp_path, family, **fields))
+
+
+def test_gpt_oss_has_its_limit_and_is_in_bfloat16_if_no_type_is_named(tmp_path):
+    spec = read_spec(config_only(tmp_path, "gpt_oss", swiglu_limit=3.0))
+    assert spec.activation == ClampedSwiGLU(alpha=1.702, limit=3.0)
+    assert spec.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("model_type", ["mistral3", "ministral3"])
+def test_mistral3_is_read_as_its_text_model(tmp_path, model_type):
+    def read_with_text_model(text_type):
+        fields = {"model_type": model_type, "text_config": {"model_type": text_type}}
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        return read_spec(str(tmp_path))
+
+    assert read_with_text_model("ministral3").query_scaling == QueryScaling(beta=0.1, period_tokens=16384)
+    assert read_with_text_model("mistral").query_scaling is None
+    with pytest.raises(ModelError, match="text model's type 'olmo2'"):
+        read_with_text_model("olmo2")
+
+
+def test_gemma4s_per_layer_embeddings_are_refused_where_they_are_only_a_default(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma4_text"}))
+    with pytest.raises(ModelError, match="hidden_size_per_layer_input"):
+        read_spec(str(tmp_path))
 
 
 def test_keys_are_checked_in_the_text_config_of_a_multimodal_model(tmp_path):

@@ -5,6 +5,7 @@ import torch
 
 from engine.core.errors import InvalidRequest
 from engine.core.spec import HEAD
+from tests.engine.test_architectures import FAMILIES
 from tests.support.models import generate, load, oracle_logits, prompt, request, run, save_tiny_model
 
 
@@ -50,6 +51,17 @@ def test_a_packed_head_scores_a_whole_chunk_in_one_pass(tmp_path, settings):
         5
     ).indices.tolist()
     assert engine.stats().totals.passes == 1
+
+
+@pytest.mark.parametrize("name", ["gemma4", "granitemoe"])
+def test_prompts_are_scored_by_capped_and_scaled_logits(tmp_path, name):
+    family, fields = FAMILIES[name]
+    folder = save_tiny_model(tmp_path, family, **fields)
+    tokens = prompt(40)
+    updates = run(load(folder), request("a", tokens, prompt_logprobs=1, max_tokens=1, logprobs=1))["a"]
+    assert_scored(folder, tokens, updates)
+    expected = oracle_logits(folder, tokens)[-1].log_softmax(0).max().item()
+    assert updates[-1].tokens[0].logprob == pytest.approx(expected, abs=2e-4)
 
 
 def test_a_prompt_that_wants_no_reply_may_fill_the_context(tiny):
