@@ -52,6 +52,8 @@ class ToolCallFormat(ABC):
     """Text that is dropped if it starts the response."""
     markers: tuple[str, ...]
     """The format's strings that a tokenizer may have special tokens for."""
+    end_of_turn_markers: tuple[str, ...] = ()
+    """The special tokens that end a response, even if the checkpoint does not list them as EOS."""
     detection_pattern: str
     """A regex that matches how a template of this format renders the call `trial(key=...)`."""
     body_starts: tuple[str, ...] = ()

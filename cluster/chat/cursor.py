@@ -33,7 +33,9 @@ def discard(text: str) -> None:
 
 
 class Cursor:
-    def __init__(self) -> None:
+    def __init__(self, markers_are_tokens: bool = False) -> None:
+        self.markers_are_tokens = markers_are_tokens
+        """True if `read_until_token` passes over a marker that is spelled out in ordinary tokens."""
         self.position = 0
         """The number of characters that have been consumed."""
         self.has_ended = False
@@ -46,10 +48,13 @@ class Cursor:
         self._window_start = 0
         self._is_waiting_for_end = False
         self._reread_characters = 0
+        self._special_token_ends: set[int] = set()
 
-    def feed(self, text: str) -> None:
+    def feed(self, text: str, is_special_token: bool = False) -> None:
         self._full_text.seek(self._length)
         self._length += self._full_text.write(text)
+        if is_special_token:
+            self._special_token_ends.add(self._length)
         if not self._is_waiting_for_end:
             self._window = self._window[self._window_index :] + text
             self._window_start = self.position
@@ -123,6 +128,10 @@ class Cursor:
             yield
         return False
 
+    def is_truncated_here(self) -> Reading[bool]:
+        """Returns whether a token limit ended the text at the cursor."""
+        return (yield from self.is_at_end()) and self.is_truncated
+
     def skip_space(self) -> Reading[None]:
         yield from self.is_at_end()
         self.take(self._space_end() - self._window_index)
@@ -152,6 +161,15 @@ class Cursor:
             if match:
                 return match[0]
             yield
+
+    def read_until_token(self, markers: tuple[str, ...], sink: TextSink) -> Reading[str]:
+        """Does what `read_until` does, for markers that end in a special token."""
+        while True:
+            marker = yield from self.read_until(markers, sink)
+            is_token = self.position + len(marker) in self._special_token_ends
+            if not marker or is_token or not self.markers_are_tokens:
+                return marker
+            sink(self.take(len(marker)))
 
     def read_through(self, *markers: str) -> Reading[tuple[str, str]]:
         """Consumes text up to and including a marker. Returns the text before it, and the marker."""

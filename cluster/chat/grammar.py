@@ -9,6 +9,7 @@ from cluster import limits
 from cluster.chat.call_format import ToolCallFormat
 from cluster.chat.checker import find_grammar_error, find_schema_error
 from cluster.chat.conversation import Conversation, CustomFunction, Function, JsonSchema
+from cluster.chat.harmony import HARMONY
 from cluster.chat.json_calls import LLAMA_JSON
 from cluster.chat.reasoning import ReasoningFormat
 from cluster.chat.schemas import json_rule, quote
@@ -30,15 +31,15 @@ _TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
 
 def build_json_grammar(output_schema: JsonSchema, reasoning: ReasoningFormat | None = None) -> str:
     schema = _enforceable_output_schema(output_schema)
-    return _assemble(reasoning, ["answer: SPACE? json", f"json: {json_rule(schema)}"])
+    return _assemble(
+        reasoning, [f"answer: {_answer_header(reasoning)}SPACE? json", f"json: {json_rule(schema)}"]
+    )
 
 
 def build_chat_grammar(
     conversation: Conversation, call_format: ToolCallFormat, reasoning: ReasoningFormat | None
 ) -> str | None:
     """Returns None if the request does not constrain the output."""
-    if reasoning and not reasoning.is_allowed:
-        reasoning = None
     functions = conversation.callable_functions.values()
     output_schema = conversation.response_format.output_schema
     if not functions:
@@ -77,10 +78,12 @@ def _tool_rules(
         functions.append(function.model_copy(update={"parameters": parameters}))
 
     if requires_call:
-        return _calls_or_json_rules(functions, call_format, allows_many_calls, answer_schema=None)
+        return _calls_or_json_rules(functions, call_format, allows_many_calls, reasoning, answer_schema=None)
     if output_schema:
         answer_schema = _enforceable_output_schema(output_schema)
-        return _calls_or_json_rules(functions, call_format, allows_many_calls, answer_schema)
+        return _calls_or_json_rules(functions, call_format, allows_many_calls, reasoning, answer_schema)
+    if call_format is HARMONY:
+        return HARMONY.call_or_prose_rules(functions)
     if call_format is LLAMA_JSON:
         return _llama_call_or_prose_rules(functions, reasoning)
     return _prose_and_calls_rules(functions, call_format, allows_many_calls, reasoning)
@@ -90,6 +93,7 @@ def _calls_or_json_rules(
     functions: list[Function],
     call_format: ToolCallFormat,
     allows_many_calls: bool,
+    reasoning: ReasoningFormat | None,
     answer_schema: Json | None,
 ) -> list[str]:
     """Returns rules that allow calls or, if there is an `answer_schema`, a JSON answer."""
@@ -100,13 +104,15 @@ def _calls_or_json_rules(
             *LLAMA_JSON.grammar_rules(functions, allows_many_calls, answer_schemas),
         ]
 
-    call_rules = [
-        f"opening[lazy]: SPACE? {_call_start_literal(call_format)}",
-        *call_format.grammar_rules(functions, allows_many_calls),
-    ]
+    calls = "calls"
+    rules = call_format.grammar_rules(functions, allows_many_calls)
+    if call_format.start_marker:
+        calls = "opening calls"
+        rules.append(f"opening[lazy]: SPACE? {_call_start_literal(call_format)}")
     if answer_schema is None:
-        return ["answer: opening calls", *call_rules]
-    return ["answer: opening calls | SPACE? json", f"json: {json_rule(answer_schema)}", *call_rules]
+        return [f"answer: {calls}", *rules]
+    answer = f"answer: {calls} | {_answer_header(reasoning)}SPACE? json"
+    return [answer, f"json: {json_rule(answer_schema)}", *rules]
 
 
 def _llama_call_or_prose_rules(functions: list[Function], reasoning: ReasoningFormat | None) -> list[str]:
@@ -158,9 +164,14 @@ def _call_start_literal(call_format: ToolCallFormat) -> str:
     return quote(call_format.start_marker)
 
 
+def _answer_header(reasoning: ReasoningFormat | None) -> str:
+    """Returns the start of a rule for an answer that is not a call."""
+    return f"{quote(reasoning.answer_header)} " if reasoning and reasoning.has_channels else ""
+
+
 def _not_reasoning_terminal(reasoning: ReasoningFormat | None) -> str:
     """Returns a terminal for any text that does not begin with the reasoning's start marker."""
-    if reasoning is None:
+    if reasoning is None or not reasoning.is_allowed:
         return "NOT_REASONING: /(?s:.+)/"
     return rf"NOT_REASONING: /(?s:.+)/ & ~(/\s*/ {quote(reasoning.start_marker)} ANY)"
 
@@ -168,7 +179,9 @@ def _not_reasoning_terminal(reasoning: ReasoningFormat | None) -> str:
 def _custom_tool_grammar(function: CustomFunction, reasoning: ReasoningFormat | None) -> str:
     """Nests the tool's grammar as a separate one, so that its rule names cannot clash with ours."""
     # The parser drops whitespace after the reasoning, so that is not part of the tool's input.
-    outer_grammar = _assemble(reasoning, ["answer: @input"], after_reasoning="SPACE? ")
+    outer_grammar = _assemble(
+        reasoning, [f"answer: {_answer_header(reasoning)}@input"], after_reasoning="SPACE? "
+    )
     grammars = [
         {"lark_grammar": outer_grammar},
         {"name": "input", "lark_grammar": function.grammar or "start: /(?s:.*)/"},
@@ -178,7 +191,9 @@ def _custom_tool_grammar(function: CustomFunction, reasoning: ReasoningFormat | 
 
 def _assemble(reasoning: ReasoningFormat | None, rules: list[str], after_reasoning: str = "") -> str:
     """Returns a whole grammar, given rules that define `answer`."""
-    if reasoning is None:
+    if reasoning is not None and reasoning.has_channels:
+        after_reasoning = f"{quote(reasoning.next_message)} "
+    if reasoning is None or not reasoning.is_allowed:
         start_rules = ["start: answer"]
     elif reasoning.is_open:
         start_rules = [

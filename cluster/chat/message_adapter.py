@@ -12,6 +12,7 @@ from hashlib import blake2b
 from itertools import groupby, takewhile
 
 from cluster.chat.conversation import Function, Message, ToolCall
+from cluster.chat.reasoning import ReasoningFormat
 from cluster.validation import Json, parse_json_object
 
 _FALLBACK_TOOL_PROMPT = """You can call these functions:
@@ -22,6 +23,8 @@ To call one, write this, and then wait for its result:
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>"""
 _MISTRAL_CALL_ID_CHARACTERS = 9
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+"""Each template reads a message's reasoning from one of these."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,8 @@ class TemplateCapabilities:
     no_user_message: bool
     empty_assistant_message: bool
     reasoning: bool
+    reasoning_only_as_block: bool
+    """The template reads reasoning from a `thinking` block of the content, and from no field."""
     tools: bool
     text_with_calls: bool
     text_before_calls: bool
@@ -43,6 +48,8 @@ class TemplateCapabilities:
     user_after_tool: bool
     any_call_id: bool
     user_names: bool
+    any_enum_default: bool
+    """False if the default of a parameter with `enum` or `oneOf` must be a string."""
 
 
 def to_template_tool(function: Function) -> Json:
@@ -55,6 +62,19 @@ def to_template_tool(function: Function) -> Json:
             "parameters": function.parameters or {"type": "object", "properties": {}},
         },
     }
+
+
+def with_defaults_as_text(function: Function) -> Function:
+    """Writes the default of each parameter that has `enum` or `oneOf` as a string."""
+    properties = function.parameters.get("properties")
+    if not isinstance(properties, dict):
+        return function
+    rewritten = dict(properties)
+    for key, schema in properties.items():
+        has_choices = isinstance(schema, dict) and ("enum" in schema or "oneOf" in schema)
+        if has_choices and not isinstance(schema.get("default", ""), str):
+            rewritten[key] = schema | {"default": _dumps(schema["default"])}
+    return function.model_copy(update={"parameters": function.parameters | {"properties": rewritten}})
 
 
 def describe_new_functions(functions: Sequence[Function]) -> str:
@@ -116,16 +136,31 @@ def move_system_to_last_user(messages: list[Json]) -> list[Json]:
     return messages
 
 
-def protect_quoted_end_marker(message: Json, start_marker: str, end_marker: str) -> Json:
+def protect_quoted_end_marker(message: Json, reasoning: ReasoningFormat) -> Json:
     """Adds empty reasoning to an assistant message that only mentions the end marker.
 
     Otherwise a template takes the text before that marker for reasoning, and may drop it.
     """
     text = message["content"]
-    has_inline_reasoning = text.lstrip().startswith(start_marker)
-    if message["role"] == "assistant" and end_marker in text and not has_inline_reasoning:
+    has_inline_reasoning = text.lstrip().startswith(reasoning.start_marker)
+    if message["role"] == "assistant" and reasoning.end_marker in text and not has_inline_reasoning:
         return {"reasoning_content": ""} | message
     return message
+
+
+def with_thinking_block(message: Json) -> Json:
+    """Moves the message's reasoning, if it has any, into its content."""
+    if not message.get("reasoning"):
+        return message
+    blocks = [
+        {"type": "thinking", "thinking": message["reasoning"]},
+        {"type": "text", "text": message["content"]},
+    ]
+    return _without(message, *REASONING_KEYS) | {"content": blocks}
+
+
+def _without(message: Json, *keys: str) -> Json:
+    return {key: value for key, value in message.items() if key not in keys}
 
 
 def _to_template_message(message: Message, supports: TemplateCapabilities) -> Json:
@@ -143,8 +178,7 @@ def _to_template_message(message: Message, supports: TemplateCapabilities) -> Js
             result["tool_calls"] = [_to_template_call(call, supports) for call in message.tool_calls]
         reasoning = message.reasoning_content or message.reasoning
         if reasoning and supports.reasoning:
-            result["reasoning"] = reasoning
-            result["reasoning_content"] = reasoning
+            result |= dict.fromkeys(REASONING_KEYS, reasoning)
     return result
 
 
@@ -219,11 +253,14 @@ def _split_parallel_calls(messages: list[Json]) -> list[Json]:
         rewritten += _interleave(call_messages, results)
         results = []
         call_messages = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
-        for later_message in call_messages[1:]:
-            later_message["content"] = ""
+        call_messages[1:] = [_calls_only(later_message) for later_message in call_messages[1:]]
         if not call_messages:
             rewritten.append(message)
     return rewritten + _interleave(call_messages, results)
+
+
+def _calls_only(message: Json) -> Json:
+    return _without(message, *REASONING_KEYS) | {"content": ""}
 
 
 def _interleave(call_messages: list[Json], results: list[Json]) -> list[Json]:
@@ -246,10 +283,11 @@ def _separate_text_from_calls(messages: list[Json], supports: TemplateCapabiliti
             note = ""
         if "tool_calls" in message and message["content"]:
             if supports.text_before_calls:
-                rewritten.append({"role": "assistant", "content": message["content"]})
+                rewritten.append(_without(message, "tool_calls"))
+                message = _calls_only(message)
             else:
                 note = f"[With this call you wrote: {message['content']}]"
-            message = message | {"content": ""}
+                message = message | {"content": ""}
         rewritten.append(message)
 
     if note:

@@ -6,9 +6,10 @@ each one. docs/tools.md lists the cases. cursor.py explains the generators.
 
 from dataclasses import dataclass, field
 
+from cluster.chat import harmony
 from cluster.chat.call_format import CallStatus, Functions, NullSink, PartSink, ToolCallFormat
 from cluster.chat.conversation import CUSTOM_TOOL_PARAMETER
-from cluster.chat.cursor import Cursor, Reading, discard
+from cluster.chat.cursor import Cursor, Reading, TextSink, discard
 from cluster.chat.markdown import MarkdownContext, MarkdownTracker
 from cluster.chat.reasoning import ReasoningFormat
 from cluster.chat.schemas import escape, quote
@@ -33,12 +34,18 @@ class ParserConfig:
     """The assistant's text at the end of the prompt, which the response continues."""
     forced_custom_tool: str | None = None
     """The name of a custom tool, if all that follows the reasoning is that tool's input."""
+    has_channels: bool = False
+    """True if the response is in Harmony, whether or not it may have reasoning or calls."""
+    markers_are_tokens: bool = False
+    """True if the model writes every real marker as a special token."""
 
     @property
     def markers(self) -> tuple[str, ...]:
+        if self.has_channels:
+            return harmony.HARMONY.markers
         markers: tuple[str, ...] = ()
         if self.reasoning:
-            markers += (self.reasoning.start_marker, self.reasoning.end_marker)
+            markers += self.reasoning.markers
         if self.call_format:
             markers += self.call_format.markers
         return markers
@@ -51,15 +58,15 @@ class ResponseParser:
         self.is_reasoning = config.reasoning is not None and config.reasoning.is_open
         self._config = config
         self._parts = parts
-        self._cursor = Cursor()
+        self._cursor = Cursor(config.markers_are_tokens)
         self._markdown = MarkdownTracker(config.continued_text)
         # The tracker has seen the text up to this position.
         self._markdown_position = 0
-        self._reader = self._read_response()
+        self._reader = self._read_messages() if config.has_channels else self._read_response()
         next(self._reader)
 
-    def push(self, text: str) -> None:
-        self._cursor.feed(text)
+    def push(self, text: str, is_special_token: bool = False) -> None:
+        self._cursor.feed(text, is_special_token)
         next(self._reader, None)
 
     def finish(self, is_truncated: bool) -> None:
@@ -91,6 +98,40 @@ class ResponseParser:
             if not config.is_json:
                 yield from self._read_text_and_calls(call_format, self._parts)
         yield from cursor.read_until((), self._parts.add_text)
+
+    def _read_messages(self) -> Reading[None]:
+        """Reads a response in Harmony, where the headers say what each part is."""
+        cursor = self._cursor
+        # Messages that go to the same sink become paragraphs.
+        used_sinks: set[TextSink] = set()
+        if self._config.continued_text:
+            yield from self._read_message_body(harmony.Header(), used_sinks)
+        while True:
+            yield from cursor.accept(harmony.END)
+            if (yield from cursor.is_at_end()):
+                return
+            start = cursor.position
+            if self._config.call_format:
+                status = yield from self._config.call_format.read(cursor, self._parts, self._config.functions)
+                if status is not CallStatus.NOT_A_CALL:
+                    continue
+                cursor.rewind(start)
+            header = yield from harmony.read_header(cursor)
+            yield from self._read_message_body(header, used_sinks)
+
+    def _read_message_body(self, header: harmony.Header, used_sinks: set[TextSink]) -> Reading[None]:
+        custom_tool = self._config.forced_custom_tool
+        if custom_tool is not None and header.channel == "final":
+            yield from self._read_custom_tool_input(custom_tool)
+            return
+        self.is_reasoning = header.channel == "analysis"
+        sink = self._parts.add_reasoning if self.is_reasoning else self._parts.add_text
+        if (yield from harmony.has_body(self._cursor)):
+            if sink in used_sinks:
+                sink("\n\n")
+            used_sinks.add(sink)
+        yield from harmony.read_body(self._cursor, header, sink)
+        self.is_reasoning = False
 
     def _read_reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
         cursor = self._cursor

@@ -1,10 +1,13 @@
 """Helpers that put JSON schemas and strings into a Lark grammar."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from cluster import limits
 from cluster.validation import Json
+from engine.core.errors import unsupported_grammar
 
 # This allows one space, or a newline and its indent. Without a bound, a model may write
 # whitespace forever.
@@ -39,6 +42,24 @@ def json_rule(schema: Json, strict: bool = False) -> str:
     """
     options = {"whitespace_pattern": _WHITESPACE, "lenient": not strict, "coerce_one_of": not strict}
     return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
+
+
+def embedded_json_rule(schema: Json, root: Json) -> str:
+    """Returns the Lark expression for a part of the root schema. It holds the root if it refers to it."""
+    relocated = relocate_schema(schema | {"$id": root.get("$id", "")}, "#/$defs/root")
+    if "$ref" in json.dumps(relocated):
+        relocated["$defs"] = {"root": relocate_schema(root, "#/$defs/root")}
+    return json_rule(relocated)
+
+
+def bounded_rules(rules: Iterable[str]) -> Iterator[str]:
+    """Yields the rules of tools, and raises as soon as their copies of root schemas make them too large."""
+    grammar_bytes = 0
+    for rule in rules:
+        grammar_bytes += len(rule)
+        if grammar_bytes > limits.MAX_GRAMMAR_BYTES:
+            raise unsupported_grammar("too many parameters refer to definitions", "tools")
+        yield rule
 
 
 def relocate_schema(schema: Json, pointer: str) -> Json:

@@ -7,12 +7,15 @@ from typing import Any, get_args
 
 from cluster.chat.call_format import ToolCallFormat
 from cluster.chat.conversation import Conversation, Function, Message, ReasoningEffort
+from cluster.chat.gemma_calls.template_scans import end_scans_early
 from cluster.chat.json_calls import HERMES
 from cluster.chat.message_adapter import (
     adapt_messages,
     move_system_to_last_user,
     protect_quoted_end_marker,
     to_template_tool,
+    with_defaults_as_text,
+    with_thinking_block,
 )
 from cluster.chat.reasoning import ReasoningFormat
 from cluster.chat.template_probe import TemplateProbe
@@ -30,10 +33,13 @@ class RenderedPrompt:
     """The text has any BOS token, and the special tokens that the client wrote are escaped."""
     reasoning: ReasoningFormat | None
     """None if the response cannot start with reasoning."""
+    is_thinking_off: bool = False
 
 
 class ChatTemplate:
     def __init__(self, hf_tokenizer: Any, escaper: SpecialTokenEscaper) -> None:
+        if isinstance(hf_tokenizer.chat_template, str):
+            hf_tokenizer.chat_template = end_scans_early(hf_tokenizer.chat_template)
         self._hf_tokenizer = hf_tokenizer
         self._escaper = escaper
         # transformers would take these for its own arguments, one of which replaces the template.
@@ -48,14 +54,15 @@ class ChatTemplate:
         probe = TemplateProbe(hf_tokenizer)
         # A model without a call format of its own is taught Hermes's in the system prompt.
         self.call_format: ToolCallFormat = probe.call_format or HERMES
-        self._reasoning_markers = probe.reasoning_markers
+        self._reasoning = probe.reasoning
+        self.has_channels = probe.reasoning is not None and probe.reasoning.has_channels
         self._capabilities = probe.find_capabilities()
         self._known_efforts = probe.find_reasoning_efforts()
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that structure a response. Some tokenizers have special tokens for them."""
-        return self.call_format.markers + (self._reasoning_markers or ())
+        return self.call_format.markers + (self._reasoning.markers if self._reasoning else ())
 
     def render(self, conversation: Conversation) -> RenderedPrompt:
         """Raises InvalidRequest if the template refuses the chat, or would drop a part of it."""
@@ -66,7 +73,10 @@ class ChatTemplate:
         if reserved:
             raise InvalidRequest("chat_template_kwargs", f"{min(reserved)} is not a variable of the template")
 
-        tools = [to_template_tool(function) for function in conversation.prompt_functions]
+        functions = conversation.prompt_functions
+        if not self._capabilities.any_enum_default:
+            functions = [with_defaults_as_text(function) for function in functions]
+        tools = [to_template_tool(function) for function in functions]
         messages = self._prepare_messages(conversation, tools)
         variables = self._effort_variables(conversation.reasoning_effort) | conversation.chat_template_kwargs
         arguments = self._escaper.escape(variables)
@@ -76,14 +86,15 @@ class ChatTemplate:
         arguments["add_generation_prompt"] = not conversation.continue_final_message
         text = self._render_checked(messages, arguments)
 
-        if self._reasoning_markers is None:
+        reasoning = self._reasoning
+        if reasoning is None:
             return RenderedPrompt(text, reasoning=None)
-        reasoning = ReasoningFormat(*self._reasoning_markers)
         if conversation.continue_final_message:
             continued_text = self._escaper.escape(messages[-1]["content"]).strip()
             return _prompt_for_continuation(text, continued_text, reasoning)
         is_thinking_off = variables.get("enable_thinking") is False
-        return _prompt_for_new_message(text, reasoning, is_thinking_off)
+        prompt = _prompt_for_new_message(text, reasoning, is_thinking_off)
+        return replace(prompt, is_thinking_off=is_thinking_off)
 
     def _prepare_messages(self, conversation: Conversation, tools: list[Json]) -> list[Json]:
         client_messages = list(conversation.messages)
@@ -95,12 +106,12 @@ class ChatTemplate:
             client_messages.append(Message(role="user", content=instruction))
         messages = adapt_messages(client_messages, tools, self._capabilities)
 
-        if self._reasoning_markers is not None:
+        if self._reasoning is not None:
             num_finished = len(messages)
             if conversation.continue_final_message:
                 num_finished -= 1
             for index in range(num_finished):
-                messages[index] = protect_quoted_end_marker(messages[index], *self._reasoning_markers)
+                messages[index] = protect_quoted_end_marker(messages[index], self._reasoning)
         return messages
 
     def _render_checked(self, messages: list[Json], arguments: Json) -> str:
@@ -159,9 +170,9 @@ class ChatTemplate:
             return {}
         variables: Json = {"enable_thinking": effort != "none"}
 
-        # The substitute must not turn thinking on or off.
+        # The substitute must not turn thinking on or off. In Harmony, no effort does that.
         candidates: list[ReasoningEffort]
-        if effort == "none":
+        if effort == "none" and not self.has_channels:
             candidates = [known for known in self._known_efforts if known == "none"]
         else:
             candidates = [known for known in self._known_efforts if known != "none"]
@@ -173,12 +184,18 @@ class ChatTemplate:
         return variables
 
     def _apply_template(self, messages: list[Json], arguments: Json) -> str:
+        if self._capabilities.reasoning_only_as_block:
+            messages = [with_thinking_block(message) for message in messages]
         text: str = self._hf_tokenizer.apply_chat_template(conversation=messages, tokenize=False, **arguments)
         return text
 
 
 def _prompt_for_new_message(text: str, reasoning: ReasoningFormat, is_thinking_off: bool) -> RenderedPrompt:
     """Works out from the end of the prompt whether its reasoning is open, closed or optional."""
+    if reasoning.has_channels and is_thinking_off:
+        # The template has no switch, so the response is given empty reasoning.
+        closed_text = text + reasoning.start_marker + reasoning.end_marker + reasoning.next_message
+        return RenderedPrompt(closed_text, replace(reasoning, is_allowed=False))
     stripped_text = text.rstrip()
     if stripped_text.endswith(reasoning.end_marker):
         return RenderedPrompt(text, replace(reasoning, is_allowed=False))

@@ -5,23 +5,41 @@ from typing import Any, get_args
 
 from cluster.chat.call_format import ToolCallFormat
 from cluster.chat.conversation import Function, ReasoningEffort
+from cluster.chat.gemma_calls.call_format import GEMMA
+from cluster.chat.harmony import HARMONY, HARMONY_EFFORTS, HARMONY_REASONING
 from cluster.chat.json_calls import HERMES, LLAMA_JSON, MISTRAL_ARGS, MISTRAL_LIST
-from cluster.chat.message_adapter import TemplateCapabilities, to_template_tool
+from cluster.chat.message_adapter import (
+    REASONING_KEYS,
+    TemplateCapabilities,
+    to_template_tool,
+    with_thinking_block,
+)
+from cluster.chat.reasoning import ReasoningFormat
 from cluster.chat.xml_calls.call_format import QWEN_XML
 from cluster.validation import Json
 
-_CALL_FORMATS = (HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_ARGS, LLAMA_JSON)
-_REASONING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_CALL_FORMATS = (HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL_ARGS, LLAMA_JSON, HARMONY, GEMMA)
+_REASONING_FORMATS = (
+    ReasoningFormat("<think>", "</think>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<|channel>thought", "<channel|>"),
+)
 
 _TOOL_DESCRIPTION = "A trial."
 _TOOLS = [to_template_tool(Function(name="trial", description=_TOOL_DESCRIPTION))]
+_ENUM_PARAMETERS = {"type": "object", "properties": {"key": {"type": "integer", "enum": [1], "default": 1}}}
+_ENUM_TOOLS = [to_template_tool(Function(name="trial", parameters=_ENUM_PARAMETERS))]
 _ARGUMENT_VALUE = "trialvalue"
 _USER_NAME = "Trialname"
+_THOUGHT = "Trialthought"
 _CALL = {
     "id": "trialcall",
     "type": "function",
     "function": {"name": "trial", "arguments": {"key": _ARGUMENT_VALUE}},
 }
+_THINKING_CALL = {"role": "assistant", "content": "", "tool_calls": [_CALL]} | dict.fromkeys(
+    REASONING_KEYS, _THOUGHT
+)
 
 # A trial chat is written as a string of these keys. A message that has no content here
 # gets a unique text.
@@ -34,6 +52,8 @@ _MESSAGES: dict[str, Json] = {
     "call": {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     "two_calls": {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]},
     "text_and_call": {"role": "assistant", "tool_calls": [_CALL]},
+    "thinking_call": _THINKING_CALL,
+    "thinking_block_call": with_thinking_block(_THINKING_CALL),
     "result": {"role": "tool", "tool_call_id": _CALL["id"]},
 }
 
@@ -41,10 +61,10 @@ _MESSAGES: dict[str, Json] = {
 class TemplateProbe:
     def __init__(self, hf_tokenizer: Any) -> None:
         self._hf_tokenizer = hf_tokenizer
-        self.reasoning_markers = self._find_reasoning_markers()
-        """The start and end markers of reasoning, or None if the template has none."""
         self.call_format = self._find_call_format()
         """The template's own call format, or None if it has none that Headrace knows."""
+        self.reasoning = self._find_reasoning_format()
+        """How the template marks reasoning, or None if it has none."""
 
     def find_capabilities(self) -> TemplateCapabilities:
         late_system_chats = ["system user system user", "system user assistant system user"]
@@ -58,29 +78,32 @@ class TemplateProbe:
             any_role_order=self._renders("user user", "user assistant assistant user", "assistant user"),
             no_user_message=self._renders("system") and bool(self._render("system", _TOOLS)),
             empty_assistant_message=self._renders("user empty_assistant user"),
-            reasoning=self.reasoning_markers is not None,
+            reasoning=self.reasoning is not None,
+            reasoning_only_as_block=self._reads_reasoning_only_as_block(),
             tools=self.call_format is not None,
-            text_with_calls=self._renders("user text_and_call result"),
-            text_before_calls=self._renders(
-                "user assistant call result assistant call result",
-                "user assistant call result assistant user",
+            text_with_calls=self._renders(
+                "user text_and_call result", "user text_and_call result assistant user"
             ),
+            text_before_calls=self._renders_text_before_calls(),
             parallel_calls=two_calls_text.count(_ARGUMENT_VALUE) == 2,
             user_after_tool=self._renders("user call result user"),
             any_call_id=self.call_format not in (MISTRAL_LIST, MISTRAL_ARGS),
             user_names=_USER_NAME in self._render("named_user"),
+            any_enum_default=self.call_format is None or bool(self._render("user", _ENUM_TOOLS)),
         )
 
     def find_reasoning_efforts(self) -> list[ReasoningEffort]:
         """Returns the values of `reasoning_effort` that the template does not refuse."""
-        efforts = get_args(ReasoningEffort)
+        efforts = HARMONY_EFFORTS if self.call_format is HARMONY else get_args(ReasoningEffort)
         return [effort for effort in efforts if self._render("user", reasoning_effort=effort)]
 
-    def _find_reasoning_markers(self) -> tuple[str, str] | None:
+    def _find_reasoning_format(self) -> ReasoningFormat | None:
+        if self.call_format is HARMONY:
+            return HARMONY_REASONING
         source = str(self._hf_tokenizer.chat_template)
-        for start_marker, end_marker in _REASONING_MARKERS:
-            if end_marker in source:
-                return start_marker, end_marker
+        for reasoning in _REASONING_FORMATS:
+            if reasoning.end_marker in source:
+                return reasoning
         return None
 
     def _find_call_format(self) -> ToolCallFormat | None:
@@ -91,6 +114,26 @@ class TemplateProbe:
             if re.search(call_format.detection_pattern, text):
                 return call_format
         return None
+
+    def _renders_text_before_calls(self) -> bool:
+        """Returns False too if the text would end the turn, which teaches a model to stop before its call."""
+        if self.call_format is HARMONY:
+            # The text would be an answer in the channel `final`.
+            return False
+        if self.call_format is not None:
+            after_text = self._render("user assistant call result", _TOOLS).partition("Trial1")[2]
+            if after_text.startswith(self.call_format.end_of_turn_markers):
+                return False
+        return self._renders(
+            "user assistant call result assistant call result",
+            "user assistant call result assistant user",
+        )
+
+    def _reads_reasoning_only_as_block(self) -> bool:
+        if self.reasoning is None or _THOUGHT in self._render("user thinking_call result", _TOOLS):
+            return False
+        text = self._render("user thinking_block_call result", _TOOLS)
+        return self.reasoning.start_marker + _THOUGHT in text
 
     def _renders(self, *chats: str) -> bool:
         for chat in chats:
@@ -112,7 +155,8 @@ class TemplateProbe:
             # A template may raise any kind of error.
             return ""
 
-        positions = [text.find(message["content"]) for message in messages if message["content"]]
+        contents = [message["content"] for message in messages if isinstance(message["content"], str)]
+        positions = [text.find(content) for content in contents if content]
         if min(positions) < 0:
             return ""
         if messages[0]["role"] == "system":

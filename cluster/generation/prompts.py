@@ -85,7 +85,7 @@ class Prompter:
         if grammar is not None and conversation.continue_final_message:
             raise InvalidRequest(field, "the assistant's last message cannot be continued under a grammar")
 
-        thinking_budget = self._build_thinking_budget(conversation, prompt.reasoning)
+        thinking_budget = self._build_thinking_budget(conversation, prompt)
         if thinking_budget is not None:
             # The budget's closing tokens are inserted only if they fit within max_tokens.
             request = self._clamp_max_tokens(request)
@@ -93,7 +93,7 @@ class Prompter:
             request = _attach_grammar(request, grammar)
 
         spec = ResponseSpec(
-            parser_config=self._build_parser_config(conversation, prompt.reasoning),
+            parser_config=self._build_parser_config(conversation, prompt.reasoning, grammar is not None),
             constraints=OutputConstraints.from_conversation(conversation),
             continues_prompt=conversation.continue_final_message,
             thinking_budget=thinking_budget,
@@ -180,23 +180,30 @@ class Prompter:
         return replace(request, sampling=sampling)
 
     def _build_thinking_budget(
-        self, conversation: Conversation, reasoning: ReasoningFormat | None
+        self, conversation: Conversation, prompt: RenderedPrompt
     ) -> ThinkingBudget | None:
-        if reasoning is None or conversation.thinking_token_budget is None:
+        reasoning = prompt.reasoning
+        if reasoning is None:
             return None
-        return ThinkingBudget(
-            max_tokens=conversation.thinking_token_budget,
-            closing_ids=self.tokenizer.encode_continuation(f"\n{reasoning.end_marker}"),
-        )
+        max_tokens = conversation.thinking_token_budget
+        if prompt.is_thinking_off and (reasoning.is_allowed or reasoning.has_channels):
+            # Nothing in the prompt keeps this model from thinking.
+            max_tokens = 0
+        if max_tokens is None:
+            return None
+        closings = [self.tokenizer.encode_continuation(closing) for closing in reasoning.closings]
+        return ThinkingBudget(max_tokens=max_tokens, closings=closings)
 
     def _build_parser_config(
-        self, conversation: Conversation, reasoning: ReasoningFormat | None
+        self, conversation: Conversation, reasoning: ReasoningFormat | None, has_grammar: bool
     ) -> ParserConfig:
         functions = conversation.callable_functions
         custom_tool = conversation.forced_custom_tool
         continued_text = ""
         if conversation.continue_final_message:
             continued_text = conversation.messages[-1].content
+        markers = self._template.call_format.markers
+        has_marker_tokens = len(self.tokenizer.find_special_ids(markers)) == len(markers)
 
         return ParserConfig(
             reasoning=reasoning,
@@ -206,6 +213,9 @@ class Prompter:
             max_calls=conversation.max_calls,
             continued_text=continued_text,
             forced_custom_tool=custom_tool.name if custom_tool else None,
+            has_channels=self._template.has_channels,
+            # A grammar also accepts a marker that is spelled out, and the parser must agree with it.
+            markers_are_tokens=has_marker_tokens and not has_grammar,
         )
 
 

@@ -42,8 +42,11 @@ class Delta:
 @dataclass(frozen=True, slots=True)
 class ThinkingBudget:
     max_tokens: int
-    closing_ids: list[int]
-    """The tokens that are inserted to end the reasoning once it has `max_tokens`."""
+    closings: list[list[int]]
+    """The tokens that are inserted to end the reasoning once it has `max_tokens`.
+
+    Each list but the first is for reasoning that the model has started again.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,13 +79,14 @@ class ResponseBuilder:
         self.parts = PartCollector(request.sampling.stop_strings, spec.parser_config.max_calls)
         self._parser = ResponseParser(spec.parser_config, self.parts)
         self._tokenizer = tokenizer
+        self._marker_ids = tokenizer.find_special_ids(spec.parser_config.markers)
         self._detokenizer = Detokenizer(
             tokenizer.vocabulary,
             preceding_ids=request.prompt if spec.continues_prompt else (),
-            visible_special_ids=tokenizer.find_special_ids(spec.parser_config.markers),
+            visible_special_ids=self._marker_ids,
         )
         self._emitted_parts: list[Part] = []
-        self._has_forced_reasoning_end = False
+        self._num_forced_closings = 0
 
     @property
     def whole(self) -> Delta:
@@ -124,7 +128,7 @@ class ResponseBuilder:
         """
         if output.error is not None:
             raise output.error
-        if not self._has_forced_reasoning_end:
+        if not self._num_forced_closings:
             # A resubmitted request reports no cached tokens, so the earlier count is kept.
             self.cached_tokens = output.cached_tokens
         if output.prompt_logprobs:
@@ -172,12 +176,12 @@ class ResponseBuilder:
         self.parts.checks_stop_strings = len(self.tokens) > self.request.sampling.min_tokens
 
         was_reasoning = self._parser.is_reasoning
-        self._parser.push(self._detokenizer.push(token.id))
+        self._parser.push(self._detokenizer.push(token.id), token.id in self._marker_ids)
         if was_reasoning or self._parser.is_reasoning:
             self.reasoning_tokens += 1
 
     def _should_force_reasoning_end(self, budget: ThinkingBudget) -> bool:
-        if self._has_forced_reasoning_end or self.reasoning_tokens < budget.max_tokens:
+        if self._num_forced_closings == len(budget.closings) or self.reasoning_tokens < budget.max_tokens:
             return False
         if not self._parser.is_reasoning or self.tokens[-1].id in self.request.stop_ids:
             return False
@@ -186,12 +190,12 @@ class ResponseBuilder:
             return False
         max_tokens = self.request.sampling.max_tokens
         assert max_tokens is not None
-        return len(self.tokens) + len(budget.closing_ids) < max_tokens
+        return len(self.tokens) + len(budget.closings[self._num_forced_closings]) < max_tokens
 
     def _force_reasoning_end(self, budget: ThinkingBudget) -> None:
-        for token_id in budget.closing_ids:
+        for token_id in budget.closings[self._num_forced_closings]:
             self._append(Token(token_id))
-        self._has_forced_reasoning_end = True
+        self._num_forced_closings += 1
 
     def _take_delta(self, num_old_tokens: int, needs_resubmit: bool = False) -> Delta:
         new_parts = self.parts.take_new_parts()

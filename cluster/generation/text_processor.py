@@ -29,11 +29,19 @@ class TextProcessor:
         if chat_template is not None:
             _replace_chat_template(self.tokenizer.hf_tokenizer, chat_template)
         self.template = ChatTemplate(self.tokenizer.hf_tokenizer, self.tokenizer.escaper)
+        self._correct_eos_ids()
         self.sampling_defaults = _read_sampling_defaults(defaults_from or model)
 
     def grammar_tokenizer(self, vocab_size: int) -> LLTokenizer:
         """Builds the llguidance tokenizer for an engine whose logits have this many ids."""
         return build_grammar_tokenizer(self.tokenizer, vocab_size, self.template.markers)
+
+    def _correct_eos_ids(self) -> None:
+        """Makes the format's turns end where it says. Some checkpoints list too few ids, or too many."""
+        tokenizer = self.tokenizer
+        tokenizer.eos_ids |= tokenizer.find_special_ids(self.template.call_format.end_of_turn_markers)
+        if self.template.has_channels:
+            tokenizer.eos_ids -= tokenizer.find_special_ids(self.template.markers)
 
 
 def _replace_chat_template(hf_tokenizer: Any, template: str) -> None:

@@ -42,6 +42,10 @@ class SpecialTokenEscaper:
     def unescape(self, text: str) -> str:
         return text.replace(self.separator, "")
 
+    def find_names(self, text: str) -> set[str]:
+        """Returns the names of the special tokens in the text."""
+        return self._token_names.intersection(self._pattern.findall(text))
+
     def _insert_separator(self, match: re.Match[str]) -> str:
         name = match[0]
         if name not in self._token_names:

@@ -72,9 +72,10 @@ class ModelTokenizer:
         texts: list[str] = self.backend.decode_batch([token_ids], skip_special_tokens=False)
         return texts[0]
 
-    def find_special_ids(self, names: Iterable[str]) -> set[int]:
-        """Returns the ids of those names that are special tokens."""
-        return {self._special_ids[name] for name in names if name in self._special_ids}
+    def find_special_ids(self, markers: Iterable[str]) -> set[int]:
+        """Returns the ids of the special tokens that the markers hold."""
+        names = self.escaper.find_names(" ".join(markers))
+        return {self._special_ids[name] for name in names}
 
     def _token_bytes_match_decoder(self) -> bool:
         """Returns whether `token_bytes` gives the text that the tokenizer's decoder does."""

@@ -12,7 +12,7 @@ from cluster.chat.json_calls import HERMES, LLAMA_JSON, MISTRAL_ARGS, MISTRAL_LI
 from cluster.chat.parser import ParserConfig
 from cluster.chat.xml_calls.call_format import QWEN_XML
 from tests.support.cost import count_calls
-from tests.support.parsing import THINK, parsed
+from tests.support.parsing import THINK, parsed, parsed_any_way
 
 
 def taking(**types):
@@ -40,16 +40,7 @@ def written(syntax, arguments, name="run"):
 
 
 def read(syntax, text, is_truncated=False, **fields):
-    """Whole, by the character and in threes, which must all agree."""
-    layout = replace(ParserConfig(THINK, syntax, FUNCTIONS), **fields)
-    whole = parsed(layout, [text], is_truncated=is_truncated)
-    threes = [text[start : start + 3] for start in range(0, len(text), 3)]
-    assert (
-        parsed(layout, text, is_truncated=is_truncated)
-        == parsed(layout, threes, is_truncated=is_truncated)
-        == whole
-    )
-    return whole
+    return parsed_any_way(replace(ParserConfig(THINK, syntax, FUNCTIONS), **fields), text, is_truncated)
 
 
 def calls_in(found):

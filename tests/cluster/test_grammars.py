@@ -16,9 +16,10 @@ from engine.core.events import RequestOutput, Token
 from engine.core.request import Limits, SamplingParams
 from engine.grammar.matcher import PARSER_LIMITS, GrammarCompiler
 from tests.cluster.test_parsing import ARGUMENTS, EDIT, written_by_template
-from tests.support.families import CLOCK, THINKING, WEATHER, WITH_TOOLS, lexicon_of, text_processor_of
+from tests.support.families import CLOCK, THINKING, WEATHER, WITH_TOOLS
+from tests.support.marked_families import MARKED, lexicon_of, marker_tokens, text_processor_of
 
-FAMILIES = [*WITH_TOOLS, "smollm2", "mistral"]
+FAMILIES = [*WITH_TOOLS, "smollm2", "mistral", "gptoss", "gemma4_v10"]
 TREE = {
     "type": "object",
     "properties": {
@@ -62,11 +63,21 @@ def matcher_of(family, reply):
     return LLMatcher(lexicon_of(family), reply.request.grammar, log_level=0, limits=PARSER_LIMITS)
 
 
+def accepts(family, text, **fields):
+    """Whether the request's grammar allows each token of the text in turn."""
+    matcher = matcher_of(family, begin(family, **fields))
+    for token in text_processor_of(family).tokenizer.encode_continuation(text):
+        if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
+            return False
+        matcher.consume_token(token)
+    return True
+
+
 def wander(family, seed, **fields):
     """The reply of a model that picks at random, with a liking for markers and for ending."""
     reply, random, tokenizer = begin(family, **fields), Random(seed), text_processor_of(family).tokenizer
     matcher, plan = matcher_of(family, reply), []
-    lures = [*map(tokenizer.encode_continuation, LURES), [*tokenizer.eos_ids][:1]]
+    lures = [*map(tokenizer.encode_continuation, LURES + marker_tokens(family)), [*tokenizer.eos_ids][:1]]
     for _ in range(3000):
         allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), matcher.get_error()
@@ -75,10 +86,12 @@ def wander(family, seed, **fields):
                 [each for each in lures if allowed[each[0]]] * 2 + [[random.choice(np.flatnonzero(allowed))]]
             )
         token, plan = int(plan[0]), plan[1:]
-        matcher.consume_token(token)
-        if reply.advance(
-            RequestOutput("a", [Token(token)], finish_reason="stop" if token in tokenizer.eos_ids else None)
-        ).finish:
+        finish_reason = "stop" if token in tokenizer.eos_ids else None
+        delta = reply.advance(RequestOutput("a", [Token(token)], finish_reason=finish_reason))
+        # As an engine's does, the matcher also gets any tokens that were inserted to end a thought.
+        for each in delta.tokens:
+            matcher.consume_token(each.id)
+        if delta.finish:
             return reply.whole
     raise AssertionError(reply.whole)
 
@@ -127,7 +140,7 @@ def test_a_schema_gives_valid_json_as_the_text_after_any_thinking(family, thinki
     for whole in replies:
         jsonschema.validate(json.loads(whole.text), TREE)
     if thinking == "high":
-        assert any(whole.joined("reasoning") for whole in replies) == (family in THINKING)
+        assert any(whole.joined("reasoning") for whole in replies) == (family in THINKING + MARKED)
     assert isinstance(json.loads(wander(family, 0, response_format={"type": "json_object"}).text), dict)
 
 
@@ -171,7 +184,9 @@ def test_a_model_left_free_has_no_grammar():
     assert begin("qwen3", tools=[PLANT], tool_choice="none").request.grammar is None
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "llama3_1", "mistral-v13"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "qwen3_coder", "llama3_1", "mistral-v13", "gptoss", "gemma4_v10"]
+)
 def test_the_most_tools_allowed_can_be_enforced(family):
     tools = [{"function": WEATHER["function"] | {"name": f"tool{n}"}} for n in range(limits.MAX_TOOLS)]
     assert wander(family, 0, tools=tools, tool_choice="required", parallel_tool_calls=False).parts[-1].call
@@ -230,7 +245,7 @@ def test_a_schema_that_would_crash_or_stall_the_compiler_is_refused_and_the_next
     assert guide.mask([], [])
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_coder"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "gptoss", "gemma4_v10"])
 def test_arguments_behind_references_are_enforced(family):
     inner = {
         "type": "object",

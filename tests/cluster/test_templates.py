@@ -16,10 +16,10 @@ from tests.support.families import (
     WITH_TOOLS,
     WITHOUT_TOOLS,
     save_tokenizer,
-    text_processor_of,
 )
+from tests.support.marked_families import MARKED, text_processor_of
 
-FAMILIES = WITH_TOOLS + WITHOUT_TOOLS
+FAMILIES = WITH_TOOLS + WITHOUT_TOOLS + MARKED
 
 
 def ids_of(family, messages, **fields):
@@ -43,7 +43,7 @@ def call(name, arguments, id):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_ordinary_chat_has_the_ids_that_transformers_gives_it(family):
     messages = said(*["system"] * (family != "mistral_v3"), "user", "assistant", "user")
-    tools = [WEATHER] if family in WITH_TOOLS else None
+    tools = [WEATHER] if family in WITH_TOOLS + MARKED else None
     tokenizer = text_processor_of(family).tokenizer.hf_tokenizer
     expected = tokenizer.apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, return_dict=False
@@ -91,7 +91,7 @@ def test_a_system_message_alone_is_served(family):
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
-@pytest.mark.parametrize("family", THINKING)
+@pytest.mark.parametrize("family", THINKING + MARKED)
 def test_reasoning_goes_back_in_under_either_name(family, key):
     turn = {"role": "assistant", key: "Musing", "tool_calls": [call("get_time", "{}", "a")]}
     messages = [*said("user"), turn, {"role": "tool", "tool_call_id": "a", "content": "noon"}]
@@ -119,7 +119,9 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(family, effort, s
     assert shown in text_of(family, said("user"), reasoning_effort=effort)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "llama3_1", "mistral-v3", "mistral-v13", "smollm2"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "llama3_1", "mistral-v3", "mistral-v13", "smollm2", "gptoss", "gemma4_v10"]
+)
 def test_the_name_of_a_special_token_in_a_message_or_a_tool_stays_text(family):
     tokenizer = text_processor_of(family).tokenizer
     names = "".join(

@@ -6,9 +6,9 @@ from cluster.chat.call_format import CallStatus, Functions, PartSink, ToolCallFo
 from cluster.chat.conversation import Function
 from cluster.chat.cursor import Cursor, Reading
 from cluster.chat.json_calls import HERMES
+from cluster.chat.parameters import ANNOTATION_KEYWORDS, FunctionParameters
 from cluster.chat.schemas import escape, quote
 from cluster.chat.xml_calls.grammar import call_rules
-from cluster.chat.xml_calls.parameters import ANNOTATION_KEYWORDS, FunctionParameters
 from cluster.chat.xml_calls.value_ends import KeyContext, read_value
 from cluster.validation import Json
 

@@ -1,14 +1,11 @@
 """Builds the Lark rules that make an XML call follow its function's schema."""
 
-import json
 from collections.abc import Iterator, Sequence
 
-from cluster import limits
 from cluster.chat.conversation import Function
-from cluster.chat.schemas import json_rule, quote, relocate_schema
-from cluster.chat.xml_calls.parameters import ArgumentsVariant, FunctionParameters, ParameterType
+from cluster.chat.parameters import ArgumentsVariant, FunctionParameters, ParameterType
+from cluster.chat.schemas import bounded_rules, embedded_json_rule, quote
 from cluster.validation import Json
-from engine.core.errors import unsupported_grammar
 
 _CLOSING_TAG = "\n</parameter>\n"
 _SHARED_RULES = [
@@ -23,14 +20,12 @@ def call_rules(functions: Sequence[Function], allows_many_calls: bool) -> list[s
     more_calls = r' ("\n<tool_call>\n" call)*' if allows_many_calls else ""
     choices = " | ".join(f"function{index}" for index in range(len(functions)))
     rules = [f"calls: call{more_calls}", rf'call: ({choices}) "</function>\n</tool_call>"', *_SHARED_RULES]
-    grammar_bytes = 0
-    for index, function in enumerate(functions):
-        for rule in _function_rules(f"function{index}", function):
-            rules.append(rule)
-            grammar_bytes += len(rule)
-            if grammar_bytes > limits.MAX_GRAMMAR_BYTES:
-                raise unsupported_grammar("too many parameters refer to definitions", "tools")
-    return rules
+    function_rules = (
+        rule
+        for index, function in enumerate(functions)
+        for rule in _function_rules(f"function{index}", function)
+    )
+    return [*rules, *bounded_rules(function_rules)]
 
 
 def _function_rules(name: str, function: Function) -> Iterator[str]:
@@ -59,10 +54,7 @@ def _variant_rules(name: str, variant: ArgumentsVariant, parameters: FunctionPar
 
 def _value_rule(parameter: ParameterType, root: Json) -> str:
     if parameter.is_json:
-        schema = relocate_schema(parameter.schema | {"$id": root.get("$id", "")}, "#/$defs/root")
-        if "$ref" in json.dumps(schema):
-            schema["$defs"] = {"root": relocate_schema(root, "#/$defs/root")}
-        return f"{json_rule(schema)} {quote(_CLOSING_TAG)}"
+        return f"{embedded_json_rule(parameter.schema, root)} {quote(_CLOSING_TAG)}"
     if parameter.allowed_strings:
         alternatives = " | ".join(quote(string + _CLOSING_TAG) for string in parameter.allowed_strings)
         return f"({alternatives})"

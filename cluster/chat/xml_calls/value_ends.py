@@ -10,7 +10,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from cluster.chat.cursor import Cursor, Reading, TextSink
-from cluster.chat.xml_calls.parameters import FunctionParameters
+from cluster.chat.parameters import FunctionParameters
 
 _CLOSING_TAG = "</parameter>"
 _TAG_STARTS = (_CLOSING_TAG, "<parameter=", "</function>", "<function=", "</tool_call>")

@@ -1,4 +1,4 @@
-"""Finds the type of each parameter in a function's schema.
+"""Finds the type of each parameter in a function's schema, for calls that are not written as JSON.
 
 Strings have no quotes in XML calls, so only the schema says whether 7 is a number. One
 kind of string is quoted: that of a strict function, if it has constraints. The grammar
@@ -42,6 +42,8 @@ class ParameterType:
     def __init__(self, schema: Any, root: Json, strict: bool) -> None:
         self.schema: Json = schema if isinstance(schema, dict) else {}
         alternatives = _flatten_schema(schema, root)
+        self.item_schema = {"anyOf": [alternative.get("items") for alternative in alternatives]}
+        """The schema of the value's items, if it is an array."""
         self._types: set[str] = set()
         for alternative in alternatives:
             self._types.update(_types_of(alternative))
@@ -82,6 +84,12 @@ class ParameterType:
             return json_text if self.is_json else quote(text)
         if self._has_type(value) or "string" not in self._types:
             return json_text
+        return quote(text)
+
+    def string_to_json(self, text: str) -> str:
+        """Converts a string to JSON. It changes type only if the schema demands the type that it spells."""
+        if self.is_json and self.accepts_text(text):
+            return self.to_json(text)
         return quote(text)
 
     def accepts_text(self, text: str) -> bool:
@@ -132,12 +140,16 @@ class FunctionParameters:
     def __init__(self, function: Function | None) -> None:
         self.root = function.parameters if function else {}
         self._strict = function.strict if function else False
-        self._num_expanded_schemas = 0
-        self.variants = self._variants_of(self.root)
+        self.variants = self.variants_of(self.root)
 
     @property
     def has_variants(self) -> bool:
         return len(self.variants) > 1
+
+    def variants_of(self, schema: Any) -> list[ArgumentsVariant]:
+        """Returns the shapes of the arguments, or of an object within them."""
+        self._num_expanded_schemas = 0
+        return self._variants_of(schema)
 
     def accepts_key(self, key: str) -> bool:
         return any(variant.accepts_key(key) for variant in self.variants)
