@@ -39,17 +39,40 @@ def load_hf_tokenizer(model: str) -> Any:
             if source := fetch(model, name):
                 Path(folder, name).symlink_to(source.resolve())
 
-        # transformers corrects some repositories' tokenizers by their name, which the copy has lost.
-        # A folder that only holds a tokenizer has no config.
-        config = None
-        with suppress(OSError, ValueError):
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            config.name_or_path = model if Path(model).is_dir() else model.partition("@")[0]
+        if Path(folder, "tekken.json").exists():
+            return _load_mistral_tokenizer(model, folder)
+        return _load_auto_tokenizer(model, folder)
 
-        # A checkpoint's code never runs. Mistral's own tokenizer would have no chat template.
-        return AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, mistral_format=False
-        )
+
+def _load_mistral_tokenizer(model: str, folder: str) -> Any:
+    """Derives from tekken.json what the repository lacks: the tokenizer, its chat template, or both."""
+    # These imports would add 0.3 s to the start of every other model.
+    from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    tekken = Path(folder, "tekken.json")
+    tokenizer: Any
+    if Path(folder, "tokenizer.json").exists():
+        tokenizer = _load_auto_tokenizer(model, folder)
+    else:
+        tokenizer = convert_tekken_tokenizer(str(tekken))
+        # transformers leaves out the BOS that Mistral puts before every prompt.
+        tokenizer.add_bos_token = True
+    if tokenizer.chat_template is None:
+        tokenizer.chat_template = convert_tokenizer_to_chat_template(tekken)
+    return tokenizer
+
+
+def _load_auto_tokenizer(model: str, folder: str) -> Any:
+    # transformers corrects some repositories' tokenizers by their name, which the copy has lost.
+    # A folder that only holds a tokenizer has no config.
+    config = None
+    with suppress(OSError, ValueError):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = model if Path(model).is_dir() else model.partition("@")[0]
+
+    # A checkpoint's code never runs. Mistral's own tokenizer would have no chat template.
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
 
 
 def read_eos_ids(model: str) -> list[int]:
