@@ -31,9 +31,8 @@ _TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
 
 def build_json_grammar(output_schema: JsonSchema, reasoning: ReasoningFormat | None = None) -> str:
     schema = _enforceable_output_schema(output_schema)
-    return _assemble(
-        reasoning, [f"answer: {_answer_header(reasoning)}SPACE? json", f"json: {json_rule(schema)}"]
-    )
+    rules = [f"answer: {_answer_header(reasoning)}SPACE? json", f"json: {json_rule(schema)}"]
+    return _assemble(reasoning, rules)
 
 
 def build_chat_grammar(
@@ -179,9 +178,8 @@ def _not_reasoning_terminal(reasoning: ReasoningFormat | None) -> str:
 def _custom_tool_grammar(function: CustomFunction, reasoning: ReasoningFormat | None) -> str:
     """Nests the tool's grammar as a separate one, so that its rule names cannot clash with ours."""
     # The parser drops whitespace after the reasoning, so that is not part of the tool's input.
-    outer_grammar = _assemble(
-        reasoning, [f"answer: {_answer_header(reasoning)}@input"], after_reasoning="SPACE? "
-    )
+    rules = [f"answer: {_answer_header(reasoning)}@input"]
+    outer_grammar = _assemble(reasoning, rules, after_reasoning="SPACE? ")
     grammars = [
         {"lark_grammar": outer_grammar},
         {"name": "input", "lark_grammar": function.grammar or "start: /(?s:.*)/"},

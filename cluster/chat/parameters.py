@@ -140,6 +140,7 @@ class FunctionParameters:
     def __init__(self, function: Function | None) -> None:
         self.root = function.parameters if function else {}
         self._strict = function.strict if function else False
+        self._num_expanded_schemas = 0
         self.variants = self.variants_of(self.root)
 
     @property
