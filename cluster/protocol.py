@@ -22,7 +22,7 @@ from engine.core.events import (
     RequestOutput,
     SchedulerStats,
 )
-from engine.core.formats.quantised import Quantisation
+from engine.core.formats.quantised import CodeType
 from engine.core.hardware import Hardware
 from engine.core.plan import DraftMethod, KvDType
 from engine.core.request import Limits, Request
@@ -111,7 +111,7 @@ class ReplicaInfo:
     """The blocks that each sequence needs for its recurrent state, on top of its KV."""
     dtype: DType
     kv_dtype: KvDType
-    quantization: Quantisation | None
+    quantization: CodeType | None
     speculation: DraftMethod | None
     """Where draft tokens come from at the base level."""
     spare_vram_bytes: int
