@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -148,6 +149,28 @@ def test_experts_load_the_same_from_another_layout(tmp_path, name, change):
     changed = shutil.copytree(folder, tmp_path / "changed")
     edit_tensors(changed, change)
     assert torch.equal(logits(start(changed)), logits(start(folder)))
+
+
+def test_mistrals_fp8_scales_are_found_under_its_multimodal_names(tmp_path):
+    def round_to_fp8(tensors, keeps_codes):
+        for name in [name for name in tensors if "language_model" in name and name.endswith("proj.weight")]:
+            scale = tensors[name].abs().max() / 448
+            codes = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            if keeps_codes:
+                tensors[name] = codes
+                tensors[f"{name}_scale_inv"] = scale
+                tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(0.5)
+            else:
+                tensors[name] = codes.float() * scale
+
+    family, fields = FAMILIES["ministral3"]
+    rounded = save_tiny_model(tmp_path / "rounded", family, **fields)
+    coded = shutil.copytree(rounded, tmp_path / "coded")
+    edit_tensors(rounded, partial(round_to_fp8, keeps_codes=False))
+    edit_tensors(coded, partial(round_to_fp8, keeps_codes=True))
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    edit_config(coded, quantization_config=config)
+    torch.testing.assert_close(logits(start(coded)), logits(start(rounded)), atol=1e-4, rtol=1e-4)
 
 
 def test_mxfp4_stacks_are_presented_expert_by_expert_with_gate_and_up_apart(tmp_path):
