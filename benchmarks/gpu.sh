@@ -48,5 +48,6 @@ for kind in int8 fp8 int4; do
 done
 
 python -m benchmarks.cell_kernels | tee "$out/cell-kernels.md"
+python -m benchmarks.quantised_kernels | tee "$out/quantised-kernels.md"
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"
 python -m benchmarks.fidelity | tee "$out/fidelity.json"

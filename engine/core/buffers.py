@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import TYPE_CHECKING
 
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
-from engine.core.spec import Weight
+
+if TYPE_CHECKING:
+    from engine.core.spec import Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,5 +26,5 @@ OVERLAPPING_BUFFERS = ("delta_in", "gate_up", "expert_gate_up", "logits")
 """The largest buffers share their memory, since no two are in use at once."""
 
 
-def vector_buffer(vector: Weight, dtype: DType) -> Buffer:
+def vector_buffer(vector: "Weight", dtype: DType) -> Buffer:
     return Buffer(vector.shape, "float32" if vector.sensitive else dtype)

@@ -1,9 +1,13 @@
 """How a checkpoint was quantised by its makers."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from engine.core.formats.quantised import Quantisation
+from engine.core.formats.quantised import CodeType
+
+Packing = Literal["floats", "awq", "gptq", "pack-quantized", "int-quantized"]
+"""Which tensors hold a matrix's codes and scales, and in what order. The last two are compressed-tensors'."""
 
 ZeroPoints = Literal["stored", "symmetric", "field_minus_one", "word_minus_ones"]
 """How a checkpoint's `qzeros` give its zero points.
@@ -17,15 +21,37 @@ ZeroPoints = Literal["stored", "symmetric", "field_minus_one", "word_minus_ones"
 
 
 @dataclass(frozen=True, slots=True)
-class QuantConfig:
-    """How a checkpoint was quantised by its makers."""
+class StoredFormat:
+    """How the checkpoint holds one quantised matrix."""
 
-    method: Literal["fp8", "awq", "gptq"]
-    kind: Quantisation
+    packing: Packing
+    kind: CodeType
     group: int
     """The number of columns that share a scale, or 0 for a whole row."""
     block_rows: int = 1
     """The number of rows that share a scale."""
     zeros: ZeroPoints = "stored"
-    exponent_scales: bool = False
-    """Whether each scale is a byte that holds a power of two, as in MXFP8."""
+    has_scattered_groups: bool = False
+    """Whether a tensor names each column's group, as with GPTQ's `desc_act`."""
+
+
+class QuantRule(NamedTuple):
+    pattern: str
+    """A regular expression for the start of a module's name, which has no `language_model.` in it."""
+    format: StoredFormat | None
+    """None leaves the module unquantised."""
+
+
+@dataclass(frozen=True, slots=True)
+class QuantConfig:
+    method: str
+    rules: tuple[QuantRule, ...]
+    """The first that matches a module applies. A module that none matches is unquantised."""
+
+    @property
+    def formats(self) -> list[StoredFormat]:
+        return list(dict.fromkeys(rule.format for rule in self.rules if rule.format))
+
+    def format_of(self, tensor_name: str) -> StoredFormat | None:
+        module = tensor_name.removesuffix(".weight")
+        return next((rule.format for rule in self.rules if re.match(rule.pattern, module)), None)

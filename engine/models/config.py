@@ -12,6 +12,7 @@ from engine.core.spec import ModelSpec
 from engine.models.config_keys import unsupported_architecture, unsupported_key, unsupported_variant
 from engine.models.families import FAMILIES, MODEL_TYPES, family_of
 from engine.models.quant_config import with_quant_config
+from engine.models.quant_methods.modelopt import read_hf_quant_config
 from engine.models.rope_config import read_rope, rope_conflict
 from engine.models.specs import build_spec
 from engine.weights.files import commit_of, read_model_config
@@ -148,4 +149,6 @@ def read_spec(model: str) -> ModelSpec:
     for each in (config, config.get_text_config()):
         if fields := getattr(each, "quantization_config", None):
             return with_quant_config(spec, fields)
+    if not is_shape(model) and (fields := read_hf_quant_config(model)):
+        return with_quant_config(spec, fields)
     return spec

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from math import gcd
 
 import torch
@@ -13,8 +14,8 @@ from engine.core.progress import NoProgress, Progress
 from engine.core.sizes import DType
 from engine.core.spec import HEAD_TENSOR, ModelSpec, Part, Weight
 from engine.device.quantised import QuantCodes
+from engine.weights.codes.readers import CodeReaders
 from engine.weights.digest import TensorDigest
-from engine.weights.quantised_checkpoint import create_code_reader
 from engine.weights.shards import Shards
 from engine.weights.stamp import take_stamp
 from engine.weights.tensors import TensorReader
@@ -23,7 +24,9 @@ _DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float
 _DEQUANTISE_ROWS = 128
 _COMPARED_ROWS = 1024
 # Headrace quantises neither activations nor KV by a checkpoint's scales.
-_ACTIVATION_SCALES = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
+_ACTIVATION_SCALES = re.compile(
+    r"\.(input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)$|\.[kv]_bias$"
+)
 # AutoGPTQ gives every matrix a bias, and compressed-tensors has saved symmetric zero points.
 _HARMLESS_IF_ZERO = (".bias", ".weight_zero_point")
 
@@ -40,11 +43,8 @@ class Checkpoint:
         self._hashing: TensorDigest | None = None
         self._digest: str | None = None
         self._tensors = TensorReader(self._shards)
-        self._code_reader = None
-        self._group_size = 0
-        if spec.quant_config:
-            self._code_reader = create_code_reader(self._tensors, spec.quant_config)
-            self._group_size = spec.quant_config.group
+        self._code_readers = CodeReaders(self._tensors, spec.quant_config)
+        self._has_quant_config = spec.quant_config is not None
 
         parts = [replace(part, span=None) for weight in spec.weights for part in weight.parts]
         if spec.tied:
@@ -90,14 +90,10 @@ class Checkpoint:
 
     def as_stored(self, spec: ModelSpec, planned_dtype: DType) -> ModelSpec:
         """Corrects the spec by the tensors: whether the head is tied, their type, and which are quantised."""
-
-        def scheme_of(weight: Weight) -> QuantScheme | None:
-            return weight.scheme if all(map(self._is_quantised, weight.parts)) else None
-
         if spec.tied:
             spec = self._with_stored_head(spec)
         if spec.quant_config:
-            spec = spec.with_schemes(scheme_of)
+            spec = spec.with_schemes(partial(self._code_readers.scheme_of, spec))
         # Float32 holds weights of any type.
         if planned_dtype == "float32":
             return spec
@@ -106,17 +102,16 @@ class Checkpoint:
     def read_codes(
         self, part: Part, rows: range, scheme: QuantScheme, where: torch.device
     ) -> QuantCodes | None:
-        if self._code_reader is None:
-            return None
-        return self._code_reader.read(part, rows, scheme.group, where)
+        reader = self._code_readers.of(part)
+        return reader.read(part, rows, scheme.group, where) if reader else None
 
     def read(self, part: Part, first_row: int, out: Tensor) -> None:
         rows = range(first_row, first_row + len(out))
-        if self._code_reader and self._is_quantised(part):
-            group_size = gcd(self._group_size, part.shape[1])
+        if reader := self._code_readers.of(part):
+            group_size = gcd(reader.format.group, part.shape[1])
             for start in range(0, len(rows), _DEQUANTISE_ROWS):
                 block = slice(start, start + _DEQUANTISE_ROWS)
-                out[block] = self._code_reader.read(part, rows[block], group_size, out.device).dequantise()
+                out[block] = reader.read(part, rows[block], group_size, out.device).dequantise()
             return
 
         values = self._tensors.rows(part.name, rows)
@@ -128,19 +123,18 @@ class Checkpoint:
         out.copy_(values)
 
     def _is_quantised(self, part: Part) -> bool:
-        return bool(self._code_reader and self._code_reader.names(part))
+        return self._code_readers.of(part) is not None
 
     def _check_part(self, part: Part) -> list[str]:
         """Checks the tensors that hold the part, and returns their names."""
-        if self._code_reader and self._is_quantised(part):
-            self._code_reader.check(part)
-            return self._code_reader.names(part)
+        if reader := self._code_readers.of(part):
+            return reader.check(part)
         self._tensors.check(part.name, _DTYPES, part.shape)
         return [part.name]
 
     def _is_harmless(self, name: str) -> bool:
         """Returns whether the model is the same without this tensor, which the config does not describe."""
-        if self._code_reader and _ACTIVATION_SCALES.search(name):
+        if self._has_quant_config and _ACTIVATION_SCALES.search(name):
             return True
         return name.endswith(_HARMLESS_IF_ZERO) and not self._tensors.whole(name).float().any()
 

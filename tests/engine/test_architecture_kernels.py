@@ -5,7 +5,7 @@ from dataclasses import astuple, replace
 import pytest
 import torch
 
-from engine.core.formats.quantised import QuantScheme
+from engine.core.formats.quantised import BLOCK_SCALED_GROUPS, GROUP_COLUMNS, QuantScheme
 from engine.core.spec import GatedDeltaConfig
 from engine.core.state import StateLayout
 from engine.device.batch import Batch
@@ -60,19 +60,25 @@ def test_the_delta_rule_over_prefills_decodes_and_rejected_drafts(dtype, sizes):
         assert_close(*outs, dtype)
 
 
-def quantised(values, kind, group):
+def quantised(values, kind, group, num_orders=0):
     scheme = QuantScheme(kind, group)
-    return Quantised(quantise(values, scheme).to_bytes(scheme), scheme, values.shape[1])
+    columns = values.shape[1]
+    orders = integers([torch.randperm(columns).tolist() for _ in range(num_orders)]) if num_orders else None
+    return Quantised(quantise(values, scheme).to_bytes(scheme), scheme, columns, orders)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
-    ("kind", "group"),
-    [(kind, group) for kind in ("int8", "fp8", "int4") for group in (32, 64, 128)[:: 1 if ON_GPU else 2]],
+    ("kind", "group", "num_orders"),
+    [
+        *((kind, group, 0) for kind in GROUP_COLUMNS for group in (32, 64, 128)[:: 1 if ON_GPU else 2]),
+        *((kind, group, 0) for kind, group in BLOCK_SCALED_GROUPS.items()),
+        ("int4", 128, 1),
+    ],
 )
-def test_quantised_rows_unpack_and_multiply_as_the_reference_reads_them(dtype, kind, group):
-    weight = quantised(random(40, 1152) / 32, kind, group)
+def test_quantised_rows_unpack_and_multiply_as_the_reference_reads_them(dtype, kind, group, num_orders):
+    weight = quantised(random(40, 1152) / 32, kind, group, num_orders)
     ours, values = poisoned(2, 40, 1152, dtype=dtype)
     FUSED.unpack(weight, ours)
     REFERENCE.unpack(weight, values)
@@ -138,6 +144,35 @@ def test_admission_evicts_and_fetches_as_the_reference_does():
         assert torch.equal(memory[ours.slot_of_expert[held]].cpu(), records[held])
         assert held[layer][slice(None) if counts is None else counts.cpu() > 0].all()
     assert ours.counters.min() > 10 and not memory[:2].any()
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize(
+    ("kind", "group", "is_ordered"),
+    [
+        ("mxfp4", 32, False),
+        ("nvfp4", 16, False),
+        ("mxfp8", 32, False),
+        ("int8", 32, False),
+        ("int4", 32, True),
+    ],
+)
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_quantised_experts_with_biases_and_rows_of_an_odd_number_of_chunks(
+    dtype, kind, group, is_ordered, tokens
+):
+    experts, rows, columns = 8, 12, 160
+    places = integers(torch.randperm(experts).tolist())
+    whole = quantised(random(experts * rows, columns) / 16, kind, group, experts if is_ordered else 0)
+    slots = replace(whole, data=whole.data.view(experts, rows, -1)[places.argsort()])
+    matrices = ExpertMatrices(slots, places, bias=random(experts, rows, dtype=dtype))
+    routing = routed(REFERENCE, random(tokens, experts), integers([0, -1, 0] * 3)[:tokens], experts, 2)
+    x = random(tokens, columns, dtype=dtype)
+    outs = torch.zeros(2, tokens * 2, rows, dtype=dtype, device=WHERE)
+    for ops, out in zip((FUSED, REFERENCE), outs, strict=True):
+        ops.linear_experts(x, matrices, routing, out)
+    assert_close(*outs, dtype)
+    assert outs[0, 0].any()
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -461,7 +461,7 @@ def test_links_in_the_cache_are_not_followed(folder, tmp_path, expected):
     [
         ({"resident_bits": 8}, "aef625b3de750abf"),
         ({"cell_bits": 4}, "a307e8b4c17ac12d"),
-        ({"quantization": "int4"}, "3828ce5437765da5"),
+        ({"quantization": "int4"}, "1523c2a7340dad4b"),
     ],
     ids=str,
 )
@@ -483,4 +483,4 @@ def test_the_version_changes_with_the_stored_bytes(tmp_path, monkeypatch, form, 
     )
     load(model, disk_cache=str(tmp_path), **form)
     (path,) = tmp_path.glob("*/0.gate_up.*")
-    assert (VERSION, hashlib.sha256(path.read_bytes()[PAGE_BYTES:]).hexdigest()[:16]) == (3, recorded)
+    assert (VERSION, hashlib.sha256(path.read_bytes()[PAGE_BYTES:]).hexdigest()[:16]) == (4, recorded)

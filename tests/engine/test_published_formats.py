@@ -1,21 +1,20 @@
-"""Quantised checkpoints as their makers' tools write them."""
+"""The variants of quantised checkpoints, and those that are refused."""
 
 import json
 import shutil
+from zlib import crc32
 
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file
 
 from engine.core.errors import ModelError
 from engine.models.config import read_spec
 from tests.engine.test_families import decode_beside_oracle, edit_config
-from tests.engine.test_quantisation import GROUP, is_projection, publish, words
+from tests.engine.test_quantisation import FORMATS, GROUP, is_projection, publish, words
 from tests.support.models import (
+    MIXTURE,
     edit_tensors,
     load,
     logits_of_every_step,
@@ -28,6 +27,7 @@ from tests.support.models import (
 UP = "model.layers.1.mlp.up_proj"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
 FLOAT8 = {"type": "float", "num_bits": 8}
+FLOAT4 = {"type": "float", "num_bits": 4}
 
 
 def assert_same_model(coded, plain):
@@ -36,42 +36,7 @@ def assert_same_model(coded, plain):
     torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(20)), atol=2e-4, rtol=2e-4)
 
 
-def calibrate(module):
-    """Gives each of the library's scales the range of the weights that share it."""
-    block_rows, block_columns = torch.tensor(module.weight.shape) // torch.tensor(
-        torch.atleast_2d(module.weight_scale).shape
-    )
-    blocks = module.weight.unflatten(1, (-1, block_columns)).unflatten(0, (-1, block_rows))
-    scales, _ = calculate_qparams(
-        blocks.amin((1, 3)), blocks.amax((1, 3)), module.quantization_scheme.weights
-    )
-    module.weight_scale.copy_(scales.view_as(module.weight_scale))
-
-
-@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8"])
-@torch.no_grad()
-def test_what_compressed_tensors_writes_has_the_values_that_it_reads_back(tmp_path, preset):
-    plain = save_tiny_model(
-        tmp_path / "plain", "qwen2", hidden_size=256, intermediate_size=256, num_hidden_layers=1, spread=0.06
-    )
-    model = AutoModelForCausalLM.from_pretrained(plain)
-    apply_quantization_config(
-        model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
-    )
-    modules = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
-    for module in modules.values():
-        calibrate(module)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path / "coded")
-    compressor.update_config(tmp_path / "coded")
-    compressor.decompress_model(model)
-    values = {f"{name}.weight": module.weight.float() for name, module in modules.items()}
-    edit_tensors(plain, lambda tensors: tensors.update(values))
-    assert_same_model(tmp_path / "coded", plain)
-
-
-def write_gptq(tiny, tmp_path, config, make_zeros, pack_zeros):
+def write_gptq(tiny, tmp_path, config, make_zeros, pack_zeros, seed_of_order=None):
     """A GPTQ checkpoint with these zero points, and a plain one with the same values."""
     bits = config["bits"]
     coded = shutil.copytree(tiny, tmp_path / "coded")
@@ -85,8 +50,12 @@ def write_gptq(tiny, tmp_path, config, make_zeros, pack_zeros):
             zeros = make_zeros((columns // GROUP, rows))
             scales = ((torch.rand(zeros.shape) + 0.5) * 0.3 / 2**bits).half()
             group = torch.arange(columns) // GROUP
-            values[name] = (codes - zeros[group].T) * scales[group].T.float()
             stem = name.removesuffix("weight")
+            if seed_of_order:
+                generator = torch.Generator().manual_seed(seed_of_order(name))
+                group = group[torch.randperm(columns, generator=generator)]
+                tensors[f"{stem}g_idx"] = group.int()
+            values[name] = (codes - zeros[group].T) * scales[group].T.float()
             tensors[f"{stem}qweight"] = words(codes, bits).T.contiguous()
             tensors[f"{stem}qzeros"] = pack_zeros(zeros)
             tensors[f"{stem}scales"] = scales
@@ -129,6 +98,68 @@ def test_a_symmetric_zero_is_the_middle_code_whichever_convention_stored_it(
 def test_a_zero_point_of_0_leaves_its_neighbours_as_they_were(tiny, tmp_path, meta, pack_zeros):
     config = GPTQ | {"sym": False, "meta": meta}
     assert_same_model(*write_gptq(tiny, tmp_path, config, lambda shape: torch.randint(16, shape), pack_zeros))
+
+
+def write_desc_act(folder, tmp_path, bits, seed_of_order):
+    return write_gptq(
+        folder,
+        tmp_path,
+        GPTQ | {"bits": bits, "desc_act": True, "checkpoint_format": "gptq_v2"},
+        make_zeros=lambda shape: torch.randint(-1, 2, shape) + 2 ** (bits - 1),
+        pack_zeros=lambda zeros: words(zeros, bits),
+        seed_of_order=seed_of_order,
+    )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_desc_act_keeps_its_codes_in_dense_matrices_and_experts_and_in_the_disk_cache(tmp_path, bits):
+    sizes = MIXTURE | {"moe_intermediate_size": 64}
+    folder = save_tiny_model(tmp_path / "model", "qwen3_moe", **sizes)
+    # Matrices with the same input have the same order, and each expert has its own.
+    coded, plain = write_desc_act(folder, tmp_path, bits, lambda name: crc32(name.rsplit(".", 2)[0].encode()))
+    for _ in ("writes the cache", "reads it"):
+        engine = start(coded, resident_layers=1, expert_cache=0, disk_cache=str(tmp_path / "cache"))
+        spec = engine.plan.spec
+        assert all(
+            each.scheme.rows_per_order for each in (*spec.matrices, *spec.experts) if not each.sensitive
+        )
+        torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(20)), atol=2e-4, rtol=2e-4)
+
+
+def test_matrices_whose_orders_differ_are_dequantised_before_they_are_stacked(tiny, tmp_path):
+    coded, plain = write_desc_act(tiny, tmp_path, 4, lambda name: crc32(name.encode()))
+    engine = start(coded)
+    quantised = {each.name.split(".")[1] for each in engine.plan.spec.matrices if each.scheme}
+    assert quantised == {"out", "down"}
+    torch.testing.assert_close(*decode_beside_oracle(engine, plain, prompt(20)), atol=2e-4, rtol=2e-4)
+
+
+def test_gptqmodels_dynamic_rules_give_matrices_other_formats(tiny, tmp_path):
+    coded, plain = publish(tiny, tmp_path / "narrow", "gptq")
+    wide_coded, wide_plain = publish(tiny, tmp_path / "wide", "gptq v2, 8 bits")
+    for folder, wide in ((coded, wide_coded), (plain, wide_plain)):
+        downs = {
+            name: each for name, each in load_file(wide / "model.safetensors").items() if "down_" in name
+        }
+        edit_tensors(folder, lambda tensors, downs=downs: tensors.update(downs))
+    overrides = {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"}
+    edit_config(coded, quantization_config=GPTQ | {"dynamic": {r"+:.*\.down_proj": overrides}})
+    kinds = {each.name.split(".")[1]: each.scheme.kind for each in read_spec(str(coded)).matrices[:-1]}
+    assert kinds == {"qkv": "int4", "out": "int4", "gate_up": "int4", "down": "int8"}
+    assert_same_model(coded, plain)
+
+
+def test_a_container_named_in_ignore_leaves_its_children_quantised(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    ignore = ["model.language_model.layers.0.mlp", "model.language_model.layers.1.mlp.down_proj", "lm_head"]
+    edit_config(tmp_path, quantization_config=compressed(ignore=ignore))
+    assert [each.name for each in read_spec(str(tmp_path)).matrices if not each.scheme] == ["1.down", "head"]
+
+
+def test_matrices_that_the_config_wrongly_lists_as_unquantised_keep_their_codes(tiny, tmp_path):
+    coded, _ = publish(tiny, tmp_path, "awq")
+    edit_config(coded, quantization_config=FORMATS["awq"][0] | {"modules_to_not_convert": ["mlp"]})
+    assert all(each.scheme for each in start(coded).plan.spec.matrices[:-1])
 
 
 def test_a_config_that_calls_asymmetric_zeros_symmetric_is_refused(tiny, tmp_path):
@@ -195,7 +226,7 @@ def compressed(weights=FLOAT8, **fields):
         (GPTQ | {"format": "gptq_v2", "checkpoint_format": "gptq"}, "disagree"),
         ({"quant_method": "awq", "w_bit": 8}, "8 bits"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "llm-awq"),
-        ({"quant_method": "awq", "dynamic": {"+:.*down_proj": {"bits": 8}}}, "dynamic rules"),
+        ({"quant_method": "awq", "dynamic": {"+:.*down_proj": {"bits": 8}}}, "8 bits"),
         # GPTQModel's FP8 divides by the scales that others multiply by.
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
@@ -205,6 +236,10 @@ def compressed(weights=FLOAT8, **fields):
         (compressed(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "transform_config"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(format="dense"), "dense"),
+        (compressed({"type": "int", "num_bits": 3}, format="pack-quantized"), "int3"),
+        (compressed(FLOAT4 | {"group_size": 32}, format="nvfp4-pack-quantized"), "groups of 32"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "groups of 32"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "pre_quant_scale": True}, "pre_quant_scale"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

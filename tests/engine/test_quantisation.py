@@ -198,10 +198,9 @@ def test_matrices_that_the_config_fails_to_list_as_unquantised_stay_exact(folder
     ("config", "cause"),
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "gptq", "bits": 3}, "gptq with 3 bits"),
-        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, "desc_act"),
-        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*down_proj": {"bits": 8}}}, "dynamic rules"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*down_proj": {"bits": 2}}}, "with 2 bits"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
     ],

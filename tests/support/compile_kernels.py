@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from engine.core.formats.cells import CellFormat
 from engine.core.formats.packed import PackedFormat
-from engine.core.formats.quantised import GROUP_COLUMNS, QuantScheme
+from engine.core.formats.quantised import BLOCK_SCALED_GROUPS, GROUP_COLUMNS, QuantScheme
 from engine.core.plan import NUM_CANDIDATES, TREE_FIELDS
 from engine.core.spec import ClampedSwiGLU, GatedDeltaConfig, QueryScaling
 from engine.core.state import StateLayout
@@ -111,12 +111,12 @@ def launch_for_hybrids(ops):
 
 
 def quantised(kind, *shape):
-    scheme = QuantScheme(kind, GROUP_COLUMNS[kind])
+    scheme = QuantScheme(kind, (GROUP_COLUMNS | BLOCK_SCALED_GROUPS)[kind])
     return Quantised(empty(*shape, scheme.row_bytes(2048), dtype=torch.uint8), scheme, 2048)
 
 
 def launch_for_quantised(ops):
-    for kind, tokens in [("int4", 1), ("fp8", 64)]:
+    for kind, tokens in [("int4", 1), ("nvfp4", 1), ("int4", 8), ("mxfp4", 16), ("fp8", 64)]:
         ops.linear_encoded(empty(tokens, 2048), quantised(kind, 64), None, empty(tokens, 64), None, 64)
     ops.unpack(quantised("int8", 64), empty(64, 2048))
 
@@ -133,6 +133,7 @@ def launch_for_experts(ops):
         (1, packed),
         (256, packed),
         (256, quantised("int8", 2, 64)),
+        (1, quantised("mxfp4", 2, 64)),
         (1, empty(2, 64, 2048)),
     ]:
         shares = empty(tokens, 8, dtype=torch.float32)

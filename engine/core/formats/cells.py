@@ -157,7 +157,9 @@ def possible_cell_formats(spec: ModelSpec, matrix: Weight, compute_dtype: DType)
     if matrix.sensitive and matrix.name != HEAD:
         return ()
     if scheme := matrix.scheme:
-        return () if scheme.kind == "int4" else (_typical_format(scheme.kind, scheme.group),)
+        if scheme.bits == 4 or scheme.rows_per_order:
+            return ()
+        return (_typical_format("int8" if scheme.kind == "int8" else "fp8", scheme.group),)
 
     dtype = escape_dtype(spec, compute_dtype)
     if dtype is None:

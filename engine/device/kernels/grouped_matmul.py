@@ -20,7 +20,9 @@ from torch import Tensor
 from engine.core.formats.packed import BAND_ROWS, group_columns
 from engine.device.encoded import EncodedWeight
 from engine.device.experts import ExpertMatrices, Routing
-from engine.device.kernels import packed, quantised
+from engine.device.kernels import packed, pdl, quant_dot
+from engine.device.kernels.quant_gemv import gemv, gemv_config
+from engine.device.kernels.quant_layout import format_arguments
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 
@@ -60,19 +62,21 @@ def _grouped_matmul_kernel(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    USE_PDL: tl.constexpr,
     # Only packed weights have these.
     row_index_ptr=None,
     escapes_ptr=None,
     # Only quantised weights have these.
-    CODE_BITS: tl.constexpr = None,
+    column_orders_ptr=None,
+    KIND: tl.constexpr = None,
     GROUP_SIZE: tl.constexpr = None,
-    IS_FP8: tl.constexpr = None,
 ):
     """The grid is (pair block, row block, expert).
 
     If there are fewer pairs than experts, the caller passes `topk_ids_ptr`, and the last axis runs
     over pairs instead. An expert's first pair then does the work of all its pairs.
     """
+    pdl.wait_for_previous_kernel(USE_PDL)
     expert = tl.program_id(2)
     if topk_ids_ptr is not None:
         expert = tl.load(topk_ids_ptr + tl.program_id(2))
@@ -110,15 +114,64 @@ def _grouped_matmul_kernel(
                 num_groups=NUM_COLUMNS // BLOCK_COLUMNS,
                 GROUP_COLUMNS=BLOCK_COLUMNS,
             )
-        elif CODE_BITS is not None:
-            result = quantised.dot(
-                x_ptrs, pair_mask, row_ptrs, NUM_COLUMNS, CODE_BITS, GROUP_SIZE, IS_FP8, BLOCK_COLUMNS
+        elif KIND is not None:
+            result = quant_dot.dot(
+                x_ptrs=x_ptrs,
+                token_mask=pair_mask,
+                row_ptrs=row_ptrs,
+                column_order_ptr=None
+                if column_orders_ptr is None
+                else column_orders_ptr + expert * NUM_COLUMNS,
+                first_block=0,
+                end_block=NUM_COLUMNS // BLOCK_COLUMNS,
+                NUM_COLUMNS=NUM_COLUMNS,
+                KIND=KIND,
+                GROUP_SIZE=GROUP_SIZE,
+                BLOCK_COLUMNS=BLOCK_COLUMNS,
             )
         else:
             result = _raw_dot(x_ptrs, pair_mask, row_ptrs, NUM_COLUMNS, BLOCK_COLUMNS)
         if bias_ptr is not None:
             result += tl.load(bias_ptr + expert * NUM_ROWS + wrapped_rows).to(tl.float32)
         tl.store(out_ptr + pairs * NUM_ROWS + rows, result, mask=pair_mask & (rows < NUM_ROWS))
+
+
+@triton.jit
+def _grouped_gemv_kernel(
+    x_ptr,
+    slots_ptr,
+    bias_ptr,
+    slot_of_expert_ptr,
+    topk_ids_ptr,
+    out_ptr,
+    x_stride,
+    SLOT_STRIDE: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    NUM_ROWS: tl.constexpr,
+    NUM_COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Multiplies each pair by its expert's quantised matrix on its own. The grid is (row block, pair)."""
+    pdl.wait_for_previous_kernel(USE_PDL)
+    pair = tl.program_id(1)
+    expert = tl.load(topk_ids_ptr + pair)
+    if expert < 0:
+        return
+    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    clamped_rows = tl.minimum(rows, NUM_ROWS - 1)
+    slot = tl.load(slot_of_expert_ptr + expert).to(tl.int64)
+    row_ptrs = slots_ptr + slot * SLOT_STRIDE + clamped_rows * ROW_STRIDE
+
+    x_ptr += pair // PAIRS_PER_INPUT * x_stride
+    result = gemv(x_ptr, row_ptrs, NUM_COLUMNS, KIND, GROUP_SIZE, BLOCK_CHUNKS, USE_PDL=False)
+    if bias_ptr is not None:
+        result += tl.load(bias_ptr + expert * NUM_ROWS + clamped_rows).to(tl.float32)
+    tl.store(out_ptr + pair * NUM_ROWS + rows, result, mask=rows < NUM_ROWS)
 
 
 class _Config(NamedTuple):
@@ -128,10 +181,13 @@ class _Config(NamedTuple):
     num_stages: int
 
 
-def _config(pairs_per_expert: float, is_raw: bool) -> _Config:
+def _config(pairs_per_expert: float, weight: Tensor | EncodedWeight) -> _Config:
+    if isinstance(weight, Quantised):
+        block_pairs = 8 if pairs_per_expert <= 4 else 32
+        return _Config(block_pairs=block_pairs, block_rows=32, num_warps=2, num_stages=3)
     if pairs_per_expert > 4:
         return _Config(block_pairs=32, block_rows=64, num_warps=4, num_stages=2)
-    if is_raw:
+    if isinstance(weight, Tensor):
         return _Config(block_pairs=16, block_rows=32, num_warps=4, num_stages=3)
     return _Config(block_pairs=8, block_rows=BAND_ROWS, num_warps=1, num_stages=3)
 
@@ -148,17 +204,60 @@ def _weight_arguments(weight: Tensor | EncodedWeight, x: Tensor) -> dict[str, An
     if isinstance(weight, Quantised):
         return {
             "plane_ptrs": (weight.data.view(torch.int32),),
-            "BLOCK_COLUMNS": quantised.block_columns(weight, x),
-            **quantised.format_arguments(weight),
+            "column_orders_ptr": weight.column_orders,
+            "BLOCK_COLUMNS": quant_dot.block_columns(weight, x),
+            **format_arguments(weight.scheme),
         }
     assert isinstance(weight, Tensor), "this format's `can_hold_experts` should be False"
     return {"plane_ptrs": (weight,), "BLOCK_COLUMNS": _RAW_BLOCK_BYTES // x.element_size()}
 
 
 def linear_experts(x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
+    weight = matrices.slots
+    # With so few pairs, hardly any two have the same expert.
+    has_few_pairs = 2 * len(out) <= len(routing.pair_counts)
+    if (
+        has_few_pairs
+        and isinstance(weight, Quantised)
+        and weight.column_orders is None
+        and x.element_size() == 2
+    ):
+        _launch_gemv(x, weight, matrices, routing, out)
+    else:
+        _launch_matmul(x, matrices, routing, out)
+
+
+def _launch_gemv(
+    x: Tensor, weight: Quantised, matrices: ExpertMatrices, routing: Routing, out: Tensor
+) -> None:
+    num_pairs, num_rows = out.shape
+    words = weight.data.view(torch.int32)
+    config = gemv_config(weight.scheme, weight.columns)
+    _grouped_gemv_kernel[(triton.cdiv(num_rows, config.block_rows), num_pairs)](
+        x_ptr=x,
+        slots_ptr=words,
+        bias_ptr=matrices.bias,
+        slot_of_expert_ptr=matrices.slot_of_expert,
+        topk_ids_ptr=routing.topk_ids,
+        out_ptr=out,
+        x_stride=x.stride(0),
+        SLOT_STRIDE=words.stride(0),
+        ROW_STRIDE=words.stride(1),
+        PAIRS_PER_INPUT=num_pairs // len(x),
+        NUM_ROWS=num_rows,
+        NUM_COLUMNS=weight.columns,
+        BLOCK_ROWS=config.block_rows,
+        BLOCK_CHUNKS=config.block_chunks,
+        num_warps=config.num_warps,
+        **format_arguments(weight.scheme),
+        **pdl.launch_options(),
+    )
+
+
+def _launch_matmul(x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
     num_pairs, num_rows = out.shape
     num_experts = len(routing.pair_counts)
-    config = _config(num_pairs / num_experts, is_raw=isinstance(matrices.slots, Tensor))
+    config = _config(num_pairs / num_experts, matrices.slots)
     weight_arguments = _weight_arguments(matrices.slots, x)
     first_plane = weight_arguments["plane_ptrs"][0]
 
@@ -184,4 +283,5 @@ def linear_experts(x: Tensor, matrices: ExpertMatrices, routing: Routing, out: T
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         **weight_arguments,
+        **pdl.launch_options(),
     )

@@ -2,7 +2,7 @@
 
 A decode pass has hundreds of short kernels, and VRAM idles between them. With PDL, a kernel's launch
 overlaps with its predecessor. It needs compute capability 9.0, and on older GPUs everything here
-compiles to nothing. Prefetching weights before the wait made passes slower on an H200.
+compiles to nothing.
 
 A kernel that is launched with `launch_options` must call `wait_for_previous_kernel` in every program,
 before any store, and before loading anything that a kernel writes.

@@ -60,3 +60,30 @@ def fma_halves(x, scale, bias):
             pack=1,
         )
     return result
+
+
+@triton.jit
+def fma_bfloat_halves(x, scale, bias):
+    """Returns x * scale + bias, where each word is two bfloat16. The result must need no rounding."""
+    if _IS_INTERPRETED:
+        result = tl.zeros(x.shape, tl.uint32)
+        for shift in tl.static_range(0, 32, 16):
+            half = _bfloat_to_float(x >> shift) * _bfloat_to_float(scale >> shift) + _bfloat_to_float(
+                bias >> shift
+            )
+            result |= (half.to(tl.uint32, bitcast=True) >> 16) << shift
+    else:
+        result = tl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $3;",
+            constraints="=r,r,r,r",
+            args=[x, scale, bias],
+            dtype=tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
+    return result
+
+
+@triton.jit
+def _bfloat_to_float(words):
+    return (words << 16).to(tl.float32, bitcast=True)

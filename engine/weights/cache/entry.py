@@ -21,7 +21,7 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 from engine.weights.cache.private_files import FOLDER_MODE, is_private, open_lock, open_private
 
 MAGIC = b"HEADRACE CACHE\r\n"
-VERSION = 3
+VERSION = 4
 """Raise this whenever the same weights would be stored as other bytes."""
 FILE_PREFIX = MAGIC + struct.pack("<I", VERSION)
 ABOUT = "about"

@@ -27,9 +27,22 @@ class QuantisedMethod(WeightMethod):
             for part, part_rows, out_rows in parts_of_rows(self.weight, tile.first_row + start, len(out)):
                 codes = read_codes(source, part, part_rows, self.format, scratch.device)
                 out[out_rows].copy_(codes.to_bytes(self.format))
+                if self.format.rows_per_order:
+                    self._store_column_order(tile.first_row + start + out_rows.start, codes.column_order)
 
     def view(self, planes: tuple[Tensor, ...], first_row: int = 0) -> Quantised:
-        return Quantised(data=planes[0], scheme=self.format, columns=self.weight.columns)
+        return Quantised(
+            data=planes[0],
+            scheme=self.format,
+            columns=self.weight.columns,
+            column_orders=self.metadata[0] if self.format.rows_per_order else None,
+            matrix_rows=self.weight.rows,
+        )
+
+    def _store_column_order(self, row: int, order: Tensor | None) -> None:
+        """Synthetic weights have no order of their own."""
+        out = self.metadata[0][row // self.format.rows_per_order]
+        out.copy_(torch.arange(len(out)) if order is None else order)
 
 
 def read_codes(
@@ -40,6 +53,7 @@ def read_codes(
         values = torch.empty(len(rows), part.shape[1], device=where)
         source.read(part, rows.start, out=values)
         codes = quantise(values, scheme)
-    if not codes.scales.isfinite().all():
+    scales = codes.scales if codes.tensor_scales is None else codes.scales * codes.tensor_scales[:, :, None]
+    if not scales.isfinite().all():
         raise ModelError(f"{part.name} holds values that are not finite, so it cannot be quantised.")
     return codes
