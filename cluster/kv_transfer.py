@@ -12,7 +12,7 @@ from time import monotonic, time
 from typing import Literal, NamedTuple, Self
 from uuid import uuid4
 
-from cluster.protocol import Command, PinBlocks, ReplicaHandle, UnpinBlocks
+from cluster.protocol import Command, PinBlocks, ReplicaHandle, ReplicaInfo, UnpinBlocks
 from engine.core.errors import GenerationError
 from engine.core.sizes import MiB
 
@@ -63,6 +63,7 @@ class KVTransferRecord:
     start_s: float
     end_s: float = 0
     num_blocks: int = 0
+    """The blocks of the main table. `nbytes` also counts those of any window tables."""
     nbytes: int = 0
     failure: str | None = None
 
@@ -111,7 +112,7 @@ class PinHandle:
 class _Connection(NamedTuple):
     handle: ReplicaHandle
     send: Callable[[Command], None]
-    block_bytes: int
+    info: ReplicaInfo
 
 
 class KVTransferManager:
@@ -127,9 +128,9 @@ class KVTransferManager:
         self._fetches: dict[tuple[str, bytes], asyncio.Task[None]] = {}
 
     def add_replica(
-        self, name: str, handle: ReplicaHandle, send: Callable[[Command], None], block_bytes: int
+        self, name: str, handle: ReplicaHandle, send: Callable[[Command], None], info: ReplicaInfo
     ) -> None:
-        self._replicas[name] = _Connection(handle, send, block_bytes)
+        self._replicas[name] = _Connection(handle, send, info)
 
     def remove_replica(self, name: str) -> None:
         """Ends the transfers to and from the replica, whose pins have gone with it."""
@@ -140,7 +141,8 @@ class KVTransferManager:
                 pin.replica_lost.set_result(None)
 
     def new_pin(self, replica: str, hashes: Sequence[bytes], is_incoming: bool = False) -> PinHandle:
-        """The caller must send the handle's command to the replica."""
+        """Pins these blocks and any sliding window at their end. The caller must send the command."""
+        hashes = self._replicas[replica].info.windows.transfer_hashes(hashes)
         pin = PinHandle(replica, PinBlocks(uuid4().hex, hashes, is_incoming))
         self._pins[pin.command.pin_id] = pin
         return pin
@@ -253,7 +255,7 @@ class KVTransferManager:
 
         source = self._replicas[record.source]
         target = self._replicas[record.target]
-        copying = asyncio.create_task(self._copy(record, source, source_pin, target, target_pin))
+        copying = asyncio.create_task(self._copy(record, set(hashes), source, source_pin, target, target_pin))
         try:
             endings = [copying, source_pin.replica_lost, target_pin.replica_lost]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -276,6 +278,7 @@ class KVTransferManager:
     async def _copy(
         self,
         record: KVTransferRecord,
+        main_hashes: set[bytes],
         source: _Connection,
         source_pin: PinHandle,
         target: _Connection,
@@ -283,7 +286,8 @@ class KVTransferManager:
     ) -> None:
         source_hashes = set(await source_pin.pinned_hashes())
         hashes = [each for each in await target_pin.pinned_hashes() if each in source_hashes]
-        payload_blocks = max(_PAYLOAD_BYTES // source.block_bytes, 1)
+        block_bytes = source.info.block_bytes
+        payload_blocks = max(_PAYLOAD_BYTES // block_bytes, 1)
         batches = (hashes[start : start + payload_blocks] for start in range(0, len(hashes), payload_blocks))
 
         async def copy_batches(shared_batches: Iterator[Sequence[bytes]]) -> None:
@@ -291,10 +295,10 @@ class KVTransferManager:
                 async with self._payload_slots:
                     payload = source.handle.read(source_pin.command.pin_id, batch)
                     await target.handle.write(target_pin.command.pin_id, payload)
-                record.num_blocks += len(batch)
-                record.nbytes += len(batch) * source.block_bytes
+                record.num_blocks += len(main_hashes.intersection(batch))
+                record.nbytes += len(batch) * block_bytes
 
-        timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * self._speed.time_s(len(hashes) * source.block_bytes)
+        timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * self._speed.time_s(len(hashes) * block_bytes)
         start_s = monotonic()
         try:
             async with asyncio.timeout(timeout_s), asyncio.TaskGroup() as tasks:

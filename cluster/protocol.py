@@ -27,6 +27,7 @@ from engine.core.hardware import Hardware
 from engine.core.plan import DraftMethod, KvDType
 from engine.core.request import Limits, Request
 from engine.core.sizes import DType
+from engine.core.windows import WindowLayout
 from engine.scheduling.admission import Refusal
 from engine.scheduling.pinned_blocks import KVPayload
 
@@ -109,6 +110,8 @@ class ReplicaInfo:
     """The weights that one forward pass reads, both resident and streamed."""
     state_blocks: int
     """The blocks that each sequence needs for its recurrent state, on top of its KV."""
+    windows: WindowLayout
+    """The block tables that keep only a sliding window."""
     dtype: DType
     kv_dtype: KvDType
     quantization: CodeType | None

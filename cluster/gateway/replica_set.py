@@ -112,7 +112,7 @@ class ReplicaSet:
             raise GenerationError("the replica is not one of this application's")
         self._check_same_weights(name, info)
         client = self.clients[name]
-        self.kv_transfers.add_replica(name, client.handle, client.send, info.block_bytes)
+        self.kv_transfers.add_replica(name, client.handle, client.send, info)
         if not info.prefill_only:
             self._limits = info.limits
             self.commit = info.commit

@@ -158,11 +158,12 @@ def _default_hang_timeout_s(plan: Plan) -> float:
 
 def _predict_slowest_step_s(level: Level) -> float:
     """Returns the time of a full step at the longest context, with the longest draft."""
+    context_tokens = level.max_sequence_tokens
     step_s = pass_time_s(
-        level, PassLoad(context_tokens=level.kv_tokens, num_prefill_tokens=level.max_step_tokens)
+        level, PassLoad(context_tokens=context_tokens, num_prefill_tokens=level.max_step_tokens)
     )
     if level.draft:
-        step_s += MAX_DRAFT_TOKENS * decode_time_s(level.draft, num_streams=1, context_tokens=level.kv_tokens)
+        step_s += MAX_DRAFT_TOKENS * decode_time_s(level.draft, num_streams=1, context_tokens=context_tokens)
     return step_s
 
 

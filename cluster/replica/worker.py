@@ -287,6 +287,7 @@ def _build_replica_info(engine: Engine, settings: Settings | None) -> ReplicaInf
         max_sequences=plan.max_sequences,
         weight_bytes=plan.base_level.active_weight_bytes,
         state_blocks=plan.num_state_blocks,
+        windows=plan.windows,
         dtype=plan.dtype,
         kv_dtype=plan.kv_dtype,
         quantization=plan.spec.quantisation,

@@ -1,6 +1,7 @@
 """Mirrors every replica's prefix cache, and finds the quickest way for each to get a prompt's blocks."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from cluster.kv_transfer import Fetch, KVTransferSpeed
@@ -86,14 +87,20 @@ class CacheTracker:
         in_vram = self._in_vram.match(ticket.hashes, candidate_mask)
         in_use = self._in_use.match(ticket.hashes, candidate_mask)
         in_any_tier = self._in_any_tier.match(ticket.hashes, _mask_of(all_replicas))
-        sources = _best_sources(ticket, in_any_tier, all_replicas)
+        hits = self._hits(ticket.hashes, in_any_tier, all_replicas)
+        sources = _best_sources(ticket, hits, all_replicas)
 
         matches = []
         for replica in candidates:
             shared_blocks = in_use.get(replica.bit, 0)
+            hit_blocks = hits.get(replica.bit, 0)
+            if shared_blocks <= in_any_tier.get(replica.bit, 0):
+                # The running request has computed these blocks, and its window may have left them.
+                shared_blocks = min(shared_blocks, hit_blocks)
             vram_blocks = max(in_vram.get(replica.bit, 0), shared_blocks)
-            local_blocks = max(in_any_tier.get(replica.bit, 0), shared_blocks)
-            restore_s = (local_blocks - vram_blocks) * replica.block_copy_s
+            local_blocks = max(hit_blocks, shared_blocks)
+            num_restored = replica.info.windows.num_transfer_blocks(max(local_blocks - vram_blocks, 0))
+            restore_s = num_restored * replica.block_copy_s
             match = PrefixMatch(shared_blocks, local_blocks, fetch=None, wait_s=restore_s)
             if source := sources.get(replica.info.kv_fingerprint):
                 match = self._with_fetch(match, replica, source)
@@ -114,12 +121,14 @@ class CacheTracker:
         if not targets or leaving.info.state_blocks:
             return []
 
+        replicas = [leaving, *targets]
+        windows = leaving.info.windows
         # A target keeps half of its host tier for its own prompts.
         free_blocks = {target.name: target.info.host_capacity_blocks // 2 for target in targets}
         target_by_hash: dict[bytes, str] = {}
         transfers: list[tuple[str, Sequence[bytes]]] = []
         for prompt in reversed(self._recent_prompts.get(leaving.bit, {}).values()):
-            matched = self._in_any_tier.match(prompt, _mask_of([leaving, *targets]))
+            matched = self._hits(prompt, self._in_any_tier.match(prompt, _mask_of(replicas)), replicas)
             hashes = prompt[: matched.get(leaving.bit, 0)]
             # What each target has, or will have from the transfers planned so far.
             cached_blocks = {target.name: matched.get(target.bit, 0) for target in targets}
@@ -129,31 +138,51 @@ class CacheTracker:
             if len(hashes) - max(cached_blocks.values()) < _MIN_TRANSFER_BLOCKS:
                 continue
 
-            names = [name for name in cached_blocks if len(hashes) - cached_blocks[name] <= free_blocks[name]]
+            missing_blocks = {
+                name: windows.num_transfer_blocks(len(hashes) - num_blocks)
+                for name, num_blocks in cached_blocks.items()
+            }
+            names = [name for name in cached_blocks if missing_blocks[name] <= free_blocks[name]]
             if not names:
                 continue
             # The target that has most of the prompt takes it. Among near ties, the emptiest does.
             best = max(
                 names, key=lambda name: (cached_blocks[name] // _MIN_TRANSFER_BLOCKS, free_blocks[name])
             )
-            free_blocks[best] -= len(hashes) - cached_blocks[best]
+            free_blocks[best] -= missing_blocks[best]
             target_by_hash |= dict.fromkeys(hashes, best)
             transfers.append((best, hashes))
         return transfers
 
+    def _hits(
+        self, hashes: Sequence[bytes], num_blocks_by_bit: dict[int, int], replicas: Iterable[ReplicaState]
+    ) -> dict[int, int]:
+        """Shortens each replica's match to a prefix whose last sliding window it has too."""
+        hits = dict(num_blocks_by_bit)
+        for replica in replicas:
+            windows = replica.info.windows
+            if windows.num_tables and replica.bit in hits:
+                is_cached = partial(self._in_any_tier.has, replica.bit)
+                hits[replica.bit] = windows.longest_hit(hits[replica.bit], hashes.__getitem__, is_cached)
+        return hits
+
     def _with_fetch(self, match: PrefixMatch, target: ReplicaState, source: _Source) -> PrefixMatch:
         """Adds a fetch to the match if that completes a hand-over, or is quicker than computing."""
+        windows = target.info.windows
         missing_blocks = source.num_blocks - match.local_blocks
-        num_blocks = min(
-            missing_blocks, target.info.host_capacity_blocks, source.replica.info.host_capacity_blocks
-        )
+        host_blocks = min(target.info.host_capacity_blocks, source.replica.info.host_capacity_blocks)
+        if windows.num_tables and windows.num_transfer_blocks(missing_blocks) > host_blocks:
+            # A part of the prefix would be useless, because the source has only the window at its end.
+            return match
+        num_blocks = min(missing_blocks, host_blocks)
         min_blocks = 1 if source.is_hand_over else _MIN_TRANSFER_BLOCKS
         if num_blocks < min_blocks:
             return match
 
+        num_copied = windows.num_transfer_blocks(num_blocks)
         fetch_s = max(target.command_delay_s, source.replica.command_delay_s)
-        fetch_s += self.transfer_speed.time_s(num_blocks * target.info.block_bytes)
-        fetch_s += num_blocks * (target.block_copy_s + source.replica.block_copy_s)
+        fetch_s += self.transfer_speed.time_s(num_copied * target.info.block_bytes)
+        fetch_s += num_copied * (target.block_copy_s + source.replica.block_copy_s)
         if not source.is_hand_over and fetch_s >= target.prefill_work_s(num_blocks * BLOCK_TOKENS):
             return match
         blocks = range(match.local_blocks, match.local_blocks + num_blocks)

@@ -30,6 +30,9 @@ class PrefixIndex:
         for block_hash in self._counts_by_replica.pop(replica_bit, ()):
             self._clear_bit(replica_bit, block_hash)
 
+    def has(self, replica_bit: int, block_hash: bytes) -> bool:
+        return bool(self._mask_by_hash.get(block_hash, 0) & replica_bit)
+
     def match(self, hashes: Sequence[bytes], replica_mask: int) -> dict[int, int]:
         """Returns how many leading blocks each of these replicas has, by its bit, if it has any."""
         num_blocks_by_bit = {}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cluster.protocol import ReplicaInfo, ReplicaLoad
 from cluster.routing.ticket import Ticket
+from engine.core.capacity import num_window_blocks_to_reserve
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
 
@@ -85,6 +86,18 @@ class ReplicaState:
         # `max_step_s=0` gives the largest pass that is at most 10% slower than one decode.
         cheap_tokens = self.load.costs.max_tokens_within(max_step_s=0, num_decodes=1)
         return uncached_tokens <= max(_MIN_HAND_OVER_TOKENS, cheap_tokens)
+
+    def num_own_blocks(self, num_main_blocks: int, uncached_tokens: int) -> int:
+        """Returns what a request takes beside its main table: any recurrent state or window tables."""
+        info = self.info
+        if not info.windows.num_tables:
+            return info.state_blocks
+        return num_window_blocks_to_reserve(
+            info.windows,
+            num_main_blocks=num_main_blocks,
+            chunk_tokens=min(uncached_tokens, info.step_tokens),
+            num_top_blocks=info.level_blocks[-1],
+        )
 
     def predict_refusal(
         self, min_context: int, uncached_tokens: int, num_new_blocks: int, num_total_blocks: int

@@ -178,12 +178,14 @@ class Router:
         matches = self.cache_tracker.match(ticket, replicas, self.replicas.values())
         for replica, match in zip(replicas, matches, strict=True):
             num_blocks = blocks_to_prefill if replica.info.prefill_only else blocks_to_decode
-            num_blocks = min(num_blocks, replica.max_request_blocks) + replica.info.state_blocks
+            num_blocks = min(num_blocks, replica.max_request_blocks)
+            uncached_tokens = length - match.num_blocks * BLOCK_TOKENS
+            num_blocks += replica.num_own_blocks(num_blocks, uncached_tokens)
             candidate = _Candidate(
                 replica,
                 match,
                 missing_tokens=length - match.local_blocks * BLOCK_TOKENS,
-                uncached_tokens=length - match.num_blocks * BLOCK_TOKENS,
+                uncached_tokens=uncached_tokens,
                 num_new_blocks=num_blocks - match.shared_blocks,
             )
             candidates.append(candidate)
@@ -278,7 +280,8 @@ def _might_have_room(candidate: _Candidate, min_context: int) -> bool:
     replica = candidate.replica
     if not replica.serves_other_ingresses:
         return False
-    min_new_blocks = blocks_for(candidate.missing_tokens + GROWTH_TOKENS) + replica.info.state_blocks
+    min_new_blocks = blocks_for(candidate.missing_tokens + GROWTH_TOKENS)
+    min_new_blocks += replica.num_own_blocks(min_new_blocks, candidate.uncached_tokens)
     return candidate.predict_refusal(min_context, candidate.uncached_tokens, min_new_blocks) is None
 
 

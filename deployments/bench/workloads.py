@@ -26,10 +26,11 @@ class Workload:
     def max_prefill_tokens(self, plan: Plan) -> int:
         """Returns the longest prefill that fits beside the streams, or -1 if they do not fit."""
         stream_tokens = self.prompt_tokens + self.output_tokens
-        stream_blocks = blocks_for(stream_tokens) + plan.num_state_blocks
+        stream_blocks = blocks_for(stream_tokens)
+        stream_blocks += plan.windows.num_blocks_held(stream_blocks) + plan.num_state_blocks
         num_spare_blocks = plan.burst_level.num_kv_blocks - self.streams * stream_blocks
         # Admission keeps the trees' blocks free, except from a lone sequence.
-        num_tree_blocks = blocks_for(plan.base_level.num_tree_slots)
+        num_tree_blocks = blocks_for(plan.base_level.num_tree_slots) * plan.windows.blocks_per_position
         num_spare_blocks -= (
             num_tree_blocks if self.streams > 1 else min(num_tree_blocks, max(num_spare_blocks, 0))
         )
@@ -38,7 +39,9 @@ class Workload:
         if self.streams == plan.max_sequences:
             return 0
 
-        num_prefill_blocks = max(num_spare_blocks - plan.num_state_blocks, 0)
+        num_prefill_blocks = (
+            max(num_spare_blocks - plan.num_state_blocks, 0) // plan.windows.blocks_per_position
+        )
         return min(
             num_prefill_blocks * BLOCK_TOKENS,
             plan.max_step_tokens - self.streams,

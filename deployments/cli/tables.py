@@ -100,6 +100,10 @@ def _add_kv_rows(table: Table, plan: dict[str, Any]) -> None:
 
     if plan["state_bytes"]:
         table.add_row("State", f"{format_size(plan['state_bytes'])} of the KV cache for each sequence")
+    if plan["windowed_layers"]:
+        windows = f"{plan['windowed_layers']} layers keep only their window"
+        sequence_tokens = plan["levels"][0]["max_sequence_tokens"]
+        table.add_row("Windows", f"{windows}, so that KV holds one sequence of {sequence_tokens:,}")
     if len(plan["levels"]) > 1:
         table.add_row("KV grows", _describe_kv_growth(plan["levels"][-1], plan["burst_kv_tokens"]))
     if plan["host_kv_bytes"]:

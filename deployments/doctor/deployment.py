@@ -84,6 +84,11 @@ class _Replica:
             f"{usage:.0%} of {pool_tokens:,.0f} tokens of KV are held, by {num_running:.0f} requests",
             f"{num_preemptions:.0f} preemptions, of which {num_swaps:.0f} swapped to host RAM",
         ]
+        sequence_tokens = self._value("kv_cache_sequence_tokens")
+        if sequence_tokens > pool_tokens:
+            evidence.append(
+                f"with sliding windows, that KV holds one sequence of {sequence_tokens:,.0f} tokens"
+            )
         return self._build_finding("KV", evidence, self._adviser.on_kv())
 
     def _explain_idle(self) -> Finding:

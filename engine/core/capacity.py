@@ -1,9 +1,10 @@
 """The part of a plan that schedulers and routers need: its limits, and predicted costs."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.core.plan import blocks_for
+from engine.core.windows import WindowLayout
 
 GROWTH_TOKENS = 64
 """Admission leaves each sequence room for this many more tokens. Preemption covers the rest."""
@@ -16,6 +17,17 @@ def num_blocks_to_reserve(length: int, max_length: int) -> int:
     # The last token of a response is never fed back to the model, so it needs no KV.
     grown_length = min(length + GROWTH_TOKENS, max_length - 1)
     return blocks_for(max(grown_length, length))
+
+
+def num_window_blocks_to_reserve(
+    windows: WindowLayout, *, num_main_blocks: int, chunk_tokens: int, num_top_blocks: int
+) -> int:
+    """Returns the further blocks for a sequence's window tables: a window, a chunk and some growth.
+
+    A sequence that nearly fills the top level gets what is left of it, and so has shorter chunks.
+    """
+    num_blocks = windows.num_blocks_held(num_main_blocks, blocks_for(chunk_tokens + GROWTH_TOKENS))
+    return min(num_blocks, max(num_top_blocks - num_main_blocks, 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,3 +82,4 @@ class Capacity:
     max_sequences: int
     num_state_blocks: int = 0
     """How many blocks one sequence's recurrent state takes."""
+    windows: WindowLayout = field(default_factory=WindowLayout)

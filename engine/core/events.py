@@ -90,7 +90,7 @@ class Move:
     nbytes: int
     """The bytes of KV copied. For a resize, the bytes of weights that left VRAM or returned."""
     tokens: int
-    """The tokens of KV copied. For a resize, the tokens that the pool holds afterwards."""
+    """The KV copied, in tokens of every layer. For a resize, the tokens that the pool holds afterwards."""
     start_s: float
     """Unix time."""
     duration_s: float

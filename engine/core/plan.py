@@ -6,7 +6,7 @@ drafts are both a `PassPlan`, which has all that is needed to run a forward pass
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from engine.core.buffers import Buffer
@@ -17,6 +17,7 @@ from engine.core.sizes import ITEM_BYTES, DType, round_up
 from engine.core.spec import ModelSpec
 from engine.core.state import StateLayout
 from engine.core.tile import Tile
+from engine.core.windows import WindowLayout
 
 BLOCK_TOKENS = 16
 """The number of tokens in one KV block."""
@@ -175,6 +176,8 @@ class PassPlan:
     """The KV blocks that each sequence takes for recurrent state, a draft model's included."""
     num_tree_slots: int = 0
     """How many tokens the draft trees of all sequences can hold together."""
+    windows: WindowLayout = field(default_factory=WindowLayout)
+    """The block tables that keep only a sliding window. A draft model has none."""
 
     @property
     def tiles_with_experts(self) -> tuple[Tile, ...]:
@@ -271,8 +274,13 @@ class Level(PassPlan):
 
     @property
     def kv_tokens(self) -> int:
-        """The number of tokens that the KV cache holds if one sequence has all of it."""
-        return (self.num_kv_blocks - self.num_state_blocks) * BLOCK_TOKENS
+        """The size of the KV cache in tokens of every layer, apart from one sequence's state."""
+        return (self.num_kv_blocks - self.num_state_blocks) // self.windows.blocks_per_position * BLOCK_TOKENS
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The longest sequence that the KV cache holds. Only sliding windows make it exceed `kv_tokens`."""
+        return self.windows.longest_sequence(self.num_kv_blocks - self.num_state_blocks) * BLOCK_TOKENS
 
     @property
     def host_weight_bytes(self) -> int:
@@ -282,8 +290,8 @@ class Level(PassPlan):
 
     def count_sequences_held(self, tokens_per_sequence: int) -> float:
         """Returns how many sequences of this length the KV cache holds."""
-        state_tokens = self.num_state_blocks * BLOCK_TOKENS
-        return self.num_kv_blocks * BLOCK_TOKENS / (tokens_per_sequence + state_tokens)
+        num_own_blocks = self.num_state_blocks + self.windows.num_blocks_held(blocks_for(tokens_per_sequence))
+        return self.num_kv_blocks * BLOCK_TOKENS / (tokens_per_sequence + num_own_blocks * BLOCK_TOKENS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -339,6 +347,11 @@ class Plan:
         """All the pinned host RAM: weights and the KV cache's host tier."""
         return self.base_level.host_weight_bytes + self.num_host_blocks * self.block_bytes
 
+    @property
+    def host_kv_tokens(self) -> int:
+        """The size of the host tier in tokens of every layer."""
+        return self.num_host_blocks // self.windows.blocks_per_position * BLOCK_TOKENS
+
     # The remaining properties are the same at every level.
 
     @property
@@ -384,3 +397,7 @@ class Plan:
     @property
     def num_state_blocks(self) -> int:
         return self.base_level.num_state_blocks
+
+    @property
+    def windows(self) -> WindowLayout:
+        return self.base_level.windows

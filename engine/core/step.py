@@ -7,6 +7,7 @@ from typing import NamedTuple
 from engine.core.events import CopyKind, DraftStats, PassTimes, PromptLogprobs, Token
 from engine.core.penalty_table import PenaltyTable
 from engine.core.request import Request
+from engine.core.windows import WindowTables
 from engine.grammar.matcher import GrammarMatcher
 
 PLACEHOLDER_TOKEN = 0
@@ -46,6 +47,8 @@ class Chunk:
     """The blocks of the sequence's recurrent state, if the model has one."""
     state_position: int = 0
     """The position to which the forward pass advances the recurrent state."""
+    window_tables: WindowTables | None = None
+    """The blocks of the layers that keep only a sliding window, if the model has any."""
 
     @property
     def end(self) -> int:
@@ -55,6 +58,11 @@ class Chunk:
     def root_position(self) -> int:
         """The position of the decode that a draft token follows, or else of the chunk itself."""
         return self.start - len(self.draft_tokens)
+
+    @property
+    def kv_start(self) -> int:
+        """The position at which the first token's KV is stored. It differs from `start` only in a tree."""
+        return self.root_position + self.tree_slots[-1] if self.tree_slots else self.start
 
     @property
     def needs_sampling(self) -> bool:
@@ -78,6 +86,12 @@ class Chunk:
     def is_decode(self) -> bool:
         """Whether it continues a response. The last token of a prompt is a prefill, even if alone."""
         return len(self.tokens) == 1 and bool(self.output) and self.needs_sampling
+
+    def blocks_at(self, index: int) -> list[int]:
+        """Returns the block at this index of each table, starting with the main table."""
+        if self.window_tables is None:
+            return [self.block_table[index]]
+        return [self.block_table[index], *self.window_tables.between(index, index + 1)]
 
 
 class Copy(NamedTuple):

@@ -1,6 +1,7 @@
 """A step's inputs, as the kernels read them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -79,10 +80,12 @@ class Batch:
     the state to, and where the state's blocks start in `block_tables`. Padding has a length of 0.
     """
     trees: Trees | None = None
+    by_layer: Mapping[int, "Batch"] = field(default_factory=dict)
+    """For the layers of window tables. Their entries for blocks before the window may be anything."""
 
     def for_layer(self, layer: int) -> "Batch":
         """Returns the batch with the KV slots and block tables of this attention layer."""
-        return self
+        return self.by_layer.get(layer, self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Turns a step's chunks into the integer tensors that the kernels read."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.device.batch import Batch
 from engine.forward.tree_inputs import TreeInputs
+from engine.forward.window_inputs import WindowInputs
 
 Array = TypeVar("Array")
 _RUN_LENGTH_FIELD = 1
@@ -38,6 +40,9 @@ class StepInputs:
         buffer = buffers["inputs"]
         num_taps = plan.state.config.taps if plan.state else 0
         self._trees = TreeInputs(device, buffers["trees"], num_taps) if plan.num_tree_slots else None
+        self._windows = (
+            WindowInputs(plan, device, buffers["window_inputs"]) if plan.windows.num_tables else None
+        )
         self._device = device
         self._device_buffer = buffer
         self._host_buffer = np.zeros(len(buffer), np.int32)
@@ -54,7 +59,7 @@ class StepInputs:
         fields = self._on_device
         num_tokens = shape.num_tokens
         num_chunks = shape.num_decodes + shape.num_prefills
-        return Batch(
+        batch = Batch(
             tokens=fields.tokens[:num_tokens],
             positions=fields.positions[:num_tokens],
             slots=fields.slots[:num_tokens],
@@ -68,6 +73,9 @@ class StepInputs:
             runs=fields.runs.view(-1, RUN_FIELDS)[:num_chunks] if self._is_recurrent else None,
             trees=self._trees.view(shape.num_decodes) if self._trees and shape.has_trees else None,
         )
+        if self._windows:
+            return replace(batch, by_layer=self._windows.batches_by_layer(batch))
+        return batch
 
     def upload(self, chunks: Sequence[Chunk], shape: PassShape) -> None:
         """Writes the chunks into the buffer, padded to the shape, and queues its upload."""
@@ -115,6 +123,9 @@ class StepInputs:
         self._device.upload(self._host_buffer[:end], self._device_buffer[:end])
         if self._trees and shape.has_trees:
             self._trees.upload(chunks, state_table_starts, shape.num_decodes)
+        if self._windows:
+            num_chunks = shape.num_decodes + shape.num_prefills
+            self._windows.upload(chunks, host.slots[: shape.num_tokens], host.sequence_lengths[:num_chunks])
 
     def replace_tokens(self, token_ids: Tensor) -> None:
         """Overwrites the first uploaded tokens with ids that are on the device."""
@@ -144,8 +155,7 @@ class StepInputs:
         host = self._on_host
         # Most chunks are decodes, and scalars are several times cheaper than arrays of one element.
         if len(chunk.tokens) == 1:
-            place = chunk.root_position + chunk.tree_slots[-1] if chunk.tree_slots else chunk.start
-            block_index, offset = divmod(place, BLOCK_TOKENS)
+            block_index, offset = divmod(chunk.kv_start, BLOCK_TOKENS)
             host.tokens[row] = chunk.tokens[0]
             host.positions[row] = chunk.start
             host.slots[row] = chunk.block_table[block_index] * BLOCK_TOKENS + offset

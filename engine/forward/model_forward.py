@@ -98,16 +98,16 @@ class ModelForward:
                 self.device.ops.copy_mapped(source, self.logits[unpadded.num_decodes + index])
         return self.logits[: len(chunks)]
 
-    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Queues copies of tokens' KV, each from one slot of the pool to another.
+    def move_kv(self, moves: Sequence[tuple[list[int], list[int]]]) -> None:
+        """Queues copies of tokens' KV. A move has a source and a target slot of the pool for each table.
 
         No move may overwrite the source of a later one.
         """
         for start in range(0, len(moves), _MAX_MOVED_TOKENS):
             slots = np.array(moves[start : start + _MAX_MOVED_TOKENS]).T
             places = self.device.upload(np.ascontiguousarray(np.divmod(slots, BLOCK_TOKENS)))
-            (source_blocks, target_blocks), (source_offsets, target_offsets) = places
-            for kv in self._kv_by_group:
+            for table, kv in self._kv_by_group:
+                (source_blocks, target_blocks), (source_offsets, target_offsets) = places[:, table]
                 kv[target_blocks, target_offsets] = kv[source_blocks, source_offsets]
 
     def advance_states(self, chunks: Sequence[Chunk], state_rows: Sequence[int]) -> None:

@@ -1,43 +1,49 @@
-"""Where each attention layer's keys and values lie within a KV block."""
+"""Where each attention layer's keys and values lie within a KV block.
 
-from math import prod
+A block belongs to one block table. That table's layers lie one after another from the block's
+start, and each has the head count and head size of its group.
+"""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from engine.core.plan import BLOCK_TOKENS, PassPlan
 from engine.core.sizes import ITEM_BYTES
+from engine.core.spec import AttentionGroup
 
 
 def kv_caches(blocks: Tensor, plan: PassPlan) -> dict[int, Tensor]:
     """Returns each attention layer's view of the blocks: [block, key or value, head, token, dim].
 
-    `blocks` has a row of bytes for each block. The layers lie one after another in each row, group
-    by group, and each has the head count and head size of its group.
+    `blocks` has a row of bytes for each block.
     """
     dtype = torch.uint8 if plan.kv_dtype == "fp8" else getattr(torch, plan.kv_dtype)
-    caches = {}
-    start = 0
-    for group in plan.spec.attention_groups:
-        shape = (2, group.kv_heads, BLOCK_TOKENS, group.head_size)
-        layer_bytes = prod(shape) * ITEM_BYTES[plan.kv_dtype]
-        for layer in group.layers:
-            layer_memory = blocks[:, start : start + layer_bytes]
-            caches[layer] = layer_memory.view(dtype).view(len(blocks), *shape)
-            start += layer_bytes
+    caches: dict[int, Tensor] = {}
+    for _, group, memory in _group_memories(blocks, plan):
+        shape = (len(blocks), len(group.layers), 2, group.kv_heads, BLOCK_TOKENS, group.head_size)
+        caches |= dict(zip(group.layers, memory.view(dtype).view(shape).unbind(1), strict=True))
     return caches
 
 
-def kv_by_group(blocks: Tensor, plan: PassPlan) -> list[Tensor]:
-    """Returns each attention group's bytes as [block, token, head of any layer's keys or values, byte]."""
+def kv_by_group(blocks: Tensor, plan: PassPlan) -> list[tuple[int, Tensor]]:
+    """Returns each table's index with the bytes of each of its groups. The main table's index is 0.
+
+    The bytes are [block, token, head of any layer's keys or values, byte].
+    """
     views = []
-    start = 0
-    for group in plan.spec.attention_groups:
-        shape = (
-            len(group.layers) * 2 * group.kv_heads,
-            BLOCK_TOKENS,
-            group.head_size * ITEM_BYTES[plan.kv_dtype],
-        )
-        views.append(blocks[:, start : start + prod(shape)].view(len(blocks), *shape).transpose(1, 2))
-        start += prod(shape)
+    for table, group, memory in _group_memories(blocks, plan):
+        num_heads = len(group.layers) * 2 * group.kv_heads
+        views.append((table, memory.view(len(blocks), num_heads, BLOCK_TOKENS, -1).transpose(1, 2)))
     return views
+
+
+def _group_memories(blocks: Tensor, plan: PassPlan) -> Iterator[tuple[int, AttentionGroup, Tensor]]:
+    """Yields a table's index, a group of its layers, and the group's bytes in each block."""
+    for table, groups in enumerate(plan.windows.groups_by_table(plan.spec)):
+        start = 0
+        for group in groups:
+            end = start + BLOCK_TOKENS * group.values_per_token * ITEM_BYTES[plan.kv_dtype]
+            yield table, group, blocks[:, start:end]
+            start = end

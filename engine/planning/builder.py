@@ -23,12 +23,14 @@ from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_u
 from engine.core.spec import ModelSpec
 from engine.core.state import StateLayout
 from engine.core.tile import Tile
+from engine.core.windows import WindowLayout
 from engine.planning import footprint
 from engine.planning.cost import pass_time_s
 from engine.planning.draft_plans import as_draft, num_draft_rows, num_tree_slots, planes_draft
 from engine.planning.manifests import lay_out_host
 from engine.planning.placement import TILE_BYTES, cut_tiles
 from engine.planning.shapes import MAX_PADDED_DECODES, choose_step_tokens, decode_shapes, padded_shapes
+from engine.planning.windows import block_values_per_token, choose_windows, kv_tokens_to_hold, window_buffers
 
 RING_SLOTS = 4
 MAX_SEQUENCES = 128
@@ -45,6 +47,8 @@ _LAUNCHES_HIDDEN_S_PER_LAYER = 0.002
 _MAX_VERIFIED_ROWS = 256
 # The logits may take one part in this many of the VRAM budget.
 _BUDGET_PARTS_FOR_LOGITS = 32
+# The reference attention's scratch may take one part in this many of the VRAM budget.
+_BUDGET_PARTS_FOR_SCRATCH = 32
 # Drafting during a pass is worth its cost only if the link is busy for this many draft passes.
 _MIN_OVERLAPPED_DRAFT_STEPS = 4
 
@@ -92,6 +96,10 @@ class LevelBuilder:
     """None builds a level whose KV cache has a fixed size."""
     max_fixed_kv_tokens: int = AMPLE_KV_TOKENS
     """The largest fixed KV cache for which weights are made to stream."""
+    windows: WindowLayout = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "windows", choose_windows(self.spec, self.draft_spec))
 
     @property
     def kv_dtype(self) -> KvDType:
@@ -100,14 +108,13 @@ class LevelBuilder:
     @property
     def kv_bytes_per_token(self) -> int:
         """This includes a draft model's KV."""
-        num_values = self.spec.kv_values_per_token
-        if self.draft_spec:
-            num_values += self.draft_spec.kv_values_per_token
-        return num_values * ITEM_BYTES[self.kv_dtype]
+        num_values = block_values_per_token(self.spec, self.draft_spec, self.windows)
+        return self.windows.blocks_per_position * num_values * ITEM_BYTES[self.kv_dtype]
 
     @property
     def block_bytes(self) -> int:
-        return round_up(BLOCK_TOKENS * self.kv_bytes_per_token, DEVICE_ALIGNMENT_BYTES)
+        nbytes = BLOCK_TOKENS * self.kv_bytes_per_token // self.windows.blocks_per_position
+        return round_up(nbytes, DEVICE_ALIGNMENT_BYTES)
 
     @property
     def num_state_blocks(self) -> int:
@@ -143,9 +150,20 @@ class LevelBuilder:
         """Returns the blocks of a KV cache of this size, unless the settings ask for another."""
         min_tokens = 2
         if self.settings.max_model_len and not self.level_budget:
-            min_tokens = self.settings.max_model_len
+            min_tokens = kv_tokens_to_hold(self.windows, self.settings.max_model_len)
         num_tokens = max(min(default_tokens, self.max_useful_kv_tokens), min_tokens)
-        return blocks_for(self.settings.kv_tokens or num_tokens) + self.num_state_blocks
+        return self.blocks_of_size(self.settings.kv_tokens or num_tokens)
+
+    def blocks_of_size(self, kv_tokens: int) -> int:
+        """Returns the blocks of a KV cache that holds so many tokens of every layer, and one state."""
+        return blocks_for(kv_tokens) * self.windows.blocks_per_position + self.num_state_blocks
+
+    def affordable_context(self, num_pass_tokens: int) -> int:
+        """Returns the longest context worth having. The reference attention needs scratch for all of it."""
+        if self.hardware.fused or self.budget_bytes is None:
+            return self.max_model_len
+        token_bytes = footprint.attention_scratch_bytes(self.spec, self.dtype, num_pass_tokens)
+        return self.budget_bytes // _BUDGET_PARTS_FOR_SCRATCH // token_bytes
 
     def packed_formats(self) -> dict[str, WeightFormat]:
         """Returns the packed format of each matrix that can be packed, by its name."""
@@ -173,7 +191,7 @@ class LevelBuilder:
 
         It does not speculate if its source is planes and too few of them are resident.
         """
-        kv_tokens = (num_kv_blocks - self.num_state_blocks) * BLOCK_TOKENS
+        kv_tokens = (num_kv_blocks - self.num_state_blocks) // self.windows.blocks_per_position * BLOCK_TOKENS
         if self.level_budget:
             step_tokens = self.level_budget.step_tokens
             top_kv_tokens = max(kv_tokens, self.level_budget.kv_tokens)
@@ -187,7 +205,7 @@ class LevelBuilder:
         max_verified_rows = self._max_verified_rows(max_sequences, wants_cuda_graphs)
         limits = _Limits(
             num_kv_blocks=num_kv_blocks,
-            max_model_len=min(self.max_model_len, top_kv_tokens),
+            max_model_len=self._context(top_kv_tokens, step_tokens + max_verified_rows),
             max_step_tokens=step_tokens,
             max_sequences=max_sequences,
             max_verified_rows=max_verified_rows,
@@ -219,6 +237,14 @@ class LevelBuilder:
             budget_bytes=self.budget_bytes,
             prefill_only=self.prefill_only,
         )
+
+    def _context(self, kv_tokens: int, num_pass_tokens: int) -> int:
+        """Returns the context for a KV cache of this size. Sliding windows may make it the larger."""
+        num_blocks = kv_tokens // BLOCK_TOKENS * self.windows.blocks_per_position
+        longest_tokens = self.windows.longest_sequence(num_blocks) * BLOCK_TOKENS
+        if not self.settings.max_model_len:
+            longest_tokens = min(longest_tokens, self.affordable_context(num_pass_tokens))
+        return min(self.max_model_len, max(kv_tokens, longest_tokens))
 
     def _max_sequences(self, kv_tokens: int, step_tokens: int) -> int:
         state_blocks = self.num_state_blocks
@@ -322,6 +348,14 @@ class LevelBuilder:
             num_tree_slots=limits.num_tree_slots,
         )
         buffers |= footprint.tree_state_buffers(spec, dtype, limits.num_tree_slots)
+        windows = self.windows if spec is self.spec else WindowLayout()
+        buffers |= window_buffers(
+            windows,
+            num_tokens=num_tokens,
+            num_chunks=num_logit_rows,
+            max_model_len=limits.max_model_len,
+            num_tree_slots=limits.num_tree_slots,
+        )
         buffers["unpacked"] = footprint.unpacking_buffer(all_tiles, dtype)
 
         shapes = padded_shapes(spec, hardware, dtype, tiles, limits.max_step_tokens, num_logit_rows)
@@ -361,6 +395,7 @@ class LevelBuilder:
             state=self._state_layout(spec),
             num_tree_slots=limits.num_tree_slots,
             num_state_blocks=self.num_state_blocks,
+            windows=windows,
         )
 
     def _build_speculation(self, target: Level, limits: _Limits) -> Speculation | None:

@@ -16,6 +16,7 @@ def capacity_of(plan: Plan) -> Capacity:
         max_step_tokens=plan.max_step_tokens,
         max_sequences=plan.max_sequences,
         num_state_blocks=plan.num_state_blocks,
+        windows=plan.windows,
     )
 
 

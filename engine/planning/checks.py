@@ -8,6 +8,7 @@ from engine.core.plan import Plan
 from engine.core.settings import EngineSettings
 from engine.core.sizes import DType, format_size
 from engine.core.spec import ModelSpec
+from engine.planning.windows import choose_windows, kv_tokens_to_hold
 
 # Models that share a tokenizer still pad their vocabularies differently.
 _VOCABULARY_PADDING = 0.02
@@ -36,7 +37,7 @@ def check_settings(
         raise PlanError(
             f"--max-model-len is {context}, but {spec.name} reaches {spec.longest_context} tokens."
         )
-    if settings.kv_tokens and context > settings.kv_tokens:
+    if settings.kv_tokens and kv_tokens_to_hold(choose_windows(spec, draft), context) > settings.kv_tokens:
         raise PlanError(
             f"--max-model-len {context} does not fit in --kv-tokens {settings.kv_tokens}. "
             "Raise --kv-tokens or lower --max-model-len."

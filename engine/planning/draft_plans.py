@@ -11,6 +11,7 @@ from engine.core.tile import Tile
 from engine.planning import footprint
 from engine.planning.placement import draft_tiles
 from engine.planning.shapes import MAX_PADDED_DECODES, decode_shapes
+from engine.planning.windows import window_buffers
 
 # Draft trees may take one part in this many of the KV cache.
 _KV_PARTS_FOR_TREES = 4
@@ -63,6 +64,13 @@ def planes_draft(target: Level, max_verified_rows: int) -> DraftPlan | None:
         num_logit_rows=num_rows,
         max_model_len=target.max_model_len,
         num_state_blocks=target.num_state_blocks,
+        num_tree_slots=target.num_tree_slots,
+    )
+    buffers |= window_buffers(
+        target.windows,
+        num_tokens=num_rows,
+        num_chunks=num_rows,
+        max_model_len=target.max_model_len,
         num_tree_slots=target.num_tree_slots,
     )
 

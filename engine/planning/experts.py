@@ -5,7 +5,7 @@ from dataclasses import replace
 from engine.core.errors import PlanError
 from engine.core.expert_cache import ExpertCache
 from engine.core.formats.packed import PackedFormat, choose_packed_format
-from engine.core.plan import Level, Plan, blocks_for
+from engine.core.plan import Level, Plan
 from engine.core.sizes import ITEM_BYTES, format_size
 from engine.core.spec import Weight
 from engine.core.tile import Tile
@@ -70,7 +70,7 @@ def share_vram_with_kv(builder: LevelBuilder, fixed_level: Level) -> Plan:
         kv_sizes = [min(fixed_level.kv_tokens, wanted_top_kv_tokens(builder, fixed_level))]
         while kv_sizes[0] // 2 >= max(_MIN_BASE_KV_TOKENS, fixed_level.max_step_tokens):
             kv_sizes.insert(0, kv_sizes[0] // 2)
-    block_counts = [blocks_for(kv_tokens) + fixed_level.num_state_blocks for kv_tokens in kv_sizes]
+    block_counts = [builder.blocks_of_size(kv_tokens) for kv_tokens in kv_sizes]
 
     level_budget = LevelBudget(kv_tokens=kv_sizes[-1], step_tokens=fixed_level.max_step_tokens)
     builder = replace(builder, level_budget=level_budget)

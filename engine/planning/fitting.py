@@ -13,6 +13,7 @@ from engine.planning.experts import share_vram_with_kv
 from engine.planning.host_memory import excess_host_bytes, spill_excess_to_disk
 from engine.planning.levels import climb, join_levels, max_shared_memory, wanted_top_kv_tokens
 from engine.planning.placement import cut_tiles, pack_tiles, stream_layers, stream_planes
+from engine.planning.windows import kv_tokens_to_hold
 
 # The default KV cache on the CPU, where no VRAM budget sizes it, is the smaller of these.
 _CPU_KV_TOKENS = 8192
@@ -127,7 +128,8 @@ def _needs_levels(builder: LevelBuilder, fixed_level: Level) -> bool:
     settings = builder.settings
     if settings.kv_tokens or settings.resident_layers is not None or builder.budget_bytes is None:
         return False
-    has_enough_kv = fixed_level.kv_tokens >= max(builder.max_model_len, builder.ample_kv_tokens)
+    context_kv_tokens = kv_tokens_to_hold(builder.windows, builder.max_model_len)
+    has_enough_kv = fixed_level.kv_tokens >= max(context_kv_tokens, builder.ample_kv_tokens)
     return bool(fixed_level.streamed_bytes) or not has_enough_kv
 
 

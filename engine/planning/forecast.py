@@ -29,9 +29,13 @@ def level_for(plan: Plan, num_streams: int, prompt_tokens: int) -> Level | None:
     if num_streams > plan.max_sequences:
         return None
     levels = plan.levels if num_streams == 1 else plan.levels[: plan.burst_level_index + 1]
-    blocks_per_stream = num_blocks_to_reserve(prompt_tokens, plan.max_model_len) + plan.num_state_blocks
+    num_main_blocks = num_blocks_to_reserve(prompt_tokens, plan.max_model_len)
+    blocks_per_stream = (
+        num_main_blocks + plan.windows.num_blocks_held(num_main_blocks) + plan.num_state_blocks
+    )
     for level in levels:
-        if level.num_kv_blocks >= num_streams * blocks_per_stream + blocks_for(level.num_tree_slots):
+        num_tree_blocks = blocks_for(level.num_tree_slots) * plan.windows.blocks_per_position
+        if level.num_kv_blocks >= num_streams * blocks_per_stream + num_tree_blocks:
             return level
     # One sequence is admitted even if it leaves no room for trees.
     if num_streams == 1 and plan.top_level.num_kv_blocks >= blocks_per_stream:

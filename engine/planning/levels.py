@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.core.plan import BLOCK_TOKENS, DraftMethod, Level, MemoryMap, Plan, blocks_for
+from engine.core.plan import BLOCK_TOKENS, DraftMethod, Level, MemoryMap, Plan
 from engine.core.tile import Tile
 from engine.planning.builder import MIN_KV_TOKENS, LevelBudget, LevelBuilder
 from engine.planning.decode_estimate import estimate_decode
-from engine.planning.footprint import attention_scratch_bytes
 from engine.planning.host_memory import pinnable_bytes
 from engine.planning.placement import evict_planes
+from engine.planning.windows import kv_tokens_to_hold
 
 # Each level's KV cache is larger than the last by this much or by a quarter, whichever is more.
 _STRIDE_TOKENS = 2048
@@ -17,20 +17,15 @@ _STRIDE_TOKENS = 2048
 _BURST_SEQUENCE_TOKENS = 1024
 # A burst may climb to a level whose throughput is this much below the best level's.
 _MAX_BURST_LOSS = 0.1
-# The reference attention's scratch may take one part in this many of the VRAM budget.
-_BUDGET_PARTS_FOR_SCRATCH = 32
 
 
 def wanted_top_kv_tokens(builder: LevelBuilder, fixed_level: Level) -> int:
     """Returns the KV cache to aim for: the whole context, and some to spare for other requests."""
-    kv_tokens = builder.max_model_len + MIN_KV_TOKENS
-    if not builder.hardware.fused:
-        # The reference ops need scratch for the longest context at every level.
-        token_bytes = attention_scratch_bytes(builder.spec, builder.dtype, fixed_level.max_pass_tokens)
-        affordable_tokens = fixed_level.budget_bytes // _BUDGET_PARTS_FOR_SCRATCH // token_bytes
-        affordable_tokens = max(affordable_tokens, fixed_level.max_model_len)
-        if affordable_tokens < builder.max_model_len:
-            kv_tokens = affordable_tokens
+    context_tokens = max(builder.affordable_context(fixed_level.max_pass_tokens), fixed_level.max_model_len)
+    if context_tokens < builder.max_model_len:
+        kv_tokens = kv_tokens_to_hold(builder.windows, context_tokens)
+    else:
+        kv_tokens = kv_tokens_to_hold(builder.windows, builder.max_model_len) + MIN_KV_TOKENS
     return max(kv_tokens, builder.ample_kv_tokens)
 
 
@@ -54,7 +49,7 @@ def climb(
         kv_tokens = below.kv_tokens + max(stride_tokens, below.kv_tokens // 4, BLOCK_TOKENS)
         if kv_tokens + stride_tokens > top_kv_tokens:
             kv_tokens = top_kv_tokens
-        num_kv_blocks = blocks_for(kv_tokens) + base_level.num_state_blocks
+        num_kv_blocks = builder.blocks_of_size(kv_tokens)
         level = _evict_for(builder, base_level, below.tiles, num_kv_blocks, within_base_level)
 
         lacks_planes = builder.settings.speculation == "planes" and not builder.can_serve(level)
@@ -76,7 +71,7 @@ def max_shared_memory(levels: Sequence[Level]) -> MemoryMap:
 def join_levels(levels: Sequence[Level]) -> Plan:
     """Returns a plan in which every level has the top level's context and host RAM layout."""
     top_level = levels[-1]
-    max_model_len = min(top_level.max_model_len, top_level.kv_tokens)
+    max_model_len = min(top_level.max_model_len, top_level.max_sequence_tokens)
 
     throughputs = [_burst_tokens_per_s(level) for level in levels]
     min_throughput = (1 - _MAX_BURST_LOSS) * max(throughputs)

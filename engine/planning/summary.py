@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from engine.core.expert_cache import ExpertCache
-from engine.core.plan import BLOCK_TOKENS, Level, Plan
+from engine.core.plan import Level, Plan
 from engine.core.sizes import MiB, format_size
 from engine.core.tile import Tile
 from engine.planning.cost import decode_time_s, prefill_time_s
@@ -47,6 +47,7 @@ def summarise(
         "disk_bytes": plan.disk_bytes,
         "experts": _experts(base_level),
         "state_bytes": plan.num_state_blocks * plan.block_bytes,
+        "windowed_layers": sum(map(len, plan.windows.layers)),
         "host_bytes": plan.host_bytes,
         "server_host_bytes": host_need_bytes(plan, replicas=1),
         "tiles": len(base_level.tiles),
@@ -57,7 +58,7 @@ def summarise(
         "kv_tokens": plan.kv_tokens,
         "kv_dtype": plan.kv_dtype,
         "host_kv_bytes": plan.num_host_blocks * plan.block_bytes,
-        "host_kv_tokens": plan.num_host_blocks * BLOCK_TOKENS,
+        "host_kv_tokens": plan.host_kv_tokens,
         "levels": [_level(level, short_context_tokens) for level in plan.levels],
         "burst_kv_tokens": plan.burst_level.kv_tokens,
         "max_model_len": plan.max_model_len,
@@ -105,6 +106,7 @@ def _predictions(plan: Plan, levels_by_streams: dict[int, Level], context_tokens
 def _level(level: Level, context_tokens: int) -> dict[str, Any]:
     return {
         "kv_tokens": level.kv_tokens,
+        "max_sequence_tokens": min(level.max_sequence_tokens, level.max_model_len),
         "streamed_bytes": level.streamed_bytes,
         "expert_slots": _expert_slots(level.experts) if level.experts else None,
         "speculation": level.speculation.source if level.speculation else None,

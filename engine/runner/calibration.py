@@ -8,15 +8,15 @@ from itertools import cycle, islice
 
 from llguidance import LLTokenizer
 
-from engine.core.plan import BLOCK_TOKENS, Level, PassShape, blocks_for
+from engine.core.plan import Level, PassShape, blocks_for
 from engine.core.progress import Progress
 from engine.core.request import Request, SamplingParams
-from engine.core.step import Chunk
 from engine.device.base import Device
 from engine.forward.inputs import StepInputs
 from engine.forward.model_forward import take_buffers
 from engine.models.decoder import Decoder
 from engine.models.kv_layout import kv_caches
+from engine.runner.lone_chunk import lone_chunk
 from engine.weights.arena import DeviceArena
 from engine.weights.cell_survey import SurveyingWeights, SurveyRecords
 from engine.weights.source import WeightSource
@@ -63,21 +63,12 @@ def survey_cells(
     text_ids = tokenizer.tokenize_str(_TEXT) if tokenizer else _TEXT.encode()
     num_tokens = _num_tokens(level)
     tokens = [token % level.spec.vocabulary for token in islice(cycle([0, *text_ids]), num_tokens)]
-    num_blocks = blocks_for(num_tokens)
-    chunk = Chunk(
-        request=Request(id="calibration", prompt=tokens, sampling=SamplingParams(), seed=0),
-        start=0,
-        tokens=tokens,
-        block_table=list(range(num_blocks)),
-        output=[],
-        state_blocks=range(num_blocks, num_blocks + level.num_state_blocks),
-        state_position=(num_tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS,
-    )
+    chunk = lone_chunk(level, Request(id="calibration", prompt=tokens, sampling=SamplingParams(), seed=0))
     shape = PassShape(num_tokens, num_decodes=0, num_prefills=1)
 
     with device.active():
         buffers = take_buffers(level, DeviceArena(device.allocate(level.memory.activation_bytes)))
-        kv_bytes = (num_blocks + level.num_state_blocks) * level.block_bytes
+        kv_bytes = (blocks_for(num_tokens) + level.num_state_blocks) * level.block_bytes
         kv_blocks = device.allocate(kv_bytes).view(-1, level.block_bytes)
         inputs = StepInputs(level, device, buffers)
         inputs.upload([chunk], shape)

@@ -206,7 +206,7 @@ class Runner:
         return Move(
             kind=kind,
             nbytes=len(copies) * self._block_bytes,
-            tokens=len(copies) * BLOCK_TOKENS,
+            tokens=len(copies) * BLOCK_TOKENS // self.level.plan.windows.blocks_per_position,
             start_s=start_s,
             duration_s=perf_counter() - start_perf_s,
             request_id=copies[0].request_id,

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from engine.core.plan import BLOCK_TOKENS, DraftPlan, PassPlan, blocks_for
+from engine.core.plan import DraftPlan, PassPlan
 from engine.core.progress import Progress, ProgressBar
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk
 from engine.forward.model_forward import ModelForward
 from engine.runner.levels import LoadedLevel
+from engine.runner.lone_chunk import lone_chunk
 from engine.sampling.sampler import CandidateSearch, Sampling
 
 # These settings reach every sampling kernel.
@@ -80,16 +81,7 @@ def _run_prompts(model: ModelForward) -> None:
 
 def _dummy_chunk(plan: PassPlan, length: int, params: SamplingParams) -> Chunk:
     request = Request(id="warm-up", prompt=[0] * length, sampling=params, seed=0)
-    num_blocks = blocks_for(length)
-    return Chunk(
-        request=request,
-        start=0,
-        tokens=request.prompt,
-        block_table=list(range(num_blocks)),
-        output=[],
-        state_blocks=range(num_blocks, num_blocks + plan.num_state_blocks),
-        state_position=(length - 1) // BLOCK_TOKENS * BLOCK_TOKENS,
-    )
+    return lone_chunk(plan, request)
 
 
 def _run(model: ModelForward, chunk: Chunk) -> None:

@@ -1,8 +1,7 @@
-"""Paged KV for the attention layers.
+"""Paged KV in the main block table, which keeps every token of a sequence.
 
-A block holds the keys and values of 16 tokens for every attention layer, whatever its window, head
-count and head size. So layers with full attention and layers with a sliding window share one block
-table, and a sliding-window layer keeps the KV that has left its window.
+A block holds the keys and values of 16 tokens for all the attention layers that are in no window
+table, and for any draft model's.
 """
 
 from collections.abc import Callable
@@ -28,6 +27,12 @@ class AttentionCache(LayerGroupCache):
     def num_blocks_to_reserve(self, sequence: Sequence) -> int:
         return num_blocks_to_reserve(sequence.length, sequence.max_length)
 
+    def num_missing_blocks(self, sequence: Sequence, length: int) -> int:
+        return max(blocks_for(length) - len(sequence.block_table), 0)
+
+    def free_last_position(self, sequence: Sequence) -> None:
+        self._pool.release([sequence.block_table.pop()])
+
     def longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
         match = self._pool.match_both_tiers(sequence.uncomputed_hashes())
         return min(sequence.num_computed_blocks + match.num_blocks, max_blocks)
@@ -36,18 +41,12 @@ class AttentionCache(LayerGroupCache):
         return [sequence.block_hash(index) for index in range(num_blocks)]
 
     def resume(self, sequence: Sequence, num_blocks: int, cached: CachedBlocks) -> None:
-        pool = self._pool
-        hashes = self.hashes_to_resume(sequence, num_blocks)
-        # All blocks are allocated first, so that the saves and the restores each form one batch.
-        block_table = [
-            cached.in_vram[block_hash] if block_hash in cached.in_vram else pool.allocate()
-            for block_hash in hashes
-        ]
-        block_table += [pool.allocate() for _ in range(num_blocks, blocks_for(sequence.length))]
-        for block_hash, block in zip(hashes, block_table, strict=False):
-            if block_hash in cached.in_host:
-                pool.restore(cached.in_host[block_hash], block, block_hash, sequence.request.id)
-        sequence.block_table = block_table
+        sequence.block_table = cached.take(
+            self._pool,
+            hashes=self.hashes_to_resume(sequence, num_blocks),
+            num_blocks=blocks_for(sequence.length),
+            request_id=sequence.request.id,
+        )
 
     def next_cache_key(self, sequence: Sequence) -> bytes | None:
         return next(sequence.uncomputed_hashes(), None)
@@ -75,35 +74,3 @@ class AttentionCache(LayerGroupCache):
             for index, block in enumerate(full_blocks)
             if self._pool.ref_counts[block] == 1
         ]
-
-    def share_cached_block(self, sequence: Sequence, index: int) -> bool:
-        """Replaces a block of the sequence with the one that VRAM has cached for the same tokens.
-
-        Returns False if VRAM has no such block.
-        """
-        block = self._pool.find(sequence.block_hash(index))
-        if block is None:
-            return False
-        if block != sequence.block_table[index]:
-            self._pool.acquire([block])
-            self._pool.release([sequence.block_table[index]])
-            sequence.block_table[index] = block
-        return True
-
-    def allocate_lookahead_slots(self, sequence: Sequence, max_slots: int) -> int:
-        """Gives a decoding sequence free blocks for draft tokens. Returns how many tokens fit."""
-        block_table = sequence.block_table
-        wanted_length = sequence.length + max_slots
-        # Its share of the slots shrinks as other sequences start to decode.
-        while len(block_table) > blocks_for(wanted_length):
-            self.free_lookahead_block(sequence)
-        while len(block_table) * BLOCK_TOKENS < wanted_length and self._pool.num_free_blocks:
-            block_table.append(self._pool.allocate())
-        return min(wanted_length, len(block_table) * BLOCK_TOKENS) - sequence.length
-
-    def free_lookahead_block(self, sequence: Sequence) -> bool:
-        """Frees a block that holds only draft tokens. Returns False if the sequence has none."""
-        if len(sequence.block_table) <= blocks_for(sequence.length):
-            return False
-        self._pool.release([sequence.block_table.pop()])
-        return True

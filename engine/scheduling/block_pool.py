@@ -86,6 +86,20 @@ class BlockPool:
             self._hash_by_block[block] = block_hash
             note_cache_change(self._changes, block_hash, is_cached=True)
 
+    def share_cached_block(self, blocks: list[int], index: int, block_hash: bytes) -> bool:
+        """Replaces a held block in the list with the one that is cached under this hash.
+
+        Returns False if there is no such block.
+        """
+        block = self.find(block_hash)
+        if block is None:
+            return False
+        if block != blocks[index]:
+            self.acquire([block])
+            self.release([blocks[index]])
+            blocks[index] = block
+        return True
+
     def take_changes(self) -> dict[bytes, bool]:
         """Returns the hashes that entered (True) or left (False) the cache since the last call."""
         changes = self._changes

@@ -15,6 +15,7 @@ from engine.scheduling.layer_group_cache import CachedBlocks, LayerGroupCache
 from engine.scheduling.level_policy import IDLE_SHRINK_S, LevelPolicy
 from engine.scheduling.recurrent_state_cache import RecurrentStateCache
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.sliding_window_cache import SlidingWindowCache
 from engine.scheduling.tiered_pool import TieredPool
 from engine.scheduling.transfer_budget import is_swap_faster, max_blocks_to_save
 
@@ -41,14 +42,18 @@ class KVCacheManager:
         self._capacity = capacity
         self._totals = totals
         # This is the same at every level, or else the need to grow could vanish with growing.
-        self._max_tree_blocks = blocks_for(max(level.num_tree_slots for level in capacity.levels))
+        max_tree_slots = max(level.num_tree_slots for level in capacity.levels)
+        self._max_tree_blocks = blocks_for(max_tree_slots) * capacity.windows.blocks_per_position
         # The sequences that have blocks.
         self._sequences: dict[Sequence, None] = {}
 
         # The order matters, because each group may shorten the cache hit of the one before it.
-        # Attention can resume at any cached block, but a recurrent state only at a checkpoint.
+        # The main table can resume at any cached block, a sliding window only after a cached window,
+        # and a recurrent state only at a checkpoint. No plan has both of the last two.
         self._attention = AttentionCache(self.pool)
         self._groups: list[LayerGroupCache] = [self._attention]
+        if capacity.windows.num_tables:
+            self._groups.append(SlidingWindowCache(self.pool, capacity))
         if capacity.num_state_blocks:
             self._groups.append(RecurrentStateCache(self.pool, capacity.num_state_blocks))
         self._restores_gradually = all(group.can_resume_at_any_block for group in self._groups)
@@ -57,8 +62,9 @@ class KVCacheManager:
     # Admission
 
     def find_hit(self, sequence: Sequence) -> CacheHit:
-        """Looks up a sequence that has no blocks yet."""
+        """Looks up a sequence that has no blocks yet, and notes in it how long the hit is."""
         num_blocks = self._longest_hit(sequence)
+        sequence.num_hit_tokens = num_blocks * BLOCK_TOKENS
         hashes = self._attention.hashes_to_resume(sequence, num_blocks)
         return CacheHit(
             num_blocks=num_blocks,
@@ -71,7 +77,7 @@ class KVCacheManager:
         return self._num_needed_blocks_with(sequence, hit) <= self.max_pool_blocks(sequence)
 
     def allocate(self, sequence: Sequence, hit: CacheHit) -> None:
-        """Gives a sequence blocks for all its tokens, and skips what it can of the cached prefix."""
+        """Gives a sequence its blocks, and skips what it can of the cached prefix."""
         self._grow_pool_to(self._num_needed_blocks_with(sequence, hit))
         if self._restores_gradually:
             # `skip_cached_blocks` restores the rest of the hit over the next steps.
@@ -80,7 +86,6 @@ class KVCacheManager:
         else:
             self._resume(sequence, hit.num_blocks)
             self._hold_host_blocks(sequence, [])
-        sequence.num_hit_tokens = hit.num_blocks * BLOCK_TOKENS
         self._sequences[sequence] = None
 
     def num_needed_blocks(self) -> int:
@@ -106,14 +111,20 @@ class KVCacheManager:
 
     def num_missing_blocks(self, sequence: Sequence, length: int) -> int:
         """Returns how many more blocks a running sequence needs to hold so many tokens."""
-        return max(blocks_for(length) - len(sequence.block_table), 0)
+        return sum([group.num_missing_blocks(sequence, length) for group in self._groups])
 
     def extend(self, sequence: Sequence, length: int) -> bool:
         """Adds blocks until a sequence can hold so many tokens. Returns False if they run out."""
-        while self.num_missing_blocks(sequence, length):
-            if not self.pool.num_free_blocks and not self._free_lookahead_block():
+        num_missing = self.num_missing_blocks(sequence, length)
+        if not num_missing:
+            return True
+        while num_missing > self.pool.num_free_blocks:
+            # Drafts never cause a preemption.
+            if not any(self._free_lookahead(each, each.length) for each in reversed(self._sequences)):
                 return False
-            sequence.block_table.append(self.pool.allocate())
+        for group in self._groups:
+            for _ in range(group.num_missing_blocks(sequence, length)):
+                group.blocks_of(sequence).append(self.pool.allocate())
         return True
 
     def skip_cached_blocks(self, sequence: Sequence, max_restored_blocks: int) -> int | None:
@@ -124,14 +135,15 @@ class KVCacheManager:
         """
         if not self._restores_gradually:
             num_blocks = self._longest_hit(sequence)
-            if num_blocks > sequence.num_computed_blocks:
+            is_further = num_blocks > sequence.num_computed_blocks
+            if is_further and all(group.prepare_to_skip(sequence, num_blocks) for group in self._groups):
                 self._resume(sequence, num_blocks)
                 sequence.num_hit_tokens = num_blocks * BLOCK_TOKENS
             return 0
 
         num_restored = 0
         for index, block_hash in enumerate(sequence.uncomputed_hashes(), sequence.num_computed_blocks):
-            if not self._attention.share_cached_block(sequence, index):
+            if not self.pool.share_cached_block(sequence.block_table, index, block_hash):
                 host_block = self.pool.host.find(block_hash)
                 if host_block is None:
                     break
@@ -159,7 +171,7 @@ class KVCacheManager:
                 max_slots = min(level.num_tree_slots // num_decodes, _SLOTS_PER_DEPTH * chunk.max_draft_depth)
             else:
                 max_slots = min(level.lookahead_tokens, chunk.max_draft_depth)
-            chunk.num_lookahead_slots = self._attention.allocate_lookahead_slots(sequence, max_slots)
+            chunk.num_lookahead_slots = self._allocate_lookahead_slots(sequence, max_slots)
         for group in self._groups:
             group.prepare_chunk(sequence, chunk)
 
@@ -179,7 +191,7 @@ class KVCacheManager:
             # The sequence may have recomputed KV that was cached beyond the point where it resumed.
             # It holds the cached copy instead of its own, so that the prefix stays in the cache.
             for index in range(chunk.start // BLOCK_TOKENS, sequence.num_computed_blocks):
-                self._attention.share_cached_block(sequence, index)
+                self.pool.share_cached_block(sequence.block_table, index, sequence.block_hash(index))
 
     def checkpoint(self, sequence: Sequence, chunk: Chunk) -> None:
         """Lets each group copy into the cache what the sequence's next chunk would overwrite."""
@@ -324,12 +336,27 @@ class KVCacheManager:
         if sequence.is_new:
             self._totals.restored_tokens += num_blocks * BLOCK_TOKENS
 
-    def _free_lookahead_block(self) -> bool:
-        """Frees a block that holds only draft tokens, so that drafts never cause a preemption."""
-        return any(self._attention.free_lookahead_block(sequence) for sequence in reversed(self._sequences))
+    def _allocate_lookahead_slots(self, sequence: Sequence, max_slots: int) -> int:
+        """Gives a decoding sequence free blocks for draft tokens. Returns how many tokens fit."""
+        wanted_length = sequence.length + max_slots
+        # Its share of the slots shrinks as other sequences start to decode.
+        while self._free_lookahead(sequence, wanted_length):
+            pass
+        num_free_positions = self.pool.num_free_blocks // self._capacity.windows.blocks_per_position
+        length = min(wanted_length, (len(sequence.block_table) + num_free_positions) * BLOCK_TOKENS)
+        self.extend(sequence, length)
+        return length - sequence.length
+
+    def _free_lookahead(self, sequence: Sequence, kept_length: int) -> bool:
+        """Frees a sequence's last 16 positions. Returns False if it has none beyond that length."""
+        if len(sequence.block_table) <= blocks_for(kept_length):
+            return False
+        for group in self._groups:
+            group.free_last_position(sequence)
+        return True
 
     def _release_blocks(self, sequence: Sequence, save_on_eviction: bool = True) -> None:
-        # A state checkpoint is useless without the KV before it, so the last group is evicted first.
+        # A window or a checkpoint is useless without the KV before it, so the last group is evicted first.
         for group in reversed(self._groups):
             self.pool.release(group.blocks_of(sequence), save_on_eviction)
             group.blocks_of(sequence).clear()

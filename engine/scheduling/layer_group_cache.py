@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from engine.core.step import Chunk
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.tiered_pool import TieredPool
 
 
 class HashedBlock(NamedTuple):
@@ -20,6 +21,19 @@ class CachedBlocks:
 
     in_vram: dict[bytes, int]
     in_host: dict[bytes, int]
+
+    def take(self, pool: TieredPool, hashes: list[bytes], num_blocks: int, request_id: str) -> list[int]:
+        """Returns so many blocks in VRAM. The first ones have the KV of `hashes`, and the rest are new."""
+        # All blocks are allocated first, so that the saves and the restores each form one batch.
+        blocks = [
+            self.in_vram[block_hash] if block_hash in self.in_vram else pool.allocate()
+            for block_hash in hashes
+        ]
+        blocks += [pool.allocate() for _ in range(len(hashes), num_blocks)]
+        for block_hash, block in zip(hashes, blocks, strict=False):
+            if block_hash in self.in_host:
+                pool.restore(self.in_host[block_hash], block, block_hash, request_id)
+        return blocks
 
 
 class LayerGroupCache(ABC):
@@ -42,6 +56,14 @@ class LayerGroupCache(ABC):
         """Returns how many blocks admission must count for the sequence."""
 
     @abstractmethod
+    def num_missing_blocks(self, sequence: Sequence, length: int) -> int:
+        """Returns how many blocks to append to a running sequence's, so that it can reach this length."""
+
+    @abstractmethod
+    def free_last_position(self, sequence: Sequence) -> None:
+        """Releases the blocks of the last 16 positions, which hold only draft tokens."""
+
+    @abstractmethod
     def longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
         """Returns the length in blocks of the longest prefix after which this group can resume.
 
@@ -51,6 +73,10 @@ class LayerGroupCache(ABC):
     @abstractmethod
     def hashes_to_resume(self, sequence: Sequence, num_blocks: int) -> list[bytes]:
         """Returns the hashes of the cached blocks that it needs to resume after that prefix."""
+
+    def prepare_to_skip(self, sequence: Sequence, num_blocks: int) -> bool:
+        """Is called before a running sequence resumes further on. Returns False if it lacks room for that."""
+        return True
 
     @abstractmethod
     def resume(self, sequence: Sequence, num_blocks: int, cached: CachedBlocks) -> None:

@@ -67,8 +67,9 @@ class LevelPolicy:
         """
         costs = self.level.pass_costs
         prefill_token_s = costs.times_s[-1] / costs.sizes[-1]
+        tokens_per_block = BLOCK_TOKENS / self._capacity.windows.blocks_per_position
         for target in self._lower_levels_with_room(num_needed_blocks):
-            num_dropped_tokens = self.num_dropped_blocks(target, num_used_blocks) * BLOCK_TOKENS
+            num_dropped_tokens = self.num_dropped_blocks(target, num_used_blocks) * tokens_per_block
             recompute_s = num_dropped_tokens * prefill_token_s
             round_trip_s = _ROUND_TRIP_OVERHEAD_S + self._pause_s(target) + recompute_s
             if self._lost_s[target] > round_trip_s:

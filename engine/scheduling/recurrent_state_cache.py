@@ -48,6 +48,12 @@ class RecurrentStateCache(LayerGroupCache):
     def num_blocks_to_reserve(self, sequence: Sequence) -> int:
         return self._num_state_blocks
 
+    def num_missing_blocks(self, sequence: Sequence, length: int) -> int:
+        return 0
+
+    def free_last_position(self, sequence: Sequence) -> None:
+        """Does nothing, because a state takes no blocks for draft tokens."""
+
     def longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
         """Returns the position of the last checkpoint, in blocks.
 

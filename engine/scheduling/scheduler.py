@@ -12,7 +12,7 @@ from engine.core.capacity import GROWTH_TOKENS, Capacity
 from engine.core.errors import GenerationError, unsupported_grammar
 from engine.core.events import FinishReason, PromptLogprobs, RequestOutput, SchedulerStats, Token, Totals
 from engine.core.hashing import root_hash
-from engine.core.plan import BLOCK_TOKENS, blocks_for
+from engine.core.plan import blocks_for
 from engine.core.request import Request
 from engine.core.step import PLACEHOLDER_TOKEN, Chunk, Step, StepResult
 from engine.grammar.matcher import GrammarMatcher
@@ -32,8 +32,8 @@ class Scheduler:
     """
 
     def __init__(self, model: str, capacity: Capacity) -> None:
-        longest_sequence_blocks = blocks_for(capacity.max_model_len) + capacity.num_state_blocks
-        assert longest_sequence_blocks <= capacity.levels[-1].num_blocks
+        num_kv_blocks = capacity.levels[-1].num_blocks - capacity.num_state_blocks
+        assert blocks_for(capacity.max_model_len) <= capacity.windows.longest_sequence(num_kv_blocks)
         assert capacity.max_sequences <= capacity.max_step_tokens
         # Admission reserves room for growth, and a chain of draft tokens must fit in that room.
         assert all(level.lookahead_tokens <= GROWTH_TOKENS for level in capacity.levels)
@@ -229,8 +229,7 @@ class Scheduler:
         if not self.kv_cache.can_allocate(sequence, hit):
             return "kv"
         max_step_tokens = self._capacity.max_step_tokens
-        num_uncached_tokens = sequence.length - hit.num_blocks * BLOCK_TOKENS
-        backlog = backlog_tokens(self._remaining_prefills(), num_uncached_tokens, max_step_tokens)
+        backlog = backlog_tokens(self._remaining_prefills(), sequence.num_uncached_tokens, max_step_tokens)
         if backlog >= backlog_limit(max_step_tokens):
             return "backlog"
 
@@ -241,11 +240,7 @@ class Scheduler:
         return None
 
     def _remaining_prefills(self) -> tuple[int, ...]:
-        return tuple(
-            sequence.length - max(sequence.num_computed_tokens, sequence.num_hit_tokens)
-            for sequence in self.running
-            if not sequence.is_decoding
-        )
+        return tuple(sequence.num_uncached_tokens for sequence in self.running if not sequence.is_decoding)
 
     def _extend_or_preempt(self) -> None:
         """Gives each sequence blocks for all its tokens, and preempts the youngest if none are free."""

@@ -8,6 +8,7 @@ from engine.core.hashing import hash_block
 from engine.core.penalty_table import PenaltyTable
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.request import Request
+from engine.core.windows import WindowTables
 from engine.grammar.matcher import GrammarMatcher
 
 
@@ -29,21 +30,24 @@ class Sequence:
     """True until its first token or preemption. Only a new sequence's cache hits are counted."""
 
     num_hit_tokens: int = 0
-    """The length of the cached prefix that it was admitted with, in VRAM and host RAM together."""
+    """The length of the cached prefix that was last found for it, in VRAM and host RAM together."""
     num_cached_tokens: int = 0
     """The prompt tokens that it took from the cache, as reported to the user."""
+    branch_position: int = 0
+    """Where its prompt branches off from a cached prompt, if only the main table's KV is cached there."""
     host_blocks: list[int] = field(default_factory=list)
     """Host blocks that it holds, after a swap or a cache hit, until they are restored to VRAM."""
 
     # `AttentionCache` manages this field.
     block_table: list[int] = field(default_factory=list)
 
+    # `SlidingWindowCache` manages this field.
+    window_tables: WindowTables = field(default_factory=WindowTables)
+
     # `RecurrentStateCache` manages these fields.
     state_blocks: list[int] = field(default_factory=list)
     state_position: int = 0
     """The position of its recurrent state, once its chunks in flight have run."""
-    branch_position: int = 0
-    """Where its prompt branches off from a cached prompt that has no state checkpoint there."""
 
     _block_hashes: list[bytes] = field(default_factory=list)
 
@@ -54,6 +58,11 @@ class Sequence:
     @property
     def num_uncomputed_tokens(self) -> int:
         return self.length - self.num_computed_tokens
+
+    @property
+    def num_uncached_tokens(self) -> int:
+        """The tokens that it has left to compute, apart from those that are still to be restored."""
+        return self.length - max(self.num_computed_tokens, self.num_hit_tokens)
 
     @property
     def num_computed_blocks(self) -> int:

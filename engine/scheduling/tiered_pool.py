@@ -34,6 +34,10 @@ class TieredPool(BlockPool):
         # The idle blocks that must be saved to host RAM before they are evicted.
         self._unsaved: OrderedDict[int, None] = OrderedDict()
 
+    def is_cached(self, block_hash: bytes) -> bool:
+        """Returns whether either tier has the block."""
+        return block_hash in self._block_by_hash or self.host.find(block_hash) is not None
+
     def match_both_tiers(self, hashes: Iterable[bytes]) -> TieredMatch:
         num_blocks = 0
         host_blocks = []
@@ -57,6 +61,13 @@ class TieredPool(BlockPool):
             for block in reversed(blocks):
                 if block in self._idle:
                     self._unsaved[block] = None
+
+    def release_to_evict_first(self, blocks: Sequence[int]) -> None:
+        """Releases blocks that are unlikely to be hit. They are evicted before all others, and not saved."""
+        self.release(blocks, save_on_eviction=False)
+        for block in blocks:
+            if block in self._idle:
+                self._idle.move_to_end(block, last=False)
 
     def take_moves(self) -> list[Copy | Resize]:
         moves = self.moves

@@ -38,5 +38,6 @@ def is_swap_faster(capacity: Capacity, level: LevelCapacity, num_blocks: int, nu
     num_full_steps, num_last_tokens = divmod(num_blocks * BLOCK_TOKENS, prefill_tokens_per_step)
     recompute_s = num_full_steps * costs.time_s(capacity.max_step_tokens)
     recompute_s += costs.time_s(num_decodes + num_last_tokens) - costs.time_s(num_decodes)
-    swap_s = 2 * (num_blocks + capacity.num_state_blocks) * capacity.block_transfer_s
+    num_swapped_blocks = capacity.windows.num_transfer_blocks(num_blocks) + capacity.num_state_blocks
+    swap_s = 2 * num_swapped_blocks * capacity.block_transfer_s
     return swap_s < recompute_s

@@ -13,7 +13,7 @@ class AcceptedPaths:
     """Call `add` for each draft of a step, and then `apply`."""
 
     def __init__(self) -> None:
-        self._kv_moves: list[tuple[int, int]] = []
+        self._kv_moves: list[tuple[list[int], list[int]]] = []
         # For the recurrent layers: each sequence's accepted tokens, and their rows of the tree states.
         self._runs: list[tuple[Chunk, list[int]]] = []
 
@@ -23,7 +23,7 @@ class AcceptedPaths:
         accepted_slots = last_accepted.tree_slots[1:]
         for new_slot, old_slot in enumerate([*accepted_slots, *later_slots], start=1):
             if new_slot != old_slot:
-                self._kv_moves.append((_pool_slot(root, old_slot), _pool_slot(root, new_slot)))
+                self._kv_moves.append((_pool_slots(root, old_slot), _pool_slots(root, new_slot)))
 
         if accepted_slots and root.state_blocks:
             # The state stops at the last block boundary, as it does after any chunk.
@@ -47,6 +47,7 @@ class AcceptedPaths:
                 model.device.synchronize()
 
 
-def _pool_slot(root: Chunk, tree_slot: int) -> int:
+def _pool_slots(root: Chunk, tree_slot: int) -> list[int]:
+    """Returns where each block table has the KV of a tree's slot."""
     block_index, offset = divmod(root.start + tree_slot, BLOCK_TOKENS)
-    return root.block_table[block_index] * BLOCK_TOKENS + offset
+    return [block * BLOCK_TOKENS + offset for block in root.blocks_at(block_index)]

@@ -104,6 +104,7 @@ class Draft:
             first_state_row=self.first_state_row,
             state_blocks=chunk.state_blocks,
             state_position=chunk.state_position,
+            window_tables=chunk.window_tables,
         )
 
     def likeliest_path(self) -> list[Node]:
@@ -147,6 +148,5 @@ class Draft:
         return old_slots
 
     def _used_blocks(self, root_position: int) -> list[int]:
-        return self.chunk.block_table[
-            root_position // BLOCK_TOKENS : blocks_for(root_position + 1 + self.num_used_slots)
-        ]
+        indexes = range(root_position // BLOCK_TOKENS, blocks_for(root_position + 1 + self.num_used_slots))
+        return [block for index in indexes for block in self.chunk.blocks_at(index)]

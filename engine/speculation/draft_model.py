@@ -1,13 +1,14 @@
 """Drafts with a separate, small model that stays in VRAM.
 
-Each KV block holds the draft model's KV after the target's. So the prefix cache, swaps and KV
-transfers cover both models.
+Each block of the main table holds the draft model's KV after the target's. So the prefix cache, swaps
+and KV transfers cover both models.
 """
 
 from collections.abc import Sequence
 from typing import Self
 
 from engine.core.plan import BLOCK_TOKENS
+from engine.core.sizes import ITEM_BYTES
 from engine.core.step import Step
 from engine.forward.model_forward import ModelForward, take_buffers
 from engine.speculation.draft import Draft
@@ -31,12 +32,13 @@ class DraftModelProposer(ModelProposer):
         layout = lay_out_weights([plan], resources.device, arena, buffers["unpacked"])
         weights = LoadedWeights(layout.store, disk=resources.draft_model_loader.load(layout))
         resources.cleanup.callback(weights.close)
+        target_values, *_ = base_level.windows.values_by_table(base_level.spec)
         model = ModelForward(
             plan,
             weights.store_for(plan),
             buffers,
             resources.kv_blocks,
-            kv_offset_bytes=BLOCK_TOKENS * base_level.kv_bytes_per_token,
+            kv_offset_bytes=BLOCK_TOKENS * target_values * ITEM_BYTES[base_level.kv_dtype],
         )
         return [cls(target.level, model) for target in targets]
 

@@ -22,11 +22,13 @@ from cluster.routing.ticket import Ticket
 from engine.core.capacity import PassCosts
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB
+from engine.core.spec import LayerSpec
 from engine.models.config import read_spec
 from engine.planning.cost import predicted_costs
 from engine.planning.meter import CostMeter
 from engine.planning.planner import make_plan
 from engine.planning.presets import preset
+from engine.scheduling.scheduler import Scheduler
 from tests.support.models import request
 
 plan_for = cache(plan_for)
@@ -86,6 +88,29 @@ def test_a_prefix_goes_back_to_its_replica_even_before_that_has_reported_it():
     cluster.finish(*cluster.placements)
     assert cluster.submit("later", [2] * 600).cached_tokens == 592
     assert cluster.submit("salted", [2] * 600, cache_salt="x").cached_tokens == 0
+
+
+def test_the_router_predicts_the_hits_and_the_blocks_of_a_model_with_sliding_windows():
+    layers = (LayerSpec(window=128), LayerSpec()) * 14
+    spec = replace(read_spec("qwen2.5-7b"), layers=layers)
+    settings = EngineSettings(model=spec.name, speculation="off", packing="off", kv_tokens=4096)
+    cluster = Cluster(1, plan=make_plan(spec, preset("rtx-5060-ti"), settings))
+    first = list(range(7000))
+    # The last one leaves the first where the main table is cached, but the window has been evicted.
+    prompts = {"first": first, "next turn": first + [1] * 50, "branch": first[:3000] + [1] * 50}
+    hits = []
+    for name, prompt in prompts.items():
+        replica = cluster.replicas["0"]
+        hits.append(cluster.submit(name, prompt).cached_tokens)
+        predicted_spare_blocks = replica.spare_blocks
+        scheduler = Scheduler(spec.name, cluster.policy.replicas[0].engine.capacity)
+        if not hits[-1]:
+            assert scheduler.try_add(request(name, prompt, max_tokens=4)) is None
+            assert scheduler.stats().spare_blocks == predicted_spare_blocks
+        cluster.finish(name)
+    assert hits == [cluster.last[name].cached_tokens for name in prompts]
+    assert hits[:2] == [0, 6992]
+    assert hits[2] < 1000
 
 
 def test_a_shared_chat_template_does_not_draw_every_request_to_one_replica():

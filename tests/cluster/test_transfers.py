@@ -14,6 +14,7 @@ from deployments.doctor.readings import Readings, read_metrics
 from engine.core.errors import GenerationError
 from tests.support.http import Stream, complete, fetch, metric_by, metrics, open_completion, wait_until
 from tests.support.in_process import serve
+from tests.support.models import save_tiny_chat_model
 
 PROMPT = list(range(100, 500))
 CACHEABLE = 384
@@ -286,3 +287,30 @@ def test_resizes_swaps_and_restores_show_in_traces_metrics_and_the_doctor(tiny_c
         assert spans(served, exporter, "kv_swap") and spans(served, exporter, "kv_restore")
         lines = doctors_lines(served, "r0")
         assert "the KV pool grew" in lines and "went to host RAM" in lines
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """A model with two window tables of three blocks each, and its reply."""
+    folder = save_tiny_chat_model(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=40)
+    with serve(folder) as served:
+        return folder, tokens_of(complete(served.url, **ASK))
+
+
+@pytest.mark.parametrize("purpose", ["fetch", "drain", "hand_over"])
+def test_a_transfer_carries_the_main_table_and_the_last_sliding_window(windowed, purpose):
+    folder, expected = windowed
+    exporter = InMemorySpanExporter()
+    cluster = pools if purpose == "hand_over" else only_r0_has_the_prompt_and_is_full
+    with cluster(folder, exporters=[exporter]) as served:
+        if purpose == "drain":
+            served.keep("r1")
+            wait_until(lambda: list(served.gateway.replica_set.clients) == ["r1"])
+        assert tokens_of(complete(served.url, **ASK)) == expected
+
+        target, num_tokens = (served.r0, len(PROMPT)) if purpose == "hand_over" else (served.r1, CACHEABLE)
+        (transfer,) = spans(served, exporter, "kv_transfer")
+        assert (transfer["purpose"], transfer["tokens"]) == (purpose, num_tokens)
+        assert transfer["bytes"] == (num_tokens // 16 + 2 * 3) * target.engine.plan.block_bytes
+        assert sum(each["bytes"] for each in spans(served, exporter, "kv_restore")) == transfer["bytes"]
+        wait_until_nothing_is_held(served.r0, served.r1)

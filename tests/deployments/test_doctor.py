@@ -126,6 +126,14 @@ def finding_for(state, *, replicas=1, metrics=None, **info):
     return diagnose(Readings({}, scrape, window_s=10))[0]
 
 
+def test_a_kv_bound_finding_says_what_one_sequence_holds_if_windows_make_that_more():
+    def evidence(sequence_tokens):
+        return " ".join(finding_for("kv", metrics={"kv_cache_sequence_tokens": sequence_tokens}).evidence)
+
+    assert "one sequence of 18,736 tokens" in evidence(18736)
+    assert "one sequence" not in evidence(4096)
+
+
 DISK = {"disk_bytes_total": 1e9}
 EXPERTS = {"expert_cache_queries_total": 10, "expert_cache_hits_total": 3}
 CPU = {"device": "cpu", "kernels": "reference", "host_gpus": "0"}

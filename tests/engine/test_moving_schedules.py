@@ -20,7 +20,7 @@ from engine.core.errors import GenerationError
 from engine.core.events import MOVE_KINDS
 from engine.core.hashing import prefix_hashes, root_hash
 from engine.core.step import Copy
-from tests.support.harness import PASS_S, Harness, StatefulHarness, reply_alone
+from tests.support.harness import PASS_S, Harness, StatefulHarness, WindowedHarness, reply_alone
 from tests.support.models import request
 
 SIDES = st.integers(0, 1)
@@ -36,6 +36,8 @@ class TwoEngines(RuleBasedStateMachine):
     """Requests come, are aborted and change engines, while blocks move within and between the two."""
 
     harness_type = Harness
+    min_blocks = 6
+    num_examples = 150
 
     @initialize(
         strides=st.lists(st.sampled_from([6, 1, 3]), min_size=1, max_size=3),
@@ -48,7 +50,7 @@ class TwoEngines(RuleBasedStateMachine):
     )
     def start(self, strides, step_tokens, lookahead, **options):
         options["runs_ahead"] &= not lookahead  # a step with drafts never runs ahead
-        sizes = list(accumulate(strides, initial=6 + self.harness_type.state_blocks))
+        sizes = list(accumulate(strides, initial=self.min_blocks + self.harness_type.state_blocks))
         self.sides = [self.harness_type(sizes, step_tokens, 6, lookahead, **options) for _ in range(2)]
         self.context = self.sides[0].capacity.max_model_len
         self.requests, self.aborted, self.transfers, self.num_transfers = [], set(), [], 0
@@ -136,6 +138,7 @@ class TwoEngines(RuleBasedStateMachine):
                 scheduler.remove(sequence.request.id)
 
     def begin(self, side, hashes):
+        hashes = self.sides[side].windows.transfer_hashes(hashes)
         self.num_transfers += 1
         self.sides[side].pinned_blocks.pin_for_send(f"{self.num_transfers}", hashes)
         self.sides[1 - side].pinned_blocks.pin_for_receive(f"{self.num_transfers}", hashes)
@@ -177,6 +180,12 @@ class TwoHybrids(TwoEngines):
     harness_type = StatefulHarness
 
 
+class TwoWindowed(TwoEngines):
+    harness_type = WindowedHarness
+    min_blocks = 30
+    num_examples = 40
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "must_meet"),
@@ -186,12 +195,15 @@ class TwoHybrids(TwoEngines):
             {*MOVE_KINDS, "step ahead", "parcel", "abort in a restore", "abort while swapped"} - {"fork"},
         ),
         (TwoHybrids, {*MOVE_KINDS, "step ahead"}),
+        (TwoWindowed, {*MOVE_KINDS, "step ahead", "parcel", "abort while swapped"} - {"fork"}),
     ],
-    ids=["kv", "states"],
+    ids=["kv", "states", "windows"],
 )
 def test_any_history_of_moves_conserves_blocks_and_replies(machine, must_meet):
     met.clear()
-    run_state_machine_as_test(machine, settings=settings(max_examples=150, stateful_step_count=30))
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=machine.num_examples, stateful_step_count=30)
+    )
     assert met.keys() >= must_meet
 
 

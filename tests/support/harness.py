@@ -9,9 +9,10 @@ import numpy as np
 
 from engine.core.capacity import Capacity, LevelCapacity, PassCosts
 from engine.core.events import PassTimes, Token
-from engine.core.plan import BLOCK_TOKENS
+from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.core.state import REPLAY_BUFFER_TOKENS
 from engine.core.step import Resize, StepResult
+from engine.core.windows import WindowLayout
 from engine.scheduling.pinned_blocks import PinnedBlocks
 from engine.scheduling.scheduler import Scheduler
 
@@ -41,6 +42,7 @@ class Harness:
     """
 
     state_blocks = 0
+    windows = WindowLayout()
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Harness:
         self.num_steps_ahead = 0
         sizes = [blocks] if isinstance(blocks, int) else blocks
         self.limits = (
-            (sizes[-1] - self.state_blocks) * BLOCK_TOKENS,
+            self.windows.longest_sequence(sizes[-1] - self.state_blocks) * BLOCK_TOKENS,
             step_tokens,
             min(max_sequences, step_tokens),
         )
@@ -70,7 +72,9 @@ class Harness:
             LevelCapacity(size, 0 if slots else lookahead, costs, 0.5**n, slots)
             for n, (size, slots) in enumerate(zip_longest(sizes, tree_slots, fillvalue=0))
         )
-        self.capacity = Capacity(levels, burst % len(levels), host, block_s, *self.limits, self.state_blocks)
+        self.capacity = Capacity(
+            levels, burst % len(levels), host, block_s, *self.limits, self.state_blocks, self.windows
+        )
         self.scheduler = Scheduler("model", self.capacity)
         self.vram = np.full((sizes[0], BLOCK_TOKENS), GARBAGE)
         self.host = np.full((host, BLOCK_TOKENS), GARBAGE)
@@ -164,7 +168,11 @@ class Harness:
         sequences = {*scheduler.running, *scheduler.waiting, *chain(*scheduler._in_flight)}
         pins = self.pinned_blocks._pins.values()
         leased = [block for pin in pins for block in pin.host_blocks.values()]
-        in_vram = Counter(block for each in sequences for block in each.block_table + each.state_blocks)
+        in_vram = Counter(
+            block
+            for each in sequences
+            for block in each.block_table + each.state_blocks + each.window_tables.blocks
+        )
         in_host = Counter([*leased, *(slot for each in sequences for slot in each.host_blocks)])
         pools = scheduler.kv_cache.pool, scheduler.kv_cache.pool.host
         for pool, held, mirror in zip(pools, (in_vram, in_host), self.mirrors, strict=True):
@@ -206,4 +214,31 @@ class StatefulHarness(Harness):
         )
         assert all(self.scheduler.kv_cache.pool.ref_counts[block] == 1 for block in chunk.state_blocks)
         self.vram[chunk.state_blocks, :3] = state_at(chunk.state_position)
+        return tokens
+
+
+class WindowedHarness(Harness):
+    """A slot of a window table holds a digest of its table, position and token. Empty blocks are spoilt."""
+
+    def __init__(self, *arguments, window=33, num_tables=2, **options):
+        self.window = window
+        self.windows = WindowLayout(tuple((n,) for n in range(num_tables)), blocks_for(window - 1))
+        super().__init__(*arguments, **options)
+
+    def move(self, step):
+        super().move(step)
+        self.vram[self.scheduler.kv_cache.pool._empty] = GARBAGE
+
+    def store(self, chunk, position, token):
+        super().store(chunk, position, token)
+        for table, block in enumerate(chunk.blocks_at(position // BLOCK_TOKENS)[1:]):
+            assert self.scheduler.kv_cache.pool.ref_counts[block] == 1
+            self.vram[block, position % BLOCK_TOKENS] = hash((table, position, token))
+
+    def history(self, chunk):
+        tokens = super().history(chunk)
+        for position in range(max(chunk.start - self.window + 1, 0), chunk.end):
+            blocks = chunk.blocks_at(position // BLOCK_TOKENS)[1:]
+            expected = [hash((table, position, tokens[position])) for table in range(self.windows.num_tables)]
+            assert self.vram[blocks, position % BLOCK_TOKENS].tolist() == expected
         return tokens
