@@ -22,6 +22,7 @@ _DESCRIPTIONS = {
     "kv_cache_usage_perc": "The share of KV blocks held by requests, from 0 to 1.",
     "kv_cache_tokens": "The size of the KV pool, at present.",
     "kv_cache_most_tokens": "The size to which the KV pool can grow.",
+    "kv_cache_sequence_tokens": "The longest sequence that the KV pool holds, at present.",
     "host_kv_tokens": "The size of the KV tier in host RAM.",
     "host_kv_usage_perc": "The share of the host tier that holds KV, from 0 to 1.",
     "host_kv_held_perc": "The share of the host tier that is in use or pinned, from 0 to 1.",
@@ -96,13 +97,16 @@ def _values_by_name(replica: ReplicaState) -> dict[str, float]:
     stats = load.stats
     totals = stats.totals
     times = load.time_breakdown
+    blocks_per_position = info.windows.blocks_per_position
+    sequence_blocks = info.windows.longest_sequence(info.level_blocks[stats.level] - info.state_blocks)
     return {
         "num_requests_running": stats.running,
         "num_requests_waiting": load.num_waiting,
         "kv_cache_usage_perc": stats.held_blocks / info.level_blocks[stats.level],
-        "kv_cache_tokens": info.level_blocks[stats.level] * BLOCK_TOKENS,
-        "kv_cache_most_tokens": info.level_blocks[-1] * BLOCK_TOKENS,
-        "host_kv_tokens": info.host_capacity_blocks * BLOCK_TOKENS,
+        "kv_cache_tokens": info.level_blocks[stats.level] // blocks_per_position * BLOCK_TOKENS,
+        "kv_cache_most_tokens": info.level_blocks[-1] // blocks_per_position * BLOCK_TOKENS,
+        "kv_cache_sequence_tokens": min(sequence_blocks * BLOCK_TOKENS, info.limits.max_model_len),
+        "host_kv_tokens": info.host_capacity_blocks // blocks_per_position * BLOCK_TOKENS,
         "host_kv_usage_perc": stats.host_cached_blocks / max(info.host_capacity_blocks, 1),
         "host_kv_held_perc": load.held_host_blocks / max(info.host_capacity_blocks, 1),
         "prefill_only": info.prefill_only,

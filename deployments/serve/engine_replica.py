@@ -19,7 +19,7 @@ from deployments.progress import LoggedProgress, logged_phase
 from deployments.serve.application_store import ApplicationStore
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import check_kv_handover, max_total_replicas, replicas_that_fit
-from engine.core.plan import BLOCK_TOKENS, Plan
+from engine.core.plan import Plan
 from engine.core.sizes import format_size
 from engine.device.numa import stay_near
 from engine.engine import Engine
@@ -113,9 +113,8 @@ def _describe_replica(plan: Plan, nearby_cpus: str | None) -> str:
     kv_size = f"{plan.kv_tokens:,} tokens of KV"
     if len(plan.levels) > 1:
         kv_size += f", up to {plan.top_level.kv_tokens:,},"
-    host_kv_tokens = plan.num_host_blocks * BLOCK_TOKENS
     return (
         f"Process {os.getpid()} loads {model} on {place}: "
         f"{format_size(plan.streamed_bytes)} streamed a pass, "
-        f"{kv_size} and {host_kv_tokens:,} in host RAM."
+        f"{kv_size} and {plan.host_kv_tokens:,} in host RAM."
     )

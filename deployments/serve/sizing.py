@@ -74,7 +74,7 @@ def check_kv_handover(config: ServeConfig, plan: Plan) -> Plan:
             "--prefill-replicas hand over only KV, and a hybrid model needs its recurrent state too."
         )
 
-    host_kv_tokens = plan.num_host_blocks * BLOCK_TOKENS
+    host_kv_tokens = plan.windows.longest_sequence(plan.num_host_blocks) * BLOCK_TOKENS
     if host_kv_tokens == 0:
         raise PlanError(
             "--prefill-replicas hand their KV over through host RAM, and none is left. Set --host-kv."
@@ -82,8 +82,9 @@ def check_kv_handover(config: ServeConfig, plan: Plan) -> Plan:
     if host_kv_tokens >= plan.max_model_len:
         return plan
 
+    excess = "a longer prompt" if plan.windows.num_tables else "the rest"
     note = (
-        f"Host KV takes {host_kv_tokens:,} tokens of a hand-over, and the rest is computed again. "
+        f"Host KV takes {host_kv_tokens:,} tokens of a hand-over, and {excess} is computed again. "
         "Raise --host-kv."
     )
     return replace(plan, notes=(*plan.notes, note))
