@@ -8,6 +8,7 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
+from engine.core.errors import ModelError
 from engine.core.formats.base import WeightFormat
 from engine.core.formats.cells import CellFormat
 from engine.core.formats.packed import PackedFormat, choose_packed_format
@@ -41,9 +42,34 @@ class Replanner:
         self._progress = progress
         self._tokenizer = tokenizer
 
-    def as_stored(self, old: Plan, checkpoint: Checkpoint, draft_checkpoint: Checkpoint | None) -> Plan:
-        """Plans again if the tensors' types, or the tie of the head, are not what the config says."""
+    def open_mtp_head(self, plan: Plan) -> Checkpoint | None:
+        """Returns None if the settings rule the head out, or if the checkpoint has no usable one.
+
+        Quantisers often drop the head's tensors, and leave its config as it is.
+        """
+        spec = plan.spec.mtp
+        if spec is None or not self._settings.may_use_mtp_head:
+            return None
+        try:
+            return Checkpoint(spec.name, spec)
+        except ModelError as error:
+            if self._settings.speculation == "mtp":
+                raise
+            logger.warning("The MTP head of %s cannot draft. %s", spec.name, error)
+            return None
+
+    def as_stored(
+        self,
+        old: Plan,
+        checkpoint: Checkpoint,
+        draft_checkpoint: Checkpoint | None,
+        mtp_checkpoint: Checkpoint | None,
+    ) -> Plan:
+        """Plans again if the tensors' types, the head's tie or the MTP head differ from the config."""
         spec = checkpoint.as_stored(old.spec, old.dtype)
+        if spec.mtp and self._settings.may_use_mtp_head:
+            mtp = mtp_checkpoint.as_stored(spec.mtp, old.dtype) if mtp_checkpoint else None
+            spec = replace(spec, mtp=mtp)
         old_draft_spec = old.base_level.draft_model_spec
         draft_spec = None
         if old_draft_spec and draft_checkpoint:

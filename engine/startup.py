@@ -73,20 +73,25 @@ def load_engine(
     with ExitStack() as stack:
         source: WeightSource
         draft_source: WeightSource | None = None
+        mtp_source: WeightSource | None
         cache = None
         if settings.synthetic:
             source = SyntheticWeights(where)
             draft_source = SyntheticWeights(where) if draft_spec else None
+            mtp_source = source
         else:
             source = stack.enter_context(closing(Checkpoint(plan.spec.name, plan.spec, progress)))
             draft_source = Checkpoint(draft_spec.name, draft_spec, progress) if draft_spec else None
             if settings.disk_cache != "off":
                 cache = WeightCache(settings.disk_cache, settings.checkpoint, source)
             source.start_hashing(known_digest=cache.recall_digest() if cache else None)
-            plan = replanner.as_stored(plan, source, draft_source)
+            mtp_source = replanner.open_mtp_head(plan)
+            plan = replanner.as_stored(plan, source, draft_source, mtp_source)
 
         device = open_device(where, plan.hardware)
         plan = replanner.as_surveyed(plan, source, device, cache)
+        if plan.base_level.drafts_with_mtp_head:
+            draft_source = mtp_source
         if settings.synthetic and plan.disk_bytes:
             cache = WeightCache(settings.disk_cache, "synthetic weights", source)
 

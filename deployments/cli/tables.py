@@ -215,7 +215,10 @@ def _describe_kv_growth(top_level: dict[str, Any], burst_kv_tokens: int) -> str:
 def _describe_speculation(speculation: dict[str, Any], predicted: dict[str, Any]) -> str:
     if speculation["source"] == "ngram":
         return "from n-grams, which gain only where text repeats and are not predicted"
-    source = speculation["draft_model"] or f"the top {speculation['draft_bits']:.2g} bits of each weight"
+    if speculation["source"] == "mtp":
+        source = "the MTP head"
+    else:
+        source = speculation["draft_model"] or f"the top {speculation['draft_bits']:.2g} bits of each weight"
     return (
         f"from {source}; {predicted['tokens_per_pass']['1']:.1f} tokens a pass if "
         f"{speculation['assumed_acceptance']:.0%} are accepted"

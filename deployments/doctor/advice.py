@@ -186,7 +186,7 @@ class Adviser:
         if self._is_prefill_replica:
             return []
         source = self._info["speculation"]
-        if source in ("planes", "draft"):
+        if source in ("planes", "draft", "mtp"):
             if "draft_tokens" in self._given_settings:
                 return ["Leave out --draft-tokens, so that the length of drafts adapts."]
             return []

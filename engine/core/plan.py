@@ -43,7 +43,7 @@ TREE_FIELDS = 16
 RUN_FIELDS = 5
 """The number of integers that describe each sequence to the recurrent layers' kernel."""
 
-DraftMethod = Literal["planes", "ngram", "draft"]
+DraftMethod = Literal["planes", "ngram", "draft", "mtp"]
 KvDType = DType | Literal["fp8"]
 
 # An input array's length is a multiple of this, so that each starts on a 16-byte boundary.
@@ -222,8 +222,8 @@ class DraftPlan(PassPlan):
     """The forward pass that proposes tokens. It never streams weights."""
 
     is_separate_model: bool
-    """True for a draft model, which has its own weights and KV. False for a draft that
-    reads the top planes of the target model's weights and shares its KV."""
+    """True for an ordinary draft model, which computes every token that the target does. False for a
+    draft from the target's top planes, and for a drafter, which both depend on the target's own pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,8 +264,17 @@ class Level(PassPlan):
 
     @property
     def draft_model_spec(self) -> ModelSpec | None:
-        """The spec of the draft model, if the drafts come from a separate model."""
-        return self.draft.spec if self.draft and self.draft.is_separate_model else None
+        """The spec of the model that --draft-model names."""
+        speculation = self.speculation
+        return (
+            speculation.draft.spec
+            if speculation and speculation.draft and speculation.source == "draft"
+            else None
+        )
+
+    @property
+    def drafts_with_mtp_head(self) -> bool:
+        return self.draft is not None and self.draft.spec.is_mtp_head
 
     @property
     def block_bytes(self) -> int:

@@ -105,10 +105,11 @@ class EngineSettings(Settings):
     """auto (pack weights without loss where that gains speed or KV space), or off."""
 
     speculation: Annotated[Literal["auto", "off", DraftMethod], _AcceptsUnquotedOff] = "auto"
-    """Where draft tokens come from: auto, off, planes, ngram or draft."""
+    """Where draft tokens come from: auto, off, planes, mtp, ngram or draft."""
 
     draft_model: str | None = Field(default=None, min_length=1, validate_default=True)
-    """A small model with the same tokenizer, to draft for one too large for planes."""
+    """A small model with the same tokenizer, to draft for one too large for planes,
+    or a Gemma 4 model's assistant."""
 
     draft_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
     """Always draft this many tokens ahead of a forward pass, up to 31.
@@ -123,13 +124,17 @@ class EngineSettings(Settings):
     def source(self) -> DraftMethod | None:
         """Where draft tokens come from, or None if speculation is off.
 
-        With `speculation="auto"`, the planner may still prefer planes to n-grams.
+        With `speculation="auto"`, the planner may still prefer planes or an MTP head to n-grams.
         """
         if self.speculation == "off":
             return None
         if self.speculation == "auto":
             return "draft" if self.draft_model else "ngram"
         return self.speculation
+
+    @property
+    def may_use_mtp_head(self) -> bool:
+        return self.speculation == "mtp" or (self.speculation == "auto" and not self.draft_model)
 
     # These are field validators so that an error names the flag at fault.
     # `info.data` holds only the fields that are declared above the validated one.

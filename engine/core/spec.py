@@ -168,6 +168,19 @@ class MoEConfig:
     """What the router's logits are multiplied by."""
 
 
+@dataclass(frozen=True, slots=True)
+class DrafterConfig:
+    """A drafter predicts the next token from a token's embedding and the hidden state that led to it.
+
+    Both are the target model's, until it goes on from its own output. An `mtp` head has KV of its own,
+    and uses the target's output head. An `assistant` has its own output head, and reads the target's KV.
+    """
+
+    kind: Literal["mtp", "assistant"]
+    target_hidden: int
+    """The target model's hidden size."""
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """All that the planner, the loader and the decoder know of a model."""
@@ -212,6 +225,10 @@ class ModelSpec:
     logit_cap: float | None = None
     """If set, each logit becomes `cap * tanh(logit / cap)`."""
     quant_config: QuantConfig | None = None
+    drafter: DrafterConfig | None = None
+    """Set if this model is a drafter, which cannot run on its own."""
+    mtp: "ModelSpec | None" = field(default=None, repr=False)
+    """The multi-token prediction head that ships with this model, if any."""
     commit: str | None = field(default=None, repr=False)
     """The commit of a model from the hub. Another commit may have the same weights."""
     surveyed_bits: Mapping[str, int | None] = field(default_factory=dict)
@@ -224,7 +241,21 @@ class ModelSpec:
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return (self.embedding, *self.matrices, *self.experts, *self.vectors)
+        own_embedding = () if self.drafter else (self.embedding,)
+        return (*own_embedding, *self.matrices, *self.experts, *self.vectors)
+
+    @property
+    def embedding_rows(self) -> int:
+        """A drafter has no embedding to load, because it uses the target's."""
+        return 0 if self.drafter else self.vocabulary
+
+    @property
+    def is_mtp_head(self) -> bool:
+        return self.drafter is not None and self.drafter.kind == "mtp"
+
+    @property
+    def is_assistant(self) -> bool:
+        return self.drafter is not None and self.drafter.kind == "assistant"
 
     @property
     def tied(self) -> bool:
@@ -274,6 +305,8 @@ class ModelSpec:
 
     @property
     def kv_values_per_token(self) -> int:
+        if self.is_assistant:
+            return 0
         return sum(group.values_per_token for group in self.attention_groups)
 
     @property
@@ -292,6 +325,21 @@ class ModelSpec:
         if rope["rope_type"] == "longrope":
             return min(self.max_positions, int(rope["original_max_position_embeddings"]))
         return self.longest_context
+
+    def kv_layers_for(self, assistant: "ModelSpec") -> dict[int, int]:
+        """Returns the layer whose KV each of the assistant's reads: the last with its shape and window.
+
+        It leaves out the assistant's layers that have no such layer.
+        """
+        last_layers = {
+            (each.kv_heads, each.head_size, each.window): each.layers[-1] for each in self.attention_groups
+        }
+        kv_layers: dict[int, int] = {}
+        for group in assistant.attention_groups:
+            layer = last_layers.get((group.kv_heads, group.head_size, group.window))
+            if layer is not None:
+                kv_layers |= dict.fromkeys(group.layers, layer)
+        return kv_layers
 
     def with_schemes(self, scheme_of: Callable[[Weight], QuantScheme | None]) -> "ModelSpec":
         """Returns this spec with each matrix quantised as `scheme_of` says."""

@@ -146,6 +146,11 @@ class Ops:
         """Replaces contiguous logits with `cap * tanh(logits / cap)`."""
         logits.div_(cap).tanh_().mul_(cap)
 
+    def concatenate(self, first: Tensor, second: Tensor, out: Tensor) -> None:
+        """Writes each row of `first` followed by that of `second`. `out` may have another type."""
+        out[:, : first.shape[1]] = first
+        out[:, first.shape[1] :] = second
+
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> None:
         """Replaces the first half of each row with activation(first half) * second half."""
         gate, up = gate_up.chunk(2, dim=1)

@@ -53,6 +53,8 @@ class StepInputs:
         self._on_host = _Fields(*np.split(self._host_buffer, starts))
         self._block_tables_start = starts[-1]
         self._is_recurrent = plan.state is not None
+        self.first_rows: list[int] = []
+        """The row of the first token of each chunk that was uploaded last."""
 
     def batch(self, shape: PassShape, max_query_length: int) -> Batch:
         """Returns views of the device's buffer, which show whatever was uploaded last."""
@@ -81,6 +83,7 @@ class StepInputs:
         """Writes the chunks into the buffer, padded to the shape, and queues its upload."""
         host = self._on_host
         self._fill_with_padding(shape)
+        self.first_rows = []
         runs: list[int] = []
         state_table_starts = []
         block_table = None
@@ -109,6 +112,7 @@ class StepInputs:
                 runs[len(runs) - RUN_FIELDS + _RUN_LENGTH_FIELD] += 1
 
             self._write_tokens(chunk, row, table_start)
+            self.first_rows.append(row)
             row += num_tokens
             host.last_rows[index] = row - 1
             host.query_lengths[index] = num_tokens

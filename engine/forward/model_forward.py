@@ -1,7 +1,7 @@
 """One model's forward pass: it pads the batch, uploads it, and replays a CUDA graph if it has one."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
@@ -52,13 +52,22 @@ class ModelForward:
         self.buffers = buffers
         self.last_pass_was_cold = False
         """Whether the latest pass still lacked its CUDA graph. Its time then says nothing of later ones."""
-        self._kv_by_group = kv_by_group(kv_blocks[:, kv_offset_bytes:], plan)
-        kv = kv_caches(kv_blocks[:, kv_offset_bytes:], plan)
-        self._decoder = Decoder(plan, self.device.ops, weights, buffers, kv, kv_blocks)
+        self._own_kv = kv_blocks[:, kv_offset_bytes:]
+        self._decoder = self._create_decoder(kv_blocks)
         self._inputs = StepInputs(plan, self.device, buffers)
         self._graphs: dict[PassShape, Work] = {}
         # Nothing may be compiled during a capture, so only a shape that has run can be captured.
         self._capturable_shapes: set[PassShape] = set()
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """What the latest pass gave the output head for each token. `first_rows` finds a chunk's."""
+        return self.buffers["normed"]
+
+    @property
+    def first_rows(self) -> Sequence[int]:
+        """The row of the first token of each chunk in the latest pass."""
+        return self._inputs.first_rows
 
     def uses_graph_for(self, chunks: Sequence[Chunk]) -> bool:
         return self._padded(_shape_of(chunks)) in self._capturable_shapes
@@ -147,6 +156,14 @@ class ModelForward:
     def forget_graphs(self) -> None:
         self._graphs.clear()
         self.device.forget_captures()
+
+    def _create_decoder(self, kv_blocks: Tensor) -> Decoder:
+        kv = kv_caches(self._own_kv, self.plan)
+        return Decoder(self.plan, self.device.ops, self.weights, self.buffers, kv, kv_blocks)
+
+    @cached_property
+    def _kv_by_group(self) -> list[tuple[int, Tensor]]:
+        return kv_by_group(self._own_kv, self.plan)
 
     def _padded(self, shape: PassShape) -> PassShape:
         """Returns the smallest padded shape that can hold this one, or else the shape itself."""

@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from engine.core.errors import ModelError
 from engine.core.spec import ModelSpec
 from engine.models.config_keys import unsupported_architecture, unsupported_key, unsupported_variant
+from engine.models.drafter_specs import ASSISTANT_TYPES, as_assistant, assistant_text_fields, build_mtp_spec
 from engine.models.families import FAMILIES, MODEL_TYPES, family_of
 from engine.models.quant_config import with_quant_config
 from engine.models.quant_methods.modelopt import read_hf_quant_config
@@ -103,7 +104,14 @@ def is_shape(model: str) -> bool:
 
 
 def read_config(model: str) -> PreTrainedConfig:
-    fields = dict(SHAPES[model.lower()]) if is_shape(model) else read_model_config(model)
+    return _parse_config(model, _read_fields(model))
+
+
+def _read_fields(model: str) -> dict[str, Any]:
+    return dict(SHAPES[model.lower()]) if is_shape(model) else read_model_config(model)
+
+
+def _parse_config(model: str, fields: dict[str, Any]) -> PreTrainedConfig:
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in MODEL_TYPES:
         raise ModelError(
@@ -144,11 +152,19 @@ def _dropped_setting(fields: dict[str, Any], config: PreTrainedConfig) -> str | 
 
 
 def read_spec(model: str) -> ModelSpec:
-    config = read_config(model)
+    fields = _read_fields(model)
+    is_assistant = fields.get("model_type") in ASSISTANT_TYPES
+    config = _parse_config(model, assistant_text_fields(model, fields) if is_assistant else fields)
     spec = replace(build_spec(model, config), commit=None if is_shape(model) else commit_of(model))
+    if is_assistant:
+        spec = as_assistant(spec, fields["backbone_hidden_size"])
+    if quantization := _read_quantization_fields(model, config):
+        spec = with_quant_config(spec, quantization)
+    return replace(spec, mtp=build_mtp_spec(spec, config))
+
+
+def _read_quantization_fields(model: str, config: PreTrainedConfig) -> Any:
     for each in (config, config.get_text_config()):
         if fields := getattr(each, "quantization_config", None):
-            return with_quant_config(spec, fields)
-    if not is_shape(model) and (fields := read_hf_quant_config(model)):
-        return with_quant_config(spec, fields)
-    return spec
+            return fields
+    return None if is_shape(model) else read_hf_quant_config(model)

@@ -99,12 +99,7 @@ class Decoder:
         # The output of the latest attention or MLP. The next norm adds it to the residual.
         branch = self._buffers["branch"][:num_tokens]
 
-        weights.embed(batch.tokens, out=residual)
-        if self._embedding_scale != 1:
-            ops.scale(residual, self._embedding_scale)
-        self._compute_rotations(batch)
-
-        ops.add_rms_norm(residual, None, vectors["0.attention_norm"], self._spec.norm_epsilon, out=normed)
+        self._begin(batch.tokens, batch.positions)
         for index, layer in enumerate(self._spec.layers):
             if layer.recurrent:
                 self._gated_delta(index, batch, normed, out=branch)
@@ -142,42 +137,59 @@ class Decoder:
             inputs = layer.tree_states.inputs.index_select(0, state_rows)
             self._ops.gated_delta_rule(inputs, layer, batch, out=unused_out)
 
-    def _compute_rotations(self, batch: Batch) -> None:
-        """Computes RoPE's cosines and sines at the batch's positions, once for all layers."""
+    def _begin(self, tokens: Tensor, positions: Tensor) -> None:
+        """Writes the first layer's residual and normed input, and RoPE's rotations for all layers."""
+        residual = self._buffers["residual"][: len(tokens)]
+        self._embed(tokens, out=residual)
         for rope, factor in enumerate(self._rope_factors):
             frequencies = self._buffers[f"frequencies.{rope}"]
-            rotations = self._buffers[f"rotations.{rope}"][: len(batch.tokens)]
-            self._ops.rotations(batch.positions, frequencies, factor, out=rotations)
+            rotations = self._buffers[f"rotations.{rope}"][: len(tokens)]
+            self._ops.rotations(positions, frequencies, factor, out=rotations)
+        normed = self._buffers["normed"][: len(tokens)]
+        norm_weight = self._weights.vectors["0.attention_norm"]
+        self._ops.add_rms_norm(residual, None, norm_weight, self._spec.norm_epsilon, out=normed)
+
+    def _embed(self, tokens: Tensor, out: Tensor) -> None:
+        self._weights.embed(tokens, out)
+        if self._embedding_scale != 1:
+            self._ops.scale(out, self._embedding_scale)
 
     def _attention(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
-        ops = self._ops
-        weights = self._weights
         spec = self._spec
         group = self._attention_groups[index]
-        kv_cache = self._kv_caches[index]
         batch = batch.for_layer(index)
-        projected = self._compact_buffer("qkv", len(x), spec.qkv_width(group))
         attended = self._compact_buffer("attended", len(x), spec.attention_width(group))
+        qkv, gates = self._project_and_cache(index, x, batch.positions, batch.slots)
+        sinks = self._weights.vectors.get(f"{index}.sinks")
+        kv_cache = self._kv_caches[index]
+        self._ops.attend(qkv, kv_cache, batch, group.window, spec.attention_scale, out=attended, sinks=sinks)
+        if spec.gated:
+            self._ops.gate_by_sigmoid(attended, gates)
+        self._weights.linear(f"{index}.out", attended, out=out)
+
+    def _project_and_cache(
+        self, index: int, x: Tensor, positions: Tensor, slots: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Stores the tokens' KV. Returns their queries, keys and values, and then any gates."""
+        spec = self._spec
+        group = self._attention_groups[index]
+        projected = self._compact_buffer("qkv", len(x), spec.qkv_width(group))
         gates_start = spec.attention_width(group) + 2 * group.kv_heads * group.head_size
         qkv = projected[:, :gates_start]
 
-        weights.linear(f"{index}.qkv", x, out=projected)
-        ops.rope_and_cache(
+        self._weights.linear(f"{index}.qkv", x, out=projected)
+        self._ops.rope_and_cache(
             qkv,
             self._buffers[f"rotations.{spec.layers[index].rope}"][: len(x)],
-            weights.vectors.get(f"{index}.head_norms"),
+            self._weights.vectors.get(f"{index}.head_norms"),
             spec.norm_epsilon,
-            batch.slots,
-            kv_cache,
+            slots,
+            self._kv_caches[index],
             normalise_values=spec.normalises_values,
             query_scaling=spec.query_scaling,
-            positions=batch.positions,
+            positions=positions,
         )
-        sinks = weights.vectors.get(f"{index}.sinks")
-        ops.attend(qkv, kv_cache, batch, group.window, spec.attention_scale, out=attended, sinks=sinks)
-        if spec.gated:
-            ops.gate_by_sigmoid(attended, projected[:, gates_start:])
-        weights.linear(f"{index}.out", attended, out=out)
+        return qkv, projected[:, gates_start:]
 
     def _gated_delta(self, index: int, batch: Batch, x: Tensor, out: Tensor) -> None:
         weights = self._weights

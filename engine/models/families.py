@@ -109,6 +109,8 @@ class Family:
     """The width of a dense MLP."""
     moe: Callable[[Any], MoEConfig | None] = lambda config: None
     has_experts: Callable[[Any, int], bool] = lambda config, layer: True
+    has_mtp_head: bool = False
+    """Whether the config's `mtp_num_hidden_layers` describes a head like Qwen3.5's."""
 
     def modules_of(self, role: str) -> tuple[str, ...]:
         return self.modules.get(role, _LLAMA.get(role, ()))
@@ -232,6 +234,7 @@ _QWEN3_5 = Family(
     partial_rope=True,
     norm_offset=1,
     gated=True,
+    has_mtp_head=True,
 )
 _QWEN3_5_MOE = replace(
     _QWEN3_5,

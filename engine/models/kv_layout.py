@@ -39,6 +39,12 @@ def kv_by_group(blocks: Tensor, plan: PassPlan) -> list[tuple[int, Tensor]]:
     return views
 
 
+def draft_kv_offset_bytes(target: PassPlan) -> int:
+    """Returns where a draft's KV starts in each block of the main table, which is after the target's."""
+    target_values, *_ = target.windows.values_by_table(target.spec)
+    return BLOCK_TOKENS * target_values * ITEM_BYTES[target.kv_dtype]
+
+
 def _group_memories(blocks: Tensor, plan: PassPlan) -> Iterator[tuple[int, AttentionGroup, Tensor]]:
     """Yields a table's index, a group of its layers, and the group's bytes in each block."""
     for table, groups in enumerate(plan.windows.groups_by_table(plan.spec)):

@@ -20,13 +20,13 @@ from engine.core.plan import (
 )
 from engine.core.settings import EngineSettings
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
-from engine.core.spec import ModelSpec
+from engine.core.spec import HEAD, ModelSpec
 from engine.core.state import StateLayout
 from engine.core.tile import Tile
 from engine.core.windows import WindowLayout
 from engine.planning import footprint
 from engine.planning.cost import pass_time_s
-from engine.planning.draft_plans import as_draft, num_draft_rows, num_tree_slots, planes_draft
+from engine.planning.draft_plans import as_draft, drafter_draft, num_draft_rows, num_tree_slots, planes_draft
 from engine.planning.manifests import lay_out_host
 from engine.planning.placement import TILE_BYTES, cut_tiles
 from engine.planning.shapes import MAX_PADDED_DECODES, choose_step_tokens, decode_shapes, padded_shapes
@@ -125,6 +125,12 @@ class LevelBuilder:
     @property
     def can_draft_from_planes(self) -> bool:
         return not self.spec.has_4_bit_weights and not self.spec.moe
+
+    @property
+    def streamable_matrices(self) -> set[str]:
+        """An MTP head drafts with the output head, so that stays resident."""
+        names = {matrix.name for matrix in self.spec.matrices}
+        return names - {HEAD} if self.source == "mtp" else names
 
     @property
     def max_model_len(self) -> int:
@@ -410,6 +416,9 @@ class LevelBuilder:
             draft = planes_draft(target, limits.max_verified_rows)
             if draft is None:
                 return None
+        elif self.draft_spec is not None and self.draft_spec.drafter:
+            draft = drafter_draft(self.draft_spec, target, limits.max_verified_rows, self.tile_bytes)
+            return replace(speculation, draft=draft)
         elif self.draft_spec is not None:
             draft = self._build_draft_model(self.draft_spec, limits)
         else:

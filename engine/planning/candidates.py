@@ -8,7 +8,8 @@ from engine.core.formats.base import WeightFormat
 from engine.core.plan import DraftMethod
 from engine.core.sizes import ITEM_BYTES
 from engine.planning.builder import LevelBuilder
-from engine.planning.experts import all_resident, cache_of_size, smallest_caches
+from engine.planning.expert_caches import all_resident, cache_of_size
+from engine.planning.experts import smallest_caches
 from engine.planning.placement import cut_tiles, pack_tiles
 
 # How long a server's Python takes for each tile in cells, with its share of the other kernels.
@@ -53,6 +54,8 @@ def enumerate_candidates(builder: LevelBuilder) -> list[Candidate]:
             for source in _draft_sources(builder, packing):
                 tile_bytes = _cell_tile_bytes(builder) if packing == "cells" else builder.tile_bytes
                 chosen = replace(builder, experts=experts, source=source, tile_bytes=tile_bytes)
+                if source == "mtp":
+                    chosen = replace(chosen, draft_spec=builder.spec.mtp)
                 candidates.append(Candidate(chosen, packing))
     return candidates
 
@@ -114,7 +117,7 @@ def _draft_sources(builder: LevelBuilder, packing: Packing) -> list[DraftMethod 
         # A draft model's KV is part of every block, so it runs on a prefill replica too.
         return ["draft"]
     if builder.prefill_only:
-        return [None]
+        return ["mtp" if settings.speculation == "mtp" else None]
     if settings.speculation != "auto":
         return [settings.source]
     if packing == "cells":
@@ -123,6 +126,8 @@ def _draft_sources(builder: LevelBuilder, packing: Packing) -> list[DraftMethod 
     sources: list[DraftMethod | None] = ["ngram"]
     if packing == "all" and builder.can_draft_from_planes and not builder.spec.quantisation:
         sources.append("planes")
+    if builder.spec.mtp and settings.may_use_mtp_head:
+        sources.append("mtp")
     if settings.draft_tokens is None:
         # On a tight budget, even the buffers that verify n-grams may cost too much.
         sources.append(None)

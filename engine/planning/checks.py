@@ -43,6 +43,7 @@ def check_settings(
             "Raise --kv-tokens or lower --max-model-len."
         )
     _check_model_kind(spec, settings, draft)
+    _check_drafters(spec, settings, draft)
     can_pack = any(
         choose_cell_format(spec, matrix, dtype)
         or (choose_packed_format(spec, matrix, dtype) and not spec.quantisation)
@@ -83,6 +84,23 @@ def _check_model_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpe
         )
     if draft and draft.moe:
         raise PlanError(f"--draft-model must be a dense model, and {draft.name} has experts.")
+
+
+def _check_drafters(spec: ModelSpec, settings: EngineSettings, draft: ModelSpec | None) -> None:
+    if spec.drafter:
+        raise PlanError(
+            f"{spec.name} is an assistant, which only drafts. Give it as --draft-model of its own model."
+        )
+    if settings.speculation == "mtp" and spec.mtp is None:
+        raise PlanError(
+            f"--speculation mtp needs an MTP head like Qwen3.5's, and the config of {spec.name} has none."
+        )
+    if draft is None or draft.drafter is None:
+        return
+    if draft.drafter.target_hidden != spec.hidden or len(spec.kv_layers_for(draft)) < len(draft.layers):
+        raise PlanError(
+            f"{draft.name} is not the assistant of {spec.name}: the hidden size, KV heads or windows differ."
+        )
 
 
 def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:

@@ -10,6 +10,9 @@ from engine.planning.cost import PassLoad, decode_time_s, pass_time_s
 
 # How often a draft model is assumed to pick another token than the target model.
 _DRAFT_MODEL_MISS_RATE = 0.2
+# The same for an MTP head or an assistant, which are only trained to see a few tokens ahead.
+_DRAFTER_MISS_RATE = 0.25
+_MAX_DRAFTER_DEPTH = 4
 # A tree with w tokens for each step of its depth gains as much as a chain would that missed
 # w ** this times as often. It is fitted to the records in benchmarks/speculation.
 _BRANCHING_POWER = -0.5
@@ -43,6 +46,8 @@ def expected_acceptance(speculation: Speculation) -> float:
         return 0
     if draft.is_separate_model:
         return 1 - _DRAFT_MODEL_MISS_RATE
+    if draft.spec.drafter:
+        return 1 - _DRAFTER_MISS_RATE
     # Misses follow the size of the draft's error, to which each matrix adds its variance.
     variance = sum(tile.num_weights * tile.format.draft_miss_rate**2 for tile in draft.tiles)
     num_weights = sum(tile.num_weights for tile in draft.tiles)
@@ -80,9 +85,10 @@ def estimate_decode(level: Level, num_streams: int, context_tokens: int = 0) -> 
     # A draft model runs after every pass to keep its KV current, even if it proposes nothing.
     estimates = [estimator.estimate(0, 0) if speculation.draft.is_separate_model else without_drafts]
     # Passes are padded to a power of two, so only the trees that about fill one are compared.
+    max_depth = _MAX_DRAFTER_DEPTH if speculation.draft.spec.drafter else MAX_TREE_DEPTH
     num_nodes = max_nodes
     while num_nodes:
-        depths = range(1, min(num_nodes, MAX_TREE_DEPTH) + 1)
+        depths = range(1, min(num_nodes, max_depth) + 1)
         estimates.append(max((estimator.estimate(depth, num_nodes) for depth in depths), key=_speed))
         if len(estimates) > 2 and _speed(estimates[-1]) < _speed(estimates[-2]):
             break

@@ -211,10 +211,9 @@ def _fill_with_kv(builder: LevelBuilder, level: Level) -> Level:
 
 def _stream_until_it_fits(builder: LevelBuilder, tiles: tuple[Tile, ...], num_kv_blocks: int) -> Level:
     """Streaming adds a ring and lengthens the prefill chunk, so this takes a few rounds."""
-    if builder.settings.resident_layers is None:
-        movable = {matrix.name for matrix in builder.spec.matrices}
-    else:
-        movable = {HEAD}
+    movable = builder.streamable_matrices
+    if builder.settings.resident_layers is not None:
+        movable &= {HEAD}
     movable_bytes = sum(tile.nbytes for tile in tiles if tile.matrix in movable)
     already_streamed_bytes = sum(tile.streamed_bytes for tile in tiles)
 

@@ -44,7 +44,7 @@ def climb(
     stride_tokens = min(base_level.kv_tokens, _STRIDE_TOKENS)
 
     levels = [base_level]
-    while levels[-1].kv_tokens < top_kv_tokens and _any_resident(levels[-1].tiles):
+    while levels[-1].kv_tokens < top_kv_tokens and _can_evict(builder, levels[-1].tiles):
         below = levels[-1]
         kv_tokens = below.kv_tokens + max(stride_tokens, below.kv_tokens // 4, BLOCK_TOKENS)
         if kv_tokens + stride_tokens > top_kv_tokens:
@@ -81,8 +81,9 @@ def join_levels(levels: Sequence[Level]) -> Plan:
     return plan.replace_in_levels(max_model_len=max_model_len, manifest=top_level.manifest)
 
 
-def _any_resident(tiles: tuple[Tile, ...]) -> bool:
-    return any(tile.num_resident_planes for tile in tiles)
+def _can_evict(builder: LevelBuilder, tiles: tuple[Tile, ...]) -> bool:
+    streamable = builder.streamable_matrices
+    return any(tile.num_resident_planes for tile in tiles if tile.matrix in streamable)
 
 
 def _evict_for(
@@ -96,9 +97,9 @@ def _evict_for(
     while True:
         level = _with_fastest_drafts(builder, base_level, tiles, num_kv_blocks, within_base_level)
         spare_bytes = level.budget_bytes - level.memory.total_bytes
-        if spare_bytes >= 0 or not _any_resident(tiles):
+        if spare_bytes >= 0 or not _can_evict(builder, tiles):
             break
-        tiles = evict_planes(tiles, -spare_bytes)
+        tiles = evict_planes(tiles, builder.streamable_matrices, -spare_bytes)
 
     num_kv_blocks += spare_bytes // builder.block_bytes
     memory = replace(level.memory, kv_bytes=num_kv_blocks * builder.block_bytes)

@@ -24,7 +24,7 @@ def lay_out_host(
 ) -> Manifest:
     """Returns the place of the embedding, the experts and each tile's streamed planes."""
     row_bytes = spec.hidden * item_bytes
-    embedding_bytes = spec.vocabulary * row_bytes
+    embedding_bytes = spec.embedding_rows * row_bytes
     streamed_tiles = [tile for tile in tiles if tile.is_streamed]
 
     in_ram = {EMBEDDING: range(embedding_bytes)}
@@ -51,7 +51,7 @@ def lay_out_host(
 
     # The embedding has a region to itself.
     region_starts = [0]
-    end = round_up(embedding_bytes, PAGE_BYTES)
+    end = max(round_up(embedding_bytes, PAGE_BYTES), PAGE_BYTES)
     for name, nbytes in sizes.items():
         if len(region_starts) == 1 or end - region_starts[-1] >= _REGION_BYTES:
             region_starts.append(end)

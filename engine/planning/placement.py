@@ -73,12 +73,11 @@ def stream_planes(tiles: tuple[Tile, ...], matrices: Collection[str], nbytes: in
     return _join_small_copies(_stream_lowest_planes(tiles, matrices, nbytes, whole_matrices=False))
 
 
-def evict_planes(tiles: tuple[Tile, ...], nbytes: int) -> tuple[Tile, ...]:
-    """Returns the same tiles with at least `nbytes` more streamed, or everything.
+def evict_planes(tiles: tuple[Tile, ...], matrices: Collection[str], nbytes: int) -> tuple[Tile, ...]:
+    """Returns the same tiles with at least `nbytes` more of the named matrices streamed, or all of them.
 
     The resident part of a matrix's plane is one range of bytes, so it is evicted whole.
     """
-    matrices = {tile.matrix for tile in tiles}
     return tuple(_stream_lowest_planes(tiles, matrices, nbytes, whole_matrices=True))
 
 

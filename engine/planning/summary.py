@@ -140,7 +140,7 @@ def _speculation(level: Level) -> dict[str, Any] | None:
     return {
         "source": speculation.source,
         "draft_model": level.draft_model_spec.name if level.draft_model_spec else None,
-        "draft_bits": _mean_bits(_packed(draft.tiles)) if draft else None,
+        "draft_bits": _mean_bits(_packed(draft.tiles)) if draft and speculation.source == "planes" else None,
         "draft_tokens": speculation.num_draft_tokens,
         "drafts_while_verifying": speculation.can_overlap_drafting,
         "assumed_acceptance": expected_acceptance(speculation),

@@ -8,6 +8,7 @@ from engine.core.plan import DraftPlan, PassPlan
 from engine.core.progress import Progress, ProgressBar
 from engine.core.request import Request, SamplingParams
 from engine.core.step import Chunk
+from engine.forward.drafter_forward import DrafterForward, KeptTokens
 from engine.forward.model_forward import ModelForward
 from engine.runner.levels import LoadedLevel
 from engine.runner.lone_chunk import lone_chunk
@@ -58,8 +59,10 @@ def _warm_up_draft(model: ModelForward, capture: bool, bar: ProgressBar) -> None
         _prepare_shapes(model, capture, bar)
         if isinstance(plan, DraftPlan) and plan.is_separate_model:
             _run_prompts(model)
+        if isinstance(model, DrafterForward):
+            _run_kept_tokens(model)
         for params in (_ALL_SAMPLING_FEATURES, SamplingParams()):
-            root = replace(_dummy_chunk(plan, 1, params), tree_slots=(0,))
+            root = replace(_dummy_chunk(plan, 2, params), start=1, tokens=[0], tree_slots=(0,))
             CandidateSearch(model.device, model.run([root]), [root], grammar_masks={0: _GRAMMAR_MASK}).wait()
         if not capture:
             model.forget_graphs()
@@ -77,6 +80,15 @@ def _run_prompts(model: ModelForward) -> None:
     _run(model, _dummy_chunk(plan, max_length, _ALL_SAMPLING_FEATURES))
     _run(model, _dummy_chunk(plan, min(2, max_length), SamplingParams()))
     _run(model, _dummy_chunk(plan, 1, SamplingParams()))
+
+
+def _run_kept_tokens(model: DrafterForward) -> None:
+    chunk = _dummy_chunk(model.plan, 2, SamplingParams())
+    states = model.buffers["states"].zero_()
+    model.set_input_states(states, [0])
+    kept = KeptTokens(chunk, rows=[0, 0], next_tokens=[0, 0])
+    for count in (1, max(model.plan.max_pass_tokens // 2, 1)):
+        model.store_kv(states, [kept] * count)
 
 
 def _dummy_chunk(plan: PassPlan, length: int, params: SamplingParams) -> Chunk:

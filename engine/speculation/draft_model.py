@@ -7,16 +7,30 @@ and KV transfers cover both models.
 from collections.abc import Sequence
 from typing import Self
 
-from engine.core.plan import BLOCK_TOKENS
-from engine.core.sizes import ITEM_BYTES
+from torch import Tensor
+
+from engine.core.plan import PassPlan
 from engine.core.step import Step
 from engine.forward.model_forward import ModelForward, take_buffers
+from engine.models.kv_layout import draft_kv_offset_bytes
 from engine.speculation.draft import Draft
 from engine.speculation.model_proposer import ModelProposer
 from engine.speculation.proposer import ProposerResources, Target
 from engine.weights.arena import DeviceArena
 from engine.weights.layout import lay_out_weights
 from engine.weights.residency import LoadedWeights
+from engine.weights.store import WeightStore
+
+
+def load_draft_weights(plan: PassPlan, resources: ProposerResources) -> tuple[WeightStore, dict[str, Tensor]]:
+    """Divides the memory for drafting between a draft's buffers and its own weights. Returns both."""
+    assert resources.draft_model_loader is not None
+    arena = DeviceArena(resources.memory)
+    buffers = take_buffers(plan, arena)
+    layout = lay_out_weights([plan], resources.device, arena, buffers["unpacked"])
+    weights = LoadedWeights(layout.store, disk=resources.draft_model_loader.load(layout))
+    resources.cleanup.callback(weights.close)
+    return weights.store_for(plan), buffers
 
 
 class DraftModelProposer(ModelProposer):
@@ -24,21 +38,10 @@ class DraftModelProposer(ModelProposer):
     def create(cls, targets: Sequence[Target], resources: ProposerResources) -> list[Self]:
         """Loads the draft model once, for all levels."""
         base_level = targets[0].level
-        plan = base_level.draft
-        assert plan is not None
-        assert resources.draft_model_loader is not None
-        arena = DeviceArena(resources.memory)
-        buffers = take_buffers(plan, arena)
-        layout = lay_out_weights([plan], resources.device, arena, buffers["unpacked"])
-        weights = LoadedWeights(layout.store, disk=resources.draft_model_loader.load(layout))
-        resources.cleanup.callback(weights.close)
-        target_values, *_ = base_level.windows.values_by_table(base_level.spec)
+        assert base_level.draft is not None
+        weights, buffers = load_draft_weights(base_level.draft, resources)
         model = ModelForward(
-            plan,
-            weights.store_for(plan),
-            buffers,
-            resources.kv_blocks,
-            kv_offset_bytes=BLOCK_TOKENS * target_values * ITEM_BYTES[base_level.kv_dtype],
+            base_level.draft, weights, buffers, resources.kv_blocks, draft_kv_offset_bytes(base_level)
         )
         return [cls(target.level, model) for target in targets]
 

@@ -137,10 +137,12 @@ class ModelProposer(Proposer):
             # A leaf that the target is verifying gets another slot, so that only the target writes its own.
             if node is not draft.root:
                 draft.give_slot(node)
-        chunks = self._within_vocabulary(draft.chunk_of(node) for draft, node in choices)
         with self.model.device.active():
-            search = PendingPass(self.model, chunks, expected_s=inf).queue_candidates()
-        self._running = _RunningPass(choices, search)
+            self._running = _RunningPass(choices, self._queue_pass(choices))
+
+    def _queue_pass(self, choices: list[Choice]) -> CandidateSearch:
+        chunks = self._within_vocabulary(draft.chunk_of(node) for draft, node in choices)
+        return PendingPass(self.model, chunks, expected_s=inf).queue_candidates()
 
     def _finish_pass(self) -> None:
         """Waits for the model's stream, and adds the candidates of any running pass to their trees."""

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from torch import Tensor
 
 from engine.core.plan import Level
 from engine.core.step import Step
 from engine.device.base import Device
+from engine.forward.drafter_forward import KeptTokens
 from engine.forward.model_forward import ModelForward
 from engine.speculation.acceptance import AcceptanceStats
 from engine.speculation.draft import Draft
@@ -37,7 +38,7 @@ class ProposerResources:
     """The bytes of VRAM that the plan reserves for drafting."""
     kv_blocks: Tensor
     draft_model_loader: Loader | None
-    """It loads the checkpoint that `--draft-model` names."""
+    """It loads the checkpoint that `--draft-model` names, or the MTP head."""
     cleanup: ExitStack
     """The runner closes this when it closes."""
 
@@ -50,12 +51,15 @@ class Proposer(ABC):
     3. `draft_overlapped`, whenever the host waits for the target's forward pass
     4. `wait`
     5. `learn`, for each draft
+    6. `after_verify`
 
     A proposer that needs no device has to implement only `create`, `propose` and `prior_acceptance`.
     """
 
     model: ModelForward | None = None
     """The model that it drafts with, if any. The runner warms it up."""
+    can_continue_drafts: ClassVar[bool] = True
+    """Whether a step may start from the branch of the last step's draft that the response took."""
 
     def __init__(self, level: Level) -> None:
         self.level = level
@@ -101,6 +105,10 @@ class Proposer(ABC):
             num_accepted += 1
         has_missed = num_accepted < len(new_ids) and bool(node.children)
         self._record(draft, draft.category, num_accepted, num_drafted=num_accepted + int(has_missed))
+
+    def after_verify(self, kept: Sequence[KeptTokens]) -> None:
+        """Is told what each of the step's chunks keeps, while the target's hidden states are still there."""
+        return
 
     def _acceptance_rate(self, draft: Draft, category: int) -> float:
         """The rate of all sequences is the prior for a sequence's own."""

@@ -13,6 +13,7 @@ from time import perf_counter, time
 
 from engine.core.events import DraftStats, Token
 from engine.core.step import Chunk, Step, StepResult
+from engine.forward.drafter_forward import KeptTokens
 from engine.forward.model_forward import ModelForward
 from engine.speculation.accepted_paths import AcceptedPaths
 from engine.speculation.draft import Draft, Node
@@ -73,18 +74,26 @@ class Speculator:
         proposer.wait()
         self._ids_to_run_alone.clear()
         paths = AcceptedPaths()
-        rows = iter(result.tokens)
+        outputs = zip(result.tokens, self._target.first_rows, strict=True)
         tokens = []
+        kept = []
         num_verified = {}
         for chunk in step.chunks:
             draft = self.drafts.get(chunk.request.id)
             if draft is None:
-                tokens.append(next(rows))
-                continue
-            if draft.to_verify:
-                num_verified[chunk.request.id] = len(draft.to_verify)
-            nodes = [draft.root, *draft.to_verify]
-            tokens.append(self.accept(draft, dict(zip(nodes, islice(rows, len(nodes)), strict=True)), paths))
+                new_tokens, first_row = next(outputs)
+                kept.append(_kept_of_chunk(chunk, first_row, new_tokens or []))
+            else:
+                if draft.to_verify:
+                    num_verified[chunk.request.id] = len(draft.to_verify)
+                nodes = [draft.root, *draft.to_verify]
+                samples, rows = zip(*islice(outputs, len(nodes)), strict=True)
+                row_by_path = {node.tokens: row for node, row in zip(nodes, rows, strict=True)}
+                new_tokens = self.accept(draft, dict(zip(nodes, samples, strict=True)), paths)
+                ids = tuple(token.id for token in new_tokens or ())
+                kept.append(KeptTokens(chunk, [row_by_path[ids[:depth]] for depth in range(len(ids))], ids))
+            tokens.append(new_tokens)
+        proposer.after_verify(kept)
         paths.apply(self._models_with_kv)
 
         if not self._target.last_pass_was_cold:
@@ -123,7 +132,8 @@ class Speculator:
 
         # A recurrent layer's tree states are relative to the root, so they cannot outlast it.
         later_slots = []
-        if tokens and node and node.candidates and node not in samples and not draft.chunk.state_blocks:
+        can_continue = self.proposer.can_continue_drafts and not draft.chunk.state_blocks
+        if can_continue and tokens and node and node.candidates and node not in samples:
             later_slots = draft.keep_subtree(node)
         else:
             draft.clear()
@@ -158,3 +168,15 @@ class Speculator:
             num_state_rows += chunk.num_lookahead_slots
             drafts[chunk.request.id] = draft
         return drafts
+
+
+def _kept_of_chunk(chunk: Chunk, first_row: int, new_tokens: list[Token]) -> KeptTokens:
+    """A chunk without a draft keeps all its tokens. It may be of a prompt, or of a response that resumes."""
+    prompt = chunk.request.prompt
+    if chunk.needs_sampling:
+        following = [token.id for token in new_tokens]
+    elif chunk.end < len(prompt):
+        following = [prompt[chunk.end]]
+    else:
+        following = [chunk.output[chunk.end - len(prompt)]]
+    return KeptTokens(chunk, range(first_row, first_row + len(chunk.tokens)), [*chunk.tokens[1:], *following])

@@ -38,7 +38,7 @@ class Checkpoint:
     """
 
     def __init__(self, model: str, spec: ModelSpec, progress: Progress = NoProgress) -> None:
-        self._shards = Shards(model, progress)
+        self._shards = Shards(model, progress, mtp_head=spec.is_mtp_head)
         self._progress = progress
         self._hashing: TensorDigest | None = None
         self._digest: str | None = None
@@ -94,8 +94,8 @@ class Checkpoint:
             spec = self._with_stored_head(spec)
         if spec.quant_config:
             spec = spec.with_schemes(partial(self._code_readers.scheme_of, spec))
-        # Float32 holds weights of any type.
-        if planned_dtype == "float32":
+        # Float32 holds weights of any type, and a drafter has the type of its target.
+        if planned_dtype == "float32" or spec.drafter:
             return spec
         return self._with_stored_dtype(spec)
 

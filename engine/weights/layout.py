@@ -98,12 +98,13 @@ class _LayoutBuilder:
             bias = vectors.get(f"{weight.name}.bias")
             matrices[weight.name] = self._place_matrix(weight, planes[weight.name], bias)
 
+        embedding_buffer = Buffer((plan.spec.embedding_rows, plan.spec.hidden), plan.dtype)
         store = WeightStore(
             device=self._device,
             host=self._host,
             ring=Ring(self._device, self._host),
             dtype=plan.dtype,
-            embedding=view_as(self._host.bytes_of(EMBEDDING), Buffer(plan.spec.embedding.shape, plan.dtype)),
+            embedding=view_as(self._host.bytes_of(EMBEDDING), embedding_buffer),
             matrices=matrices,
             vectors=vectors,
             experts=experts,

@@ -105,6 +105,8 @@ class _Load:
         store = self._layout.store
         for vector in spec.vectors:
             read_rows(self._source, vector, 0, out=store.vectors[vector.name])
+        if not spec.embedding_rows:
+            return
         # The embedding has the head's shape, so it is read in the head's tiles.
         for placed in store.matrices[HEAD].tiles:
             rows = store.embedding.narrow(0, placed.tile.first_row, placed.tile.rows)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +19,13 @@ from engine.weights.stamp import FileVersion
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _HEADER_LENGTH_BYTES = 8
-# Vision and audio towers, the layers for multi-token prediction, and RoPE tables that the config determines.
-_NOT_OF_THE_TEXT_MODEL = re.compile(
+# Vision and audio towers, and RoPE tables that the config determines.
+_UNUSED = re.compile(
     r"^(model\.)?(language_model\.)*"
-    r"(visual|vision_(tower|model|embedder)|audio_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"(visual|vision_(tower|model|embedder)|audio_tower|embed_(vision|audio)|multi_modal_projector)\."
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 )
+_MTP_HEAD = re.compile(r"(model\.)?(language_model\.)*mtp\.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,15 +52,20 @@ class TensorInfo:
 class Shards:
     """A model's safetensors files. Opening them downloads what is missing, and reads every header."""
 
-    def __init__(self, model: str, progress: Progress = NoProgress) -> None:
+    def __init__(self, model: str, progress: Progress = NoProgress, mtp_head: bool = False) -> None:
+        """It has the tensors of the text model, or else only those of its MTP head."""
+
+        def is_wanted(key: str) -> bool:
+            return not _UNUSED.search(key) and bool(_MTP_HEAD.match(key)) == mtp_head
+
         index = fetch(model, _INDEX)
         weight_map = _read_weight_map(index) if index else {}
         paths = _find_shards(model, weight_map, progress)
         self.versions = {path: FileVersion.of(path) for path in paths.values()}
-        self.tensors = [stored for path in paths.values() for stored in _read_header(path)]
-        """The tensors of the text model."""
+        self.tensors = [stored for path in paths.values() for stored in _read_header(path, is_wanted)]
         if index and set(paths) == set(weight_map.values()):
-            _check_index(index, {key: paths[name] for key, name in weight_map.items()}, self.tensors)
+            listed = {key: paths[name] for key, name in weight_map.items() if is_wanted(key)}
+            _check_index(index, listed, self.tensors)
 
     def check_unchanged(self) -> None:
         for path, version in self.versions.items():
@@ -101,7 +108,7 @@ def _find_shards(model: str, weight_map: dict[str, str], progress: Progress) -> 
     return {name: require(model, name) for name in names}
 
 
-def _read_header(path: Path) -> list[TensorInfo]:
+def _read_header(path: Path, is_wanted: Callable[[str], bool]) -> list[TensorInfo]:
     """safetensors validates the header, but does not tell where each tensor lies."""
     keys = open_shard(path).offset_keys()
     with path.open("rb") as file:
@@ -109,7 +116,7 @@ def _read_header(path: Path) -> list[TensorInfo]:
         data_start = file.tell()
     tensors = []
     for key in keys:
-        if not _NOT_OF_THE_TEXT_MODEL.search(key):
+        if is_wanted(key):
             entry = header[key]
             start, stop = entry["data_offsets"]
             file_bytes = range(data_start + start, data_start + stop)
@@ -125,5 +132,5 @@ def _check_index(index: Path, listed: dict[str, Path], tensors: list[TensorInfo]
             raise ModelError(f"Found {stored}, but {index} puts it in {listed[stored.key].name}.")
     found = {stored.key for stored in tensors}
     for key, path in listed.items():
-        if key not in found and not _NOT_OF_THE_TEXT_MODEL.search(key):
+        if key not in found:
             raise ModelError(f"{index} lists {key}, but {path.name} lacks it.")

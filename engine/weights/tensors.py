@@ -16,6 +16,7 @@ _OPEN_SHARDS = 4
 # Granite has names of its own for its stacked experts.
 _RENAMED = {
     "language_model.": "",
+    "model.mtp.": "mtp.",
     "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
     "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
 }

@@ -12,6 +12,7 @@ import torch
 
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB
+from engine.models.config import SHAPES
 from engine.planning.presets import preset
 from engine.precompile.process import Precompiler
 from engine.startup import plan_for
@@ -41,11 +42,14 @@ def small_plan(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_large_plans_name_their_kernels_without_their_memory():
+def test_large_plans_name_their_kernels_without_their_memory(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3.5-27b"] | {"mtp_num_hidden_layers": 1}))
+    with_mtp_head = {"model": str(tmp_path), "quantization": "int4", "speculation": "mtp"}
     cases = [
         ({"model": "qwen2.5-14b", "dtype": "float16"}, {"_find_cells_kernel", "_cell_matmul_kernel"}),
         ({"model": "qwen3.5-27b", "host_ram": "16GiB"}, {"_gated_delta_rule_kernel"}),
         ({"model": "qwen3-30b-a3b"}, {"_grouped_matmul_kernel", "_packed_matmul_kernel"}),
+        (with_mtp_head, {"_quantised_gemv_kernel", "_quantised_matmul_kernel", "_dequantise_kernel"}),
     ]
     plans = [plan_for(EngineSettings(**settings), CARD) for settings, _ in cases]
     assert plans[1].disk_bytes > 0

@@ -137,7 +137,7 @@ def plan_of(
         )
     builder = LevelBuilder(
         spec=spec,
-        draft_spec=draft,
+        draft_spec=spec.mtp if settings.source == "mtp" else draft,
         hardware=hardware,
         settings=settings,
         dtype=plan.dtype,
@@ -176,7 +176,7 @@ def load(folder, *, on=None, adjust=lambda plan: plan, grammar_tokenizer=None, *
     device = on or open_device(WHERE, plan.hardware)
     draft = (
         Checkpoint(plan.base_level.draft.spec.name, plan.base_level.draft.spec)
-        if "draft_model" in settings
+        if "draft_model" in settings or plan.base_level.drafts_with_mtp_head
         else None
     )
     checkpoint = Checkpoint(str(folder), plan.spec)
