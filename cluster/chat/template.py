@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 from cluster.chat.call_format import ToolCallFormat
 from cluster.chat.conversation import Conversation, Function, Message, ReasoningEffort
-from cluster.chat.gemma_calls.template_scans import end_scans_early
 from cluster.chat.json_calls import HERMES
 from cluster.chat.message_adapter import (
     adapt_messages,
@@ -19,6 +18,7 @@ from cluster.chat.message_adapter import (
 )
 from cluster.chat.reasoning import ReasoningFormat
 from cluster.chat.template_probe import TemplateProbe
+from cluster.chat.template_scans import shorten_scans
 from cluster.text.special_token_escaper import SpecialTokenEscaper
 from cluster.validation import Json
 from engine.core.errors import InvalidRequest
@@ -39,7 +39,7 @@ class RenderedPrompt:
 class ChatTemplate:
     def __init__(self, hf_tokenizer: Any, escaper: SpecialTokenEscaper) -> None:
         if isinstance(hf_tokenizer.chat_template, str):
-            hf_tokenizer.chat_template = end_scans_early(hf_tokenizer.chat_template)
+            hf_tokenizer.chat_template = shorten_scans(hf_tokenizer.chat_template)
         self._hf_tokenizer = hf_tokenizer
         self._escaper = escaper
         # transformers would take these for its own arguments, one of which replaces the template.
