@@ -54,6 +54,8 @@ class ToolCallFormat(ABC):
     """The format's strings that a tokenizer may have special tokens for."""
     end_of_turn_markers: tuple[str, ...] = ()
     """The special tokens that end a response, even if the checkpoint does not list them as EOS."""
+    ignores_spelled_markers = False
+    """True if a marker in ordinary tokens is a quotation, given a tokenizer that has tokens for them."""
     detection_pattern: str
     """A regex that matches how a template of this format renders the call `trial(key=...)`."""
     body_starts: tuple[str, ...] = ()

@@ -35,7 +35,7 @@ def discard(text: str) -> None:
 class Cursor:
     def __init__(self, markers_are_tokens: bool = False) -> None:
         self.markers_are_tokens = markers_are_tokens
-        """True if `read_until_token` passes over a marker that is spelled out in ordinary tokens."""
+        """True if a marker that is spelled out in ordinary tokens is only text."""
         self.position = 0
         """The number of characters that have been consumed."""
         self.has_ended = False
@@ -69,6 +69,15 @@ class Cursor:
         """Returns the text from position `start` up to the cursor."""
         self._full_text.seek(start)
         return self._full_text.read(self.position - start)
+
+    @property
+    def follows_special_token(self) -> bool:
+        return self.position in self._special_token_ends
+
+    @property
+    def follows_spelled_marker(self) -> bool:
+        """Whether the marker that was just consumed is only text, because it is not a special token."""
+        return self.markers_are_tokens and not self.follows_special_token
 
     def rewind(self, position: int) -> None:
         self.count_reread(self.position - position)
@@ -118,6 +127,17 @@ class Cursor:
         if skip_space:
             yield from self.skip_space()
         self.take(len(literal))
+        return True
+
+    def accept_token(self, marker: str) -> Reading[bool]:
+        """Does what `accept` does, for a marker that holds a special token."""
+        start = self.position
+        if not (yield from self.accept(marker)):
+            return False
+        ends = range(self.position, self.position - len(marker), -1)
+        if self.markers_are_tokens and self._special_token_ends.isdisjoint(ends):
+            self.rewind(start)
+            return False
         return True
 
     def is_at_end(self) -> Reading[bool]:

@@ -34,6 +34,7 @@ HARMONY_REASONING = ReasoningFormat(
 HARMONY_EFFORTS: tuple[ReasoningEffort, ...] = ("low", "medium", "high")
 
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
+_NOT_TOOLS = ("assistant", "user", "all")
 _CHANNEL_NAME = re.compile(r"analysis|commentary|final")
 _HEADER_WORDS = re.compile(
     r"(?:\s+|<\|(?:start|channel|constrain)\|>|to=[^\s<{]+|(?:assistant|analysis|commentary|final|json)\b)*"
@@ -52,13 +53,14 @@ class HarmonyFormat(ToolCallFormat):
     start_marker = ""
     markers = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
     end_of_turn_markers = ("<|call|>", "<|return|>")
+    ignores_spelled_markers = True
     detection_pattern = r"to=functions\.trial[^{]*<\|message\|>"
 
     def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
         """The cursor is at the start of a message."""
         header = yield from read_header(cursor)
         name = header.recipient.removeprefix("functions.")
-        if not name or header.recipient == "assistant":
+        if not name or header.recipient in _NOT_TOOLS:
             return CallStatus.NOT_A_CALL
         sink.start_call(name)
 

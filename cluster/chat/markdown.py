@@ -86,6 +86,12 @@ class MarkdownTracker:
     def last_character(self) -> str:
         return self._line_tail[-1:]
 
+    @property
+    def ends_quotation(self) -> bool:
+        """Whether the last character, if it is a quotation mark, stands where a closing one would."""
+        previous = self._line_tail[-2:-1]
+        return previous.isalnum() or previous.endswith((*_SENTENCE_ENDS, ")"))
+
     def feed(self, text: str) -> None:
         *ended_lines, rest = text.split("\n")
         for piece in ended_lines:

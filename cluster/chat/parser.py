@@ -79,10 +79,12 @@ class ResponseParser:
         cursor = self._cursor
         config = self._config
         if config.reasoning:
-            has_start_marker = yield from cursor.accept(config.reasoning.start_marker)
+            has_start_marker = yield from cursor.accept_token(config.reasoning.start_marker)
             if has_start_marker or config.reasoning.is_open:
                 yield from self._read_reasoning(config.reasoning)
                 self._reset_markdown()
+            if config.markers_are_tokens:
+                yield from self._read_further_reasoning(config.reasoning)
 
         if config.forced_custom_tool is not None:
             yield from self._read_custom_tool_input(config.forced_custom_tool)
@@ -167,6 +169,16 @@ class ResponseParser:
                         return
             self._parts.add_reasoning(cursor.text_since(start))
 
+    def _read_further_reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
+        """Before its answer, Gemma sometimes opens another thought, or closes one that is not open."""
+        cursor = self._cursor
+        while True:
+            if (yield from cursor.accept_token(reasoning.start_marker)):
+                yield from self._read_reasoning(reasoning)
+                self._reset_markdown()
+            elif not (yield from cursor.accept_token(reasoning.end_marker)):
+                return
+
     def _skip_to_end_marker(self, reasoning: ReasoningFormat) -> Reading[bool]:
         """Returns False if the response ended without another end marker."""
         marker = yield from self._cursor.read_until((reasoning.end_marker,), discard, skip_space=True)
@@ -178,8 +190,12 @@ class ResponseParser:
         If it is mentioned in a code fence, the cursor moves on to the next end marker.
         """
         cursor = self._cursor
+        if cursor.follows_spelled_marker:
+            return True
+        # Gemma and Mistral write no newline around the marker, so two quotations may touch it.
+        is_between_quotations = cursor.follows_special_token and self._markdown.ends_quotation
         previous_character = self._markdown.last_character
-        if previous_character in _QUOTATION_MARKS:
+        if previous_character in _QUOTATION_MARKS and not is_between_quotations:
             closing_mark = yield from cursor.peek(previous_character, skip_space=False)
             if closing_mark:
                 return True

@@ -202,8 +202,12 @@ class Prompter:
         continued_text = ""
         if conversation.continue_final_message:
             continued_text = conversation.messages[-1].content
-        markers = self._template.call_format.markers
-        has_marker_tokens = len(self.tokenizer.find_special_ids(markers)) == len(markers)
+        # A grammar also accepts a marker that is spelled out, and the parser must agree with it.
+        markers_are_tokens = self._template.call_format.ignores_spelled_markers and not has_grammar
+        if markers_are_tokens:
+            markers_are_tokens = all(
+                self.tokenizer.find_special_ids([each]) for each in self._template.markers
+            )
 
         return ParserConfig(
             reasoning=reasoning,
@@ -214,8 +218,7 @@ class Prompter:
             continued_text=continued_text,
             forced_custom_tool=custom_tool.name if custom_tool else None,
             has_channels=self._template.has_channels,
-            # A grammar also accepts a marker that is spelled out, and the parser must agree with it.
-            markers_are_tokens=has_marker_tokens and not has_grammar,
+            markers_are_tokens=markers_are_tokens,
         )
 
 

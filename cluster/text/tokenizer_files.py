@@ -52,14 +52,20 @@ def _load_mistral_tokenizer(model: str, folder: str) -> Any:
 
     tekken = Path(folder, "tekken.json")
     tokenizer: Any
-    if Path(folder, "tokenizer.json").exists():
+    has_converted_tokenizer = Path(folder, "tokenizer.json").exists()
+    if has_converted_tokenizer:
         tokenizer = _load_auto_tokenizer(model, folder)
     else:
         tokenizer = convert_tekken_tokenizer(str(tekken))
         # transformers leaves out the BOS that Mistral puts before every prompt.
         tokenizer.add_bos_token = True
     if tokenizer.chat_template is None:
-        tokenizer.chat_template = convert_tokenizer_to_chat_template(tekken)
+        try:
+            tokenizer.chat_template = convert_tokenizer_to_chat_template(tekken)
+        except ValueError:
+            # mistral-common does not know this version. Plain prompts and --chat-template still work.
+            if not has_converted_tokenizer:
+                raise
     return tokenizer
 
 

@@ -115,6 +115,10 @@ def test_a_value_takes_the_type_that_the_schema_demands(schema, text, expected):
         ("<|tool_call>call:default_api:run{cmd:^ls^}<tool_call|>", {"cmd": "ls"}),
         ("call:run{cmd:^ls^}", {"cmd": "ls"}),
         ("<|tool_call>call:run<tool_call|>", {}),
+        ("<|tool_call>call: run{cmd:^ls^}<tool_call|>", {"cmd": "ls"}),
+        ("<|tool_call>call:run{cmd:^ls^],cwd:^/^}<tool_call|>", {"cmd": "ls", "cwd": "/"}),
+        ("<|tool_call>call:run{cmd:'ls a, b',cwd:'/'}<tool_call|>", {"cmd": "ls a, b", "cwd": "/"}),
+        ("<|tool_call>call:run{cmd:'a' b^}<tool_call|>", {"cmd": "'a' b"}),
     ],
 )
 def test_a_slip_gives_the_intended_call(text, expected):
@@ -146,6 +150,44 @@ def test_a_string_may_hold_a_call_that_is_spelled_out():
     assert calls_in(generated(begin(FAMILY, tools=[CLOCK]), ids)) == [("f", {"a": CALL})]
 
 
+def test_what_is_not_a_name_is_not_called():
+    text = '<|tool_call>call:run(cmd="ls")<tool_call|>'
+    assert parsed_any_way(CONFIG, text) == [("text", text)]
+
+
+def read_tokens(*texts):
+    """Each text is tokenized by itself, so a marker that is unpacked into characters is spelled out."""
+    ids = text_processor_of(FAMILY).tokenizer.encode_continuation(*texts)
+    return generated(begin(FAMILY, tools=[{"function": FUNCTIONS["run"].model_dump()}]), ids)
+
+
+def test_markers_that_the_model_spells_out_are_text():
+    quotation = f"<|channel>thought\nA file's text.\n<channel|>\n{CALL}\nThat is all."
+    assert read_tokens(*quotation) == [("text", quotation)]
+    found = read_tokens("<|channel>thought\n", *quotation, f"<channel|>{CALL}")
+    assert found == [("reasoning", quotation), RUN]
+
+
+def test_a_string_that_opens_with_a_spelled_mark_closes_with_one():
+    assert read_tokens("<|tool_call>call:run{cmd:", *marked("^ls^"), ",cwd:/}<tool_call|>") == [
+        ("run", '{"cmd": "ls", "cwd": "/"}')
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "thought", "answer"),
+    [
+        ('<|channel>thought\nSay "oui"<channel|>"Oui"', 'Say "oui"', '"Oui"'),
+        ("<|channel>thought\nUse `f()`<channel|>`f()` does.", "Use `f()`", "`f()` does."),
+        ("<|channel>thought\nNot `<channel|>` yet<channel|>So.", "Not `<channel|>` yet", "So."),
+        ("<|channel>thought\n<channel|><|channel>thought\nHm.<channel|>So.", "Hm.", "So."),
+        ("<|channel>thought\nHm.<channel|><channel|>So.", "Hm.", "So."),
+    ],
+)
+def test_the_answer_starts_where_the_thinking_ends(text, thought, answer):
+    assert read_tokens(text) == [("reasoning", thought), ("text", answer)]
+
+
 def test_a_truncated_call_is_never_json():
     text = marked("<|tool_call>call:run{cmd:^ls^,more:[1,{a:true}],timeout:10}")
     for length in range(text.index("{") + 1, len(text)):
@@ -154,7 +196,7 @@ def test_a_truncated_call_is_never_json():
             json.loads(arguments)
 
 
-FRAGMENTS = [*GEMMA.markers, "call:run{", "cmd:", "timeout:", *'{}[],:="\\ \n1a`', "[" * 120]
+FRAGMENTS = [*GEMMA.markers, "call:run{", "cmd:", "timeout:", *'{}[],:="\\ \n1a`', "'", "[" * 120]
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=25), st.booleans())
@@ -172,6 +214,7 @@ def test_any_arguments_become_json_and_read_the_same_in_pieces(fragments, is_tru
         ("`", "<|tool_call>call:run{cmd:["),
         ("<|tool_call>call:run{", "cmd:ls,"),
         ("<|tool_call>call:run{", "a:{"),
+        ("<|tool_call>call:run{", "a:'b,"),
         (f"<|tool_call>call:run{{cmd:{MARK}", "}<tool_call|>"),
     ],
 )

@@ -80,6 +80,8 @@ def test_the_grammar_takes_each_header_that_the_model_was_trained_on(header):
         ("<|channel|>commentary to=functions.final<|message|>", [("final", "{}")]),
         ("<|channel|>analysis to=python code<|message|>print(1)", [("python", "print(1)")]),
         ("<|channel|>commentary to=assistant<|message|>So.", [("text", "So.")]),
+        ("<|channel|>final to=user<|message|>So.", [("text", "So.")]),
+        ("<|channel|>commentary to=functions.user<|message|>{}", [("user", "{}")]),
         (f"{ANALYSIS}```\nls{NEXT}{CALL}", [("reasoning", "```\nls"), RUN]),
     ],
 )

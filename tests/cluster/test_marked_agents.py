@@ -1,4 +1,4 @@
-"""gpt-oss's and Gemma 4's formats on each API, through the SDKs and a real engine."""
+"""gpt-oss's and Gemma 4's formats on each API, through the SDKs and tiny models of their architectures."""
 
 import json
 

@@ -18,6 +18,7 @@ from cluster.generation.text_processor import TextProcessor
 from engine.core.errors import ModelError
 from engine.core.request import Limits, SamplingParams
 from tests.cluster.test_templates import call, said
+from tests.engine.test_architectures import FAMILIES
 from tests.support.families import WEATHER
 from tests.support.in_process import serve
 from tests.support.models import save_tiny_model
@@ -170,9 +171,26 @@ def test_an_unknown_version_is_refused_by_name(tmp_path):
         TextProcessor(str(tmp_path))
 
 
+def test_a_converted_tokenizer_needs_no_known_version(tmp_path):
+    save_tekken("v7", tmp_path)
+    TextProcessor(str(tmp_path)).tokenizer.hf_tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    save_tekken("v999", tmp_path)
+    tokenizer = TextProcessor(str(tmp_path)).tokenizer
+    assert tokenizer.encode("A mill") == loaded("v7")[0].tokenizer.encode("A mill")
+
+
+def test_thinking_may_end_between_two_quotations():
+    prompter, _ = loaded("v13")
+    response = prompter.chat(Conversation.check({"messages": said("user")}), SamplingParams())
+    ids = prompter.tokenizer.encode_continuation('[THINK]Say "oui"[/THINK]"Oui"')
+    assert generated(response, ids) == [("reasoning", 'Say "oui"'), ("text", '"Oui"')]
+
+
 def test_a_forced_call_goes_out_and_comes_back_on_each_api(tmp_path):
     save_tekken("v13", tmp_path)
-    save_tiny_model(tmp_path, "mistral", vocab_size=VOCABULARY, eos_token_id=2)
+    architecture, fields = FAMILIES["ministral3"]
+    save_tiny_model(tmp_path, architecture, **fields, vocab_size=VOCABULARY, eos_token_id=2)
     with serve(tmp_path, engine={"kv_tokens": 1024}) as served:
         for api, round_trip in ROUND_TRIPS.items():
             served.r0.script = '[THINK]Hm.[/THINK][TOOL_CALLS]get_weather[ARGS]{"city": "Paris"}'

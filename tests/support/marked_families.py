@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from transformers import AutoTokenizer
 
 from cluster.generation.text_processor import TextProcessor
+from tests.engine.test_architectures import FAMILIES
 from tests.support import families
 from tests.support.models import SMOL, save_tiny_model
 
@@ -44,7 +45,10 @@ def save_tokenizer(family, folder):
 
 def save_family_model(family, folder):
     tokenizer = save_tokenizer(family, folder)
-    return save_tiny_model(folder, "llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    architecture, fields = FAMILIES["gpt_oss" if family == "gptoss" else "gemma4_moe"]
+    return save_tiny_model(
+        folder, architecture, **fields, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id
+    )
 
 
 @cache

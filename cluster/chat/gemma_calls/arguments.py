@@ -17,6 +17,7 @@ from cluster.validation import parse_json
 
 _CALL_MARKERS = (CALL_END, CALL_START)
 _VALUE_ENDS = (",", "}", "]", *_CALL_MARKERS)
+_PYTHON_STRING_ENDS = ("',", "'}", "']")
 # A string mark after one of these opens a string.
 _BEFORE_STRINGS = (":", ",", "[", "{")
 
@@ -42,6 +43,9 @@ class ArgumentsReader:
             separator = ", "
             schemas = [variant.properties.get(key, variant.additional_properties) for variant in variants]
             yield from self._read_value({"anyOf": schemas}, depth)
+            if depth == 1:
+                # No array is open, so this bracket is one too many.
+                yield from self._cursor.accept("]")
         return (yield from self._close("}"))
 
     def _read_array(self, item_schema: Any, depth: int) -> Reading[None]:
@@ -98,7 +102,9 @@ class ArgumentsReader:
         elif (yield from cursor.accept(STRING_MARK)):
             yield from self._read_string_value(value_type)
         elif (yield from cursor.peek('"')):
-            text = yield from self._read_json_string()
+            json_text = yield from self._read_json_string()
+            self._sink(value_type.string_to_json(json_text))
+        elif (text := (yield from self._read_python_string())) is not None:
             self._sink(value_type.string_to_json(text))
         else:
             yield from self._read_bare_value(value_type)
@@ -117,8 +123,10 @@ class ArgumentsReader:
     def _read_string(self, sink: TextSink) -> Reading[bool]:
         """Streams a string, and consumes its closing mark. Returns False if it was truncated."""
         cursor = self._cursor
+        # A string that opens with a spelled mark also closes with one.
+        read_until = cursor.read_until if cursor.follows_spelled_marker else cursor.read_until_token
         while True:
-            marker = yield from cursor.read_until_token((STRING_MARK, f"}}{CALL_END}"), sink)
+            marker = yield from read_until((STRING_MARK, f"}}{CALL_END}"), sink)
             if not marker:
                 return not cursor.is_truncated
             start = cursor.position
@@ -137,6 +145,19 @@ class ArgumentsReader:
             return str(parse_json(text))
         except ValueError:
             return text.removeprefix('"').removesuffix('"')
+
+    def _read_python_string(self) -> Reading[str | None]:
+        """Reads a whole value in single quotes. Otherwise it returns None, and consumes nothing."""
+        cursor = self._cursor
+        start = cursor.position
+        if not cursor.may_reread or not (yield from cursor.accept("'")):
+            return None
+        text, marker = yield from cursor.read_through(*_PYTHON_STRING_ENDS, STRING_MARK, *_CALL_MARKERS)
+        if marker not in _PYTHON_STRING_ENDS:
+            cursor.rewind(start)
+            return None
+        cursor.rewind(cursor.position - 1)
+        return text
 
     def _read_bare_value(self, value_type: ParameterType) -> Reading[None]:
         """Reads a number, a boolean or null, or else a string that lacks one or both of its marks."""

@@ -1,5 +1,6 @@
 """Parses the name and the markers of a Gemma 4 tool call."""
 
+import re
 from collections.abc import Sequence
 
 from cluster.chat.call_format import CallStatus, Functions, PartSink, ToolCallFormat
@@ -8,6 +9,8 @@ from cluster.chat.cursor import Cursor, Reading
 from cluster.chat.gemma_calls.arguments import ArgumentsReader
 from cluster.chat.gemma_calls.grammar import call_rules
 from cluster.chat.gemma_calls.markers import CALL_END, CALL_START, NAME_PREFIX, STRING_MARK
+
+_NAME = re.compile(r"[\w.:/-]+")
 
 
 class GemmaFormat(ToolCallFormat):
@@ -18,12 +21,17 @@ class GemmaFormat(ToolCallFormat):
     markers = (CALL_START, CALL_END, STRING_MARK)
     # After its calls, the model opens the first result itself.
     end_of_turn_markers = ("<turn|>", "<|tool_response>")
+    ignores_spelled_markers = True
     detection_pattern = r"<\|tool_call>call:trial\{key:"
 
     def read(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+        if cursor.follows_spelled_marker:
+            return CallStatus.NOT_A_CALL
         has_prefix = yield from cursor.accept(NAME_PREFIX)
+        if has_prefix:
+            yield from cursor.skip_space()
         name = yield from _read_name(cursor, functions)
-        if not name or not (has_prefix or name in functions):
+        if name not in functions and not (has_prefix and _NAME.fullmatch(name)):
             return CallStatus.NOT_A_CALL
         if (yield from cursor.accept(CALL_END)):
             sink.start_call(name)
@@ -32,6 +40,9 @@ class GemmaFormat(ToolCallFormat):
         return (yield from _read_arguments(cursor, sink, name, functions))
 
     def read_untagged(self, cursor: Cursor, sink: PartSink, functions: Functions) -> Reading[CallStatus]:
+        if cursor.text_since(max(cursor.position - len(CALL_START), 0)) == CALL_START:
+            # This call has its marker, and has already been found to be an example.
+            return CallStatus.NOT_A_CALL
         cursor.take(len(NAME_PREFIX))
         name = yield from _read_name(cursor, functions)
         if name not in functions:
