@@ -13,7 +13,7 @@ from engine.core.windows import WindowLayout
 from engine.planning import footprint
 from engine.planning.expert_caches import all_resident, smallest_cache
 from engine.planning.manifests import lay_out_host
-from engine.planning.placement import cut_tiles, draft_tiles
+from engine.planning.placement import cut_tiles, draft_tiles, scheme_at_load
 from engine.planning.shapes import MAX_PADDED_DECODES, decode_shapes
 from engine.planning.windows import window_buffers
 
@@ -68,8 +68,10 @@ def planes_draft(target: Level, max_verified_rows: int) -> DraftPlan | None:
 
 def drafter_draft(spec: ModelSpec, target: Level, max_verified_rows: int, tile_bytes: int) -> DraftPlan:
     """Returns the pass of an MTP head or an assistant. Its own weights are all resident."""
-    assert spec.drafter is not None
     dtype = target.dtype
+    if target.spec.has_4_bit_weights:
+        # VRAM is then short, and drafts only propose. Eight bits hardly change what they propose.
+        spec = spec.with_schemes(lambda weight: weight.scheme or scheme_at_load("int8", weight))
     own_tiles = cut_tiles(spec, ITEM_BYTES[dtype], tile_bytes)
     experts = all_resident(smallest_cache(spec, dtype, tile_bytes)) if spec.moe else None
     num_rows = num_draft_rows(max_verified_rows)
@@ -81,7 +83,7 @@ def drafter_draft(spec: ModelSpec, target: Level, max_verified_rows: int, tile_b
         draft = replace(draft, padded_shapes=decode_shapes(target.hardware, num_rows))
 
     num_tokens = draft.max_pass_tokens
-    width = spec.drafter.target_hidden
+    width = target.spec.hidden
     buffers = {
         **draft.buffers,
         "embedded": Buffer((num_tokens, width), "float32"),

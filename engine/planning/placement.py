@@ -8,6 +8,7 @@ from math import ceil
 from engine.core.formats.base import WeightFormat
 from engine.core.formats.cells import CellFormat
 from engine.core.formats.packed import BFLOAT16_CODE_BITS
+from engine.core.formats.quantised import GROUP_COLUMNS, Quantisation, QuantScheme, scheme_for
 from engine.core.formats.raw import RawFormat
 from engine.core.sizes import MiB, round_up
 from engine.core.spec import HEAD, ModelSpec, Weight
@@ -20,6 +21,11 @@ TILE_BYTES = 64 * MiB
 _MAX_JOINED_BYTES = 48 * MiB
 # This keeps tiles aligned for tensor cores, and adjacent in the device arena without padding.
 _ROW_MULTIPLE = 128
+
+
+def scheme_at_load(kind: Quantisation, matrix: Weight) -> QuantScheme | None:
+    """Returns the scheme that rounds the matrix as it loads, or None if it must stay exact."""
+    return None if matrix.sensitive else scheme_for(kind, GROUP_COLUMNS[kind], matrix.columns)
 
 
 def cut_tiles(spec: ModelSpec, item_bytes: int, tile_bytes: int) -> tuple[Tile, ...]:

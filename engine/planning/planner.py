@@ -10,8 +10,8 @@ Planning has four steps:
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
-from engine.core.formats.quantised import GROUP_COLUMNS, scheme_for
 from engine.core.hardware import Hardware
 from engine.core.plan import Plan
 from engine.core.settings import EngineSettings
@@ -22,7 +22,7 @@ from engine.planning.candidates import enumerate_candidates
 from engine.planning.checks import check_settings, notes_on
 from engine.planning.fitting import Fit, fit, fit_host_memory
 from engine.planning.host_memory import check_host_ram_limit, excess_host_bytes, num_host_kv_blocks
-from engine.planning.placement import TILE_BYTES
+from engine.planning.placement import TILE_BYTES, scheme_at_load
 from engine.planning.refusal import not_enough_vram
 from engine.planning.score import score
 
@@ -118,5 +118,4 @@ def _with_quantisation(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
     kind = settings.quantization
     if kind is None or spec.quant_config:
         return spec
-    group = GROUP_COLUMNS[kind]
-    return spec.with_schemes(lambda each: None if each.sensitive else scheme_for(kind, group, each.columns))
+    return spec.with_schemes(partial(scheme_at_load, kind))

@@ -185,6 +185,14 @@ def test_a_quantised_head_keeps_its_codes(mtp_folder, tmp_path):
     torch.testing.assert_close(*logits, atol=3e-4, rtol=3e-4)
 
 
+def test_the_drafter_of_a_4_bit_model_is_held_in_8_bits(pair):
+    one = hot_request("a", prompt(20))
+    engine = start(pair.folder, quantization="int4", draft_tokens=2, **pair.settings)
+    assert engine.plan.base_level.draft.spec.quantisation == "int8"
+    assert generate(engine, one) == generate(start(pair.folder, quantization="int4"), one)
+    assert engine.stats().totals.accepted_tokens
+
+
 def test_a_checkpoint_that_has_lost_its_head_runs_without_it(mtp_folder, tmp_path, caplog):
     folder = shutil.copytree(mtp_folder, tmp_path / "model")
     edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in list(tensors) if "mtp." in name])

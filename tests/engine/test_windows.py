@@ -31,6 +31,9 @@ def poisoned(folder, keeps_cache=False, **settings):
         report = collect()
         free = [block for block, count in enumerate(pool.ref_counts) if not count]
         engine.runner._loaded.kv_blocks[pool._empty if keeps_cache else free] = 255
+        if WHERE.type == "cuda":
+            # The next step's copies do not wait for this stream.
+            torch.cuda.synchronize()
         return report
 
     engine.collect = collect_and_poison
