@@ -63,11 +63,6 @@ class ReplicaSettings(Settings):
 class ServeConfig(ApiSettings, ReplicaSettings, ClusterSettings, ServedModelSettings):
     """All the settings of a server, apart from where it listens and which Ray it uses."""
 
-    @property
-    def may_use_mtp_head(self) -> bool:
-        """The head's KV is in every block, so both pools must use it or neither, as the flag ensures."""
-        return self.speculation == "mtp" if self.prefill_replicas else super().may_use_mtp_head
-
     def with_key_from_environment(self) -> Self:
         """Returns this config with the keys in HEADRACE_API_KEY, unless it has its own."""
         variable = os.environ.get(KEY_VARIABLE)

@@ -37,7 +37,7 @@ class StoredFormat:
 
 class QuantRule(NamedTuple):
     pattern: str
-    """A regular expression for the start of a module's name, which has no `language_model.` in it."""
+    """A regular expression for the start of a module's name."""
     format: StoredFormat | None
     """None leaves the module unquantised."""
 
@@ -54,4 +54,9 @@ class QuantConfig:
 
     def format_of(self, tensor_name: str) -> StoredFormat | None:
         module = tensor_name.removesuffix(".weight")
-        return next((rule.format for rule in self.rules if re.match(rule.pattern, module)), None)
+        # These are the module's names in a text model, and in the two layouts of multimodal ones.
+        names = (module, module.replace("model.", "model.language_model.", 1), f"language_model.{module}")
+        for rule in self.rules:
+            if any(re.match(rule.pattern, name) for name in names):
+                return rule.format
+        return None

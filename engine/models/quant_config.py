@@ -44,7 +44,8 @@ def with_quant_config(spec: ModelSpec, fields: Any) -> ModelSpec:
 def _read_quant_config(model: str, fields: Any) -> QuantConfig:
     method = "unnamed method"
     if isinstance(fields, dict):
-        method = fields.get("quant_method", method)
+        # Older versions of ModelOpt write only the second key.
+        method = fields.get("quant_method") or fields.get("quant_library", method)
     if not isinstance(method, str) or method not in _READERS:
         raise ModelError(f"Cannot run {model}: it is quantised ({method}). {_ALTERNATIVES}")
     if method == "gptq":

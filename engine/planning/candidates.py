@@ -117,7 +117,7 @@ def _draft_sources(builder: LevelBuilder, packing: Packing) -> list[DraftMethod 
         # A draft model's KV is part of every block, so it runs on a prefill replica too.
         return ["draft"]
     if builder.prefill_only:
-        return ["mtp" if settings.speculation == "mtp" else None]
+        return [None]
     if settings.speculation != "auto":
         return [settings.source]
     if packing == "cells":

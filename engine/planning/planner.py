@@ -26,6 +26,8 @@ from engine.planning.placement import TILE_BYTES, scheme_at_load
 from engine.planning.refusal import not_enough_vram
 from engine.planning.score import score
 
+_MIN_CONTEXT_SHARE_WITH_MTP = 0.75
+
 
 def make_plan(
     spec: ModelSpec,
@@ -59,6 +61,8 @@ def make_plan(
     if not fits:
         raise not_enough_vram(builder)
     plan = _choose(fits, settings, prefill_only)
+    if plan.base_level.drafts_with_mtp_head:
+        plan = _unless_context_suffers(plan, fits, settings)
 
     check_host_ram_limit(plan, settings)
     num_host_blocks = num_host_kv_blocks(plan, settings.host_kv)
@@ -102,6 +106,16 @@ def _choose(fits: list[Fit], settings: EngineSettings, prefill_only: bool) -> Pl
 
     _, best_plan = max(ranked, key=lambda pair: pair[0])
     return best_plan
+
+
+def _unless_context_suffers(plan: Plan, fits: list[Fit], settings: EngineSettings) -> Plan:
+    """An MTP head and the output head take VRAM that no level can give to KV."""
+    other_fits = [each for each in fits if not each.base_level.drafts_with_mtp_head]
+    if not other_fits:
+        return plan
+    other_plan = _choose(other_fits, settings, prefill_only=False)
+    is_too_short = plan.max_model_len < _MIN_CONTEXT_SHARE_WITH_MTP * other_plan.max_model_len
+    return other_plan if is_too_short else plan
 
 
 def _choose_dtype(spec: ModelSpec, hardware: Hardware, settings: EngineSettings) -> DType:

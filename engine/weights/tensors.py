@@ -9,18 +9,12 @@ from math import prod
 from torch import Tensor
 
 from engine.core.errors import ModelError
+from engine.weights.names import standard_name
 from engine.weights.shards import Shards, TensorInfo, open_shard
 
 # Only a few shards are mapped at a time, so that pages already read can leave the process.
 _OPEN_SHARDS = 4
-# Granite has names of its own for its stacked experts.
-_RENAMED = {
-    "language_model.": "",
-    "model.mtp.": "mtp.",
-    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
-    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
-}
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_bias|_blocks|_scales)")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_bias|_blocks|_scales|_scale_inv)")
 _MODULES_OF_STACK = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # By a stack's suffix: the name of one module's tensor, and the number of the stack's axes.
 _TENSOR_OF_STACK = {
@@ -28,6 +22,7 @@ _TENSOR_OF_STACK = {
     "_bias": ("bias", 2),
     "_blocks": ("weight_packed", 4),
     "_scales": ("weight_scale", 3),
+    "_scale_inv": ("weight_scale_inv", 3),
 }
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -38,7 +33,7 @@ class TensorReader:
     def __init__(self, shards: Shards) -> None:
         self.stored: dict[str, TensorInfo] = {}
         self._open = lru_cache(_OPEN_SHARDS)(open_shard)
-        shapes = {_renamed(tensor.key): tensor.shape for tensor in shards.tensors}
+        shapes = {standard_name(tensor.key): tensor.shape for tensor in shards.tensors}
         for tensor in shards.tensors:
             for name, stored in _standard_names(tensor, shapes):
                 if name in self.stored:
@@ -83,15 +78,9 @@ class TensorReader:
         return values
 
 
-def _renamed(key: str) -> str:
-    for old, new in _RENAMED.items():
-        key = key.replace(old, new)
-    return key
-
-
 def _standard_names(stored: TensorInfo, shapes: Shapes) -> Iterator[tuple[str, TensorInfo]]:
     """Yields each matrix or vector that the tensor holds, with its name."""
-    name = _renamed(stored.key)
+    name = standard_name(stored.key)
     shape = stored.shape
     stack = _STACKED_EXPERTS.fullmatch(name)
     if stack and len(shape) == _TENSOR_OF_STACK[stack[3]][1]:
@@ -108,7 +97,7 @@ def _unstack_experts(
 ) -> Iterator[tuple[str, TensorInfo]]:
     modules = _MODULES_OF_STACK[stack]
     tensor_name, _ = _TENSOR_OF_STACK[suffix]
-    is_transposed = suffix == "" and _are_experts_transposed(prefix, shapes)
+    is_transposed = suffix in ("", "_scale_inv") and _are_experts_transposed(prefix, shapes)
     # Only gpt-oss has stacked biases, and only its gate and up rows alternate.
     is_interleaved = f"{prefix}.gate_up_proj_bias" in shapes
 

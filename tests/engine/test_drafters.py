@@ -9,7 +9,6 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from deployments.serve.config import ServeConfig
 from engine.core.errors import ModelError, PlanError
 from engine.core.settings import EngineSettings
 from engine.core.spec import HEAD
@@ -219,10 +218,10 @@ def test_a_drafter_that_does_not_suit_the_model_is_refused(tiny, tmp_path):
         plan_of(pair.folder, **pair.settings)
 
 
-def plan_27b(folder, settings_type=EngineSettings, prefill_only=False, **settings):
+def plan_27b(folder, **settings):
     (folder / "config.json").write_text(json.dumps(SHAPES["qwen3.5-27b"] | {"mtp_num_hidden_layers": 1}))
-    settings = settings_type(model=str(folder), **settings)
-    return make_plan(read_spec(str(folder)), preset("rtx-5060-ti"), settings, prefill_only=prefill_only)
+    settings = EngineSettings(model=str(folder), **settings)
+    return make_plan(read_spec(str(folder)), preset("rtx-5060-ti"), settings)
 
 
 def test_the_planner_takes_the_head_where_there_are_no_planes(tmp_path):
@@ -234,11 +233,7 @@ def test_the_planner_takes_the_head_where_there_are_no_planes(tmp_path):
         assert not any(tile.is_streamed for tile in level.tiles if tile.matrix == HEAD)
 
 
-@pytest.mark.parametrize("speculation", ["auto", "mtp"])
-def test_a_prefill_pool_has_the_blocks_of_the_decode_pool(tmp_path, speculation):
-    settings = {"quantization": "int4", "prefill_replicas": 1, "speculation": speculation}
-    decode, prefill = (
-        plan_27b(tmp_path, ServeConfig, is_prefill, **settings) for is_prefill in (False, True)
-    )
-    assert decode.block_bytes == prefill.block_bytes
-    assert decode.base_level.drafts_with_mtp_head == (speculation == "mtp")
+def test_the_planner_does_not_give_up_much_of_the_context_for_the_head(tmp_path):
+    forced = plan_27b(tmp_path, quantization="int4", vram="5GiB", speculation="mtp")
+    chosen = plan_27b(tmp_path, quantization="int4", vram="5GiB")
+    assert not chosen.base_level.drafts_with_mtp_head and chosen.max_model_len > 2 * forced.max_model_len

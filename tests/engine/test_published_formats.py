@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from engine.core.errors import ModelError
 from engine.models.config import read_spec
+from tests.engine.test_architectures import FAMILIES
 from tests.engine.test_families import decode_beside_oracle, edit_config
 from tests.engine.test_quantisation import FORMATS, GROUP, is_projection, publish, words
 from tests.support.models import (
@@ -28,6 +29,15 @@ UP = "model.layers.1.mlp.up_proj"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
 FLOAT8 = {"type": "float", "num_bits": 8}
 FLOAT4 = {"type": "float", "num_bits": 4}
+
+
+def unstack_experts(tensors):
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        prefix, stack = name.rsplit(".", 1)
+        modules = ("gate_proj", "up_proj") if stack == "gate_up_proj" else ("down_proj",)
+        for index, matrix in enumerate(tensors.pop(name)):
+            for module, rows in zip(modules, matrix.chunk(len(modules)), strict=True):
+                tensors[f"{prefix}.{index}.{module}.weight"] = rows.clone()
 
 
 def assert_same_model(coded, plain):
@@ -154,6 +164,55 @@ def test_a_container_named_in_ignore_leaves_its_children_quantised(tiny, tmp_pat
     ignore = ["model.language_model.layers.0.mlp", "model.language_model.layers.1.mlp.down_proj", "lm_head"]
     edit_config(tmp_path, quantization_config=compressed(ignore=ignore))
     assert [each.name for each in read_spec(str(tmp_path)).matrices if not each.scheme] == ["1.down", "head"]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [r"re:.*language_model.*mlp\.", r"re:^model[.]language_model[.]layers.*mlp", r"re:language_model.*mlp"],
+)
+def test_a_regex_may_name_a_module_as_a_multimodal_model_does(tiny, tmp_path, target):
+    shutil.copy(tiny / "config.json", tmp_path)
+    groups = {"group_0": {"weights": FLOAT8, "targets": [target]}}
+    edit_config(tmp_path, quantization_config=compressed(config_groups=groups))
+    quantised = {each.name.split(".")[1] for each in read_spec(str(tmp_path)).matrices if each.scheme}
+    assert quantised == {"gate_up", "down"}
+
+
+@pytest.mark.parametrize("layout", ["stacked", "stacked and transposed", "under moe"])
+def test_other_layouts_of_quantised_experts(tmp_path, layout):
+    sizes = {"intermediate_size": 64, "moe_intermediate_size": 96, "num_hidden_layers": 1}
+    if layout == "under moe":
+        family, fields = FAMILIES["gemma4_moe"]
+        fields = {key: value for key, value in fields.items() if key != "towers"} | {
+            "moe_intermediate_size": 96
+        }
+        folder = save_tiny_model(tmp_path / "model", f"{family}_text", **fields)
+    else:
+        folder = save_tiny_model(tmp_path / "model", "qwen3_moe", **MIXTURE | sizes)
+    edit_tensors(folder, unstack_experts)
+    coded, _ = publish(folder, tmp_path, "fp8 blocks", spared=lambda key: ".experts." not in key)
+    other = shutil.copytree(coded, tmp_path / "other")
+
+    def rearrange(tensors):
+        experts = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
+        if layout == "under moe":
+            tensors |= {name.replace(".experts.", ".moe.experts."): each for name, each in experts.items()}
+            return
+        prefix = "model.layers.0.mlp.experts"
+        for suffix in ("", "_scale_inv"):
+            for stack, modules in (("gate_up", ("gate", "up")), ("down", ("down",))):
+                names = [
+                    [f"{prefix}.{index}.{each}_proj.weight{suffix}" for each in modules] for index in range(8)
+                ]
+                stacked = torch.stack([torch.cat([experts[name] for name in each]) for each in names])
+                tensors[f"{prefix}.{stack}_proj{suffix}"] = (
+                    stacked if layout == "stacked" else stacked.mT
+                ).contiguous()
+
+    edit_tensors(other, rearrange)
+    engines = [start(each) for each in (coded, other)]
+    assert all(each.scheme for each in engines[1].plan.spec.experts)
+    assert torch.equal(*(logits_of_every_step(engine, request("a", prompt(20))) for engine in engines))
 
 
 def test_matrices_that_the_config_wrongly_lists_as_unquantised_keep_their_codes(tiny, tmp_path):

@@ -11,7 +11,6 @@ from engine.models.quant_methods.keys import (
     name_pattern,
     refuse_other_keys,
     refuse_other_method_keys,
-    regex_pattern,
     rule_for_any,
 )
 
@@ -59,9 +58,7 @@ def read_compressed_tensors(fields: dict[str, Any]) -> list[QuantRule]:
 
 
 def _pattern(target: str) -> str:
-    return (
-        regex_pattern(target.removeprefix("re:")) if target.startswith("re:") else f"{name_pattern(target)}$"
-    )
+    return target.removeprefix("re:") if target.startswith("re:") else f"{name_pattern(target)}$"
 
 
 def _read_format(scheme: dict[str, Any], default_layout: str | None) -> StoredFormat | None:

@@ -11,7 +11,6 @@ from engine.models.quant_methods.keys import (
     Unsupported,
     one_value,
     refuse_other_method_keys,
-    regex_pattern,
     unconverted_rule,
 )
 from engine.weights.files import fetch, read_json
@@ -61,9 +60,9 @@ def _rules(fields: dict[str, Any], read_format: Callable[[dict[str, Any]], Store
     # Each of GPTQModel's dynamic rules excludes some modules, or overrides settings for them.
     for regex, overrides in (fields.get("dynamic") or {}).items():
         if regex.startswith("-:"):
-            rules.append(QuantRule(regex_pattern(regex.removeprefix("-:")), None))
+            rules.append(QuantRule(regex.removeprefix("-:"), None))
         elif overrides:
-            rules.append(QuantRule(regex_pattern(regex.removeprefix("+:")), read_format(fields | overrides)))
+            rules.append(QuantRule(regex.removeprefix("+:"), read_format(fields | overrides)))
     others = "" if fields.get("lm_head") else ALL_BUT_THE_HEAD
     return [*rules, QuantRule(others, read_format(fields))]
 

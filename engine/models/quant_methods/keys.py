@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from engine.core.quant_config import QuantRule, StoredFormat
+from engine.weights.names import standard_name
 
-ALL_BUT_THE_HEAD = "(?!lm_head)"
+ALL_BUT_THE_HEAD = "(?!.*lm_head)"
 """Tools leave the head alone unless they are told otherwise, and many do not list it."""
 
 # The tensors show which matrices are quantised, so these keys only help the plan.
@@ -58,11 +59,7 @@ def block_size(sizes: Any) -> tuple[int, int]:
 
 def name_pattern(name: str) -> str:
     """Returns a pattern for a module's name, in which `*` stands for anything."""
-    return re.escape(name.replace("language_model.", "").strip(".")).replace(r"\*", ".*")
-
-
-def regex_pattern(regex: str) -> str:
-    return re.sub(r"language_model\\?\.", "", regex)
+    return re.escape(standard_name(name).strip(".")).replace(r"\*", ".*")
 
 
 def rule_for_any(patterns: Iterable[str], stored: StoredFormat | None) -> list[QuantRule]:
@@ -76,9 +73,7 @@ def unconverted_rule(fields: Mapping[str, Any]) -> list[QuantRule]:
     keys = ("modules_to_not_convert", "ignored_layers", "ignore")
     names = [name for key in keys for name in fields.get(key) or ()]
     patterns = [
-        regex_pattern(name.removeprefix("re:"))
-        if name.startswith("re:")
-        else rf"(.*\.)?{name_pattern(name)}(\.|$)"
+        name.removeprefix("re:") if name.startswith("re:") else rf"(.*\.)?{name_pattern(name)}(\.|$)"
         for name in names
     ]
     return rule_for_any(patterns, None)

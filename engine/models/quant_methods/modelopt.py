@@ -17,7 +17,8 @@ from engine.weights.files import fetch, read_json
 # `config_groups` repeats `quant_algo` and `quantized_layers` in the words of compressed-tensors.
 _KEYS = """
     config_groups exclude_modules group_size kv_cache_deployment_supported kv_cache_quant_algo
-    kv_cache_quantized_layers kv_cache_schema_version kv_cache_scheme producer quant_algo quantized_layers
+    kv_cache_quantized_layers kv_cache_schema_version kv_cache_scheme producer quant_algo quant_library
+    quantized_layers
 """
 # Algorithms that differ only in their activations have the same weights.
 _KINDS: dict[str, CodeType] = {
