@@ -1,7 +1,8 @@
 """The product of quantised rows and a few tokens, on tensor cores.
 
 A row is decoded a segment at a time. The weights enter the product exactly: a byte scale is applied to them,
-and a wider one to the segment's sum.
+and a wider one to the segment's sum. Only int4 in short groups is rounded, as it is for cuBLAS, because a
+product for each of those groups would take over twice as long.
 """
 
 from math import gcd
@@ -48,7 +49,10 @@ def _decode_int4(words, scale_word_ptrs, HALF: tl.constexpr):
     # With a byte among an operand's sources, Triton gives each thread eight consecutive weights. They are one
     # word, so they need not pass through shared memory again.
     zero_points = tl.load(scale_word_ptrs.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
-    offsets = tl.broadcast_to(zero_points * _EVERY_HALF + (BASE * _EVERY_HALF + _SIGNS), words.shape)
+    offsets = zero_points * _EVERY_HALF + (BASE * _EVERY_HALF + _SIGNS)
+    words_per_group: tl.constexpr = words.shape[1] // offsets.shape[1]
+    offsets = tl.broadcast_to(offsets[:, :, None], [offsets.shape[0], offsets.shape[1], words_per_group])
+    offsets = tl.reshape(offsets, words.shape)
     bases = tl.full(words.shape, BASE * _EVERY_HALF, tl.uint32)
     ones = tl.full(words.shape, ONE * _EVERY_HALF, tl.uint32)
     fields = ()
@@ -101,7 +105,7 @@ def _load_segment(
 ):
     """Returns the weights from column `start` on as [row, column], and their groups' scales as [row, group].
 
-    The weights lack their scales, and DTYPE holds them exactly. Int4 and int8 take one group at a time.
+    The weights lack their scales, and DTYPE holds them exactly. Int8 takes one group at a time.
     """
     BITS: tl.constexpr = code_bits(KIND)
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
@@ -119,10 +123,21 @@ def _load_segment(
 
 
 @triton.jit
-def _times_scales(weights, scales):
-    """Multiplies [row, column] by [row, group]."""
+def _times_scales(weights, scales, KIND: tl.constexpr):
+    """Multiplies [row, column] by float32 [row, group]."""
+    DTYPE: tl.constexpr = weights.dtype
     by_group = tl.reshape(weights, [scales.shape[0], scales.shape[1], weights.shape[1] // scales.shape[1]])
-    return tl.reshape(by_group * scales[:, :, None], weights.shape)
+    if tl.bfloat16 != DTYPE:
+        # Float16 lacks the range of some scales.
+        scaled = (by_group * scales[:, :, None]).to(DTYPE)
+    elif has_byte_scales(KIND):
+        scaled = by_group * scales.to(DTYPE)[:, :, None]
+    else:
+        # Two bfloat16 hold the scale between them, and are quicker than one float32.
+        high = scales.to(DTYPE)
+        low = (scales - high).to(DTYPE)
+        scaled = tl.fma(by_group, high[:, :, None], by_group * low[:, :, None])
+    return tl.reshape(scaled, weights.shape)
 
 
 @triton.jit
@@ -143,7 +158,8 @@ def dot(
     `row_ptrs` is [row, 1], and `x_ptrs` is [1, token]. BLOCK_COLUMNS must divide NUM_COLUMNS.
     """
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
-    SEGMENT_COLUMNS: tl.constexpr = BLOCK_COLUMNS if has_byte_scales(KIND) else GROUP_SIZE
+    SCALES_WEIGHTS: tl.constexpr = has_byte_scales(KIND) or (KIND == "int4" and GROUP_SIZE < 64)
+    SEGMENT_COLUMNS: tl.constexpr = BLOCK_COLUMNS if SCALES_WEIGHTS else GROUP_SIZE
     sums = tl.zeros([row_ptrs.shape[0], x_ptrs.shape[1]], tl.float32)
     for block in range(first_block, end_block):
         for offset in tl.static_range(0, BLOCK_COLUMNS, SEGMENT_COLUMNS):
@@ -155,10 +171,8 @@ def dot(
             weights, scales = _load_segment(
                 row_ptrs, start, NUM_COLUMNS, KIND, GROUP_SIZE, SEGMENT_COLUMNS, DTYPE
             )
-            if has_byte_scales(KIND):
-                # Float16 lacks the range of an e8m0 scale.
-                scales = scales.to(tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32)
-                sums = tl.dot(_times_scales(weights, scales).to(DTYPE), x, sums, input_precision="ieee")
+            if SCALES_WEIGHTS:
+                sums = tl.dot(_times_scales(weights, scales, KIND), x, sums, input_precision="ieee")
             else:
                 sums += tl.dot(weights, x, input_precision="ieee") * scales
     return times_tensor_scales(sums, row_ptrs, NUM_COLUMNS, KIND)
