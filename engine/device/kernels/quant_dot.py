@@ -41,14 +41,14 @@ def _join_fields(fields):
 
 
 @triton.jit
-def _decode_int4(words, scale_word_ptrs, HALF: tl.constexpr):
+def _decode_int4(words, zero_point_ptrs, HALF: tl.constexpr):
     """Returns the codes minus the zero point."""
     # The last mantissa bit of BASE is worth one.
     BASE: tl.constexpr = 0x6400 if tl.float16 == HALF else 0x4300
     ONE: tl.constexpr = 0x3C00 if tl.float16 == HALF else 0x3F80
     # With a byte among an operand's sources, Triton gives each thread eight consecutive weights. They are one
     # word, so they need not pass through shared memory again.
-    zero_points = tl.load(scale_word_ptrs.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
+    zero_points = tl.load(zero_point_ptrs).to(tl.uint32)
     offsets = zero_points * _EVERY_HALF + (BASE * _EVERY_HALF + _SIGNS)
     words_per_group: tl.constexpr = words.shape[1] // offsets.shape[1]
     offsets = tl.broadcast_to(offsets[:, :, None], [offsets.shape[0], offsets.shape[1], words_per_group])
@@ -114,7 +114,9 @@ def _load_segment(
     groups = start // GROUP_SIZE + tl.arange(0, SEGMENT_COLUMNS // GROUP_SIZE)[None, :]
     scale_bits = load_scale_bits(row_ptrs, groups, NUM_COLUMNS, KIND)
     if KIND == "int4":
-        weights = _decode_int4(words, row_ptrs + NUM_COLUMNS // 8 + groups, HALF)
+        # The cast comes before the offsets. Triton takes a cast of adjacent words for adjacent bytes.
+        byte_ptrs = row_ptrs.to(tl.pointer_type(tl.uint8))
+        weights = _decode_int4(words, byte_ptrs + NUM_COLUMNS // 2 + 4 * groups, HALF)
     elif KIND == "int8":
         weights = _decode_int8(words, scale_bits)
     else:
