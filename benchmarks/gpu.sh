@@ -47,6 +47,14 @@ for kind in int8 fp8 int4; do
   bench "14b-$kind" "${undrafted[@]}" --quantization "$kind"
 done
 
+# With --synthetic, only a repository's config is read.
+sampled=(--speculation off --host-kv 0 --prefill-tokens 0 --temperature 1)
+bench gpt-oss openai/gpt-oss-20b "${sampled[@]}"
+cached=("${sampled[@]}" --streams 1 --streams 8)
+bench 35b-nvfp4 nvidia/Qwen3.6-35B-A3B-NVFP4 "${cached[@]}" --output-tokens 128 --kv-tokens 32768
+bench gemma4 google/gemma-4-26B-A4B "${cached[@]}"
+bench gemma4-int4 google/gemma-4-26B-A4B "${cached[@]}" --output-tokens 128 --quantization int4
+
 python -m benchmarks.cell_kernels | tee "$out/cell-kernels.md"
 python -m benchmarks.quantised_kernels | tee "$out/quantised-kernels.md"
 python -m benchmarks.exactness qwen2.5-14b | tee "$out/14b-exactness.json"

@@ -21,6 +21,8 @@ _FLOAT32_SLOWDOWN = 4
 _REFERENCE_UNPACK_BYTES = 20
 # The reference ops take this many times the clocks of the kernel that rebuilds weights.
 _REFERENCE_REBUILD_SLOWDOWN = 50
+# Routing a layer's tokens and adding up its experts take several small kernels, whatever the experts' size.
+_EXPERT_LAYER_S = 45e-6
 # The ring reaches its steady state within this many passes.
 _SIMULATED_PASSES = 3
 
@@ -180,7 +182,7 @@ def _with_experts_s(plan: PassPlan, num_tokens: int, dense_time_s: float) -> flo
         num_used = cache.expected_lookups(num_tokens)
         tokens_per_expert = ceil(num_tokens * cache.top_k * len(cache.layers) / max(num_used, 1))
         expert_s = sum(_matmul_time_s(hardware, plan.dtype, tile, tokens_per_expert) for tile in cache.tiles)
-        compute_s += num_used * expert_s
+        compute_s += num_used * expert_s + len(cache.layers) * _EXPERT_LAYER_S
         fetch_s += cache.expected_misses(num_tokens) * cache.record_bytes / hardware.link_bytes_per_s
 
     # Only a pass that takes every expert knows which to fetch before it has routed its tokens.
