@@ -47,7 +47,7 @@ for kind in int8 fp8 int4; do
   bench "14b-$kind" "${undrafted[@]}" --quantization "$kind"
 done
 
-# With --synthetic, only a repository's config is read.
+# These three take their configs from the hub.
 sampled=(--speculation off --host-kv 0 --prefill-tokens 0 --temperature 1)
 bench gpt-oss openai/gpt-oss-20b "${sampled[@]}"
 cached=("${sampled[@]}" --streams 1 --streams 8)
