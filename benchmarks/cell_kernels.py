@@ -6,7 +6,7 @@ A draft product's time includes preparing its inputs and adding up its splits. I
 planes and scales that it reads, as a share of the rate at which a large copy reads and writes VRAM.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ from engine.device.base import Device, seconds_between
 from engine.device.cell_encoding import StoredValues
 from engine.device.cells import Cells
 from engine.device.discovery import describe, find_device, open_device
+from engine.device.encoded import EncodedWeight
 from engine.weights.formats.cells import encode
 
 _SHAPES = ((34816, 5120), (5120, 17408), (16384, 5120), (5120, 6144))
@@ -57,22 +58,30 @@ def time_s(device: Device, work: Callable[[], None]) -> float:
     return seconds_between(start_event, end_event) / _REPEATS
 
 
+def products_time_s(device: Device, weights: Sequence[EncodedWeight], num_tokens: int) -> float:
+    """Returns the time to multiply so many tokens by each of the weights in turn."""
+    inputs = []
+    outputs = []
+    for weight in weights:
+        rows, columns = weight.shape
+        x = torch.randn(num_tokens, columns, dtype=torch.bfloat16, device=device.where)
+        inputs.append(x)
+        outputs.append(x.new_empty(num_tokens, rows))
+
+    def multiply() -> None:
+        for x, weight, out in zip(inputs, weights, outputs, strict=True):
+            device.ops.linear_encoded(x, weight, None, out, scratch=x, matmul_rows=0)
+
+    return time_s(device, multiply)
+
+
 def draft_bytes_per_s(device: Device, weights: list[Cells], bits: int, num_tokens: int) -> float:
     draft_format = CellFormat("bfloat16", bits)
     drafts = [replace(weight, cell_format=draft_format, planes=weight.planes[:bits]) for weight in weights]
-    inputs = [
-        torch.randn(num_tokens, columns, dtype=torch.bfloat16, device=device.where) for _, columns in _SHAPES
-    ]
-    outputs = [x.new_empty(num_tokens, rows) for x, (rows, _) in zip(inputs, _SHAPES, strict=True)]
-
-    def multiply() -> None:
-        for x, draft, out in zip(inputs, drafts, outputs, strict=True):
-            device.ops.linear_encoded(x, draft, None, out, scratch=x, matmul_rows=0)
-
     nbytes = sum(
         rows * columns * bits / 8 + draft_format.scale_bytes(rows, columns) for rows, columns in _SHAPES
     )
-    return nbytes / time_s(device, multiply)
+    return nbytes / products_time_s(device, drafts, num_tokens)
 
 
 def main() -> None:

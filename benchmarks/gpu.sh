@@ -41,8 +41,8 @@ rm -r "$scratch/14b"
 
 python -m benchmarks.disk qwen2.5-32b "$scratch" | tee "$out/32b-disk.json"
 python -m benchmarks.experts qwen3-30b-a3b | tee "$out/30b-experts.json"
-undrafted=(qwen2.5-14b --speculation off --kv-tokens 4096 --host-kv 0 --output-tokens 32)
-bench 14b-undrafted "${undrafted[@]}"
+undrafted=(qwen2.5-14b --speculation off --kv-tokens 4096 --host-kv 0)
+bench 14b-undrafted "${undrafted[@]}" --output-tokens 16
 for kind in int8 fp8 int4; do
   bench "14b-$kind" "${undrafted[@]}" --quantization "$kind"
 done

@@ -8,7 +8,7 @@ and writes VRAM.
 
 import torch
 
-from benchmarks.cell_kernels import time_s
+from benchmarks.cell_kernels import products_time_s
 from benchmarks.markdown import table_row
 from engine.core.formats.quantised import QuantScheme
 from engine.core.sizes import GiB
@@ -39,19 +39,6 @@ def synthetic_matrix(device: Device, scheme: QuantScheme, rows: int, columns: in
     return Quantised(data, scheme, columns, matrix_rows=rows)
 
 
-def bytes_per_s(device: Device, weights: list[Quantised], num_tokens: int) -> float:
-    inputs = [
-        torch.randn(num_tokens, columns, dtype=torch.bfloat16, device=device.where) for _, columns in _SHAPES
-    ]
-    outputs = [x.new_empty(num_tokens, rows) for x, (rows, _) in zip(inputs, _SHAPES, strict=True)]
-
-    def multiply() -> None:
-        for x, weight, out in zip(inputs, weights, outputs, strict=True):
-            device.ops.linear_encoded(x, weight, None, out, scratch=x, matmul_rows=0)
-
-    return sum(weight.data.nbytes for weight in weights) / time_s(device, multiply)
-
-
 def main() -> None:
     where = find_device("cuda")
     hardware = describe(where)
@@ -63,8 +50,12 @@ def main() -> None:
     with device.active():
         for scheme in _SCHEMES:
             weights = [synthetic_matrix(device, scheme, rows, columns) for rows, columns in _SHAPES]
-            shares = [bytes_per_s(device, weights, count) / copy_bytes_per_s for count in _TOKEN_COUNTS]
-            print(table_row([scheme.kind, str(scheme.group), *(f"{share:.0%}" for share in shares)]))
+            nbytes = sum(weight.data.nbytes for weight in weights)
+            cells = [scheme.kind, str(scheme.group)]
+            for num_tokens in _TOKEN_COUNTS:
+                bytes_per_s = nbytes / products_time_s(device, weights, num_tokens)
+                cells.append(f"{bytes_per_s / copy_bytes_per_s:.0%}")
+            print(table_row(cells))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from cluster.routing.dispatcher import Dispatcher
 from cluster.routing.replica_state import ReplicaState
 from cluster.telemetry.request_metrics import KEY_LABEL, RequestMetrics
 from engine.core.events import MOVE_KINDS
-from engine.core.plan import BLOCK_TOKENS
+from engine.core.plan import BLOCK_TOKENS, kv_tokens_in
 
 # A name that ends in _total is a counter, and any other a gauge.
 _DESCRIPTIONS = {
@@ -97,16 +97,15 @@ def _values_by_name(replica: ReplicaState) -> dict[str, float]:
     stats = load.stats
     totals = stats.totals
     times = load.time_breakdown
-    blocks_per_position = info.windows.blocks_per_position
     sequence_blocks = info.windows.longest_sequence(info.level_blocks[stats.level] - info.state_blocks)
     return {
         "num_requests_running": stats.running,
         "num_requests_waiting": load.num_waiting,
         "kv_cache_usage_perc": stats.held_blocks / info.level_blocks[stats.level],
-        "kv_cache_tokens": info.level_blocks[stats.level] // blocks_per_position * BLOCK_TOKENS,
-        "kv_cache_most_tokens": info.level_blocks[-1] // blocks_per_position * BLOCK_TOKENS,
+        "kv_cache_tokens": kv_tokens_in(info.level_blocks[stats.level], info.windows),
+        "kv_cache_most_tokens": kv_tokens_in(info.level_blocks[-1], info.windows),
         "kv_cache_sequence_tokens": min(sequence_blocks * BLOCK_TOKENS, info.limits.max_model_len),
-        "host_kv_tokens": info.host_capacity_blocks // blocks_per_position * BLOCK_TOKENS,
+        "host_kv_tokens": kv_tokens_in(info.host_capacity_blocks, info.windows),
         "host_kv_usage_perc": stats.host_cached_blocks / max(info.host_capacity_blocks, 1),
         "host_kv_held_perc": load.held_host_blocks / max(info.host_capacity_blocks, 1),
         "prefill_only": info.prefill_only,

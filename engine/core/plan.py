@@ -68,20 +68,9 @@ def input_sizes(num_tokens: int, num_chunks: int, max_model_len: int, num_state_
     return [per_token] * 3 + [per_chunk] * 4 + [runs, block_tables]
 
 
-def input_buffer(
-    spec: ModelSpec,
-    num_tokens: int,
-    num_chunks: int,
-    max_model_len: int,
-    num_state_blocks: int,
-    num_tree_slots: int,
-) -> Buffer:
-    """Returns the buffer that holds all those arrays."""
-    num_inputs = sum(input_sizes(num_tokens, num_chunks, max_model_len, num_state_blocks))
-    if num_tree_slots:
-        # One sequence's block table may also hold all the slots for trees.
-        num_inputs += blocks_for(num_tree_slots) + num_chunks
-    return Buffer((num_inputs,), "int32")
+def kv_tokens_in(num_blocks: int, windows: WindowLayout) -> int:
+    """Returns the size of so many blocks, in tokens of every layer."""
+    return num_blocks // windows.blocks_per_position * BLOCK_TOKENS
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,12 +254,9 @@ class Level(PassPlan):
     @property
     def draft_model_spec(self) -> ModelSpec | None:
         """The spec of the model that --draft-model names."""
-        speculation = self.speculation
-        return (
-            speculation.draft.spec
-            if speculation and speculation.draft and speculation.source == "draft"
-            else None
-        )
+        if self.speculation is None or self.speculation.source != "draft":
+            return None
+        return self.draft.spec if self.draft else None
 
     @property
     def drafts_with_mtp_head(self) -> bool:
@@ -284,7 +270,7 @@ class Level(PassPlan):
     @property
     def kv_tokens(self) -> int:
         """The size of the KV cache in tokens of every layer, apart from one sequence's state."""
-        return (self.num_kv_blocks - self.num_state_blocks) // self.windows.blocks_per_position * BLOCK_TOKENS
+        return kv_tokens_in(self.num_kv_blocks - self.num_state_blocks, self.windows)
 
     @property
     def max_sequence_tokens(self) -> int:
@@ -359,7 +345,7 @@ class Plan:
     @property
     def host_kv_tokens(self) -> int:
         """The size of the host tier in tokens of every layer."""
-        return self.num_host_blocks // self.windows.blocks_per_position * BLOCK_TOKENS
+        return kv_tokens_in(self.num_host_blocks, self.windows)
 
     # The remaining properties are the same at every level.
 

@@ -17,6 +17,7 @@ from engine.core.plan import (
     MemoryMap,
     Speculation,
     blocks_for,
+    kv_tokens_in,
 )
 from engine.core.settings import EngineSettings
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, round_up
@@ -197,7 +198,7 @@ class LevelBuilder:
 
         It does not speculate if its source is planes and too few of them are resident.
         """
-        kv_tokens = (num_kv_blocks - self.num_state_blocks) // self.windows.blocks_per_position * BLOCK_TOKENS
+        kv_tokens = kv_tokens_in(num_kv_blocks - self.num_state_blocks, self.windows)
         if self.level_budget:
             step_tokens = self.level_budget.step_tokens
             top_kv_tokens = max(kv_tokens, self.level_budget.kv_tokens)

@@ -7,7 +7,7 @@ from engine.core.buffers import OVERLAPPING_BUFFERS, Buffer, vector_buffer
 from engine.core.expert_cache import ExpertCache
 from engine.core.formats.base import WeightFormat, max_slice_weights
 from engine.core.hardware import Hardware
-from engine.core.plan import SAMPLING_SLICE_ROWS, TREE_FIELDS, DraftPlan, input_buffer
+from engine.core.plan import SAMPLING_SLICE_ROWS, TREE_FIELDS, DraftPlan, blocks_for, input_sizes
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, DType, KiB, MiB, round_up
 from engine.core.spec import ModelSpec
 from engine.core.state import REPLAY_BUFFER_TOKENS, StateLayout
@@ -75,12 +75,14 @@ def activation_buffers(
 
     Their addresses are fixed, so that a pass can be replayed as a CUDA graph.
     """
+    num_inputs = sum(input_sizes(num_tokens, num_logit_rows, max_model_len, num_state_blocks))
+    if num_tree_slots:
+        # One sequence's block table may also hold all the slots for trees.
+        num_inputs += blocks_for(num_tree_slots) + num_logit_rows
     qkv_width = max(map(spec.qkv_width, spec.attention_groups))
     attention_width = max(map(spec.attention_width, spec.attention_groups))
     buffers = {
-        "inputs": input_buffer(
-            spec, num_tokens, num_logit_rows, max_model_len, num_state_blocks, num_tree_slots
-        ),
+        "inputs": Buffer((num_inputs,), "int32"),
         # The residual, and each branch that is added to it, can exceed float16's range.
         "residual": Buffer((num_tokens, spec.hidden), "float32"),
         "branch": Buffer((num_tokens, spec.hidden), "float32"),

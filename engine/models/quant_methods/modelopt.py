@@ -46,7 +46,9 @@ def read_hf_quant_config(model: str) -> dict[str, Any] | None:
 
 
 def read_modelopt(fields: dict[str, Any]) -> list[QuantRule]:
-    ignored = [*(fields.get("ignore") or ()), *(fields.get("exclude_modules") or ())]
+    ignored: list[str] = []
+    for key in ("ignore", "exclude_modules"):
+        ignored += fields.get(key) or ()
     rules = rule_for_any(map(_with_children, ignored), None)
     if fields["quant_algo"] == "MIXED_PRECISION":
         names_by_format: dict[StoredFormat, list[str]] = {}

@@ -40,13 +40,14 @@ class FloatReader(CodeReader):
         scales = self._read_scales(part, self._scales_name(part), rows, where)
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
+        tensor_scales = None
+        if kind == "nvfp4":
+            tensor_scales = self._tensor_scale(part).to(where).repeat(len(rows), 1)
         return QuantCodes(
             kind=kind,
             codes=codes.view(len(rows), -1, group),
             scales=self._for_each_group(scales.float(), part, group),
-            tensor_scales=self._tensor_scale(part).to(where).repeat(len(rows), 1)
-            if kind == "nvfp4"
-            else None,
+            tensor_scales=tensor_scales,
         )
 
     @property
