@@ -1,163 +1,159 @@
-"""Times one stream of a mixture of experts with synthetic weights, whose experts do not all fit in VRAM.
+"""Times a mixture whose experts do not all fit in VRAM, with and without the CPU, on fast and slow links.
 
-It compares the expert cache with no cache, and with fetching every expert. Synthetic weights favour
-some experts, so it also times the cache with the routers' logits replaced by noise.
+The weights are synthetic, and the routing is simulated. The model loads once, and each case starts with an
+empty cache. A case is `off` or a number of CPU threads, and then optionally `@` and a link's speed in GB/s.
 
-Usage: python -m benchmarks.experts MODEL [VRAM] [TOKENS]
+A slow link is made by letting the fetch kernel keep fewer reads in flight. Promotions still copy at full
+speed, but only as many as the slow link would have time for. The last column shows all that it carried.
+
+Usage: python -m benchmarks.experts MODEL [--case auto] [--case 6@13]... [--streams N]... [--host-ram SIZE]
 """
 
-import json
-import sys
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from random import Random
-from statistics import mean, median
 from time import perf_counter
-from typing import Any, cast
+from typing import cast
 from unittest.mock import patch
 
 import torch
+import typer
 
-from engine.core.request import Request, SamplingParams
+from benchmarks.markdown import table_row
+from deployments.bench.workloads import Workload, time_passes
 from engine.core.settings import EngineSettings
-from engine.device import probe
-from engine.device.discovery import find_device, open_device
+from engine.device import slot_table
+from engine.device.kernels import expert_cache
 from engine.engine import Engine
+from engine.planning.forecast import forecast_decode
 from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
-from engine.weights.experts import ExpertStore
+from engine.weights.expert_slots import ExpertSlots
 
+_DEFAULT_CASES = ("auto", "off", "6", "6@26", "off@26", "6@13", "off@13")
 _PROMPT_TOKENS = 64
-_WARM_UP_PASSES = 32
-_REQUEST_ID = "one"
-_RANDOM = Random(0)
+_WARM_UP_TOKENS = 48
+# With blocks this small, the number of programs sets the link's speed in fine steps.
+_SLOW_FETCH_WORDS = 256
+_MAX_SLOW_PROGRAMS = 128
+_PROBED_EXPERTS = 8
+_COLUMNS = [
+    *["Link, GB/s", "CPU threads", "Streams", "tok/s", "Predicted"],
+    *["Hits", "Misses on the CPU", "Waiting for the CPU, ms", "Copied, GB/s"],
+]
 
 
-@dataclass(frozen=True, slots=True)
-class Baseline:
-    link_bytes_per_s: float
-    compute_s: float
-    """The time of a decode whose experts are all in VRAM."""
+def _fetch_bytes_per_s(slots: ExpertSlots) -> float:
+    """Times the fetch kernel alone. This spoils the cache."""
+    table = slots.table
+    records = slots.layers[0].pinned_records
+    assert records is not None, "the first layer must be pinned"
+    table.to_fetch[0] = _PROBED_EXPERTS
+    table.to_fetch[1 : 1 + _PROBED_EXPERTS] = torch.arange(_PROBED_EXPERTS)
+    table.slot_of_expert[0, :_PROBED_EXPERTS] = len(slots.slots) - 1
+    for _ in range(2):
+        table.counters.zero_()
+        slots.device.ops.fetch_experts(table, 0, records, slots.slots)
+    return _PROBED_EXPERTS * slots.cache.record_bytes / (int(table.counters[slot_table.FETCH_NS]) / 1e9)
 
 
-def add_request(engine: Engine, num_prompt_tokens: int, max_tokens: int) -> None:
-    prompt = [_RANDOM.randrange(engine.limits.vocabulary) for _ in range(num_prompt_tokens)]
-    # With synthetic weights, greedy output repeats itself, and so would its experts.
-    params = SamplingParams(max_tokens=max_tokens, temperature=1)
-    engine.add(Request(_REQUEST_ID, prompt, params, seed=0))
+@contextmanager
+def _link_of(slots: ExpertSlots, bytes_per_s: float | None) -> Iterator[float]:
+    """Slows the link to about this speed, and yields the speed that it has."""
+    if bytes_per_s is None:
+        yield _fetch_bytes_per_s(slots)
+        return
+
+    def speed_with(num_programs: int) -> float:
+        expert_cache.FETCH_PROGRAMS = num_programs
+        return _fetch_bytes_per_s(slots)
+
+    with patch.multiple(expert_cache, FETCH_WORDS=_SLOW_FETCH_WORDS, FETCH_PROGRAMS=1):
+        counts = range(1, _MAX_SLOW_PROGRAMS)
+        yield speed_with(counts[bisect_left(counts[:-1], bytes_per_s, key=speed_with)])
 
 
-def measure_resident_compute_s(engine: Engine) -> float:
-    """Runs one decode again and again, so that it finds all its experts in the cache."""
-    add_request(engine, _PROMPT_TOKENS, max_tokens=2)
-    engine.step()
-    step = engine.scheduler.schedule()
-    passes = []
-    for _ in range(20):
-        engine.runner.submit(step)
-        passes.append(engine.runner.collect().times)
-    engine.scheduler.discard_in_flight()
-    engine.abort(_REQUEST_ID)
-    return median(times.duration_s for times in passes if not times.experts.misses)
-
-
-def measure_decode(
-    engine: Engine, experts: ExpertStore, num_tokens: int, baseline: Baseline
-) -> dict[str, Any]:
-    add_request(engine, _PROMPT_TOKENS, max_tokens=1 + _WARM_UP_PASSES + num_tokens)
-    for _ in range(1 + _WARM_UP_PASSES):
-        engine.step()
-
-    slot_table = experts.slot_table
-    total_s = 0.0
-    uses = []
-    experts_by_pass = []
-    while engine.has_work:
-        clock_before = int(slot_table.counters[0])
-        start_s = perf_counter()
-        uses.append(engine.step().times.experts)
-        total_s += perf_counter() - start_s
-        experts_by_pass.append(slot_table.expert_in_slot[slot_table.last_used > clock_before].cpu())
-
-    pass_s = total_s / num_tokens
-    num_hits = sum(use.hits for use in uses)
-    num_misses = sum(use.misses for use in uses)
-    missed_bytes = mean(use.missed_bytes for use in uses)
-    predicted_s = missed_bytes / baseline.link_bytes_per_s + baseline.compute_s
-    uses_by_expert = torch.cat(experts_by_pass).bincount(minlength=experts.cache.num_experts)
-    counts = uses_by_expert.sort(descending=True).values
-    num_repeats = 0
-    for previous_experts, current_experts in pairwise(experts_by_pass):
-        num_repeats += int(torch.isin(current_experts, previous_experts).sum())
-    return {
-        "tokens_per_s": 1 / pass_s,
-        "pass_ms": 1000 * pass_s,
-        "hit_rate": num_hits / (num_hits + num_misses),
-        "missed_bytes": missed_bytes,
-        "pass_over_link_plus_compute": pass_s / predicted_s,
-        "share_of_experts_used": float((counts > 0).float().mean()),
-        "share_of_uses_by_the_busiest_tenth": float(counts[: len(counts) // 10].sum() / counts.sum()),
-        "share_used_by_the_token_before": num_repeats / int(counts.sum()),
-    }
-
-
-def measure_prefill(engine: Engine, num_tokens: int, baseline: Baseline) -> dict[str, Any]:
-    """Returns the figures of the last of three prefills."""
-    for _ in range(3):
-        add_request(engine, num_tokens, max_tokens=1)
-        times = engine.step().times
-    return {
-        "tokens": num_tokens,
-        "pass_ms": 1000 * times.duration_s,
-        "link_ms": 1000 * times.streamed_bytes / baseline.link_bytes_per_s,
-    }
-
-
-def main(model: str, vram: str = "15.5GiB", tokens: str = "256") -> None:
-    num_tokens = int(tokens)
-    settings = EngineSettings.model_validate(
-        {"model": model, "vram": vram, "synthetic": True, "speculation": "off", "host_kv": 0}
+def run_case(engine: Engine, case: str, stream_counts: list[int], num_tokens: int) -> None:
+    """Prints a row for each number of streams."""
+    threads, _, gb_per_s = case.partition("@")
+    num_threads = int({"auto": engine.plan.hardware.cpu_threads, "off": 0}.get(threads, threads))
+    model = cast(Runner, engine.runner).level.model
+    store = model.weights.experts
+    planned = engine.plan.base_level.experts
+    assert store is not None and planned is not None and planned.uses_cpu, (
+        "the model must have cached experts"
     )
-    plan = plan_here(settings)
-    link_bytes_per_s = probe.link_bytes_per_s(open_device(find_device(settings.device), plan.hardware))
+    (slots,) = store.formats
+    max_cpu_tokens = planned.max_cpu_tokens if num_threads else 0
+    slots.cache = replace(slots.cache, max_cpu_tokens=max_cpu_tokens)
+
+    with model.device.active(), _link_of(slots, 1e9 * float(gb_per_s) if gb_per_s else None) as link:
+        store.stop_cpu()
+        if num_threads:
+            store.start_cpu(num_threads)
+        store.reset()
+        model.forget_graphs()
+        hardware = replace(engine.plan.hardware, link_bytes_per_s=link, cpu_threads=num_threads)
+
+        for num_streams in stream_counts:
+            # With synthetic weights, greedy streams would repeat one token.
+            workload = Workload(num_streams, _PROMPT_TOKENS, output_tokens=num_tokens, temperature=1)
+            time_passes(engine, replace(workload, output_tokens=_WARM_UP_TOKENS), Random(num_streams))
+            timing = time_passes(engine, workload, Random(0))
+
+            level = replace(engine.plan.levels[timing.level], hardware=hardware, experts=slots.cache)
+            predicted = forecast_decode(level, num_streams, _PROMPT_TOKENS + num_tokens // 2)
+            cells = [
+                f"{link / 1e9:.1f}",
+                str(num_threads or "off"),
+                str(num_streams),
+                f"{num_streams / timing.pass_s:.1f}",
+                f"{predicted.tokens_per_s:.1f}",
+                f"{timing.expert_hit_rate:.1%}",
+                f"{timing.cpu_expert_share:.0%}",
+                f"{1000 * timing.cpu_wait_s:.1f}",
+                f"{timing.streamed_bytes / timing.pass_s / 1e9:.1f}",
+            ]
+            print(table_row(cells), flush=True)
+
+
+def load(model: str, vram: str, host_ram: str | None = None) -> Engine:
+    settings = EngineSettings.model_validate(
+        {
+            "model": model,
+            "vram": vram,
+            "host_ram": host_ram,
+            "synthetic": True,
+            "speculation": "off",
+            "host_kv": 0,
+        }
+    )
     start_s = perf_counter()
-    engine = load_engine(settings, plan)
-    load_s = perf_counter() - start_s
+    engine = load_engine(settings, plan_here(settings))
+    cache = engine.plan.base_level.experts
+    assert cache is not None, "the model must be a mixture of experts"
+    print(f"{engine.plan.hardware.name}: {cache.num_slots} of {cache.num_experts} experts cached.")
+    print(f"Loaded in {perf_counter() - start_s:.0f} s.", *engine.plan.notes)
+    return engine
 
-    forward = cast(Runner, engine.runner).level.model
-    experts = forward.weights.experts
-    assert experts is not None, "the model must be a mixture of experts"
-    cache = experts.cache
-    assert not cache.is_resident, "the model's experts must not all fit in VRAM"
-    baseline = Baseline(link_bytes_per_s, compute_s=measure_resident_compute_s(engine))
-    result: dict[str, Any] = {
-        "device": plan.hardware.name,
-        "load_s": load_s,
-        "link_bytes_per_s": link_bytes_per_s,
-        "slots": cache.num_slots,
-        "experts": cache.num_experts,
-        "resident_compute_ms": 1000 * baseline.compute_s,
-        "cached": measure_decode(engine, experts, num_tokens, baseline),
-        "prefill": measure_prefill(engine, min(plan.max_step_tokens, 2048), baseline),
-    }
 
-    route = experts.device.ops.route
-    with patch.object(experts.device.ops, "route", lambda logits, *rest: route(logits.normal_(), *rest)):
-        forward.forget_graphs()
-        result["cached_with_random_routing"] = measure_decode(engine, experts, num_tokens // 2, baseline)
-
-    experts.cache = replace(cache, keeps_experts=False)
-    forward.forget_graphs()
-    result["cache_off"] = measure_decode(engine, experts, num_tokens // 4, baseline)
-
-    every_expert = measure_prefill(engine, cache.prefetch_all_tokens, baseline)
-    result["every_expert"] = every_expert
-    every_expert_ms = min(every_expert["pass_ms"], every_expert["link_ms"])
-    for name in ("cached", "cached_with_random_routing", "cache_off"):
-        result[name]["times_as_fast_as_every_expert"] = every_expert_ms / result[name]["pass_ms"]
-    print(json.dumps(result, indent=2))
+def main(
+    model: str,
+    case: list[str] | None = None,
+    streams: list[int] | None = None,
+    tokens: int = 128,
+    vram: str = "15.5GiB",
+    host_ram: str | None = None,
+) -> None:
+    engine = load(model, vram, host_ram)
+    print(table_row(_COLUMNS))
+    print(table_row(["---"] * len(_COLUMNS)))
+    for each in case or _DEFAULT_CASES:
+        run_case(engine, each, streams or [1, 8], tokens)
     engine.close()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    typer.run(main)

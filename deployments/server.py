@@ -12,8 +12,6 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from deployments.local_ray import (
     REPLICA_ENV_VARS,
     check_local_ray_is_alive,
@@ -39,6 +37,7 @@ from deployments.signals import interrupt_on_stop_signals
 from engine.core.errors import HeadraceError, PlanError
 from engine.core.plan import Plan
 from engine.device.driver import count_visible_gpus
+from engine.planning.cores import usable_cores
 from engine.precompile.process import Precompiler
 from engine.weights.files import check_without_hub
 
@@ -154,8 +153,7 @@ def _show_gpus_to_ray(device: str) -> int:
 
 def _threads_per_replica(num_replicas: int) -> int:
     """Shares the cores among the replicas. By default, Ray gives each worker one thread."""
-    num_cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
-    return max(num_cores // num_replicas, 1)
+    return max(usable_cores() // num_replicas, 1)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from engine.device.discovery import describe, find_device, open_device
 from engine.device.requirements import check_triton_can_build
 from engine.engine import Engine
 from engine.models.config import is_shape, read_spec
+from engine.planning.cores import expert_threads, usable_cores
 from engine.planning.free_ram import usable_host_memory
 from engine.planning.host_memory import check_host_memory, host_share_bytes
 from engine.planning.planner import make_plan
@@ -42,7 +43,11 @@ def hardware_here(
     hardware = describe(find_device(device), card_share)
     if usable_bytes is None:
         usable_bytes, _ = usable_host_memory()
-    return replace(hardware, host_bytes=host_share_bytes(usable_bytes, hardware.is_cpu, replicas))
+    return replace(
+        hardware,
+        host_bytes=host_share_bytes(usable_bytes, hardware.is_cpu, replicas),
+        cpu_threads=expert_threads(usable_cores(), replicas),
+    )
 
 
 def plan_here(settings: EngineSettings, hardware: Hardware | None = None, prefill_only: bool = False) -> Plan:
@@ -92,7 +97,7 @@ def load_engine(
         plan = replanner.as_surveyed(plan, source, device, cache)
         if plan.base_level.drafts_with_mtp_head:
             draft_source = mtp_source
-        if settings.synthetic and plan.disk_bytes:
+        if settings.synthetic and plan.base_level.needs_disk_cache:
             cache = WeightCache(settings.disk_cache, "synthetic weights", source)
 
         precompiler = Precompiler.start(plan)

@@ -17,7 +17,6 @@ class TimeTracker:
     def __init__(self, plan: Plan, clock: Callable[[], float]) -> None:
         self.breakdown = TimeBreakdown()
         self.move_totals: dict[MoveKind, MoveTotals] = {}
-        self._link_bytes_per_s = plan.hardware.link_bytes_per_s
         self._compute_bound_tokens = compute_bound_tokens(plan.base_level)
         self._clock = clock
         self._counted_until_s = clock()
@@ -54,14 +53,11 @@ class TimeTracker:
         times = step.times
         breakdown = self.breakdown
 
-        # Missed experts are fetched inside a CUDA graph, where nothing is timed. Their
-        # time is therefore estimated from the link's rated speed.
-        expert_fetch_s = times.experts.missed_bytes / self._link_bytes_per_s
-        expert_fetch_s = min(expert_fetch_s, times.duration_s)
+        experts = times.experts
         tile_copy_s = sum(transfer.duration_s for transfer in times.transfers)
-        stall_s = times.stall_s + expert_fetch_s
+        stall_s = times.stall_s + min(experts.fetch_s, times.duration_s)
         breakdown.stall_s += stall_s
-        breakdown.link_busy_s += tile_copy_s + expert_fetch_s
+        breakdown.link_busy_s += tile_copy_s + experts.fetch_s + experts.promotion_s
 
         if stall_s >= _LINK_BOUND_STALL_SHARE * times.duration_s:
             breakdown.link_bound_s += times.duration_s

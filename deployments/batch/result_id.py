@@ -17,6 +17,8 @@ _NO_WEIGHTS = "0" * _MODEL_DIGEST_CHARACTERS
 
 # A job may resume with other values of these. Any other setting is taken to change the responses.
 _RESUMABLE_SETTINGS = {
+    "cpu_experts",
+    "cpu_threads",
     "device",
     "disk_cache",
     "draft_model",

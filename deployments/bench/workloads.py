@@ -80,8 +80,12 @@ class Timing:
     draft_tokens: float
     """The draft tokens that a pass verified for each stream."""
     streamed_bytes: float
-    """The bytes that a pass streamed, including the experts that it missed."""
+    """The bytes that a pass streamed, including the experts that it fetched or promoted."""
     expert_hit_rate: float | None
+    cpu_expert_share: float
+    """The share of the missed experts that the CPU computed."""
+    cpu_wait_s: float
+    """The time that compute waited for those in a pass, by the device's clock."""
 
 
 def time_passes(engine: Engine, workload: Workload, random: Random) -> Timing:
@@ -196,4 +200,7 @@ def _summarise(reports: list[StepReport], duration_s: float, stream_ids: set[str
         draft_tokens=num_draft_tokens / num_decodes,
         streamed_bytes=sum(report.times.streamed_bytes for report in reports) / num_passes,
         expert_hit_rate=num_expert_hits / num_expert_uses if num_expert_uses else None,
+        cpu_expert_share=sum(report.times.experts.cpu_experts for report in reports)
+        / max(num_expert_misses, 1),
+        cpu_wait_s=sum(report.times.experts.cpu_wait_s for report in reports) / num_passes,
     )

@@ -1,7 +1,7 @@
 """What the engine reports. Responses, metrics and traces are all made from these."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from engine.core.errors import HeadraceError
 
@@ -109,6 +109,8 @@ class Totals:
     """The part of `streamed_bytes` that came from disk."""
     expert_hits: int = 0
     expert_misses: int = 0
+    cpu_experts: int = 0
+    """The part of `expert_misses` that the CPU computed."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     restored_tokens: int = 0
@@ -143,12 +145,23 @@ class SchedulerStats:
     totals: Totals
 
 
-class ExpertUse(NamedTuple):
-    """How often a forward pass found the experts that it needed in VRAM."""
+@dataclass(slots=True)
+class ExpertUse:
+    """How often a forward pass found the experts that it needed in VRAM, and what the others cost."""
 
     hits: int = 0
     misses: int = 0
-    missed_bytes: int = 0
+    cpu_experts: int = 0
+    """The misses that the CPU computed. The others were fetched."""
+    copied_bytes: int = 0
+    """The fetched experts, and those that were promoted into the cache beside the pass."""
+    fetch_s: float = 0
+    promotion_s: float = 0
+    """The link's time for the promotions, at the rate of the fetches."""
+    cpu_s: float = 0
+    """How long the CPU's threads had a job."""
+    cpu_wait_s: float = 0
+    """The part of that for which the device had nothing else to do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +184,7 @@ class PassTimes:
 
     @property
     def streamed_bytes(self) -> int:
-        return sum(transfer.nbytes for transfer in self.transfers) + self.experts.missed_bytes
+        return sum(transfer.nbytes for transfer in self.transfers) + self.experts.copied_bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from engine.core.buffers import Buffer
+from engine.core.routing_skew import share_used
 from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, round_up
 from engine.core.tile import Tile
+
+CPU_WORK_PER_EXPERT = 3
+"""The CPU's work on an expert is this, for reading and decoding it, plus one for each token."""
+MAILBOX_STATE = Buffer((4,), "int64")
+"""`engine.device.mailbox.Mailbox.device_state`."""
+
+_MAX_PROMOTIONS = 64
+# Scores are noisy, and the latest misses take slots too. So the cache hits like a perfect one of this size.
+_USEFUL_SHARE_OF_SLOTS = 0.95
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +38,8 @@ class ExpertCache:
     """Whether every expert has a permanent slot, and no copy in host RAM."""
     keeps_experts: bool = True
     """Whether an expert stays in its slot after the pass that fetched it."""
+    max_cpu_tokens: int = 0
+    """In passes of up to this many tokens, the CPU computes some of the missed experts."""
     others: tuple["ExpertCache", ...] = ()
     """A cache for each other format that some layers' experts have. These lend no slots to KV."""
 
@@ -43,6 +55,26 @@ class ExpertCache:
     @property
     def record_bytes(self) -> int:
         return sum(round_up(tile.nbytes, DEVICE_ALIGNMENT_BYTES) for tile in self.tiles)
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.experts_per_layer * self.record_bytes
+
+    @property
+    def uses_cpu(self) -> bool:
+        return self.uses_cpu_for(num_tokens=1)
+
+    @property
+    def any_uses_cpu(self) -> bool:
+        return any(cache.uses_cpu for cache in self.with_others)
+
+    def uses_cpu_for(self, num_tokens: int) -> bool:
+        return not self.is_resident and num_tokens <= self.max_cpu_tokens
+
+    @property
+    def max_promotions(self) -> int:
+        """The limit for one pass. Two passes' promotions then leave a layer's worth of slots usable."""
+        return min(self.experts_per_layer // 2, _MAX_PROMOTIONS) if self.keeps_experts else 0
 
     @property
     def host_bytes(self) -> int:
@@ -77,12 +109,23 @@ class ExpertCache:
     @property
     def resident_buffers(self) -> list[Buffer]:
         """What this cache and the others keep in VRAM beside their slots: tables, and formats' metadata."""
-        buffers = []
+        buffers = [MAILBOX_STATE] if self.any_uses_cpu else []
         for cache in self.with_others:
-            buffers += slot_table_buffers(cache)
-            for tile in cache.tiles * len(cache.layers):
-                buffers += tile.format.metadata_buffers(cache.experts_per_layer * tile.rows, tile.columns)
+            buffers += slot_table_buffers(cache) + cache._metadata_buffers
         return buffers
+
+    @property
+    def total_cpu_metadata_bytes(self) -> int:
+        """The size of the CPU's own copy of the formats' metadata."""
+        caches = [cache for cache in self.with_others if cache.uses_cpu]
+        return sum(buffer.nbytes for cache in caches for buffer in cache._metadata_buffers)
+
+    @property
+    def _metadata_buffers(self) -> list[Buffer]:
+        buffers: list[Buffer] = []
+        for tile in self.tiles:
+            buffers += tile.format.metadata_buffers(self.experts_per_layer * tile.rows, tile.columns)
+        return buffers * len(self.layers)
 
     def replace_in_all(self, change: Callable[["ExpertCache"], "ExpertCache"]) -> "ExpertCache":
         """Returns this cache with the change made to it and to each of the others."""
@@ -90,30 +133,48 @@ class ExpertCache:
 
     @property
     def hit_rate(self) -> float:
-        """The rate if routing is uniform. Real models favour some experts, and hit more often."""
-        return self.num_slots / self.num_experts if self.keeps_experts else 0
+        """The rate for one stream. This and the next two assume `engine.core.routing_skew`."""
+        return 1 - self.expected_misses(num_tokens=1) / self.expected_lookups(num_tokens=1)
 
     def expected_lookups(self, num_tokens: int) -> float:
-        """Returns how many experts a pass uses in all layers, if routing is uniform."""
+        """Returns how many experts a pass uses in all layers."""
         if num_tokens >= self.prefetch_all_tokens:
             return self.num_experts
-        unused_share = (1 - self.top_k / self.experts_per_layer) ** num_tokens
-        return self.num_experts * (1 - unused_share)
+        return self.num_experts * share_used(self.top_k, self.experts_per_layer, num_tokens)
 
     def expected_misses(self, num_tokens: int) -> float:
-        """Returns how many of those it must fetch."""
-        num_lookups = self.expected_lookups(num_tokens)
+        """Returns how many of those are not cached."""
+        if not self.keeps_experts:
+            return self.expected_lookups(num_tokens)
+        if self.num_slots == self.num_experts:
+            return 0
+        cached_share = self.num_slots / self.num_experts
         if num_tokens >= self.prefetch_all_tokens:
             # Prefetching evicts cached experts to hold two layers' misses.
-            num_lookups += 2 * self.experts_per_layer
-        return min(num_lookups * (1 - self.hit_rate), self.num_experts)
+            num_misses = (self.num_experts + 2 * self.experts_per_layer) * (1 - cached_share)
+            return min(num_misses, self.num_experts)
+        useful_share = _USEFUL_SHARE_OF_SLOTS * cached_share
+        return self.num_experts * share_used(self.top_k, self.experts_per_layer, num_tokens, useful_share)
 
 
 def slot_table_buffers(cache: ExpertCache) -> list[Buffer]:
-    """Returns the fields of `engine.device.experts.ExpertSlotTable`, sized for a slot per expert."""
+    """Returns the fields of `engine.device.slot_table.ExpertSlotTable`, sized for a slot per expert."""
     slot_of_expert = Buffer((len(cache.layers), cache.experts_per_layer), "int32")
     expert_in_slot = Buffer((cache.num_experts,), "int32")
-    last_used = Buffer((cache.num_experts,), "int64")
-    counters = Buffer((3,), "int64")
-    misses = Buffer((1 + cache.experts_per_layer,), "int32")
-    return [slot_of_expert, expert_in_slot, last_used, counters, misses]
+    scores = Buffer(slot_of_expert.shape, "float32")
+    counters = Buffer((5,), "int64")
+    to_fetch = Buffer((1 + cache.experts_per_layer,), "int32")
+    promotions = Buffer((_MAX_PROMOTIONS, 2), "int32")
+    costs = Buffer((4,), "float32")
+    return [slot_of_expert, expert_in_slot, scores, counters, to_fetch, promotions, costs]
+
+
+def mailbox_buffers(cache: ExpertCache) -> list[Buffer]:
+    """Returns the fields of `engine.device.mailbox.Mailbox` that are in host RAM."""
+    hidden_size = cache.tiles[0].columns
+    max_pairs = cache.max_cpu_tokens * cache.top_k
+    header = Buffer((32,), "int32")
+    expert_of_pair = Buffer((max_pairs,), "int32")
+    inputs = Buffer((cache.max_cpu_tokens, hidden_size), "float32")
+    outputs = Buffer((max_pairs, hidden_size), "float32")
+    return [header, expert_of_pair, inputs, outputs]

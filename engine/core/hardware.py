@@ -30,6 +30,10 @@ class Hardware:
     """What --host-ram allows."""
     disk_bytes_per_s: float = 3e9
     """This is not measured. It is the speed of an NVMe drive on PCIe 3."""
+    cpu_threads: int = 6
+    """The threads that may compute missed experts. A preset assumes a desktop's."""
+    has_avx2: bool = True
+    """Without it, the CPU computes no experts."""
     display_bytes: int = 0
     """The part of `vram_bytes` that stays free for a display, unless --vram asks for it."""
     num_host_gpus: int = 1

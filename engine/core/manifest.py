@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 DISK_STAGING = tuple(f"staging {index}" for index in range(8))
 """The manifest's entries for the pinned buffers that tiles pass through from disk to VRAM."""
+MAILBOX = "mailbox"
+"""The entry through which the device hands experts to the CPU."""
 
 
 def experts_entry(layer: int) -> str:
@@ -17,13 +19,18 @@ class Manifest:
     """The layout of a host arena: one flat mapping whose entries start on page boundaries."""
 
     entries: Mapping[str, range]
-    """Byte ranges by name: the embedding, each layer's experts, the disk's staging buffers,
+    """Byte ranges by name: the embedding, the mailbox, each layer's experts, the disk's staging buffers,
     and each streamed tile. A tile's entry has all the planes that the top level streams. A
     level that streams fewer planes reads the end of the entry."""
     regions: tuple[range, ...]
     """Byte ranges that cover the arena and are pinned one by one. No entry spans two."""
     on_disk: Mapping[str, int] = field(default_factory=dict)
     """The tiles that stream from the disk cache instead, in order, with their streamed bytes."""
+    mapped_layers: frozenset[int] = frozenset()
+    """The layers whose experts have no entry, because the CPU reads them from their mapped files."""
+    mapped_bytes: int = 0
+    mapped_share_in_ram: float = 1
+    """How much of those files the page cache is expected to hold."""
 
     @property
     def nbytes(self) -> int:

@@ -184,6 +184,16 @@ class PassPlan:
         return sum(self.manifest.on_disk.values())
 
     @property
+    def needs_disk_cache(self) -> bool:
+        """Whether some weights are used from the disk cache's files while serving."""
+        return bool(self.manifest.on_disk or self.manifest.mapped_layers)
+
+    @property
+    def cpu_metadata_bytes(self) -> int:
+        """The host RAM that the CPU needs for experts, besides what is pinned."""
+        return self.experts.total_cpu_metadata_bytes if self.experts else 0
+
+    @property
     def active_weight_bytes(self) -> int:
         """The weights that one token is multiplied by, whether resident or streamed."""
         nbytes = sum(tile.nbytes for tile in self.tiles)

@@ -11,6 +11,8 @@ from engine.core.formats.quantised import Quantisation
 from engine.core.plan import MAX_DRAFT_TOKENS, DraftMethod
 from engine.core.sizes import DType, KiB, parse_size
 
+MAX_CPU_THREADS = 256
+
 
 def _parse_size(value: object) -> object:
     nbytes = parse_size(value) if isinstance(value, str) else value
@@ -81,7 +83,7 @@ class EngineSettings(Settings):
     Default: depends on the free RAM."""
 
     host_ram: _Size = None
-    """The most host RAM that an engine pins. Weights beyond it stream from disk."""
+    """The most host RAM that an engine pins. Weights beyond it come from the disk cache."""
 
     disk_cache: _FolderOrOff = None
     """The folder that keeps packed weights for the next start, or off.
@@ -91,6 +93,14 @@ class EngineSettings(Settings):
     """VRAM for caching an MoE model's experts, or off.
     Default: all that the KV cache leaves."""
 
+    cpu_experts: Annotated[Literal["auto", "off"], _AcceptsUnquotedOff] = "auto"
+    """auto (the CPU computes missed experts where that is faster than fetching them),
+    or off, with which no result depends on where an expert was."""
+
+    cpu_threads: int | None = Field(default=None, ge=1, le=MAX_CPU_THREADS)
+    """The threads with which each replica computes experts.
+    Default: its share of the cores, less one."""
+
     quantization: Quantisation | None = None
     """Round the weights to int8, fp8 or int4 as they load, which is lossy.
     Default: exact weights."""
@@ -99,7 +109,7 @@ class EngineSettings(Settings):
     """Keep exactly this many layers on the device, and stream the others."""
 
     synthetic: bool = False
-    """Use seeded Gaussian weights in place of the checkpoint's, to measure speed."""
+    """Use seeded Gaussian weights in place of the checkpoint's, and simulated routing, to measure speed."""
 
     packing: Annotated[Literal["auto", "off"], _AcceptsUnquotedOff] = "auto"
     """auto (pack weights without loss where that gains speed or KV space), or off."""
@@ -146,6 +156,13 @@ class EngineSettings(Settings):
         if revision and model and Path(model).expanduser().exists():
             raise ValueError(f"applies to a model on the hub, and {model} is a folder")
         return revision
+
+    @field_validator("cpu_threads")
+    @classmethod
+    def _check_cpu_experts_are_on(cls, num_threads: int | None, info: ValidationInfo) -> int | None:
+        if num_threads is not None and info.data.get("cpu_experts") == "off":
+            raise ValueError("would go unused, since cpu-experts is off")
+        return num_threads
 
     @field_validator("speculation")
     @classmethod

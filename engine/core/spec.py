@@ -166,6 +166,8 @@ class MoEConfig:
     """None means that a layer with experts has no dense MLP."""
     router_scale: float = 1.0
     """What the router's logits are multiplied by."""
+    has_simulated_routing: bool = field(default=False, repr=False)
+    """A synthetic router favours a few experts far more than a real one, so its logits are replaced."""
 
 
 @dataclass(frozen=True, slots=True)

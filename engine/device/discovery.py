@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -58,7 +59,7 @@ def open_device(where: torch.device, hardware: Hardware) -> Device:
 def describe(where: torch.device, share: float = 1) -> Hardware:
     """Describes the device, or the fraction `share` of it, to the planner."""
     if where.type == "cpu":
-        return CPU
+        return replace(CPU, has_avx2=_has_avx2())
     card = torch.cuda.get_device_properties(where)
     # CUDA reports clock rates in kHz, and the memory transfers twice per clock.
     vram_transfers_per_s = 2 * card.memory_clock_rate * 1e3
@@ -73,10 +74,15 @@ def describe(where: torch.device, share: float = 1) -> Hardware:
         fused=card.major >= 8 and find_spec("triton") is not None,
         compute_capability=10 * card.major + card.minor,
         multiprocessors=card.multi_processor_count,
+        has_avx2=_has_avx2(),
         num_host_gpus=_count_host_gpus(where),
     )
     has_display = _drives_display(where)
     return share_of_card(whole_card, total_bytes=card.total_memory, share=share, has_display=has_display)
+
+
+def _has_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _free_vram_bytes(where: torch.device) -> int:

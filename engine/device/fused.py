@@ -11,7 +11,7 @@ from engine.device.cell_encoding import CellCodes, StoredValues
 from engine.device.cells import Cells
 from engine.device.delta import DeltaLayer
 from engine.device.encoded import EncodedWeight
-from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
+from engine.device.experts import ExpertMatrices, Routing
 from engine.device.kernels import (
     attention,
     cell_encoding,
@@ -22,6 +22,7 @@ from engine.device.kernels import (
     expert_cache,
     grouped_matmul,
     linear,
+    mailbox,
     mapped,
     packed,
     pointwise,
@@ -33,9 +34,11 @@ from engine.device.kernels import (
 )
 from engine.device.kernels import penalties as penalty_kernels
 from engine.device.kernels.cache_keys import compute_cache_keys
+from engine.device.mailbox import Mailbox
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 from engine.device.reference import Ops
+from engine.device.slot_table import ExpertSlotTable, Paths
 
 _LINEAR_KERNELS: dict[type[EncodedWeight], Callable[..., None]] = {
     Packed: packed.linear,
@@ -163,6 +166,9 @@ class FusedOps(Ops):
     def gated_delta_trees(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         delta_trees.gated_delta_trees(inputs, layer, batch, out)
 
+    def simulate_routing(self, router_logits: Tensor, tokens: Tensor, positions: Tensor, layer: int) -> None:
+        router.simulate_routing(router_logits, tokens, positions, layer)
+
     def route(
         self,
         router_logits: Tensor,
@@ -175,12 +181,27 @@ class FusedOps(Ops):
         router.route(router_logits, slots, renormalise, routing, logit_scale, expert_scales)
 
     def assign_slots(
-        self, table: ExpertSlotTable, layer: int, pair_counts: Tensor | None, evict_first: bool
+        self,
+        table: ExpertSlotTable,
+        layer: int,
+        pair_counts: Tensor | None,
+        score_weight: float,
+        paths: Paths,
     ) -> None:
-        expert_cache.assign_slots(table, layer, pair_counts, evict_first)
+        expert_cache.assign_slots(table, layer, pair_counts, score_weight, paths)
 
-    def fetch_experts(self, records: Tensor, slots: Tensor, slot_of_expert: Tensor, misses: Tensor) -> None:
-        expert_cache.fetch_experts(records, slots, slot_of_expert, misses)
+    def fetch_experts(self, table: ExpertSlotTable, layer: int, records: Tensor, slots: Tensor) -> None:
+        expert_cache.fetch_experts(table, layer, records, slots)
+
+    def post_cpu_job(
+        self, box: Mailbox, layer: int, x: Tensor, routing: Routing, slot_of_expert: Tensor
+    ) -> None:
+        mailbox.post_job(box, layer, x, routing, slot_of_expert)
+
+    def receive_cpu_outputs(
+        self, box: Mailbox, routing: Routing, slot_of_expert: Tensor, out: Tensor
+    ) -> None:
+        mailbox.receive_outputs(box, routing, slot_of_expert, out)
 
     def linear_experts(self, x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
         grouped_matmul.linear_experts(x, matrices, routing, out)

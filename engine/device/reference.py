@@ -3,7 +3,8 @@
 They run on the CPU, and on GPUs too old for Triton. Each writes into `out`, or works in place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from time import perf_counter_ns
 
 import torch
 from torch import Tensor
@@ -12,13 +13,19 @@ from torch.nn import functional
 from engine.core.formats.cells import CellFormat
 from engine.core.formats.quantised import FP8_MAX
 from engine.core.plan import BLOCK_TOKENS
+from engine.core.routing_skew import ROUTING_SKEW
 from engine.core.spec import Activation, ClampedSwiGLU, QueryScaling
-from engine.device import attention, cell_encoding, delta, experts, sampling
+from engine.device import attention, cell_encoding, delta, mailbox, sampling, slot_table
 from engine.device.batch import Batch, Penalties, SamplingMetadata
 from engine.device.cell_encoding import CellCodes, StoredValues
 from engine.device.delta import DeltaLayer
 from engine.device.encoded import EncodedWeight, rows_per_slice
-from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
+from engine.device.experts import ExpertMatrices, Routing
+from engine.device.mailbox import Mailbox
+from engine.device.slot_table import ExpertSlotTable, Paths
+
+_HASH_RANGE = 2**32
+_HASH_MULTIPLIER = 0x45D9F3B
 
 
 class Ops:
@@ -247,6 +254,14 @@ class Ops:
         """Computes the rows of the trees' draft tokens, once `gated_delta_rule` has computed their roots."""
         delta.gated_delta_trees(inputs, layer, batch, out)
 
+    def simulate_routing(self, router_logits: Tensor, tokens: Tensor, positions: Tensor, layer: int) -> None:
+        """Replaces the logits with each expert's fixed bias, plus unit noise for each token and position."""
+        num_experts = router_logits.shape[1]
+        ids = layer * num_experts + torch.arange(num_experts, device=tokens.device)
+        seeds = 1 + tokens.long()[:, None] + (positions.long()[:, None] << 18)
+        bias = ROUTING_SKEW * _seeded_normal(torch.zeros_like(ids), ids)
+        router_logits.copy_(bias + _seeded_normal(seeds, ids))
+
     def route(
         self,
         router_logits: Tensor,
@@ -282,38 +297,84 @@ class Ops:
             row[: len(pairs)] = pairs
 
     def assign_slots(
-        self, table: ExpertSlotTable, layer: int, pair_counts: Tensor | None, evict_first: bool
+        self,
+        table: ExpertSlotTable,
+        layer: int,
+        pair_counts: Tensor | None,
+        score_weight: float,
+        paths: Paths,
     ) -> None:
-        """Gives the least recently used slots to the layer's experts that have pairs but no slot.
+        """Updates the layer's scores, and decides about its experts that have pairs but no slot.
 
-        Without `pair_counts`, all of the layer's experts get a slot. The previous layer then keeps
-        its slots, since it may still be running. With `evict_first`, the newly assigned slots will
-        be the next to be evicted.
+        Without `pair_counts`, all of the layer's experts get a slot, and the scores stay as they are.
+        The previous layer then keeps its slots, since it may still be running.
         """
-        experts.assign_slots(table, layer, pair_counts, evict_first)
+        slot_table.assign_slots(table, layer, pair_counts, score_weight, paths)
+
+    def update_scores(self, table: ExpertSlotTable, layer: int, pair_counts: Tensor, weight: float) -> None:
+        slot_table.update_scores(table, layer, pair_counts, weight)
 
     def clear_slots(self, table: ExpertSlotTable, num_lent_to_kv: int) -> None:
         """Empties the expert cache. Its first `num_lent_to_kv` slots will not be assigned."""
-        table.slot_of_expert.fill_(-1)
-        table.expert_in_slot.fill_(-1)
-        table.last_used.fill_(experts.EMPTY)
-        table.last_used[:num_lent_to_kv].fill_(experts.LENT_TO_KV)
+        table.slot_of_expert.fill_(slot_table.NOT_CACHED)
+        table.expert_in_slot.fill_(slot_table.EMPTY)
+        table.expert_in_slot[:num_lent_to_kv].fill_(slot_table.LENT_TO_KV)
 
-    def fetch_experts(self, records: Tensor, slots: Tensor, slot_of_expert: Tensor, misses: Tensor) -> None:
-        """Copies the experts that `assign_slots` missed from `records`, in pinned host memory."""
-        num_misses, *missed_experts = misses.tolist()
-        for expert in missed_experts[:num_misses]:
-            slots[int(slot_of_expert[expert])].copy_(records[expert], non_blocking=True)
+    def resize_expert_cache(self, table: ExpertSlotTable, slots: Tensor, num_lent_to_kv: int) -> None:
+        """Frees the first slots, and keeps the experts with the highest scores in the others."""
+        slot_table.resize(table, slots, num_lent_to_kv)
+
+    def fetch_experts(self, table: ExpertSlotTable, layer: int, records: Tensor, slots: Tensor) -> None:
+        """Copies the experts in `table.to_fetch` from pinned memory, and adds the time to its counters.
+
+        `records` and `slots` each have a row of bytes for every expert that they hold.
+        """
+        start_ns = perf_counter_ns()
+        self.copy_experts(table, layer, [(records, slots)])
+        if table.to_fetch[0]:
+            table.counters[slot_table.FETCH_NS] += perf_counter_ns() - start_ns
+
+    def copy_experts(
+        self, table: ExpertSlotTable, layer: int, parts: Sequence[tuple[Tensor, Tensor]]
+    ) -> None:
+        """Like `fetch_experts` for each part of the records, from any host memory. The host waits."""
+        num_experts, *experts = table.to_fetch.tolist()
+        slot_of_expert = table.slot_of_expert[layer].tolist()
+        for expert in experts[:num_experts]:
+            for records, slots in parts:
+                slots[slot_of_expert[expert]].copy_(records[expert], non_blocking=True)
+
+    def complete_promotions(self, table: ExpertSlotTable, ids: Tensor, slots: Tensor) -> None:
+        """Makes the experts usable in their slots, which have been filled."""
+        table.slot_of_expert.view(-1).index_copy_(0, ids, slots)
+
+    def post_cpu_job(
+        self, box: Mailbox, layer: int, x: Tensor, routing: Routing, slot_of_expert: Tensor
+    ) -> None:
+        """Hands the pairs whose experts have no slot to the CPU, if there are any."""
+        mailbox.post_job(box, layer, x, routing, slot_of_expert)
+
+    def receive_cpu_outputs(
+        self, box: Mailbox, routing: Routing, slot_of_expert: Tensor, out: Tensor
+    ) -> None:
+        """Waits for the CPU, and writes those pairs' rows of `out`."""
+        mailbox.receive_outputs(box, routing, slot_of_expert, out)
+
+    def zero(self, tensor: Tensor) -> None:
+        tensor.zero_()
 
     def linear_experts(self, x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
-        """Multiplies each pair's input by its expert's matrix. `x` has a row per token, or per pair."""
+        """Multiplies each pair's input by its expert's matrix. `x` has a row per token, or per pair.
+
+        The rows of `out` whose experts have no slot are left as they are.
+        """
         pairs_per_input = len(out) // len(x)
         num_columns = x.shape[1]
         # Raw and packed matrices are sliced alike, so that they round alike.
         matmul_rows = rows_per_slice(num_columns, on_cpu=x.is_cpu)
 
         for expert, num_pairs in enumerate(routing.pair_counts.tolist()):
-            if num_pairs == 0:
+            if num_pairs == 0 or matrices.slot_of_expert[expert] < 0:
                 continue
             pairs = routing.pairs_by_expert[expert, :num_pairs]
             weight = matrices.of(expert)
@@ -390,3 +451,12 @@ def _apply_rope(heads: Tensor, rotations: Tensor) -> Tensor:
     half_size = cos.shape[2]
     first, second, unrotated = heads.tensor_split([half_size, 2 * half_size], dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], dim=2)
+
+
+def _seeded_normal(seeds: Tensor, counters: Tensor) -> Tensor:
+    """Returns a standard normal number that depends only on the seed and the counter."""
+    bits = seeds
+    for _ in range(3):
+        bits = (bits ^ (bits >> 16) ^ counters) % _HASH_RANGE * _HASH_MULTIPLIER % _HASH_RANGE
+    normal: Tensor = torch.special.ndtri(((bits >> 9) + 0.5) / (_HASH_RANGE >> 9))
+    return normal

@@ -264,12 +264,15 @@ class Decoder:
         expert_outputs = buffers["expert_outputs"][:num_pairs]
 
         self._weights.linear(f"{index}.router", router_input, out=router_logits)
+        if moe.has_simulated_routing:
+            ops.simulate_routing(router_logits[:, : moe.experts], batch.tokens, batch.positions, index)
         expert_scales = self._weights.vectors.get(f"{index}.expert_scales")
         ops.route(router_logits, batch.slots, moe.normalised, routing, moe.router_scale, expert_scales)
-        gate_up_weights, down_weights = experts.fetch(index, routing)
+        gate_up_weights, down_weights = experts.fetch(index, x, routing)
         ops.linear_experts(x, gate_up_weights, routing, out=gate_up)
         ops.act_and_mul(gate_up, self._spec.activation)
         ops.linear_experts(gate_up[:, : moe.mlp], down_weights, routing, out=expert_outputs)
+        experts.receive(index, routing, out=expert_outputs)
         # The router's last column is the shared expert's gate.
         shared_gate = router_logits[:, -1] if moe.shared == "gated" else None
         norms = self._weights.vectors.get(f"{index}.moe_output_norms")

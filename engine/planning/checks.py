@@ -76,6 +76,8 @@ def _check_model_kind(spec: ModelSpec, settings: EngineSettings, draft: ModelSpe
         )
     if settings.expert_cache is not None and not spec.moe:
         raise PlanError(f"--expert-cache would go unused, since {spec.name} has no experts.")
+    if settings.cpu_threads is not None and not spec.moe:
+        raise PlanError(f"--cpu-threads would go unused, since {spec.name} has no experts.")
     if settings.source == "planes" and (spec.has_4_bit_weights or spec.moe):
         cause = "has experts, which are not resident" if spec.moe else "is quantised to 4 bits already"
         raise PlanError(
@@ -130,8 +132,10 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
             f"Slow: host RAM is short, so every pass reads {format_size(plan.disk_bytes)} from disk, which "
             f"takes {plan.disk_bytes / rate:.2g} s at an assumed {rate / 1e9:.2g} GB/s. {remedy}."
         )
-    elif settings.disk_cache not in (None, "off") and (settings.synthetic or _is_all_raw(plan)):
+    has_files = plan.base_level.needs_disk_cache or not (settings.synthetic or _is_all_raw(plan))
+    if settings.disk_cache not in (None, "off") and not has_files:
         notes.append("--disk-cache goes unused, since no checkpoint is packed and nothing streams from disk.")
+    notes += _notes_on_experts(plan, settings)
     if plan.kv_dtype == "fp8":
         notes.append("Lossy: KV is rounded to 8 bits, so replies differ from the model's own.")
     if plan.max_model_len > spec.exact_context:
@@ -145,6 +149,33 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
             f"This budget has logits for a --draft-tokens of only {speculation.max_verified_rows - 1}."
         )
     return tuple(notes)
+
+
+def _notes_on_experts(plan: Plan, settings: EngineSettings) -> list[str]:
+    cache = plan.base_level.experts
+    if cache is None:
+        return []
+    notes = []
+    if settings.cpu_threads and not cache.any_uses_cpu:
+        cause = "this CPU lacks AVX2"
+        if plan.hardware.has_avx2:
+            cause = "the experts are too small for it" if cache.total_host_bytes else "all are resident"
+        notes.append(f"--cpu-threads goes unused: the CPU computes no experts, since {cause}.")
+
+    manifest = plan.base_level.manifest
+    if manifest.mapped_layers:
+        note = (
+            f"{format_size(manifest.mapped_bytes)} of experts are mapped from the disk cache, and not pinned."
+        )
+        if manifest.mapped_share_in_ram < 1:
+            missing_bytes = int((1 - manifest.mapped_share_in_ram) * manifest.mapped_bytes)
+            note = (
+                f"Slow: host RAM is {format_size(missing_bytes)} short, so {note} Long prompts, "
+                "and rarely used experts, wait for the disk. More RAM avoids that"
+            )
+            note += "." if plan.spec.quantisation else ", and so may --quantization."
+        notes.append(note)
+    return notes
 
 
 def _is_all_raw(plan: Plan) -> bool:

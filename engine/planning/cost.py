@@ -9,6 +9,7 @@ from engine.core.hardware import Hardware
 from engine.core.plan import PassPlan
 from engine.core.sizes import ITEM_BYTES, DType
 from engine.core.tile import Tile
+from engine.planning.expert_cost import missed_experts_s
 
 LAUNCH_S_PER_LAYER = 0.85e-3
 """How long a server's Python takes to launch one layer of a pass that is not a CUDA graph."""
@@ -177,18 +178,18 @@ def _with_experts_s(plan: PassPlan, num_tokens: int, dense_time_s: float) -> flo
     hardware = plan.hardware
 
     compute_s = dense_time_s
-    fetch_s = 0.0
+    misses_s = 0.0
     for cache in plan.experts.with_others:
         num_used = cache.expected_lookups(num_tokens)
         tokens_per_expert = ceil(num_tokens * cache.top_k * len(cache.layers) / max(num_used, 1))
         expert_s = sum(_matmul_time_s(hardware, plan.dtype, tile, tokens_per_expert) for tile in cache.tiles)
         compute_s += num_used * expert_s + len(cache.layers) * _EXPERT_LAYER_S
-        fetch_s += cache.expected_misses(num_tokens) * cache.record_bytes / hardware.link_bytes_per_s
+        misses_s += missed_experts_s(plan, cache, num_tokens, compute_s=expert_s)
 
     # Only a pass that takes every expert knows which to fetch before it has routed its tokens.
     if hardware.overlap and num_tokens >= plan.experts.prefetch_all_tokens:
-        return max(compute_s, fetch_s)
-    return compute_s + fetch_s
+        return max(compute_s, misses_s)
+    return compute_s + misses_s
 
 
 def _ring_time_s(plan: PassPlan, compute_times_s: list[float]) -> float:

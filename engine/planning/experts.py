@@ -11,11 +11,19 @@ from engine.planning.expert_caches import grown, smallest_cache
 from engine.planning.levels import join_levels, wanted_top_kv_tokens
 
 _MIN_BASE_KV_TOKENS = MIN_KV_TOKENS * 3 // 4
+# This bounds the mailbox. In a longer pass, each expert has so many tokens that the link gets nearly all.
+_MAX_CPU_TOKENS = 256
+# The CPU's products read whole vectors, and divide their work by bands.
+_MIN_CPU_COLUMNS = 128
+_CPU_COLUMN_MULTIPLE = 32
 
 
 def smallest_caches(builder: LevelBuilder) -> list[ExpertCache]:
     """Returns the smallest cache for each format that the experts can have, with the most compact last."""
     cache = smallest_cache(builder.spec, builder.dtype, builder.tile_bytes)
+    if _cpu_can_help(builder, cache):
+        max_cpu_tokens = min(cache.prefetch_all_tokens - 1, _MAX_CPU_TOKENS)
+        cache = cache.replace_in_all(lambda each: replace(each, max_cpu_tokens=max_cpu_tokens))
     packed_format = _packed_format(builder, cache)
     if packed_format is None:
         return [cache]
@@ -58,6 +66,16 @@ def share_vram_with_kv(builder: LevelBuilder, fixed_level: Level) -> Plan:
         cache = replace(smallest, num_slots=min(smallest.num_slots + spare_slots, smallest.num_experts))
         levels.append(replace(builder, experts=cache).build_above(base_level, tiles, num_kv_blocks))
     return join_levels(levels)
+
+
+def _cpu_can_help(builder: LevelBuilder, cache: ExpertCache) -> bool:
+    """Whether it does help is decided for each layer of each pass, by the rates that are measured then."""
+    hardware = builder.hardware
+    if builder.settings.cpu_experts == "off" or not hardware.has_avx2 or not hardware.cpu_threads:
+        return False
+    return all(
+        tile.columns >= _MIN_CPU_COLUMNS and tile.columns % _CPU_COLUMN_MULTIPLE == 0 for tile in cache.tiles
+    )
 
 
 def _packed_format(builder: LevelBuilder, cache: ExpertCache) -> PackedFormat | None:

@@ -10,7 +10,7 @@ from engine.core.tile import Tile
 from engine.planning.builder import AMPLE_KV_TOKENS, MIN_KV_TOKENS, LevelBudget, LevelBuilder
 from engine.planning.candidates import Candidate
 from engine.planning.experts import share_vram_with_kv
-from engine.planning.host_memory import excess_host_bytes, spill_excess_to_disk
+from engine.planning.host_memory import excess_host_bytes, map_excess_experts, spill_excess_to_disk
 from engine.planning.levels import climb, join_levels, max_shared_memory, wanted_top_kv_tokens
 from engine.planning.placement import cut_tiles, pack_tiles, stream_layers, stream_planes
 from engine.planning.windows import kv_tokens_to_hold
@@ -98,16 +98,20 @@ def fit_fixed_level(candidate: Candidate) -> Level:
 def fit_host_memory(candidate: Candidate, plan: Plan) -> Plan:
     """Returns the plan, or one that pins less if host RAM is short.
 
-    A smaller KV cache lets fewer weights stream. What still does not fit streams from disk.
+    Experts are mapped from the disk cache if that is enough. Otherwise a smaller KV cache lets fewer
+    weights stream, and what still does not fit streams from disk.
     """
     builder = candidate.builder
     settings = builder.settings
+    plan = map_excess_experts(plan, settings)
     if not excess_host_bytes(plan, settings) or not plan.streamed_bytes:
         return plan
 
     def with_kv_cache_of(kv_tokens: int) -> Plan:
         limited = replace(builder, max_fixed_kv_tokens=kv_tokens)
-        return Plan(levels=(fit_fixed_level(replace(candidate, builder=limited)),))
+        return map_excess_experts(
+            Plan(levels=(fit_fixed_level(replace(candidate, builder=limited)),)), settings
+        )
 
     plan = with_kv_cache_of(builder.tokens_with_states(_DISK_KV_TOKENS, _DISK_SEQUENCES))
     if excess_host_bytes(plan, settings):

@@ -60,11 +60,6 @@ def forecast_decode(level: Level, num_streams: int, context_tokens: int) -> Deco
 def forecast_first_token_s(plan: Plan, level: Level, num_streams: int, prompt_tokens: int) -> float:
     """Returns the time to the last first token of prompts that are sent at once, without drafts."""
     time_s = _ROUND_TRIP_S + num_streams * _OVERHEAD_S_PER_REQUEST
-    cache = level.experts
-    if level is not plan.base_level and cache and cache.keeps_experts and not cache.is_resident:
-        # A change of level empties the expert cache.
-        time_s += cache.slot_bytes / plan.hardware.link_bytes_per_s
-
     total_tokens = num_streams * prompt_tokens
     num_computed = 0
     while num_computed < total_tokens:

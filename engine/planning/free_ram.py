@@ -6,18 +6,19 @@ from pathlib import Path
 
 import psutil
 
+from engine.planning.cgroups import cgroup_folders
+
 
 @dataclass(frozen=True, slots=True)
 class _CgroupFiles:
-    mount_point: str
     limit_file: str
     usage_file: str
     stat_prefix: str
     """What the keys of memory.stat start with."""
 
 
-_CGROUP_V1 = _CgroupFiles("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_CGROUP_V2 = _CgroupFiles("sys/fs/cgroup", "memory.max", "memory.current", "")
+_CGROUP_V1 = _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", "")
 
 
 def usable_host_memory() -> tuple[int, str]:
@@ -29,19 +30,10 @@ def usable_host_memory() -> tuple[int, str]:
 
 def cgroup_free_bytes(root: Path) -> Iterator[int]:
     """Yields what is free under each memory limit, from this process's cgroup upwards."""
-    membership = root / "proc/self/cgroup"
-    if not membership.exists():
-        return
-    for line in membership.read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        files = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = Path(path.lstrip("/"))
-        for each in (group, *group.parents):
-            nbytes = _free_bytes_in(root / files.mount_point / each, files)
-            if nbytes is not None:
-                yield nbytes
+    for folder, version in cgroup_folders(root, "memory"):
+        nbytes = _free_bytes_in(folder, _CGROUP_V1 if version == 1 else _CGROUP_V2)
+        if nbytes is not None:
+            yield nbytes
 
 
 def _free_bytes_in(folder: Path, files: _CgroupFiles) -> int | None:

@@ -1,5 +1,6 @@
 """Decides how much host RAM a plan may pin, and refuses a plan that needs more."""
 
+from dataclasses import replace
 from math import inf
 
 from engine.core.errors import PlanError
@@ -7,7 +8,7 @@ from engine.core.formats.quantised import GROUP_COLUMNS, Quantisation, scheme_fo
 from engine.core.plan import Level, Plan
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB, format_size
-from engine.planning.manifests import spill_to_disk
+from engine.planning.manifests import map_experts, spill_to_disk
 
 # What an engine takes beyond what is in use already: library pages, tokenizers and load buffers.
 _ENGINE_PROCESS_BYTES = 512 * MiB
@@ -23,6 +24,10 @@ _MAX_SHARE_FOR_HOST_KV = 0.8
 # The default KV tier in host RAM is at most this large, and this many times the one in VRAM.
 _MAX_HOST_KV_BYTES = 16 * GiB
 _MAX_HOST_KV_MULTIPLE = 4
+# If RAM is short, this many times the shortage is mapped. The page cache then drops only unpopular experts.
+_MAPPED_BYTES_PER_MISSING_BYTE = 4
+# With less of the mapped experts in RAM, most passes would wait for the disk.
+_MIN_MAPPED_SHARE_IN_RAM = 0.5
 
 
 def host_share_bytes(usable_bytes: int, on_cpu: bool, replicas: int = 0) -> int:
@@ -33,9 +38,11 @@ def host_share_bytes(usable_bytes: int, on_cpu: bool, replicas: int = 0) -> int:
 def host_need_bytes(plan: Plan, replicas: int = 0) -> int:
     """Returns the RAM that a server needs. Zero replicas means an engine in this process."""
     on_cpu = plan.hardware.is_cpu
-    engine_bytes = plan.host_bytes
+    level = plan.base_level
+    min_page_cache_bytes = int(_MIN_MAPPED_SHARE_IN_RAM * level.manifest.mapped_bytes)
+    engine_bytes = plan.host_bytes + level.cpu_metadata_bytes + min_page_cache_bytes
     if on_cpu:
-        engine_bytes += plan.base_level.memory.total_bytes
+        engine_bytes += level.memory.total_bytes
     return max(replicas, 1) * engine_bytes + _process_bytes(on_cpu, replicas)
 
 
@@ -54,14 +61,18 @@ def _process_bytes(on_cpu: bool, replicas: int) -> int:
 
 def pinnable_bytes(level: Level, share: float = _MAX_SHARE_FOR_LEVELS) -> float:
     """Returns this share of the free RAM, or what --host-ram allows if that is less."""
+    return min(share * _free_bytes(level), level.hardware.pin_limit_bytes or inf)
+
+
+def _free_bytes(level: Level) -> float:
+    """Returns the RAM that is free for weights and KV."""
     hardware = level.hardware
-    limit_bytes = hardware.pin_limit_bytes or inf
     if hardware.host_bytes is None:
-        return limit_bytes
-    free_bytes = hardware.host_bytes
+        return inf
+    free_bytes = hardware.host_bytes - level.cpu_metadata_bytes
     if hardware.is_cpu:
         free_bytes -= level.memory.total_bytes
-    return min(share * free_bytes, limit_bytes)
+    return free_bytes
 
 
 def excess_host_bytes(plan: Plan, settings: EngineSettings) -> int:
@@ -73,6 +84,27 @@ def excess_host_bytes(plan: Plan, settings: EngineSettings) -> int:
         limit_bytes = int(pinnable_bytes(plan.base_level))
     needed_bytes = plan.host_bytes + (settings.host_kv or 0)
     return max(needed_bytes - limit_bytes, 0)
+
+
+def map_excess_experts(plan: Plan, settings: EngineSettings) -> Plan:
+    """Returns a plan that maps the experts that it cannot pin, or the same plan if RAM is too short."""
+    level = plan.base_level
+    excess_bytes = excess_host_bytes(plan, settings)
+    if (
+        not excess_bytes
+        or not level.experts
+        or not level.experts.any_uses_cpu
+        or settings.disk_cache == "off"
+    ):
+        return plan
+
+    missing_bytes = max(plan.host_bytes + (settings.host_kv or 0) - _free_bytes(level), 0)
+    mapped = map_experts(plan, max(excess_bytes, int(_MAPPED_BYTES_PER_MISSING_BYTE * missing_bytes)))
+    manifest = mapped.base_level.manifest
+    share_in_ram = 1 - missing_bytes / manifest.mapped_bytes
+    if share_in_ram < _MIN_MAPPED_SHARE_IN_RAM:
+        return plan
+    return mapped.replace_in_levels(manifest=replace(manifest, mapped_share_in_ram=share_in_ram))
 
 
 def spill_excess_to_disk(plan: Plan, settings: EngineSettings) -> Plan:
@@ -102,6 +134,8 @@ def num_host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
         return 0
     max_bytes = min(_MAX_HOST_KV_BYTES, _MAX_HOST_KV_MULTIPLE * plan.top_level.memory.kv_bytes)
     free_bytes = pinnable_bytes(plan.base_level, _MAX_SHARE_FOR_HOST_KV) - plan.host_bytes
+    # Mapped experts need the page cache more.
+    free_bytes -= plan.base_level.manifest.mapped_bytes
     return int(max(min(free_bytes, max_bytes), 0)) // plan.block_bytes
 
 
@@ -118,7 +152,9 @@ def check_host_ram_limit(plan: Plan, settings: EngineSettings) -> None:
         remedies.append("lower --host-kv")
     if settings.disk_cache == "off" and plan.streamed_bytes:
         remedies += ["lower --kv-tokens", "leave out --disk-cache off"]
-    advice = _advice_on_experts(plan) or ", or ".join(remedies)
+    advice = ", or ".join(remedies)
+    if not plan.base_level.manifest.mapped_layers:
+        advice = _advice_on_experts(plan) or advice
     raise PlanError(
         f"{plan.spec.name} must pin {format_size(min_bytes)} of host RAM, and --host-ram is "
         f"{format_size(settings.host_ram)}. {advice}."
@@ -165,6 +201,7 @@ def _advice_on_experts(plan: Plan) -> str | None:
             expert_bytes += tile.with_format(scheme).nbytes
         options.append(f"{format_size(cache.num_experts * expert_bytes)} with --quantization {kind}")
     return (
-        f"Its experts take {format_size(cache.host_bytes)}, and are needed too soon to come from disk. "
-        f"Quantise them, which is lossy ({', '.join(options)})"
+        f"Its experts take {format_size(cache.host_bytes)}. With --cpu-experts and the disk cache they "
+        "need no pinning, and RAM must hold half of them. "
+        f"Otherwise quantise them, which is lossy ({', '.join(options)})"
     )

@@ -1,11 +1,12 @@
 """Lays out the weights that are not resident: in host RAM and, where that is short, on disk."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from math import lcm
 
-from engine.core.expert_cache import ExpertCache
-from engine.core.manifest import DISK_STAGING, Manifest, experts_entry
+from engine.core.expert_cache import ExpertCache, mailbox_buffers
+from engine.core.manifest import DISK_STAGING, MAILBOX, Manifest, experts_entry
 from engine.core.plan import Plan
 from engine.core.sizes import ITEM_BYTES, PAGE_BYTES, GiB, round_up
 from engine.core.spec import EMBEDDING, HEAD, ModelSpec
@@ -21,6 +22,7 @@ def lay_out_host(
     tiles: tuple[Tile, ...],
     experts: ExpertCache | None,
     tiles_on_disk: Collection[str] = (),
+    mapped_layers: frozenset[int] = frozenset(),
 ) -> Manifest:
     """Returns the place of the embedding, the experts and each tile's streamed planes."""
     row_bytes = spec.hidden * item_bytes
@@ -33,10 +35,14 @@ def lay_out_host(
     if tiles_on_disk:
         largest_bytes = max(tile.streamed_bytes for tile in streamed_tiles if tile.name in tiles_on_disk)
         sizes |= dict.fromkeys(DISK_STAGING, round_up(largest_bytes, PAGE_BYTES))
-    for cache in experts.with_others if experts else ():
-        if not cache.is_resident:
-            layer_bytes = cache.experts_per_layer * cache.record_bytes
-            sizes |= {experts_entry(layer): layer_bytes for layer in cache.layers}
+    if experts and experts.any_uses_cpu:
+        sizes[MAILBOX] = sum(buffer.nbytes for buffer in mailbox_buffers(experts))
+    mapped_bytes = 0
+    for layer, nbytes in _expert_bytes_by_layer(experts).items():
+        if layer in mapped_layers:
+            mapped_bytes += nbytes
+        else:
+            sizes[experts_entry(layer)] = nbytes
 
     on_disk = {}
     for tile in streamed_tiles:
@@ -53,11 +59,38 @@ def lay_out_host(
     region_starts = [0]
     end = max(round_up(embedding_bytes, PAGE_BYTES), PAGE_BYTES)
     for name, nbytes in sizes.items():
-        if len(region_starts) == 1 or end - region_starts[-1] >= _REGION_BYTES:
+        # The mailbox must be pinned even if no experts can be, so it ends its region.
+        follows_mailbox = next(reversed(in_ram)) == MAILBOX
+        if len(region_starts) == 1 or follows_mailbox or end - region_starts[-1] >= _REGION_BYTES:
             region_starts.append(end)
         in_ram[name] = range(end, end + nbytes)
         end += round_up(nbytes, PAGE_BYTES)
-    return Manifest(in_ram, _regions(region_starts, end), on_disk)
+    return Manifest(in_ram, _regions(region_starts, end), on_disk, mapped_layers, mapped_bytes)
+
+
+def map_experts(plan: Plan, nbytes: int) -> Plan:
+    """Returns a plan that maps at least `nbytes` of experts from the disk cache, or else all of them."""
+    level = plan.top_level
+    mapped_layers = set()
+    for layer, layer_bytes in sorted(_expert_bytes_by_layer(level.experts).items(), reverse=True):
+        if nbytes > 0:
+            mapped_layers.add(layer)
+            nbytes -= layer_bytes
+    manifest = lay_out_host(
+        plan.spec,
+        ITEM_BYTES[plan.dtype],
+        level.tiles,
+        level.experts,
+        tiles_on_disk=level.manifest.on_disk,
+        mapped_layers=frozenset(mapped_layers),
+    )
+    return plan.replace_in_levels(manifest=manifest)
+
+
+def _expert_bytes_by_layer(experts: ExpertCache | None) -> dict[int, int]:
+    """Leaves out the layers whose experts are resident."""
+    caches = experts.with_others if experts else ()
+    return {layer: cache.layer_bytes for cache in caches if not cache.is_resident for layer in cache.layers}
 
 
 def spill_to_disk(plan: Plan, nbytes: int) -> Plan:
@@ -82,7 +115,11 @@ def spill_to_disk(plan: Plan, nbytes: int) -> Plan:
             chosen_bytes += tile_bytes
             tiles_on_disk.add(tile.name)
 
-    manifest = lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], level.tiles, level.experts, tiles_on_disk)
+    mapped_layers = level.manifest.mapped_layers
+    manifest = lay_out_host(
+        plan.spec, ITEM_BYTES[plan.dtype], level.tiles, level.experts, tiles_on_disk, mapped_layers
+    )
+    manifest = replace(manifest, mapped_share_in_ram=level.manifest.mapped_share_in_ram)
     return plan.replace_in_levels(manifest=manifest)
 
 

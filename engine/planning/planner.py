@@ -42,7 +42,10 @@ def make_plan(
     """Returns the fastest plan that the settings allow. Raises PlanError if none fits."""
     dtype = _choose_dtype(spec, hardware, settings)
     spec = _with_quantisation(spec, settings)
-    hardware = replace(hardware, pin_limit_bytes=settings.host_ram)
+    if settings.synthetic and spec.moe:
+        spec = replace(spec, moe=replace(spec.moe, has_simulated_routing=True))
+    cpu_threads = settings.cpu_threads or hardware.cpu_threads
+    hardware = replace(hardware, pin_limit_bytes=settings.host_ram, cpu_threads=cpu_threads)
     check_settings(spec, hardware, settings, dtype, draft_spec)
 
     builder = LevelBuilder(

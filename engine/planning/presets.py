@@ -21,6 +21,7 @@ CPU = Hardware(
     clocks_per_s=6e9,
     overlap=False,
     fused=False,
+    cpu_threads=1,
     num_host_gpus=0,
 )
 """Nominal rates for a small machine. They serve to choose a chunk size, but predict only roughly."""

@@ -16,8 +16,8 @@ from engine.weights.layout import WeightLayout
 
 def find_kernels(plan: Plan) -> list[Kernel]:
     """Returns them in the order in which a start needs them."""
-    if plan.disk_bytes:
-        # Kernels are the same wherever a tile comes from.
+    if plan.base_level.needs_disk_cache:
+        # Kernels are the same wherever a weight comes from.
         level = plan.base_level
         manifest = lay_out_host(plan.spec, ITEM_BYTES[plan.dtype], level.tiles, level.experts)
         plan = plan.replace_in_levels(manifest=manifest)

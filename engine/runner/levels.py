@@ -36,9 +36,10 @@ class LoadedLevel:
 
     def enter(self) -> None:
         """Starts to stream this level's weights, from the first tile."""
-        self.model.weights.ring.rewind()
-        if experts := self.model.weights.experts:
-            experts.reset()
+        weights = self.model.weights
+        if weights.experts and self.plan.experts:
+            weights.experts.resize(self.plan.experts.num_slots)
+        weights.ring.rewind()
 
     def leave(self) -> None:
         """Waits until nothing of this level runs on the device, and frees its CUDA graphs."""
@@ -79,6 +80,8 @@ def load_levels(plan: Plan, device: Device, loader: Loader, draft_model_loader: 
     weights = LoadedWeights(layout.store, disk=loader.load(layout))
     cleanup = ExitStack()
     cleanup.callback(weights.close)
+    if layout.store.experts:
+        layout.store.experts.reset()
 
     targets = []
     for level in plan.levels:

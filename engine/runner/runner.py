@@ -69,6 +69,8 @@ class Runner:
             self.levels = self._loaded.levels
             self.level = self.levels[0]
             self.level.enter()
+            if experts := self.level.model.weights.experts:
+                experts.start_cpu(plan.hardware.cpu_threads)
             # Drafts run on another stream, which does not wait for the loading on this one.
             device.synchronize()
         self._copier = BlockCopier(device, self._loaded.kv_blocks, plan.num_host_blocks)
@@ -95,7 +97,9 @@ class Runner:
     def can_run_ahead(self) -> bool:
         """Whether a step of decodes can be queued before the tokens that it takes are sampled."""
         level = self.level
-        return self.submits_quickly and level.speculator is None and level.model.weights.experts is None
+        experts = level.model.weights.experts
+        has_expert_cache = experts is not None and not experts.is_resident
+        return self.submits_quickly and level.speculator is None and not has_expert_cache
 
     def move(self, step: Step) -> list[Move]:
         """Makes the step's moves. Only "save_ahead" copies may still be running when it returns."""
@@ -130,6 +134,8 @@ class Runner:
                 submitted_s = perf_counter()
                 start_event = self._device.record_event()
                 model.weights.ring.begin_pass(speculator.draft_overlapped if speculator else None)
+                if model.weights.experts:
+                    model.weights.experts.begin_pass()
                 forward_pass = PendingPass(model, chunks, self._last_pass_s, input_tokens)
         self._in_flight.append(_StepInFlight(step, forward_pass, submitted_s, start_event))
 
@@ -144,9 +150,9 @@ class Runner:
             if not self._in_flight:
                 forward_pass.queue_sampling()
                 transfers = weights.ring.end_pass()
+            expert_use = weights.experts.end_pass(self._last_pass_s) if weights.experts else ExpertUse()
             tokens = forward_pass.wait_for_tokens()
             prompt_logprobs = forward_pass.wait_for_prompt_logprobs()
-            expert_use = weights.experts.take_usage() if weights.experts else ExpertUse()
 
         if in_flight.step.is_ahead:
             # The step waited behind the previous one, so only the device knows when it started.
@@ -191,8 +197,10 @@ class Runner:
     def _reset(self) -> None:
         if self.level.speculator:
             self.level.speculator.reset()
-        with self._device.active():
+        with self._remembering_failure(), self._device.active():
             self._device.synchronize()
+            if experts := self.level.model.weights.experts:
+                experts.reset()
             self.level.enter()
         self._needs_reset = False
 

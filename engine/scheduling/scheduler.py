@@ -368,6 +368,7 @@ class Scheduler:
         totals.disk_bytes += result.times.disk_bytes
         totals.expert_hits += result.times.experts.hits
         totals.expert_misses += result.times.experts.misses
+        totals.cpu_experts += result.times.experts.cpu_experts
         duration_s = result.times.duration_s
         if draft_stats := result.draft_stats:
             totals.draft_passes += draft_stats.num_passes + draft_stats.num_overlapped_passes

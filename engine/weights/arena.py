@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.core.buffers import Buffer
-from engine.core.manifest import Manifest
+from engine.core.manifest import MAILBOX, Manifest
 from engine.core.sizes import ITEM_BYTES, format_size
 from engine.core.tile import Tile
 from engine.device.base import Device
@@ -71,16 +71,17 @@ class HostArena:
         self.close = weakref.finalize(self, _unpin_all, device, self._pinned)
         self.close.atexit = False
 
+        mailbox_end = manifest.entries[MAILBOX].stop if MAILBOX in manifest.entries else 0
         for region in manifest.regions:
             if not self._pin(self.memory[region.start : region.stop]):
-                # Unpinning the last region leaves room to pin staging buffers.
-                if self._pinned:
+                # Unpinning the last region leaves room to pin staging buffers. The mailbox must stay pinned.
+                if self._pinned and region.start - len(self._pinned[-1]) >= mailbox_end:
                     device.unpin(self._pinned.pop())
                 break
         self._pinned_bytes = sum(len(region) for region in self._pinned)
         if not self.all_pinned:
             logger.warning(
-                "Only %s of %s of %s could be pinned. The rest go through staging buffers, which is slower.",
+                "Only %s of %s of %s could be pinned. The rest reach the GPU more slowly.",
                 format_size(self._pinned_bytes),
                 format_size(manifest.nbytes),
                 description,

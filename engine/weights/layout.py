@@ -1,51 +1,24 @@
 """Gives each weight the memory that the plan says. `loader.py` then fills it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from engine.core.buffers import Buffer, vector_buffer
-from engine.core.errors import PlanError
-from engine.core.expert_cache import ExpertCache, slot_table_buffers
-from engine.core.manifest import DISK_STAGING, experts_entry
+from engine.core.manifest import DISK_STAGING
 from engine.core.plan import PassPlan
-from engine.core.sizes import DEVICE_ALIGNMENT_BYTES, ITEM_BYTES, format_size, round_up
+from engine.core.sizes import ITEM_BYTES
 from engine.core.spec import EMBEDDING, Weight
 from engine.core.tile import Tile
 from engine.device.base import Device
-from engine.device.experts import ExpertMatrices, ExpertSlotTable
 from engine.weights.arena import DeviceArena, HostArena, view_as, view_planes
-from engine.weights.experts import ExpertStore
-from engine.weights.formats.base import WeightMethod
+from engine.weights.expert_layout import ExpertLayoutBuilder
 from engine.weights.formats.registry import create_method
+from engine.weights.matrix_memory import MatrixMemory, TileMemory
 from engine.weights.residency import tiles_by_matrix
 from engine.weights.ring import Ring
 from engine.weights.store import Matrix, PlacedTile, WeightStore
-
-
-@dataclass(frozen=True, slots=True)
-class TileMemory:
-    tile: Tile
-    planes: tuple[Tensor, ...]
-    """Every plane: the resident ones in VRAM, and the others in host RAM."""
-    host_copies: dict[int, Tensor]
-    """By plane, a second place for each resident plane that a higher level evicts."""
-    is_on_disk: bool = False
-    """If so, the streamed planes have no memory of their own, and are views of a staging buffer."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class MatrixMemory:
-    """One matrix, or one matrix of all of a layer's experts, with a tile for each expert."""
-
-    method: WeightMethod
-    tiles: list[TileMemory]
-
-    @property
-    def disk_tiles(self) -> list[Tile]:
-        return [each.tile for each in self.tiles if each.is_on_disk]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +65,15 @@ class _LayoutBuilder:
 
         experts = None
         if plan.experts:
-            experts = self._place_experts(plan.experts, expert_slots, self._device.side_stream())
+            builder = ExpertLayoutBuilder(
+                plan=plan,
+                device=self._device,
+                arena=arena,
+                host=self._host,
+                vectors=vectors,
+                memories=self._memories,
+            )
+            experts = builder.build(plan.experts, expert_slots)
         matrices = {}
         for weight in plan.spec.matrices:
             bias = vectors.get(f"{weight.name}.bias")
@@ -136,74 +117,6 @@ class _LayoutBuilder:
             host_copies=dict(enumerate(host_planes[:num_evictable], start=first_host_plane)),
             is_on_disk=is_on_disk,
         )
-
-    def _place_experts(self, cache: ExpertCache, slot_memory: Tensor, prefetch_stream: Device) -> ExpertStore:
-        slots = slot_memory.view(cache.num_slots, -1)
-        table = ExpertSlotTable(*(self._arena.take(buffer).zero_() for buffer in slot_table_buffers(cache)))
-        table = replace(
-            table,
-            expert_in_slot=table.expert_in_slot[: cache.num_slots],
-            last_used=table.last_used[: cache.num_slots],
-        )
-        if cache.is_resident:
-            torch.arange(cache.num_experts, out=table.slot_of_expert.view(-1))
-            records = list(slots.split(cache.experts_per_layer))
-        else:
-            records = self._host_expert_records(cache)
-
-        # An expert's record is its `gate_up` matrix, and then its `down` matrix.
-        gate_up_tile, down_tile = cache.tiles
-        down_offset = round_up(gate_up_tile.nbytes, DEVICE_ALIGNMENT_BYTES)
-        matrices = {}
-        for moe_layer, layer in enumerate(cache.layers):
-            gate_up, down = (stack for stack in self._plan.spec.experts if stack.layer == layer)
-            layer_records = records[moe_layer]
-            slot_of_expert = table.slot_of_expert[moe_layer]
-            matrices[layer] = (
-                self._place_expert_matrices(gate_up, gate_up_tile, layer_records, slots, slot_of_expert),
-                self._place_expert_matrices(
-                    down, down_tile, layer_records[:, down_offset:], slots[:, down_offset:], slot_of_expert
-                ),
-            )
-
-        return ExpertStore(
-            cache=cache,
-            device=self._device,
-            prefetch_stream=prefetch_stream,
-            slot_table=table,
-            slots=slots,
-            records=records,
-            matrices=matrices,
-            others=tuple(
-                self._place_experts(other, self._arena.take_bytes(other.slot_bytes), prefetch_stream)
-                for other in cache.others
-            ),
-        )
-
-    def _host_expert_records(self, cache: ExpertCache) -> list[Tensor]:
-        names = [experts_entry(layer) for layer in cache.layers]
-        if self._plan.hardware.fused and not self._host.is_pinned(names[-1]):
-            raise PlanError(
-                f"The GPU reads experts straight from pinned RAM, and this system would not pin their "
-                f"{format_size(cache.host_bytes)}. Raise its limit (ulimit -l), or use --quantization."
-            )
-        return [self._host.bytes_of(name).view(cache.experts_per_layer, -1) for name in names]
-
-    def _place_expert_matrices(
-        self, weight: Weight, tile: Tile, records: Tensor, slots: Tensor, slot_of_expert: Tensor
-    ) -> ExpertMatrices:
-        """`weight` stacks one matrix of all of a layer's experts, and `tile` describes any one of them."""
-        dtype = self._plan.dtype
-        method = create_method(weight, tile.format, self._arena, self._plan, self._device.ops)
-        tiles = []
-        for expert, record in enumerate(records):
-            expert_tile = replace(tile, first_row=expert * tile.rows)
-            tiles.append(TileMemory(expert_tile, view_planes(tile, record, dtype), host_copies={}))
-        self._memories.append(MatrixMemory(method, tiles))
-        bias = self._vectors.get(f"{weight.name}.bias")
-        if bias is not None:
-            bias = bias.view(len(records), tile.rows)
-        return ExpertMatrices(method.view(view_planes(tile, slots, dtype)), slot_of_expert, bias)
 
 
 def _take_resident_planes(levels: Sequence[PassPlan], arena: DeviceArena) -> dict[str, list[Tensor]]:

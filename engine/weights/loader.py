@@ -14,10 +14,11 @@ from engine.core.manifest import DISK_STAGING
 from engine.core.progress import Progress, ProgressBar
 from engine.core.spec import HEAD
 from engine.weights.cache.matrix_file import BadFile, MatrixFile
-from engine.weights.cache.spans import metadata_spans, spans_to_read, spans_to_write
+from engine.weights.cache.spans import mapped_planes, metadata_spans, spans_to_read, spans_to_write
 from engine.weights.cache.weight_cache import WeightCache
 from engine.weights.disk import DiskReader, Piece, find_pieces
-from engine.weights.layout import MatrixMemory, TileMemory, WeightLayout
+from engine.weights.layout import WeightLayout
+from engine.weights.matrix_memory import MatrixMemory, TileMemory
 from engine.weights.source import WeightSource, read_rows
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,6 @@ class _Load:
         self._source = source
         self._progress = progress
         self._cache = cache
-        self._streams_from_disk = layout.plan.disk_bytes > 0
         self._disk_pieces: dict[str, list[Piece]] = {}
         self._files = self._find_files()
 
@@ -59,7 +59,7 @@ class _Load:
         if unread := self._load_unpacked_and_cached():
             self._pack_and_save(unread)
         self._source.check_unchanged()
-        return self._disk_reader() if self._streams_from_disk else None
+        return self._disk_reader() if self._disk_pieces else None
 
     def _find_files(self) -> dict[MatrixMemory, MatrixFile]:
         """Returns the file of each matrix that belongs in the cache. Raw ones load as fast without it."""
@@ -71,7 +71,7 @@ class _Load:
         try:
             return {matrix: self._cache.file_for(matrix.method) for matrix in matrices}
         except OSError as error:
-            self._go_on_without_cache(error, is_required=self._streams_from_disk)
+            self._go_on_without_cache(error, is_required=self._layout.plan.needs_disk_cache)
             return {}
 
     def _load_unpacked_and_cached(self) -> list[MatrixMemory]:
@@ -118,7 +118,7 @@ class _Load:
         try:
             file.open()
             file.read_into(spans_to_read(matrix))
-            self._keep_open_if_streamed(matrix)
+            self._keep_if_used_from_disk(matrix)
         except BadFile as problem:
             file.close()
             return problem.with_traceback(None)
@@ -214,11 +214,14 @@ class _Load:
             file.write(metadata_spans(matrix.method))
             # The entry is named after the checkpoint's digest, so it must hold no other weights.
             self._source.check_unchanged()
-        self._keep_open_if_streamed(matrix)
+        self._keep_if_used_from_disk(matrix)
 
-    def _keep_open_if_streamed(self, matrix: MatrixMemory) -> None:
+    def _keep_if_used_from_disk(self, matrix: MatrixMemory) -> None:
         file = self._files[matrix]
-        if matrix.disk_tiles:
+        if matrix.mapped_planes is not None:
+            matrix.mapped_planes[:] = mapped_planes(file, matrix)
+            file.close()
+        elif matrix.disk_tiles:
             self._disk_pieces.update(find_pieces(file, matrix.method, matrix.disk_tiles))
         else:
             file.close()
@@ -227,14 +230,15 @@ class _Load:
         assert self._cache is not None
         if is_required:
             raise PlanError(
-                f"Cannot keep the weights in {self._cache.folder}: {error.strerror}. Some must stream from "
+                f"Cannot keep the weights in {self._cache.folder}: {error.strerror}. Some must be read from "
                 "disk, so name another folder with --disk-cache."
             ) from error
         self._cache.warn_of(error)
 
     def _disk_reader(self) -> DiskReader:
         assert self._cache is not None
-        have_direct_io = [file.use_direct_io() for matrix, file in self._files.items() if matrix.disk_tiles]
+        files = {piece.file for pieces in self._disk_pieces.values() for piece in pieces}
+        have_direct_io = [file.use_direct_io() for file in files]
         if not all(have_direct_io):
             logger.warning("%s has no direct I/O, so tiles pass through the page cache.", self._cache.folder)
         buffers = [self._layout.store.host.bytes_of(name) for name in DISK_STAGING]

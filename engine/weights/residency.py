@@ -42,10 +42,7 @@ class LoadedWeights:
 
         streamed_tiles = [tile for tile in level.tiles if tile.is_streamed]
         ring = Ring(base.device, base.host, streamed_tiles, ring_slots, self.disk)
-        experts = None
-        if base.experts and level.experts:
-            experts = replace(base.experts, cache=level.experts)
-        return replace(base, ring=ring, matrices=matrices, experts=experts)
+        return replace(base, ring=ring, matrices=matrices)
 
     def restore_planes(self, higher_level: PassPlan, lower_level: PassPlan) -> None:
         """Copies back the planes that only the lower level keeps resident. Their VRAM must be unused."""
@@ -63,4 +60,7 @@ class LoadedWeights:
     def close(self) -> None:
         if self.disk is not None:
             self.disk.close()
+        # Unpinning waits for the device, which may be waiting for the CPU's experts.
         self.base_store.host.close()
+        if self.base_store.experts is not None:
+            self.base_store.experts.stop_cpu()

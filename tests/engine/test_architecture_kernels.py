@@ -10,7 +10,7 @@ from engine.core.spec import GatedDeltaConfig
 from engine.core.state import StateLayout
 from engine.device.batch import Batch
 from engine.device.delta import DeltaLayer
-from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
+from engine.device.experts import ExpertMatrices, Routing
 from engine.device.packed import pack
 from engine.device.quantised import Quantised, quantise
 from tests.engine.test_kernels import DTYPES, FUSED, HALVES, REFERENCE, TOLERANCE, integers, poisoned, random
@@ -118,32 +118,6 @@ def test_routing_and_combining(normalised):
     scores[1] = torch.nan
     chosen = routed(FUSED, scores, slots, 12, 3).topk_ids[1].tolist()
     assert len(set(chosen)) == 3 and set(chosen) <= set(range(12))
-
-
-def test_admission_evicts_and_fetches_as_the_reference_does():
-    layers, experts, slots = 4, 6, 15
-    records = torch.randint(256, (layers, experts, 40000), dtype=torch.uint8)
-    records = records.pin_memory() if ON_GPU else records
-
-    def table_of(ops):
-        longs = [torch.zeros(n, dtype=torch.int64, device=WHERE) for n in (slots, 3)]
-        places, owners, missed = (integers([0]).repeat(n) for n in ((layers, experts), slots, 1 + experts))
-        ops.clear_slots(table := ExpertSlotTable(places, owners, *longs, missed), 2)
-        return table
-
-    ours, theirs = table_of(FUSED), table_of(REFERENCE)
-    memory = torch.zeros(slots, 40000, dtype=torch.uint8, device=WHERE)
-    for step in range(28):
-        layer, passing = step % layers, 12 <= step < 20
-        counts = None if 16 <= step < 24 else integers((torch.rand(experts) < 0.5).tolist())
-        FUSED.assign_slots(ours, layer, counts, passing)
-        FUSED.fetch_experts(records[layer], memory, ours.slot_of_expert[layer], ours.misses)
-        REFERENCE.assign_slots(theirs, layer, counts, passing)
-        torch.testing.assert_close(astuple(ours), astuple(theirs))
-        held = ours.slot_of_expert.cpu() >= 0
-        assert torch.equal(memory[ours.slot_of_expert[held]].cpu(), records[held])
-        assert held[layer][slice(None) if counts is None else counts.cpu() > 0].all()
-    assert ours.counters.min() > 10 and not memory[:2].any()
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])

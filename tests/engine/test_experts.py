@@ -9,6 +9,7 @@ from engine.core.errors import PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB
 from engine.models.config import read_spec
+from engine.planning.cost import decode_time_s
 from engine.planning.host_memory import check_host_memory
 from engine.planning.planner import make_plan
 from engine.planning.presets import preset
@@ -60,7 +61,7 @@ def test_cached_experts_give_the_bits_of_resident_ones_in_any_order_that_the_mar
 
 def test_packed_experts_give_the_bits_of_resident_ones(wide):
     device = {} if WHERE.type == "cuda" else {"on": HostileDevice("copies", captures=True)}
-    settings = {"speculation": "off", "packing": "auto"}
+    settings = {"speculation": "off", "packing": "auto", "cpu_experts": "off"}
     cached = load(wide, expert_cache="6MiB", **settings, **device)
     experts = cached.plan.base_level.experts
     assert experts.record_bytes == 3 * 256 * 256 * 12 // 8 and experts.num_slots < experts.num_experts
@@ -73,25 +74,33 @@ def test_packed_experts_give_the_bits_of_resident_ones(wide):
     assert (logits[:2] - raw[:2]).norm() / raw[:2].norm() <= 0.03 * (WHERE.type == "cuda")
 
 
-def test_a_decode_moves_only_what_recent_use_has_not_kept(folder):
-    engine, slots = load(folder, expert_cache=20 * RECORD_BYTES), 20
-    table, last_used = engine.runner.level.model.weights.experts.slot_table, {}
-    engine.add(request("a", [5], max_tokens=30, temperature=1))
-    for step in range(30):
-        held, clock = set(table.expert_in_slot.tolist()), int(table.counters[0])
+def table_of(engine):
+    return engine.runner.level.model.weights.experts.formats[0].table
+
+
+def cached_ids(engine):
+    return {each for each in table_of(engine).expert_in_slot.tolist() if each >= 0}
+
+
+def test_a_decode_moves_only_what_is_missing_and_keeps_what_is_popular(folder):
+    engine = load(folder, expert_cache=20 * RECORD_BYTES)
+    scores = table_of(engine).scores.view(-1)
+    uses = torch.zeros(len(scores))
+    engine.add(request("a", [5], max_tokens=60, temperature=1))
+    for _ in range(60):
+        held = cached_ids(engine)
+        old_scores = scores.clone()
         times = engine.step().times
-        used = set(table.expert_in_slot[table.last_used > clock].tolist())
-        last_used |= dict.fromkeys(used, step)
+        is_used = (scores > old_scores).cpu()
+        uses += is_used
+        used = set(is_used.nonzero()[:, 0].tolist())
         assert len(used) == times.experts.hits + times.experts.misses == LAYERS * ACTIVE
-        assert len(used - held) <= times.experts.misses and times.experts.hits <= len(used & held)
+        assert len(used - held) <= times.experts.misses
         assert times.streamed_bytes == times.experts.misses * RECORD_BYTES
-        kept = set(table.expert_in_slot.tolist()) - {-1}
-        assert len(kept) == min(slots, len(last_used))
-        assert max((last_used[e] for e in last_used.keys() - kept), default=0) <= min(
-            map(last_used.get, kept)
-        )
-    totals = engine.stats().totals
-    assert totals.expert_hits > 60 and totals.expert_misses > slots + 10
+        assert (times.experts.fetch_s > 0) == (times.experts.misses > 0)
+    assert len(cached_ids(engine)) == 20
+    assert set(uses.topk(8).indices.tolist()) <= cached_ids(engine)
+    assert engine.stats().totals.expert_misses > 30
 
 
 def test_a_prompt_fetches_each_missing_expert_once_and_leaves_the_cache_useful(folder):
@@ -103,20 +112,38 @@ def test_a_prompt_fetches_each_missing_expert_once_and_leaves_the_cache_useful(f
     assert misses[0] == LAYERS * EXPERTS and max(misses[1:]) <= LAYERS * EXPERTS - 30 + 2 * EXPERTS
 
 
-def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
-    def with_a_level(plan):
-        memory, taken = plan.base_level.memory, 9 * RECORD_BYTES
-        blocks = plan.base_level.num_kv_blocks + taken // plan.block_bytes
-        memory = replace(memory, kv_bytes=blocks * plan.block_bytes, expert_bytes=memory.expert_bytes - taken)
-        level = replace(
-            plan.base_level,
-            memory=memory,
-            num_kv_blocks=blocks,
-            experts=replace(plan.base_level.experts, num_slots=18),
-        )
-        return replace(plan, levels=(plan.base_level, level), burst_level_index=1)
+def with_a_level_of_18_slots(plan):
+    level = plan.base_level
+    taken_bytes = (level.experts.num_slots - 18) * level.experts.record_bytes
+    num_blocks = level.num_kv_blocks + taken_bytes // plan.block_bytes
+    memory = replace(
+        level.memory,
+        kv_bytes=num_blocks * plan.block_bytes,
+        expert_bytes=level.memory.expert_bytes - taken_bytes,
+    )
+    experts = replace(level.experts, num_slots=18)
+    higher_level = replace(level, memory=memory, num_kv_blocks=num_blocks, experts=experts)
+    return replace(plan, levels=(level, higher_level), burst_level_index=1)
 
-    engine = load(folder, kv_tokens=128, expert_cache=27 * RECORD_BYTES, adjust=with_a_level)
+
+def test_a_resize_keeps_the_most_popular_experts(folder):
+    engine = load(folder, kv_tokens=128, expert_cache=27 * RECORD_BYTES, adjust=with_a_level_of_18_slots)
+    expected = generate(engine, request("a", prompt(9), max_tokens=30))
+    scores = table_of(engine).scores.view(-1).tolist()
+    ranked = sorted(cached_ids(engine), key=scores.__getitem__)
+    assert len(ranked) == 27
+
+    for level in (1, 0):
+        engine.scheduler.kv_cache.set_level(level)
+        (move,) = engine.step().moves
+        assert move.nbytes == 9 * RECORD_BYTES
+        assert cached_ids(engine) == set(ranked[9:])
+    assert generate(engine, request("a", prompt(9), max_tokens=30, cache_salt="anew")) == expected
+    assert len(cached_ids(engine)) == 27
+
+
+def test_kv_takes_slots_from_the_cache_and_gives_them_back(folder):
+    engine = load(folder, kv_tokens=128, expert_cache=27 * RECORD_BYTES, adjust=with_a_level_of_18_slots)
     burst = [request(str(n), prompt(80, n), max_tokens=20) for n in range(4)]
     expected = generate(load(folder), *burst, *requests())
     assert generate(engine, *burst) == expected[:4] and engine.stats().level == 1
@@ -137,7 +164,7 @@ def test_ctrl_c_in_the_middle_of_a_fetch_spoils_nothing(folder, monkeypatch):
             raise KeyboardInterrupt
         type(ops).fetch_experts(ops, *arguments)
 
-    for each in (ops, engine.runner.level.model.weights.experts.prefetch_stream.ops):
+    for each in (ops, engine.runner.level.model.weights.experts.formats[0].side_stream.ops):
         monkeypatch.setattr(each, "fetch_experts", fetch)
     with pytest.raises(KeyboardInterrupt):
         engine.step()
@@ -171,24 +198,42 @@ def test_30b_keeps_attention_resident_and_gives_the_rest_to_experts_until_kv_nee
     plan = plan_30b(58 * GiB)
     assert plan.max_model_len == 40960 and not any(level.streamed_bytes for level in plan.levels)
     slots = [level.experts.num_slots for level in plan.levels]
-    assert slots == sorted(set(slots), reverse=True) and 0.25 < plan.base_level.experts.hit_rate < 0.3
+    assert slots == sorted(set(slots), reverse=True) and 0.85 < plan.base_level.experts.hit_rate < 0.92
     for level in plan.levels:
         assert 0 <= plan.budget_bytes - level.memory.total_bytes < level.experts.record_bytes
     check_host_memory(plan, 60 * GiB, "this machine", replicas=1)
 
 
-def test_with_32_gb_of_ram_the_plan_points_to_quantisation():
+def test_experts_that_cannot_be_pinned_are_mapped_if_ram_holds_half_of_them():
+    limited = plan_30b(58 * GiB, host_ram="28GiB")
+    manifest = limited.base_level.manifest
+    assert 27 * GiB < limited.host_bytes <= 28 * GiB and manifest.mapped_share_in_ram == 1
+    assert len(limited.levels) > 1 and "are mapped" in limited.notes[0]
+
+    short = plan_30b(38 * GiB)
+    manifest = short.base_level.manifest
+    in_ram_bytes = short.host_bytes + manifest.mapped_share_in_ram * manifest.mapped_bytes
+    assert 37 * GiB < in_ram_bytes <= 38 * GiB and not short.num_host_blocks
+    assert short.notes[0].startswith("Slow: host RAM is 3.")
+    assert decode_time_s(short.base_level, 1, 0) > decode_time_s(plan_30b(58 * GiB).base_level, 1, 0)
+    check_host_memory(short, 39 * GiB, "this machine")
+    check_host_memory(plan_30b(26 * GiB), 28 * GiB, "this machine")
+
+
+def test_with_too_little_ram_to_map_experts_the_plan_points_to_quantisation():
     advice = "lossy .*GiB with --quantization int8, 15.19 GiB with --quantization int4"
     with pytest.raises(PlanError, match=advice):
-        check_host_memory(plan_30b(26 * GiB), 28 * GiB, "this machine")
-    with pytest.raises(PlanError, match=advice):
-        plan_30b(host_ram="28GiB")
-    check_host_memory(plan_30b(26 * GiB, quantization="int4"), 28 * GiB, "this machine", replicas=1)
+        check_host_memory(plan_30b(19 * GiB), 21 * GiB, "this machine")
+    for setting in ("cpu_experts", "disk_cache"):
+        with pytest.raises(PlanError, match=advice):
+            plan_30b(host_ram="28GiB", **{setting: "off"})
+    check_host_memory(plan_30b(19 * GiB, quantization="int4"), 21 * GiB, "this machine", replicas=1)
 
 
 def test_settings_that_do_not_suit_are_refused(folder, tiny):
     for model, settings, cause in [
         (tiny, {"expert_cache": "1GiB"}, "has no experts"),
+        (tiny, {"cpu_threads": 2}, "has no experts"),
         (folder, {"expert_cache": RECORD_BYTES}, "two layers' experts"),
         (folder, {"speculation": "planes"}, "has experts"),
         (tiny, {"speculation": "draft", "draft_model": str(folder)}, "must be a dense model"),

@@ -32,10 +32,12 @@ from engine.device.batch import Batch, Penalties, SamplingMetadata, Trees
 from engine.device.cell_encoding import StoredValues
 from engine.device.cells import Cells
 from engine.device.delta import DeltaLayer, TreeStates
-from engine.device.experts import ExpertMatrices, ExpertSlotTable, Routing
+from engine.device.experts import ExpertMatrices, Routing
 from engine.device.fused import FusedOps
+from engine.device.mailbox import Mailbox
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
+from engine.device.slot_table import ExpertSlotTable, Paths
 
 CAPABILITIES = (86, 89, 120)
 RECORD = Path(__file__).with_name("compiled_kernels.json")
@@ -141,14 +143,18 @@ def launch_for_experts(ops):
         matrices = ExpertMatrices(slots, integers(128))
         ops.linear_experts(empty(tokens, 2048), matrices, routing, empty(tokens * 8, 64))
     ops.route(empty(1, 128, dtype=torch.float32), integers(1), True, routing)
-    stamps = empty(1500, dtype=torch.int64)
-    ops.assign_slots(
-        ExpertSlotTable(integers(48, 128), integers(1500), stamps, stamps, integers(129)),
-        0,
-        routing.pair_counts,
-        False,
+    ops.simulate_routing(empty(1, 128, dtype=torch.float32), integers(1), integers(1), 0)
+    floats = empty(48, 128, dtype=torch.float32)
+    counters = empty(5, dtype=torch.int64)
+    table = ExpertSlotTable(
+        integers(48, 128), integers(1500), floats, counters, integers(129), integers(64, 2), floats
     )
-    ops.fetch_experts(*[empty(2, 2**20, dtype=torch.uint8)] * 2, integers(128), integers(129))
+    for pair_counts in (routing.pair_counts, None):
+        ops.assign_slots(table, 0, pair_counts, 0.5, Paths.LINK)
+    ops.fetch_experts(table, 0, *[empty(2, 2**20, dtype=torch.uint8)] * 2)
+    mailbox = Mailbox(integers(32), integers(2040), floats, floats, counters, timeout_s=10)
+    ops.post_cpu_job(mailbox, 0, empty(1, 2048), routing, integers(128))
+    ops.receive_cpu_outputs(mailbox, routing, integers(128), empty(8, 2048))
     ops.combine_experts(empty(8, 2048), routing, None, empty(1, 2048, dtype=torch.float32))
 
 

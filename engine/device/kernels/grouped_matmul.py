@@ -86,8 +86,9 @@ def _grouped_matmul_kernel(
         if first_pair != tl.program_id(2):
             return
 
-    num_pairs = tl.load(pair_counts_ptr + expert)
-    slot_offset = tl.load(slot_of_expert_ptr + expert).to(tl.int64) * slot_stride
+    slot = tl.load(slot_of_expert_ptr + expert)
+    num_pairs = tl.where(slot < 0, 0, tl.load(pair_counts_ptr + expert))
+    slot_offset = slot.to(tl.int64) * slot_stride
     rows = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     # Rows past the end wrap around, so that the loads need no row mask.
     wrapped_rows = rows % NUM_ROWS
@@ -160,11 +161,11 @@ def _grouped_gemv_kernel(
     pdl.wait_for_previous_kernel(USE_PDL)
     pair = tl.program_id(1)
     expert = tl.load(topk_ids_ptr + pair)
-    if expert < 0:
+    slot = tl.load(slot_of_expert_ptr + expert, mask=expert >= 0, other=-1).to(tl.int64)
+    if slot < 0:
         return
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     clamped_rows = tl.minimum(rows, NUM_ROWS - 1)
-    slot = tl.load(slot_of_expert_ptr + expert).to(tl.int64)
     row_ptrs = slots_ptr + slot * SLOT_STRIDE + clamped_rows * ROW_STRIDE
 
     x_ptr += pair // PAIRS_PER_INPUT * x_stride

@@ -4,12 +4,50 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.core.routing_skew import ROUTING_SKEW
 from engine.device.experts import Routing
 from engine.device.kernels import pdl
 from engine.device.kernels.pointwise import rms_normalise, warps_for_row
 
 _BLOCK_PAIRS = 512
 _BLOCK_COLUMNS = 512
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _simulate_routing_kernel(
+    router_logits_ptr,
+    tokens_ptr,
+    positions_ptr,
+    logits_stride,
+    layer,
+    SKEW: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Computes `Ops.simulate_routing`, with Triton's random numbers. A program handles one token."""
+    pdl.wait_for_previous_kernel(USE_PDL)
+    token = tl.program_id(0)
+    experts = tl.arange(0, PADDED_EXPERTS)
+    ids = layer * NUM_EXPERTS + experts
+    seed = 1 + tl.load(tokens_ptr + token) + (tl.load(positions_ptr + token).to(tl.int64) << 32)
+    logits = SKEW * tl.randn(0, ids) + tl.randn(seed, ids)
+    tl.store(router_logits_ptr + token * logits_stride + experts, logits, mask=experts < NUM_EXPERTS)
+
+
+def simulate_routing(router_logits: Tensor, tokens: Tensor, positions: Tensor, layer: int) -> None:
+    num_tokens, num_experts = router_logits.shape
+    _simulate_routing_kernel[(num_tokens,)](
+        router_logits_ptr=router_logits,
+        tokens_ptr=tokens,
+        positions_ptr=positions,
+        logits_stride=router_logits.stride(0),
+        layer=layer,
+        SKEW=ROUTING_SKEW,
+        NUM_EXPERTS=num_experts,
+        PADDED_EXPERTS=triton.next_power_of_2(num_experts),
+        **pdl.launch_options(),
+    )
 
 
 @triton.jit

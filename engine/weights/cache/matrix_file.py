@@ -8,6 +8,7 @@ Files are not synced to the disk. One that a power cut has spoiled fails its che
 
 import errno
 import fcntl
+import mmap
 import os
 import struct
 import weakref
@@ -100,6 +101,17 @@ class MatrixFile:
         for index, _, data in self._read_checked(ranges, pinned=False):
             hashes[index].update(data.numpy().data)
         return [each.intdigest() for each in hashes]
+
+    def map_checked(self) -> Tensor:
+        """Checks the contents once, and returns them as memory that outlasts `close`. Raises BadFile."""
+        for _ in self._read_checked([range(self._content_bytes)], pinned=False):
+            pass
+        try:
+            # torch wants memory that it could write to. This mapping is private, so the file is safe.
+            memory = mmap.mmap(self._descriptors[0], self.nbytes, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise PlanError(f"{self.path} cannot be mapped: {error.strerror}.") from error
+        return torch.frombuffer(memory, dtype=torch.uint8, offset=self._header_bytes)
 
     def use_direct_io(self) -> bool:
         """Makes `read_pages` bypass the page cache. Returns False if the file system cannot."""

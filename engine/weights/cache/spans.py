@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from engine.weights.cache.matrix_file import Span
+from engine.weights.cache.matrix_file import MatrixFile, Span
 from engine.weights.formats.base import WeightMethod
-from engine.weights.layout import MatrixMemory, TileMemory
+from engine.weights.matrix_memory import MatrixMemory, TileMemory
 
 
 def spans_to_read(matrix: MatrixMemory) -> list[Span]:
@@ -23,6 +23,16 @@ def spans_to_read(matrix: MatrixMemory) -> list[Span]:
 def spans_to_write(method: WeightMethod, memory: TileMemory) -> Iterator[Span]:
     """Yields each of a tile's planes once, from host RAM where there is a choice."""
     return _plane_spans(method, memory, {**dict(enumerate(memory.planes)), **memory.host_copies})
+
+
+def mapped_planes(file: MatrixFile, matrix: MatrixMemory) -> Iterator[Tensor]:
+    """Yields each plane of a stack of experts as [expert, row, value], in the file itself. Raises BadFile."""
+    contents = file.map_checked()
+    first = matrix.tiles[0]
+    for plane, in_plane, offset in matrix.method.stored_ranges(first.tile):
+        nbytes = len(matrix.tiles) * len(in_plane)
+        like = first.planes[plane]
+        yield contents[offset : offset + nbytes].view(like.dtype).view(-1, *like.shape)
 
 
 def metadata_spans(method: WeightMethod) -> Iterator[Span]:

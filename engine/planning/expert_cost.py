@@ -1,0 +1,77 @@
+"""The cost model's part for missed experts: the link, the CPU beside it, and the disk behind that."""
+
+from math import exp, factorial, floor
+
+from engine.core.expert_cache import CPU_WORK_PER_EXPERT, ExpertCache
+from engine.core.hardware import Hardware
+from engine.core.plan import PassPlan
+from engine.core.routing_skew import share_used
+
+# What one thread reads from RAM, what it decodes, and what all of them read. See docs/performance.md.
+_THREAD_BYTES_PER_S = 6e9
+_THREAD_WEIGHTS_PER_S = 8e9
+_RAM_BYTES_PER_S = 60e9
+# The way of a job to the CPU and back.
+_CPU_JOB_S = 15e-6
+# Above this mean, a layer's misses vary too little to matter.
+_MAX_POISSON_MISSES = 16
+
+
+def cpu_expert_s(cache: ExpertCache, hardware: Hardware, num_pairs: float = 1) -> float:
+    """Returns the time that the CPU's threads take for one expert."""
+    num_threads = hardware.cpu_threads
+    read_s = cache.record_bytes / min(num_threads * _THREAD_BYTES_PER_S, _RAM_BYTES_PER_S)
+    decode_s = sum(tile.num_weights for tile in cache.tiles) / (num_threads * _THREAD_WEIGHTS_PER_S)
+    return max(read_s, decode_s) * (CPU_WORK_PER_EXPERT + num_pairs) / (CPU_WORK_PER_EXPERT + 1)
+
+
+def missed_experts_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, compute_s: float) -> float:
+    """Returns what misses add to a pass. `compute_s` is the device's time for one expert."""
+    hardware = plan.hardware
+    num_layers = len(cache.layers)
+    num_mapped_layers = len(plan.manifest.mapped_layers.intersection(cache.layers))
+    num_misses = cache.expected_misses(num_tokens)
+    fetch_s = cache.record_bytes / hardware.link_bytes_per_s
+    disk_s = _disk_s(plan, cache, num_tokens, num_mapped_layers)
+    if num_misses == 0 or not cache.uses_cpu_for(num_tokens):
+        return num_misses * fetch_s + disk_s
+
+    num_missed_pairs = num_tokens * cache.expected_misses(1)
+    cpu_s = cpu_expert_s(cache, hardware, num_pairs=num_missed_pairs / num_misses)
+    num_used = cache.expected_lookups(num_tokens) / num_layers
+
+    def delay_s(layer_misses: float, num_fetched: float) -> float:
+        num_for_cpu = layer_misses - num_fetched
+        device_s = num_fetched * fetch_s + (num_used - num_for_cpu) * compute_s
+        job_s = _CPU_JOB_S + num_for_cpu * cpu_s if num_for_cpu else 0
+        return max(device_s, job_s) - num_used * compute_s
+
+    total_s = disk_s
+    for layer_misses, probability in _distribution(num_misses / num_layers):
+        # Both sides would end together with this many fetched.
+        balanced = (layer_misses * (cpu_s + compute_s) - num_used * compute_s) / (fetch_s + cpu_s + compute_s)
+        fewer = max(floor(balanced), 0)
+        split_s = min(delay_s(layer_misses, fewer), delay_s(layer_misses, min(fewer + 1, layer_misses)))
+        total_s += probability * (num_layers - num_mapped_layers) * split_s
+        total_s += probability * num_mapped_layers * delay_s(layer_misses, num_fetched=0)
+    return total_s
+
+
+def _distribution(mean_misses: float) -> list[tuple[float, float]]:
+    """Returns the numbers of misses that a layer may have, each with its probability."""
+    if mean_misses > _MAX_POISSON_MISSES:
+        return [(mean_misses, 1)]
+    counts = range(int(2 * mean_misses) + 6)
+    return [(count, exp(-mean_misses) * mean_misses**count / factorial(count)) for count in counts]
+
+
+def _disk_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, num_mapped_layers: int) -> float:
+    """The page cache keeps the more popular of the mapped experts, and the others are read when used."""
+    if not num_mapped_layers:
+        return 0
+    share_in_ram = plan.manifest.mapped_share_in_ram
+    share_read = 1 - share_in_ram
+    if num_tokens < cache.prefetch_all_tokens:
+        share_read = share_used(cache.top_k, cache.experts_per_layer, num_tokens, share_in_ram)
+    nbytes = share_read * num_mapped_layers * cache.experts_per_layer * cache.record_bytes
+    return nbytes / plan.hardware.disk_bytes_per_s

@@ -1,0 +1,33 @@
+"""The memory that the layout gives a matrix, and that the loader fills."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.core.tile import Tile
+from engine.weights.formats.base import WeightMethod
+
+
+@dataclass(frozen=True, slots=True)
+class TileMemory:
+    tile: Tile
+    planes: tuple[Tensor, ...]
+    """Every plane: the resident ones in VRAM, and the others in host RAM."""
+    host_copies: dict[int, Tensor]
+    """By plane, a second place for each resident plane that a higher level evicts."""
+    is_on_disk: bool = False
+    """If so, the streamed planes have no memory of their own, and are views of a staging buffer."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MatrixMemory:
+    """One matrix, or one matrix of all of a layer's experts, with a tile for each expert."""
+
+    method: WeightMethod
+    tiles: list[TileMemory]
+    mapped_planes: list[Tensor] | None = None
+    """For experts that are used straight from their file, the list that gets its planes."""
+
+    @property
+    def disk_tiles(self) -> list[Tile]:
+        return [each.tile for each in self.tiles if each.is_on_disk]

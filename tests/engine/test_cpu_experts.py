@@ -1,0 +1,244 @@
+"""An engine whose CPU computes missed experts: the same responses, from any memory, and a clean failure."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from engine.core.errors import GenerationError, PlanError
+from engine.core.settings import EngineSettings
+from engine.core.sizes import MiB
+from engine.planning.cores import cgroup_cpu_quotas, expert_threads
+from engine.planning.planner import make_plan
+from engine.weights.expert_costs import ExpertCosts, MeasuredCost
+from tests.engine.test_experts import FIELDS, requests, with_a_level_of_18_slots
+from tests.support.hostile_device import HostileDevice
+from tests.support.models import (
+    WHERE,
+    generate,
+    load,
+    logits_of_every_step,
+    plan_of,
+    prompt,
+    request,
+    save_tiny_model,
+    start,
+)
+
+SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "spread": 0.06}
+RECORD_BYTES = 3 * 256 * 256 * 4
+CACHED = {"dtype": "float32", "expert_cache": 22 * RECORD_BYTES, "cpu_threads": 2}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("moe"), "qwen3_moe", torch.bfloat16, **SIZES, **FIELDS)
+
+
+def workload():
+    """The last prompt is too long for the CPU, and arrives while experts are being promoted."""
+    return [
+        request("a", prompt(40), max_tokens=30),
+        request("b", prompt(3, 1), max_tokens=12, temperature=1),
+        request("long", prompt(100, 2), max_tokens=8),
+    ]
+
+
+def run_workload(engine):
+    first, second, last = workload()
+    return torch.cat([logits_of_every_step(engine, first, second), logits_of_every_step(engine, last)])
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    return run_workload(load(folder, dtype="float32", expert_cache=22 * RECORD_BYTES, cpu_experts="off"))
+
+
+def assert_same_responses(engine, expected):
+    logits = run_workload(engine)
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(logits.argmax(1), expected.argmax(1))
+
+
+@pytest.fixture
+def fix_costs(monkeypatch):
+    """Makes a fetch cost so many of the CPU's experts, whatever this machine measures."""
+
+    def fix(fetch_cost):
+        def for_device(self, budget_s, num_waiting):
+            return np.array([fetch_cost, 0, 0.25, self._max_promotions - num_waiting], np.float32)
+
+        monkeypatch.setattr(ExpertCosts, "for_device", for_device)
+
+    return fix
+
+
+def record_uses(engine, monkeypatch):
+    uses = []
+    store = engine.runner.level.model.weights.experts
+    end_pass = store.end_pass
+
+    def recording(expected_s):
+        uses.append(end_pass(expected_s))
+        return uses[-1]
+
+    monkeypatch.setattr(store, "end_pass", recording)
+    return uses
+
+
+@pytest.mark.parametrize("slow", [None, "copies", "compute"])
+@pytest.mark.parametrize("fetch_cost", [1.5, 1000])
+def test_responses_are_the_same_with_the_cpu_on_and_off(
+    folder, expected, fix_costs, monkeypatch, slow, fetch_cost
+):
+    fix_costs(fetch_cost)
+    engine = load(folder, on=slow and HostileDevice(slow, captures=True), **CACHED)
+    uses = record_uses(engine, monkeypatch)
+    assert_same_responses(engine, expected)
+
+    decodes = uses[1:30]
+    num_fetched = sum(use.misses - use.cpu_experts for use in decodes)
+    num_promoted = sum(use.copied_bytes for use in decodes) // RECORD_BYTES - num_fetched
+    assert (num_fetched > 0) == (fetch_cost < 2) and num_promoted > 0
+    assert sum(use.hits for use in decodes) > 50
+    assert all((use.cpu_s > 0) == (use.cpu_experts > 0) for use in uses)
+    assert engine.stats().totals.cpu_experts == sum(use.cpu_experts for use in uses) > 20
+    engine.close()
+
+
+def test_measured_costs_and_no_cache_give_the_same_responses_too(folder, expected):
+    assert_same_responses(load(folder, **CACHED), expected)
+    assert_same_responses(load(folder, **CACHED | {"expert_cache": 0}), expected)
+
+
+def test_a_resize_completes_the_promotions_under_way(folder, fix_costs):
+    fix_costs(1000)
+    burst = [request(str(n), prompt(20, n), max_tokens=70) for n in range(3)]
+    expected = generate(load(folder, dtype="float32"), *burst)
+    device = HostileDevice("copies", captures=True)
+    engine = load(folder, on=device, kv_tokens=128, adjust=with_a_level_of_18_slots, **CACHED)
+    assert generate(engine, *burst) == expected and engine.stats().level == 1
+
+
+@pytest.mark.parametrize("slow", ["copies", "compute"])
+def test_experts_that_the_system_will_not_pin_stay_in_ordinary_ram(folder, expected, slow, caplog):
+    device = HostileDevice(slow, pinnable_bytes=2 * MiB, captures=True)
+    engine = load(folder, on=device, **CACHED)
+    assert "could be pinned" in caplog.text
+    assert not engine.runner.level.model.weights.experts.formats[0].pinned_layers
+    assert_same_responses(engine, expected)
+    assert engine.stats().totals.expert_hits > 100
+
+    with pytest.raises(PlanError, match="would pin none"):
+        load(folder, on=HostileDevice(slow, pinnable_bytes=0, captures=True), **CACHED)
+
+
+def test_experts_beyond_host_ram_are_mapped_from_the_disk_cache(folder, expected, tmp_path, caplog):
+    settings = CACHED | {"host_ram": "15MiB", "disk_cache": str(tmp_path)}
+    engine = load(folder, **settings)
+    assert engine.plan.host_bytes <= 15 * MiB and engine.plan.base_level.manifest.mapped_layers == {2, 3, 4}
+    assert_same_responses(engine, expected)
+
+    (file,) = tmp_path.glob("*/3.experts.down.*")
+    written_ns = file.stat().st_mtime_ns
+    assert_same_responses(load(folder, on=HostileDevice("copies"), **settings), expected)
+    assert file.stat().st_mtime_ns == written_ns
+
+    with file.open("r+b") as damaged:
+        damaged.seek(-5000, 2)
+        damaged.write(b"damage")
+    assert_same_responses(load(folder, **settings), expected)
+    assert "is damaged, and is being rebuilt" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{"packing": "auto"}, {"quantization": "int4"}], ids=str)
+def test_packed_and_quantised_experts_are_mapped_too(folder, tmp_path, settings):
+    settings |= {
+        "on": None if WHERE.type == "cuda" else HostileDevice("copies", captures=True),
+        "speculation": "off",
+    }
+    resident = logits_of_every_step(load(folder, **settings), request("a", prompt(30), max_tokens=1))
+    engine = load(
+        folder, expert_cache=0, host_ram="1MiB", disk_cache=str(tmp_path), cpu_threads=1, **settings
+    )
+    level = engine.plan.base_level
+    assert not level.experts.tiles[0].format.is_raw and len(level.manifest.mapped_layers) == 5
+    logits = logits_of_every_step(engine, request("a", prompt(30), max_tokens=1))
+    assert (logits - resident).norm() < 0.04 * resident.norm()
+    assert engine.stats().totals.cpu_experts == engine.stats().totals.expert_misses > 0
+
+
+def test_synthetic_experts_are_mapped_and_route_alike_wherever_they_are(folder, tmp_path):
+    mapped = start(folder, synthetic=True, host_ram="15MiB", disk_cache=str(tmp_path), **CACHED)
+    assert mapped.plan.spec.moe.has_simulated_routing and mapped.plan.base_level.manifest.mapped_layers
+    assert generate(mapped, *requests()) == generate(
+        start(folder, synthetic=True, dtype="float32"), *requests()
+    )
+
+
+def test_a_stalled_cpu_fails_this_step_and_every_later_one(folder, fix_costs):
+    fix_costs(1000)
+    engine = load(folder, **CACHED)
+    store = engine.runner.level.model.weights.experts
+    store._cpu.close()
+    store.mailbox = replace(store.mailbox, timeout_s=0.2)
+    engine.add(request("a", prompt(9)))
+    for _ in range(2):
+        with pytest.raises(GenerationError, match=r"did not compute a layer's experts within 0\.2 s"):
+            engine.step()
+    assert not engine.stats().totals.generated_tokens
+    engine.close()
+
+
+def test_ctrl_c_while_the_cpu_has_a_job_spoils_nothing(folder, expected, fix_costs, monkeypatch):
+    fix_costs(1000)
+    engine = load(folder, **CACHED)
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.runner.level.model.device.ops, "receive_cpu_outputs", interrupt)
+        engine.add(request("interrupted", prompt(50, 5)))
+        with pytest.raises(KeyboardInterrupt):
+            engine.step()
+    engine.abort("interrupted")
+    assert_same_responses(engine, expected)
+
+
+def test_a_cost_follows_what_is_measured_and_returns_to_its_prediction_when_nothing_is():
+    cost = MeasuredCost(predicted_s=1)
+    for _ in range(3):
+        cost.add_pass(total_s=160, num_units=40)
+    assert cost.unit_s == pytest.approx(4, rel=0.01)
+    for _ in range(300):
+        cost.add_pass(total_s=0, num_units=0)
+    assert cost.unit_s == pytest.approx(1, rel=0.01)
+
+
+def test_replicas_divide_the_cores_that_their_container_may_use(tmp_path):
+    assert [expert_threads(16, replicas) for replicas in (0, 1, 2, 3, 16)] == [15, 15, 7, 4, 0]
+    files = {
+        "proc/self/cgroup": "0::/pod/box\n3:cpu,cpuacct:/old\n",
+        "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
+        "sys/fs/cgroup/pod/cpu.max": "450000 100000\n",
+        "sys/fs/cgroup/cpu/old/cpu.cfs_quota_us": "200000\n",
+        "sys/fs/cgroup/cpu/old/cpu.cfs_period_us": "100000\n",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cgroup_cpu_quotas(tmp_path)) == [4.5, 2]
+
+
+def test_the_plan_says_why_threads_go_unused(folder):
+    with pytest.raises(ValueError, match="would go unused, since cpu-experts is off"):
+        EngineSettings(model="any", cpu_experts=False, cpu_threads=2)
+    resident = plan_of(folder, cpu_threads=2)
+    assert "since all are resident" in resident.notes[-1]
+    settings = EngineSettings(model=str(folder), **CACHED)
+    old_cpu = make_plan(resident.spec, replace(resident.hardware, has_avx2=False), settings)
+    assert not old_cpu.base_level.experts.uses_cpu and "lacks AVX2" in old_cpu.notes[-1]
