@@ -51,7 +51,9 @@ def test_misses_are_fetched_promoted_or_left_as_the_reference_decides(num_layers
     records = records.pin_memory() if ON_GPU else records
     slots = torch.zeros(num_slots, 40000, dtype=torch.uint8, device=WHERE)
     ours = new_table(num_layers, num_experts, num_slots)
-    ours.costs.copy_(torch.tensor([1.3, 0.07, 0.21, 2]))
+    ours.costs.copy_(torch.tensor([1.25, 0.0625, 0.25, 2]))
+    # With these costs and scores, no decision depends on rounding.
+    ours.scores.uniform_(0, 1 / num_experts)
     totals = torch.zeros_like(ours.counters)
     both = Paths.LINK | Paths.CPU
 

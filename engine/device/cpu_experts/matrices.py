@@ -62,10 +62,10 @@ def describe_matrix(weight: Tensor | EncodedWeight, bias: Tensor | None) -> CpuM
     for index, plane in enumerate(planes):
         record["planes"][index] = plane.data_ptr()
         record["plane_strides"][index] = plane.stride(0) * plane.element_size()
+        record["row_bytes"][index] = plane[0, 0].nbytes
     record["num_rows"] = num_rows
     record["num_columns"] = num_columns
     record["num_positions"] = order.shape[-1]
-    record["row_bytes"] = planes[0][0, 0].nbytes
     record["single_product"], record["batch_product"] = (product.address for product in products)
     return CpuMatrix(record, [*planes, *tables.values()])
 

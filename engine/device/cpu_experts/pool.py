@@ -14,9 +14,18 @@ from numpy.typing import DTypeLike, NDArray
 from engine.core.spec import Activation, ClampedSwiGLU
 from engine.device.base import host_bytes
 from engine.device.cpu_experts import jobs, system
-from engine.device.cpu_experts.jobs import Gating, Shared
 from engine.device.cpu_experts.matrices import CpuMatrix
 from engine.device.cpu_experts.products.base import BATCH_INPUTS, MATRIX
+from engine.device.cpu_experts.shared import (
+    DOWN,
+    MUST_STOP,
+    OPENED_JOB,
+    RUNS,
+    STARTED_THREADS,
+    STRIDE,
+    Gating,
+    Shared,
+)
 from engine.device.mailbox import ANSWERED, Mailbox
 
 _GELU_SLOPE = 2 * sqrt(2 / pi)
@@ -37,7 +46,7 @@ class CpuPool:
     ) -> None:
         """`layers` has each decoder layer's `gate_up` and `down` matrices."""
         shared = _allocate_shared(mailbox, layers, activation, num_threads)
-        shared.state[jobs.OPENED] = shared.header[ANSWERED]
+        shared.state[OPENED_JOB] = shared.header[ANSWERED]
         self._shared = shared
         jobs.work.compile((typeof(shared), types.int64))
         self.wake()
@@ -51,7 +60,7 @@ class CpuPool:
         for thread in threads:
             thread.start()
         # Until then they need the GIL.
-        while shared.state[jobs.STARTED_THREADS] < num_threads:
+        while shared.state[STARTED_THREADS] < num_threads:
             sleep(_POLL_S)
 
     def wake(self) -> None:
@@ -75,6 +84,7 @@ def _allocate_shared(
     matrices = np.zeros((max(layers) + 1, 2), MATRIX)
     for layer, (gate_up, down) in layers.items():
         matrices[layer] = [gate_up.record, down.record]
+    max_tokens = len(mailbox.inputs)
     max_pairs = len(mailbox.outputs)
     return Shared(
         header=mailbox.header.numpy(),
@@ -83,16 +93,18 @@ def _allocate_shared(
         outputs=mailbox.outputs.numpy(),
         matrices=matrices,
         gating=_gating_of(activation),
-        top_k=max_pairs // len(mailbox.inputs),
-        state=_aligned_zeros(np.int64, jobs.RUNS + num_threads * jobs.STRIDE),
+        top_k=max_pairs // max_tokens,
+        state=_aligned_zeros(np.int64, RUNS + num_threads * STRIDE),
         wake_ups=np.zeros(1, np.int32),
         totals=np.zeros((len(matrices), 2), np.int64),
         experts=np.zeros(max_pairs, np.int32),
         pair_starts=np.zeros(max_pairs + 1, np.int32),
         pairs=np.zeros(max_pairs, np.int32),
+        activations=_aligned_zeros(np.float32, max_pairs, matrices["num_columns"][:, DOWN].max()),
         # A product of several inputs may read past the last one.
-        ordered_inputs=_aligned_zeros(np.float32, max_pairs + BATCH_INPUTS, matrices["num_positions"].max()),
-        activations=_aligned_zeros(np.float32, max_pairs, matrices["num_columns"][:, jobs.DOWN].max()),
+        ordered_inputs=_aligned_zeros(
+            np.float32, num_threads, max_tokens + BATCH_INPUTS, matrices["num_positions"].max()
+        ),
     )
 
 
@@ -115,7 +127,7 @@ def _work(shared: Shared, thread: int, _kept_alive: object) -> None:
 
 
 def _stop(shared: Shared, threads: list[Thread]) -> None:
-    shared.state[jobs.MUST_STOP] = 1
+    shared.state[MUST_STOP] = 1
     system.wake_all(shared.wake_ups)
     deadline_s = monotonic() + _STOP_TIMEOUT_S
     for thread in threads:

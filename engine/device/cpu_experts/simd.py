@@ -151,16 +151,24 @@ def store(_, address, value):
     return types.void(types.int64, value), generate
 
 
-@intrinsic
-def prefetch(_, address):
-    """Starts to bring a line into the L2 cache. An address that is not mapped does no harm."""
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def prefetch_line(_, address):
+        """An address that is not mapped does no harm."""
 
-    def generate(context, builder, signature, arguments):
-        pointer = builder.inttoptr(arguments[0], _BYTE_POINTER)
-        for_reading, into_l2, is_data = _INT32(0), _INT32(2), _INT32(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, is_data)
+        def generate(context, builder, signature, arguments):
+            pointer = builder.inttoptr(arguments[0], _BYTE_POINTER)
+            for_reading = _INT32(0)
+            is_data = _INT32(1)
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, _INT32(locality), is_data)
 
-    return types.void(types.int64), generate
+        return types.void(types.int64), generate
+
+    return prefetch_line
+
+
+prefetch = _prefetcher(locality=3)
+prefetch_into_l2 = _prefetcher(locality=2)
 
 
 @intrinsic

@@ -19,7 +19,7 @@ MATRIX = np.dtype(
         # Where the first expert's planes are, and how many bytes later each next expert's are.
         ("planes", np.int64, len(PLANE_BITS)),
         ("plane_strides", np.int64, len(PLANE_BITS)),
-        ("row_bytes", np.int64),
+        ("row_bytes", np.int64, len(PLANE_BITS)),
         # int32 [position]: the column of an input that a product expects at each position, or -1 for zero.
         ("input_order", np.int64),
         ("num_positions", np.int64),
@@ -37,7 +37,7 @@ MATRIX = np.dtype(
 BATCH_INPUTS = 4
 """An expert with several tokens is decoded once for this many."""
 FLOAT_BYTES = 4
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 2048
 """How far ahead of its reads a product prefetches."""
 
 

@@ -23,8 +23,6 @@ def packed_product(code_bits: int, group_columns: int, escape_dtype: torch.dtype
     lanes = min(group_lanes, REGISTER_BYTES // 2)
     strip_row_bytes = 2 * group_lanes
     strip_bytes = BAND_ROWS * strip_row_bytes
-    # A plane's next group follows at once, and so does its next band.
-    prefetch_groups = 512 // group_columns
     has_long_codes = code_bits == FLOAT16_CODE_BITS
     has_bfloat_escapes = escape_dtype == torch.bfloat16
     Words = Vector(types.int16, lanes)
@@ -39,7 +37,8 @@ def packed_product(code_bits: int, group_columns: int, escape_dtype: torch.dtype
         strip, bits_before = divmod(slot_pair * bits, 8)
         address = plane + (group * bits + strip) * strip_bytes + offset
         if bits_before == 0:
-            simd.prefetch(address + prefetch_groups * bits * strip_bytes)
+            # A plane's next group follows at once, and so does its next band.
+            simd.prefetch(address + bits * strip_bytes)
         words = simd.load(Words, address)
         left_shift = bits_before - bits_above
         words = words << left_shift if left_shift >= 0 else words >> -left_shift
@@ -50,9 +49,9 @@ def packed_product(code_bits: int, group_columns: int, escape_dtype: torch.dtype
     def scaled_weights(codes):
         return simd.as_floats((codes >> 1) & _WITHOUT_TOP_EXPONENT_BIT)
 
-    @inlined(Sums(types.UniTuple(types.int64, len(PLANE_BITS)), *[types.int64] * 5))
-    def multiply_slots(planes, group, offset, slot_pair, x, x_stride):
-        """Returns the products of an even slot and the next."""
+    @inlined(Sums(Sums, types.UniTuple(types.int64, len(PLANE_BITS)), *[types.int64] * 5))
+    def add_slots(sums, planes, group, offset, slot_pair, x, x_stride):
+        """Adds the products of an even slot and the next."""
         top = field(planes[0], group, offset, slot_pair, 4, 0)
         top |= field(planes[1], group, offset, slot_pair, 2, 4)
         top |= field(planes[2], group, offset, slot_pair, 1, 6)
@@ -66,7 +65,8 @@ def packed_product(code_bits: int, group_columns: int, escape_dtype: torch.dtype
 
         even_x = x + 2 * slot_pair * group_lanes * FLOAT_BYTES
         odd_x = even_x + group_lanes * FLOAT_BYTES
-        return simd.load_rows(Sums, even_x, x_stride) * even + simd.load_rows(Sums, odd_x, x_stride) * odd
+        sums += simd.load_rows(Sums, even_x, x_stride) * even
+        return sums + simd.load_rows(Sums, odd_x, x_stride) * odd
 
     @inlined
     def scale_and_add_escapes(matrix, row, sums, x, x_stride):
@@ -109,14 +109,14 @@ def packed_product(code_bits: int, group_columns: int, escape_dtype: torch.dtype
                     offset = row * strip_row_bytes + 2 * lane
                     lane_x = group_x + lane * FLOAT_BYTES
                     # Written out, these have constant shifts. LLVM would not unroll so long a loop.
-                    sums += multiply_slots(planes, group, offset, 0, lane_x, x_stride)
-                    sums += multiply_slots(planes, group, offset, 1, lane_x, x_stride)
-                    sums += multiply_slots(planes, group, offset, 2, lane_x, x_stride)
-                    sums += multiply_slots(planes, group, offset, 3, lane_x, x_stride)
-                    sums += multiply_slots(planes, group, offset, 4, lane_x, x_stride)
-                    sums += multiply_slots(planes, group, offset, 5, lane_x, x_stride)
-                    sums += multiply_slots(planes, group, offset, 6, lane_x, x_stride)
-                    sums += multiply_slots(planes, group, offset, 7, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 0, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 1, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 2, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 3, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 4, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 5, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 6, lane_x, x_stride)
+                    sums = add_slots(sums, planes, group, offset, 7, lane_x, x_stride)
                 row_out = out + row * num_inputs * FLOAT_BYTES
                 totals = simd.row_sums(sums)
                 if group > first_group:

@@ -130,15 +130,15 @@ def quantised_product(scheme: QuantScheme, num_inputs: int) -> Any:
 
     def product(matrix, expert, first_row, x, x_stride, out):
         num_columns = matrix.num_columns
-        band = matrix.planes[0] + expert * matrix.plane_strides[0] + first_row * matrix.row_bytes
+        band = matrix.planes[0] + expert * matrix.plane_strides[0] + first_row * matrix.row_bytes[0]
         for row in range(BAND_ROWS):
-            row_codes = band + row * matrix.row_bytes
+            row_codes = band + row * matrix.row_bytes[0]
             row_scales = row_codes + num_columns * bits // 8
             row_scale = types.float32(correction)
             if has_tensor_scale:
                 row_scale *= simd.load(types.float32, row_scales)
                 row_scales += FLOAT_BYTES
-            for line in range(row_scales, row_codes + matrix.row_bytes, simd.CACHE_LINE_BYTES):
+            for line in range(row_scales, row_codes + matrix.row_bytes[0], simd.CACHE_LINE_BYTES):
                 simd.prefetch(line + PREFETCH_BYTES)
 
             sums = simd.zeros(Sums)

@@ -41,9 +41,9 @@ def raw_product(dtype: torch.dtype, num_inputs: int) -> Any:
     Sums = Vector(types.float32, _LANES, num_inputs)
 
     def product(matrix, expert, first_row, x, x_stride, out):
-        band = matrix.planes[0] + expert * matrix.plane_strides[0] + first_row * matrix.row_bytes
+        band = matrix.planes[0] + expert * matrix.plane_strides[0] + first_row * matrix.row_bytes[0]
         for row in range(BAND_ROWS):
-            weights = band + row * matrix.row_bytes
+            weights = band + row * matrix.row_bytes[0]
             sums = simd.zeros(Sums)
             for start in range(0, matrix.num_columns, line_columns):
                 simd.prefetch(weights + start * item_bytes + PREFETCH_BYTES)
