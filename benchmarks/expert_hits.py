@@ -24,7 +24,7 @@ from engine.startup import load_engine, plan_here
 # These are one prompt each of chat, code and reasoning.
 _QUESTIONS = PROMPTS[::4]
 _DEFAULT_SHARES = (0.125, 0.25, 0.5, 0.75)
-_COLUMNS = ["Experts cached", "Hit rate", "With uniform routing", "Same tokens as transformers"]
+_COLUMNS = ["Experts cached", "Hit rate", "Predicted", "Same tokens as transformers"]
 
 
 class _Example(NamedTuple):

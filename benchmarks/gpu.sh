@@ -40,18 +40,20 @@ python -m benchmarks.startup "$scratch/14b" -- --vram 15.5GiB --tokenizer "$toke
 rm -r "$scratch/14b"
 
 python -m benchmarks.disk qwen2.5-32b "$scratch" | tee "$out/32b-disk.json"
-python -m benchmarks.experts qwen3-30b-a3b | tee "$out/30b-experts.json"
+python -m benchmarks.experts qwen3-30b-a3b | tee "$out/30b-experts.md"
+python -m benchmarks.cpu_products --threads 6 --threads 15 | tee "$out/cpu-products.md"
 undrafted=(qwen2.5-14b --speculation off --kv-tokens 4096 --host-kv 0)
 bench 14b-undrafted "${undrafted[@]}" --output-tokens 16
 for kind in int8 fp8 int4; do
   bench "14b-$kind" "${undrafted[@]}" --quantization "$kind"
 done
 
-# These three take their configs from the hub.
+# These take their configs from the hub.
 sampled=(--speculation off --host-kv 0 --prefill-tokens 0 --temperature 1)
 bench gpt-oss openai/gpt-oss-20b "${sampled[@]}"
 cached=("${sampled[@]}" --streams 1 --streams 8)
 bench 35b-nvfp4 nvidia/Qwen3.6-35B-A3B-NVFP4 "${cached[@]}" --output-tokens 128 --kv-tokens 32768
+python -m benchmarks.experts openai/gpt-oss-120b --case auto --case off | tee "$out/120b-experts.md"
 bench gemma4 google/gemma-4-26B-A4B "${cached[@]}"
 bench gemma4-int4 google/gemma-4-26B-A4B "${cached[@]}" --output-tokens 128 --quantization int4
 

@@ -9,4 +9,5 @@ tool=${1:?usage: benchmarks/sanitize.sh memcheck|racecheck|synccheck [PYTEST_FLA
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --tool "$tool" --error-exitcode 1 \
   --target-processes all --kernel-name-exclude kns=_Z --kernel-name-exclude kns=cudnn \
   python -m pytest -q tests/engine/test_kernels.py tests/engine/test_architecture_kernels.py \
+  tests/engine/test_expert_kernels.py \
   -k "not whole_pass and not compiles" "${@:2}"

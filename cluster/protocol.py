@@ -119,6 +119,9 @@ class ReplicaInfo:
     """Where draft tokens come from at the base level."""
     spare_vram_bytes: int
     """The free VRAM that --vram keeps the replica from using."""
+    cpu_threads: int
+    """The threads that compute missed experts, if any do."""
+    mapped_expert_bytes: int
     given_settings: tuple[str, ...]
     """The names of the settings that affect speed and that do not have their defaults."""
 
@@ -127,12 +130,14 @@ class ReplicaInfo:
 class TimeBreakdown:
     """How a replica has spent its time since it started.
 
-    The first five fields, plus the durations in `ReplicaLoad.move_totals`, add up to its
-    uptime. The last three overlap with them.
+    The first six fields, plus the durations in `ReplicaLoad.move_totals`, add up to its
+    uptime. The others overlap with them.
     """
 
     link_bound_s: float = 0
     """In forward passes that the PCIe link limited."""
+    cpu_bound_s: float = 0
+    """In forward passes that waited for the experts that the CPU computes."""
     compute_bound_s: float = 0
     vram_bound_s: float = 0
     """In forward passes that VRAM bandwidth limited, and in drafting."""
@@ -143,6 +148,9 @@ class TimeBreakdown:
     stall_s: float = 0
     """The time that compute waited for the link."""
     link_busy_s: float = 0
+    cpu_wait_s: float = 0
+    """The time that compute waited for the CPU's experts."""
+    cpu_busy_s: float = 0
     drafting_s: float = 0
 
 

@@ -1,7 +1,6 @@
 """The server configurations that are measured, and the sizes of the loads."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from benchmarks.served import synthetic_settings
 from engine.core.settings import EngineSettings
@@ -22,8 +21,8 @@ class Case:
     shape: str
     """The name of a built-in model architecture, such as qwen2.5-7b."""
     extra_flags: tuple[str, ...] = ()
-    replica_patch: Literal["replayed_drafts", "random_routing"] | None = None
-    """The patch in `injected/sitecustomize.py` that imitates real weights."""
+    has_replayed_drafts: bool = False
+    """Whether `injected/sitecustomize.py` makes the replica accept drafts as real weights did."""
     stream_counts: tuple[int, ...] = (1, 8, 32)
     """The numbers of concurrent requests to measure."""
     long_contexts: tuple[int, ...] = ()
@@ -40,10 +39,6 @@ class Case:
     @property
     def settings(self) -> EngineSettings:
         return synthetic_settings(self.shape, self.flags)
-
-    @property
-    def has_replayed_drafts(self) -> bool:
-        return self.replica_patch == "replayed_drafts"
 
 
 CASES = {
@@ -63,7 +58,7 @@ CASES = {
     "14b-replayed": Case(
         title="Qwen2.5-14B, replayed drafts",
         shape="qwen2.5-14b",
-        replica_patch="replayed_drafts",
+        has_replayed_drafts=True,
         long_contexts=(12_000, 28_000),
     ),
     "14b": Case(
@@ -81,7 +76,7 @@ CASES = {
     "27b-replayed": Case(
         title="Qwen3.5-27B, replayed drafts",
         shape="qwen3.5-27b",
-        replica_patch="replayed_drafts",
+        has_replayed_drafts=True,
         stream_counts=(1, 8),
         num_replayed_requests=4,
     ),
@@ -89,7 +84,7 @@ CASES = {
         title="Qwen3.5-27B in FP8, replayed drafts",
         shape="qwen3.5-27b",
         extra_flags=("--quantization", "fp8"),
-        replica_patch="replayed_drafts",
+        has_replayed_drafts=True,
         stream_counts=(1,),
         num_replayed_requests=4,
     ),
@@ -101,7 +96,7 @@ CASES = {
     "32b-replayed": Case(
         title="Qwen2.5-32B, replayed drafts",
         shape="qwen2.5-32b",
-        replica_patch="replayed_drafts",
+        has_replayed_drafts=True,
         stream_counts=(1,),
         num_replayed_requests=3,
     ),
@@ -111,9 +106,8 @@ CASES = {
         extra_flags=_NO_SPECULATION,
     ),
     "30b-a3b": Case(
-        title="Qwen3-30B-A3B, random routing",
+        title="Qwen3-30B-A3B, simulated routing",
         shape="qwen3-30b-a3b",
         extra_flags=_NO_SPECULATION,
-        replica_patch="random_routing",
     ),
 }

@@ -87,6 +87,8 @@ def _build_plan(case_name: str) -> Plan:
         vram_bytes=settings.vram,
         link_bytes_per_s=result["link_bytes_per_s"],
     )
+    if "cpu_threads" in result:
+        hardware = replace(hardware, cpu_threads=result["cpu_threads"])
     return plan_for(settings, hardware)
 
 

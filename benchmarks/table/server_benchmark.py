@@ -23,6 +23,7 @@ from deployments.bench.peaks import MemoryPeaks
 from engine.device import probe
 from engine.device.discovery import describe, find_device, open_device
 from engine.models.config import read_spec
+from engine.planning.cores import expert_threads, usable_cores
 
 _MAX_DECODE_S = 2
 _MAX_REPLAYED_DECODE_S = 600
@@ -42,6 +43,7 @@ _STORED_METRIC_PREFIXES = (
     "spec",
     "engine",
     "expert",
+    "cpu_expert",
 )
 
 
@@ -77,6 +79,7 @@ def measure_server(case: Case) -> dict[str, Any]:
     return {
         "card": hardware.name,
         "torch": torch.__version__,
+        "cpu_threads": expert_threads(usable_cores(), replicas=1),
         "ready_s": ready_s,
         "peak_vram_bytes": peaks.vram_bytes,
         "peak_host_bytes": peaks.host_bytes,
@@ -86,14 +89,13 @@ def measure_server(case: Case) -> dict[str, Any]:
 
 
 def _build_patch_environment(case: Case) -> dict[str, str]:
-    """Returns the variables that make the server load `injected/sitecustomize.py`."""
-    python_path = [str(Path(__file__).with_name("injected")), str(Path.cwd())]
+    """Returns the variables that make the server load `injected/sitecustomize.py`, if it should."""
+    python_path = [str(Path.cwd())]
+    if case.has_replayed_drafts:
+        python_path.insert(0, str(Path(__file__).with_name("injected")))
     if os.environ.get("PYTHONPATH"):
         python_path.append(os.environ["PYTHONPATH"])
-    return {
-        "REPLICA_PATCH": case.replica_patch or "",
-        "PYTHONPATH": os.pathsep.join(python_path),
-    }
+    return {"PYTHONPATH": os.pathsep.join(python_path)}
 
 
 async def _run_loads(case: Case, url: str, vocab_size: int) -> dict[str, Any]:

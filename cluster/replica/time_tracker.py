@@ -7,8 +7,8 @@ from engine.core.events import MoveKind, StepReport
 from engine.core.plan import Plan
 from engine.planning.cost import compute_bound_tokens
 
-# A forward pass counts as link-bound if compute waits for at least this share of it.
-_LINK_BOUND_STALL_SHARE = 0.25
+# A forward pass counts as bound by the link or the CPU if compute waits for this share of it.
+_BOUND_WAIT_SHARE = 0.25
 
 
 class TimeTracker:
@@ -58,8 +58,13 @@ class TimeTracker:
         stall_s = times.stall_s + min(experts.fetch_s, times.duration_s)
         breakdown.stall_s += stall_s
         breakdown.link_busy_s += tile_copy_s + experts.fetch_s + experts.promotion_s
+        breakdown.cpu_wait_s += experts.cpu_wait_s
+        breakdown.cpu_busy_s += experts.cpu_s
 
-        if stall_s >= _LINK_BOUND_STALL_SHARE * times.duration_s:
+        has_waited = stall_s + experts.cpu_wait_s >= _BOUND_WAIT_SHARE * times.duration_s
+        if has_waited and experts.cpu_wait_s > stall_s:
+            breakdown.cpu_bound_s += times.duration_s
+        elif has_waited:
             breakdown.link_bound_s += times.duration_s
         elif step.num_tokens >= self._compute_bound_tokens:
             breakdown.compute_bound_s += times.duration_s

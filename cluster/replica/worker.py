@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 # The doctor's advice depends on whether these were given. No other setting's name is reported.
 _TUNING_SETTINGS = (
+    "cpu_experts",
+    "cpu_threads",
     "draft_tokens",
     "expert_cache",
     "gpu_fraction",
@@ -293,6 +295,8 @@ def _build_replica_info(engine: Engine, settings: Settings | None) -> ReplicaInf
         quantization=plan.spec.quantisation,
         speculation=speculation.source if speculation else None,
         spare_vram_bytes=max(default_budget_bytes - plan.budget_bytes, 0),
+        cpu_threads=plan.base_level.cpu_threads,
+        mapped_expert_bytes=plan.base_level.manifest.mapped_bytes,
         given_settings=_find_given_settings(settings) if settings else (),
     )
 

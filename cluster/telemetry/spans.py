@@ -55,6 +55,9 @@ class _PassGroup:
     disk_bytes: int = 0
     expert_hits: int = 0
     expert_misses: int = 0
+    cpu_experts: int = 0
+    cpu_s: float = 0
+    cpu_wait_s: float = 0
     stall_s: float = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
@@ -69,6 +72,9 @@ class _PassGroup:
         self.disk_bytes += times.disk_bytes
         self.expert_hits += times.experts.hits
         self.expert_misses += times.experts.misses
+        self.cpu_experts += times.experts.cpu_experts
+        self.cpu_s += times.experts.cpu_s
+        self.cpu_wait_s += times.experts.cpu_wait_s
         self.stall_s += times.stall_s
         if request_id in forward_pass.prefills:
             self.tokens += len(forward_pass.prefills[request_id])
@@ -103,6 +109,10 @@ class _PassGroup:
         if expert_lookups := self.expert_hits + self.expert_misses:
             attributes["expert_misses"] = self.expert_misses
             attributes["expert_hit_rate"] = round(self.expert_hits / expert_lookups, 3)
+        if self.cpu_experts:
+            attributes["cpu_experts"] = self.cpu_experts
+            attributes["cpu_ms"] = _milliseconds(self.cpu_s)
+            attributes["cpu_wait_ms"] = _milliseconds(self.cpu_wait_s)
         return attributes
 
 

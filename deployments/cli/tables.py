@@ -77,6 +77,9 @@ def _add_weight_rows(table: Table, plan: dict[str, Any]) -> None:
         )
     if plan["experts"]:
         table.add_row("Experts", _describe_experts(plan["experts"]))
+        if num_threads := plan["experts"]["cpu_threads"]:
+            threads = "1 thread" if num_threads == 1 else f"{num_threads} threads"
+            table.add_row("CPU", f"computes missed experts beside the link, on {threads}")
 
     if plan["streamed_bytes"]:
         tiles = f"{plan['streamed_tiles']} of {plan['tiles']} tiles"
@@ -196,7 +199,7 @@ def _describe_experts(experts: dict[str, Any]) -> str:
         size += ", packed without loss"
     if experts["resident"]:
         return f"all {experts['count']:,} resident ({size})"
-    hit_rate = f"{experts['predicted_hit_rate']:.0%} hit if routing is even"
+    hit_rate = f"{experts['predicted_hit_rate']:.0%} are predicted to hit"
     return f"{experts['slots']:,} of {experts['count']:,} cached ({size}); {hit_rate}"
 
 
@@ -238,6 +241,10 @@ def print_benchmark(result: dict[str, Any]) -> None:
     console.print(_build_benchmark_table(rows, has_drafts))
     if has_drafts and result["weights"] == "synthetic":
         console.print("Note: synthetic weights accept drafts differently from real ones.", style="yellow")
+    if result["plan"]["experts"] and result["weights"] == "synthetic":
+        console.print(
+            "Note: the routing is simulated, with a skew like that of real routers.", style="yellow"
+        )
 
     peaks = f"{format_size(result['peak_host_bytes'])} of host RAM"
     if result["peak_vram_bytes"]:
@@ -252,7 +259,7 @@ def _build_benchmark_table(rows: list[dict[str, Any]], has_drafts: bool) -> Tabl
     if has_drafts:
         titles += ["Draft ms", "Tokens a pass"]
     if has_expert_cache:
-        titles.append("Expert hits")
+        titles += ["Expert hits", "CPU wait ms"]
     table = Table(box=None, collapse_padding=has_drafts or has_expert_cache)
     for title in titles:
         table.add_column(title, justify="right")
@@ -272,6 +279,7 @@ def _build_benchmark_table(rows: list[dict[str, Any]], has_drafts: bool) -> Tabl
             cells.append(f"{row['tokens_per_pass']:.2f}")
         if has_expert_cache:
             cells.append(f"{row['expert_hit_rate'] or 0:.0%}")
+            cells.append(f"{row['cpu_wait_s'] * 1000:.2f}")
         table.add_row(*cells)
     return table
 

@@ -64,8 +64,21 @@ class Adviser:
         disk = "A faster disk for --disk-cache helps too."
         return " ".join([ram, *host_kv, *self._more_vram(), disk, *self._quantize()])
 
+    def on_cpu_experts(self) -> str:
+        sentences = []
+        if self._value("mapped_expert_bytes"):
+            ram = "Raise --host-ram, or add RAM," if "host_ram" in self._given_settings else "Add RAM,"
+            sentences.append(f"{ram} so that the link can fetch every expert and none comes from disk.")
+        if "cpu_threads" in self._given_settings:
+            sentences.append("Set --cpu-threads to the number of idle cores, or leave it out.")
+        else:
+            sentences.append("Keep other programs off its cores. More cores or faster RAM would help.")
+        return " ".join([*sentences, self.on_experts()]).strip()
+
     def on_experts(self) -> str:
         sentences = self._more_vram()
+        if "cpu_experts" in self._given_settings:
+            sentences.append("Leave out --cpu-experts off, so that the CPU computes some missed experts.")
         if "expert_cache" in self._given_settings:
             sentences.append("Raise --expert-cache, or leave it out.")
         sentences += self._more_resident_weights()

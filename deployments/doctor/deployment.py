@@ -8,7 +8,7 @@ from engine.core.errors import HeadraceError
 from engine.core.sizes import format_size
 
 # The values of the `state` label of `engine_seconds_total`. An engine is always in one.
-_ENGINE_STATES = ("link", "compute", "vram", "moving", "host", "idle")
+_ENGINE_STATES = ("link", "cpu", "compute", "vram", "moving", "host", "idle")
 
 # The KV cache is the bottleneck if requests queue for it during this share of the window.
 _KV_WAIT_THRESHOLD = 0.25
@@ -57,10 +57,11 @@ class _Replica:
         if not self._num_passes:
             return self._explain_unknown()
         if self._time_by_state_s["host"] >= _HOST_WAIT_THRESHOLD * self._busy_s:
-            return self._explain_cpu_bound()
+            return self._explain_host_bound()
 
         explainers = {
             "link": self._link,
+            "cpu": self._explain_cpu_experts,
             "compute": self._explain_compute_bound,
             "vram": self._explain_vram_bound,
             "moving": self._explain_move_bound,
@@ -96,7 +97,7 @@ class _Replica:
         evidence = [f"it had nothing to do {idle_share:.0%} of the time"]
         return self._build_finding(IDLE, evidence, self._adviser.on_idle())
 
-    def _explain_cpu_bound(self) -> Finding:
+    def _explain_host_bound(self) -> Finding:
         gap_ms = 1000 * self._time_by_state_s["host"] / self._num_passes
         evidence = [
             f"the work between passes took {self._describe_busy_share('host')}",
@@ -128,12 +129,9 @@ class _Replica:
         advice = self._adviser.on_streaming(is_link_slow)
 
         # Missed experts, and above all the disk, are more specific causes, so their advice wins.
-        num_expert_lookups = self._increase("expert_cache_queries_total")
-        if num_expert_lookups:
-            hit_rate = self._increase("expert_cache_hits_total") / num_expert_lookups
-            evidence.append(f"{hit_rate:.0%} of the experts were cached")
-            if hit_rate < 1:
-                advice = self._adviser.on_experts()
+        evidence += self._describe_experts()
+        if self._increase("expert_cache_hits_total") < self._increase("expert_cache_queries_total"):
+            advice = self._adviser.on_experts()
 
         disk_bytes = self._increase("disk_bytes_total")
         if disk_bytes:
@@ -143,6 +141,15 @@ class _Replica:
             )
             advice = self._adviser.on_disk()
         return self._build_finding(bottleneck, evidence, advice)
+
+    def _explain_cpu_experts(self) -> Finding:
+        wait_share = self._increase("cpu_expert_wait_seconds_total") / self._busy_s
+        evidence = [
+            f"compute waited for the CPU's experts {wait_share:.0%} of the time",
+            *self._describe_passes(),
+            *self._describe_experts(),
+        ]
+        return self._build_finding("CPU experts", evidence, self._adviser.on_cpu_experts())
 
     def _explain_compute_bound(self) -> Finding:
         num_prompt_tokens = self._increase("prefix_cache_queries_total")
@@ -167,6 +174,7 @@ class _Replica:
             f"small passes that read every weight took {self._describe_busy_share('vram')}",
             f"weights were read at {speed}",
             *self._describe_passes(),
+            *self._describe_experts(),
         ]
         return self._build_finding(bottleneck, evidence, self._adviser.on_bandwidth())
 
@@ -191,6 +199,25 @@ class _Replica:
                 f"drafting took {self._drafting_s / self._busy_s:.0%} of its busy time, "
                 f"and {accepted_per_draft:.1f} tokens of each draft were accepted"
             )
+        return lines
+
+    def _describe_experts(self) -> list[str]:
+        """Returns evidence on the expert cache and on the CPU's part, if the model has them."""
+        num_lookups = self._increase("expert_cache_queries_total")
+        if not num_lookups:
+            return []
+        num_hits = self._increase("expert_cache_hits_total")
+        lines = [f"{num_hits / num_lookups:.0%} of the experts were cached"]
+
+        if num_cpu_experts := self._increase("cpu_experts_total"):
+            cpu_s = self._increase("cpu_expert_seconds_total")
+            lines.append(
+                f"the CPU computed {num_cpu_experts / (num_lookups - num_hits):.0%} of the others, "
+                f"in {1000 * cpu_s / self._num_passes:,.1f} ms a pass: "
+                f"{1e6 * cpu_s / num_cpu_experts:,.0f} µs each, with --cpu-threads {self._value('cpu_expert_threads'):.0f}"
+            )
+        if mapped_bytes := self._value("mapped_expert_bytes"):
+            lines.append(f"{format_size(mapped_bytes)} of experts are mapped from the disk cache")
         return lines
 
     def _describe_busy_share(self, state: str) -> str:

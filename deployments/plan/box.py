@@ -6,9 +6,10 @@ from math import ceil
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import max_total_replicas, replicas_that_fit
 from engine.core.errors import PlanError
-from engine.core.hardware import Hardware
+from engine.core.hardware import ASSUMED_CORES, Hardware
 from engine.core.plan import Plan
 from engine.core.sizes import GiB
+from engine.planning.cores import expert_threads
 from engine.planning.host_memory import check_host_memory, host_share_bytes
 from engine.planning.pcie import PcieLink
 from engine.planning.presets import Card
@@ -48,6 +49,7 @@ class Box:
     """A slot, or a speed in bytes per second. None keeps the device's own link."""
     ram: Ram | None = None
     """None if it is unknown, in which case the plan takes what it needs."""
+    num_cores: int = ASSUMED_CORES
     kernel_efficiency: float | None = None
     overlap: bool = True
 
@@ -99,7 +101,8 @@ class Box:
         host_bytes = None
         if self.ram:
             host_bytes = host_share_bytes(self.ram.free_bytes, hardware.is_cpu, self.num_replicas)
-        return replace(hardware, host_bytes=host_bytes, num_host_gpus=self.num_gpus)
+        cpu_threads = expert_threads(self.num_cores, self.num_replicas)
+        return replace(hardware, host_bytes=host_bytes, cpu_threads=cpu_threads, num_host_gpus=self.num_gpus)
 
     def explain_ram_shortage(self, plan: Plan) -> str | None:
         """Returns the error with which `serve` would refuse the plan for its RAM, if it would."""

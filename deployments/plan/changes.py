@@ -16,7 +16,7 @@ from engine.core.sizes import GiB, MiB, round_up
 from engine.core.spec import ModelSpec
 from engine.models.specs import build_spec
 from engine.planning.builder import MIN_KV_TOKENS
-from engine.planning.host_memory import host_need_bytes
+from engine.planning.host_memory import host_need_bytes, min_page_cache_bytes
 from engine.planning.presets import CARDS, Card
 
 # Each of these takes a choice away from the planner.
@@ -26,6 +26,7 @@ _LIMITING_SETTINGS = (
     "kv_tokens",
     "resident_layers",
     "expert_cache",
+    "cpu_experts",
     "dtype",
     "packing",
     "speculation",
@@ -80,7 +81,11 @@ def list_changes(
 
 def _leave_out_flags(box: Box, plan: Plan) -> Iterator[Change]:
     names = [name for name in _LIMITING_SETTINGS if getattr(box.config, name) != _default(name)]
-    if box.config.host_kv and box.ram and (plan.disk_bytes or box.explain_ram_shortage(plan)):
+    if (
+        box.config.host_kv
+        and box.ram
+        and (plan.base_level.needs_disk_cache or box.explain_ram_shortage(plan))
+    ):
         names.append("host_kv")
 
     groups = [[name] for name in names]
@@ -137,12 +142,13 @@ def _add_ram(box: Box, plan: Plan) -> Iterator[Change]:
         return
     may_grow = box.config.kv_tokens is None and box.config.resident_layers is None
     lacks_levels = may_grow and plan.streamed_bytes > 0 and len(plan.levels) == 1
-    if not (plan.disk_bytes or lacks_levels or box.explain_ram_shortage(plan)):
+    if not (plan.base_level.needs_disk_cache or lacks_levels or box.explain_ram_shortage(plan)):
         return
 
     # The default host KV only takes what is left, so it is not needed.
     required_plan = plan if box.config.host_kv else replace(plan, num_host_blocks=0)
-    needed_bytes = host_need_bytes(required_plan, box.num_replicas) + box.num_replicas * plan.disk_bytes
+    on_disk_bytes = plan.disk_bytes + plan.base_level.manifest.mapped_bytes - min_page_cache_bytes(plan)
+    needed_bytes = host_need_bytes(required_plan, box.num_replicas) + box.num_replicas * on_disk_bytes
     for size_gib in _RAM_SIZES_GIB:
         ram = Ram.installed(size_gib * GiB)
         if ram.free_bytes < _RAM_MARGIN * needed_bytes or ram.free_bytes <= box.ram.free_bytes:

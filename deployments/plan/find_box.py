@@ -6,6 +6,7 @@ from deployments.plan.box import Box, Ram, count_cards_for
 from deployments.serve.config import ServeConfig
 from deployments.serve.sizing import max_total_replicas, resolve_config
 from engine.device.discovery import card_link, find_device, gpus_named
+from engine.planning.cores import usable_cores
 from engine.planning.free_ram import usable_host_memory
 from engine.planning.presets import Card
 from engine.startup import hardware_here
@@ -40,4 +41,5 @@ def box_here(config: ServeConfig) -> Box:
         has_display=hardware.display_bytes > 0,
         card_link=card_link(find_device(config.device)) if num_gpus else None,
         ram=Ram(psutil.virtual_memory().total, free_bytes, limited_by, is_here=True),
+        num_cores=usable_cores(),
     )

@@ -20,6 +20,7 @@ def notes_on_box(box: Box, plan: Plan) -> list[str]:
     return [
         *_notes_on_cards(box),
         *_notes_on_ram(box),
+        *_notes_on_cores(box, plan),
         *_notes_on_context(box, plan),
         *_notes_on_handover(box, plan),
     ]
@@ -83,6 +84,12 @@ def _notes_on_ram(box: Box) -> list[str]:
         system_size = format_size(box.ram.total_bytes - box.ram.free_bytes)
         notes.append(f"Of --ram {format_size(box.ram.total_bytes)}, {system_size} is left for the system.")
     return notes
+
+
+def _notes_on_cores(box: Box, plan: Plan) -> list[str]:
+    if not isinstance(box.device, Card) or box.config.cpu_threads or not plan.base_level.cpu_threads:
+        return []
+    return [f"The box is assumed to have {box.num_cores} cores. Give --cpu-threads for another CPU."]
 
 
 def _notes_on_context(box: Box, plan: Plan) -> list[str]:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+ASSUMED_CORES = 8
+"""The cores of a machine that is not here."""
+
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
@@ -30,8 +33,8 @@ class Hardware:
     """What --host-ram allows."""
     disk_bytes_per_s: float = 3e9
     """This is not measured. It is the speed of an NVMe drive on PCIe 3."""
-    cpu_threads: int = 6
-    """The threads that may compute missed experts. A preset assumes a desktop's."""
+    cpu_threads: int = ASSUMED_CORES - 1
+    """The threads that may compute missed experts."""
     has_avx2: bool = True
     """Without it, the CPU computes no experts."""
     display_bytes: int = 0

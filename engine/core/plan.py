@@ -189,6 +189,11 @@ class PassPlan:
         return bool(self.manifest.on_disk or self.manifest.mapped_layers)
 
     @property
+    def cpu_threads(self) -> int:
+        """The threads that compute missed experts. Zero if the CPU computes none."""
+        return self.hardware.cpu_threads if self.experts and self.experts.any_uses_cpu else 0
+
+    @property
     def cpu_metadata_bytes(self) -> int:
         """The host RAM that the CPU needs for experts, besides what is pinned."""
         return self.experts.total_cpu_metadata_bytes if self.experts else 0

@@ -166,8 +166,8 @@ class FusedOps(Ops):
     def gated_delta_trees(self, inputs: Tensor, layer: DeltaLayer, batch: Batch, out: Tensor) -> None:
         delta_trees.gated_delta_trees(inputs, layer, batch, out)
 
-    def simulate_routing(self, router_logits: Tensor, tokens: Tensor, positions: Tensor, layer: int) -> None:
-        router.simulate_routing(router_logits, tokens, positions, layer)
+    def simulate_routing(self, router_logits: Tensor, tokens: Tensor, slots: Tensor, layer: int) -> None:
+        router.simulate_routing(router_logits, tokens, slots, layer)
 
     def route(
         self,

@@ -254,11 +254,14 @@ class Ops:
         """Computes the rows of the trees' draft tokens, once `gated_delta_rule` has computed their roots."""
         delta.gated_delta_trees(inputs, layer, batch, out)
 
-    def simulate_routing(self, router_logits: Tensor, tokens: Tensor, positions: Tensor, layer: int) -> None:
-        """Replaces the logits with each expert's fixed bias, plus unit noise for each token and position."""
+    def simulate_routing(self, router_logits: Tensor, tokens: Tensor, slots: Tensor, layer: int) -> None:
+        """Replaces the logits with each expert's fixed bias, plus unit noise.
+
+        The noise depends on the token and its KV slot, so streams that repeat one another do not share it.
+        """
         num_experts = router_logits.shape[1]
         ids = layer * num_experts + torch.arange(num_experts, device=tokens.device)
-        seeds = 1 + tokens.long()[:, None] + (positions.long()[:, None] << 18)
+        seeds = 1 + tokens.long()[:, None] + (slots.long()[:, None] << 18)
         bias = ROUTING_SKEW * _seeded_normal(torch.zeros_like(ids), ids)
         router_logits.copy_(bias + _seeded_normal(seeds, ids))
 

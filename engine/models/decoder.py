@@ -265,7 +265,7 @@ class Decoder:
 
         self._weights.linear(f"{index}.router", router_input, out=router_logits)
         if moe.has_simulated_routing:
-            ops.simulate_routing(router_logits[:, : moe.experts], batch.tokens, batch.positions, index)
+            ops.simulate_routing(router_logits[:, : moe.experts], batch.tokens, batch.slots, index)
         expert_scales = self._weights.vectors.get(f"{index}.expert_scales")
         ops.route(router_logits, batch.slots, moe.normalised, routing, moe.router_scale, expert_scales)
         gate_up_weights, down_weights = experts.fetch(index, x, routing)

@@ -8,9 +8,9 @@ from engine.core.plan import PassPlan
 from engine.core.routing_skew import share_used
 
 # What one thread reads from RAM, what it decodes, and what all of them read. See docs/performance.md.
-_THREAD_BYTES_PER_S = 6e9
-_THREAD_WEIGHTS_PER_S = 8e9
-_RAM_BYTES_PER_S = 60e9
+_THREAD_BYTES_PER_S = 7.5e9
+_THREAD_WEIGHTS_PER_S = 12e9
+_RAM_BYTES_PER_S = 70e9
 # The way of a job to the CPU and back.
 _CPU_JOB_S = 15e-6
 # Above this mean, a layer's misses vary too little to matter.

@@ -39,11 +39,15 @@ def host_need_bytes(plan: Plan, replicas: int = 0) -> int:
     """Returns the RAM that a server needs. Zero replicas means an engine in this process."""
     on_cpu = plan.hardware.is_cpu
     level = plan.base_level
-    min_page_cache_bytes = int(_MIN_MAPPED_SHARE_IN_RAM * level.manifest.mapped_bytes)
-    engine_bytes = plan.host_bytes + level.cpu_metadata_bytes + min_page_cache_bytes
+    engine_bytes = plan.host_bytes + level.cpu_metadata_bytes + min_page_cache_bytes(plan)
     if on_cpu:
         engine_bytes += level.memory.total_bytes
     return max(replicas, 1) * engine_bytes + _process_bytes(on_cpu, replicas)
+
+
+def min_page_cache_bytes(plan: Plan) -> int:
+    """Returns the RAM that the mapped experts need."""
+    return int(_MIN_MAPPED_SHARE_IN_RAM * plan.base_level.manifest.mapped_bytes)
 
 
 def free_bytes_for_levels(plan: Plan, replicas: int) -> int:

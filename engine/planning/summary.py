@@ -129,7 +129,7 @@ def _experts(level: Level) -> dict[str, Any] | None:
         "packed": cache.tiles[0].format.is_packed,
         "resident": cache.is_resident,
         "predicted_hit_rate": cache.hit_rate,
-        "cpu_threads": level.hardware.cpu_threads if cache.any_uses_cpu else 0,
+        "cpu_threads": level.cpu_threads,
         "mapped_bytes": level.manifest.mapped_bytes,
     }
 

@@ -125,7 +125,7 @@ def test_a_server_with_replayed_drafts_is_measured_through_http(tmp_path, monkey
         "tiny",
         folder,
         flags,
-        replica_patch="replayed_drafts",
+        has_replayed_drafts=True,
         stream_counts=(1, 2),
         long_contexts=(80,),
         num_replayed_requests=2,

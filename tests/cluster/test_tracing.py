@@ -14,7 +14,7 @@ from cluster.telemetry.tracing import exporter_classes
 from deployments.doctor.deployment import _Replica
 from deployments.doctor.readings import Readings, read_metrics
 from engine.core.errors import HeadraceError
-from engine.planning.manifests import spill_to_disk
+from engine.planning.manifests import map_experts, spill_to_disk
 from tests.support.http import Stream, complete, fetch, metrics, wait_until
 from tests.support.in_process import serve
 from tests.support.models import HYBRID, MIXTURE, save_tiny_chat_model
@@ -161,3 +161,32 @@ def test_experts_states_and_the_disk_show_in_spans_metrics_and_the_doctor(tmp_pa
     assert 0 < max(span.attributes.get("headrace.expert_hit_rate", 0) for span in spans) <= 1
     finding = _Replica(readings, "r0")._link()
     assert "experts were cached" in finding.evidence[-2] and "--disk-cache" in finding.advice
+
+
+def test_the_cpus_experts_show_in_spans_metrics_and_the_doctor(tmp_path):
+    fields = MIXTURE | {"hidden_size": 128, "moe_intermediate_size": 128}
+    folder = save_tiny_chat_model(tmp_path / "model", "qwen3_moe", **fields)
+    exporter = InMemorySpanExporter()
+
+    def all_mapped(plan):
+        return map_experts(plan, 2**40)
+
+    settings = {"expert_cache": 0, "cpu_threads": 1, "adjust": all_mapped, "disk_cache": str(tmp_path)}
+    with serve(folder, exporters=[exporter], engine=settings) as served:
+        before = read_metrics(served.url, None)
+        served.client.completions.create(model="tiny", prompt=[5] * 10, max_tokens=9, temperature=0)
+        spans = spans_of(served, exporter)
+        wait_until(lambda: metrics(served.url)["generation_tokens_total"] == 9)
+        page = metrics(served.url)
+        readings = Readings(before, read_metrics(served.url, None), 1)
+
+    def total(key):
+        return sum(span.attributes.get(f"headrace.{key}", 0) for span in spans)
+
+    assert page["cpu_experts_total"] == total("cpu_experts") == page["expert_cache_queries_total"] > 0
+    assert 1000 * page["cpu_expert_seconds_total"] == pytest.approx(total("cpu_ms"), abs=0.1)
+    assert 1000 * page["cpu_expert_wait_seconds_total"] == pytest.approx(total("cpu_wait_ms"), abs=0.1)
+    assert total("cpu_ms") > 0 and total("cpu_wait_ms") > 0
+    finding = _Replica(readings, "r0")._explain_cpu_experts()
+    assert "the CPU computed 100% of the others" in finding.evidence[-2]
+    assert "mapped" in finding.evidence[-1] and "Add RAM" in finding.advice

@@ -136,6 +136,7 @@ def test_a_kv_bound_finding_says_what_one_sequence_holds_if_windows_make_that_mo
 
 DISK = {"disk_bytes_total": 1e9}
 EXPERTS = {"expert_cache_queries_total": 10, "expert_cache_hits_total": 3}
+MAPPED = EXPERTS | {"mapped_expert_bytes": 2**30}
 CPU = {"device": "cpu", "kernels": "reference", "host_gpus": "0"}
 
 
@@ -169,6 +170,9 @@ CPU = {"device": "cpu", "kernels": "reference", "host_gpus": "0"}
         ("link", "link is slower", {"metrics": {"streamed_bytes_total": 1e9}}, {}),
         ("link", "--host-ram", {"metrics": DISK, "settings": "host_ram"}, {"metrics": DISK}),
         ("link", "--expert-cache", {"metrics": EXPERTS, "settings": "expert_cache"}, {"metrics": EXPERTS}),
+        ("link", "--cpu-experts", {"metrics": EXPERTS, "settings": "cpu_experts"}, {"metrics": EXPERTS}),
+        ("cpu", "--cpu-threads", {"settings": "cpu_threads"}, {}),
+        ("cpu", "Add RAM", {"metrics": MAPPED}, {"metrics": EXPERTS}),
         ("compute", "--max-itl", {}, {"settings": "max_itl"}),
         ("compute", "--max-itl", {}, {"metrics": {"request_success_total": 100}}),
         ("compute", "--prefill-replicas", {"replicas": 2}, {}),

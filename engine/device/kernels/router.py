@@ -17,7 +17,7 @@ _BLOCK_COLUMNS = 512
 def _simulate_routing_kernel(
     router_logits_ptr,
     tokens_ptr,
-    positions_ptr,
+    slots_ptr,
     logits_stride,
     layer,
     SKEW: tl.constexpr,
@@ -30,17 +30,17 @@ def _simulate_routing_kernel(
     token = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     ids = layer * NUM_EXPERTS + experts
-    seed = 1 + tl.load(tokens_ptr + token) + (tl.load(positions_ptr + token).to(tl.int64) << 32)
+    seed = 1 + tl.load(tokens_ptr + token) + (tl.load(slots_ptr + token).to(tl.int64) << 32)
     logits = SKEW * tl.randn(0, ids) + tl.randn(seed, ids)
     tl.store(router_logits_ptr + token * logits_stride + experts, logits, mask=experts < NUM_EXPERTS)
 
 
-def simulate_routing(router_logits: Tensor, tokens: Tensor, positions: Tensor, layer: int) -> None:
+def simulate_routing(router_logits: Tensor, tokens: Tensor, slots: Tensor, layer: int) -> None:
     num_tokens, num_experts = router_logits.shape
     _simulate_routing_kernel[(num_tokens,)](
         router_logits_ptr=router_logits,
         tokens_ptr=tokens,
-        positions_ptr=positions,
+        slots_ptr=slots,
         logits_stride=router_logits.stride(0),
         layer=layer,
         SKEW=ROUTING_SKEW,
