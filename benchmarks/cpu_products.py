@@ -30,6 +30,7 @@ from engine.planning.cores import expert_threads, usable_cores
 _HIDDEN_SIZE = 2048
 _MLP_SIZE = 768
 _NUM_EXPERTS = GiB // (_HIDDEN_SIZE * _MLP_SIZE * 3)
+_NUM_ROUNDS = 8
 _TOKEN_COUNTS = (1, 4)
 _SCHEMES = {
     "fp8": QuantScheme("fp8", 128),
@@ -83,7 +84,7 @@ def _median_job_s(layer: tuple[CpuMatrix, CpuMatrix], num_threads: int, num_toke
     pool = CpuPool(mailbox, {0: layer}, "silu", num_threads)
 
     times_s = []
-    for job_number, expert in enumerate(torch.randperm(_NUM_EXPERTS).tolist() * 2, start=1):
+    for job_number, expert in enumerate(torch.randperm(_NUM_EXPERTS).tolist() * _NUM_ROUNDS, start=1):
         expert_of_pair[:] = expert
         start_s = perf_counter()
         header[POSTED] = job_number

@@ -30,7 +30,7 @@ from engine.engine import Engine
 from engine.planning.forecast import forecast_decode
 from engine.runner.runner import Runner
 from engine.startup import load_engine, plan_here
-from engine.weights.expert_slots import ExpertSlots
+from engine.weights.expert_group import ExpertGroup
 
 _DEFAULT_CASES = ("auto", "off", "6", "6@26", "off@26", "6@13", "off@13")
 _PROMPT_TOKENS = 64
@@ -45,30 +45,30 @@ _COLUMNS = [
 ]
 
 
-def _fetch_bytes_per_s(slots: ExpertSlots) -> float:
+def _fetch_bytes_per_s(group: ExpertGroup) -> float:
     """Times the fetch kernel alone. This spoils the cache."""
-    table = slots.table
-    records = slots.layers[0].pinned_records
+    table = group.table
+    records = group.layers[0].pinned_records
     assert records is not None, "the first layer must be pinned"
     table.to_fetch[0] = _PROBED_EXPERTS
     table.to_fetch[1 : 1 + _PROBED_EXPERTS] = torch.arange(_PROBED_EXPERTS)
-    table.slot_of_expert[0, :_PROBED_EXPERTS] = len(slots.slots) - 1
+    table.slot_of_expert[0, :_PROBED_EXPERTS] = len(group.slots) - 1
     for _ in range(2):
         table.counters.zero_()
-        slots.device.ops.fetch_experts(table, 0, records, slots.slots)
-    return _PROBED_EXPERTS * slots.cache.record_bytes / (int(table.counters[slot_table.FETCH_NS]) / 1e9)
+        group.device.ops.fetch_experts(table, 0, records, group.slots)
+    return _PROBED_EXPERTS * group.cache.record_bytes / (int(table.counters[slot_table.FETCH_NS]) / 1e9)
 
 
 @contextmanager
-def _link_of(slots: ExpertSlots, bytes_per_s: float | None) -> Iterator[float]:
+def _link_of(group: ExpertGroup, bytes_per_s: float | None) -> Iterator[float]:
     """Slows the link to about this speed, and yields the speed that it has."""
     if bytes_per_s is None:
-        yield _fetch_bytes_per_s(slots)
+        yield _fetch_bytes_per_s(group)
         return
 
     def speed_with(num_programs: int) -> float:
         expert_cache.FETCH_PROGRAMS = num_programs
-        return _fetch_bytes_per_s(slots)
+        return _fetch_bytes_per_s(group)
 
     with patch.multiple(expert_cache, FETCH_WORDS=_SLOW_FETCH_WORDS, FETCH_PROGRAMS=1):
         counts = range(1, _MAX_SLOW_PROGRAMS)
@@ -85,11 +85,11 @@ def run_case(engine: Engine, case: str, stream_counts: list[int], num_tokens: in
     assert store is not None and planned is not None and planned.uses_cpu, (
         "the model must have cached experts"
     )
-    (slots,) = store.formats
+    (group,) = store.groups
     max_cpu_tokens = planned.max_cpu_tokens if num_threads else 0
-    slots.cache = replace(slots.cache, max_cpu_tokens=max_cpu_tokens)
+    group.cache = replace(group.cache, max_cpu_tokens=max_cpu_tokens)
 
-    with model.device.active(), _link_of(slots, 1e9 * float(gb_per_s) if gb_per_s else None) as link:
+    with model.device.active(), _link_of(group, 1e9 * float(gb_per_s) if gb_per_s else None) as link:
         store.stop_cpu()
         if num_threads:
             store.start_cpu(num_threads)
@@ -103,7 +103,7 @@ def run_case(engine: Engine, case: str, stream_counts: list[int], num_tokens: in
             time_passes(engine, replace(workload, output_tokens=_WARM_UP_TOKENS), Random(num_streams))
             timing = time_passes(engine, workload, Random(0))
 
-            level = replace(engine.plan.levels[timing.level], hardware=hardware, experts=slots.cache)
+            level = replace(engine.plan.levels[timing.level], hardware=hardware, experts=group.cache)
             predicted = forecast_decode(level, num_streams, _PROMPT_TOKENS + num_tokens // 2)
             cells = [
                 f"{link / 1e9:.1f}",

@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from llguidance import LLTokenizer
 
+from engine.core.errors import StepLost
 from engine.core.events import CacheChanges, Move, PassTimes, SchedulerStats, StepReport
 from engine.core.interrupts import uninterrupted
 from engine.core.plan import Plan
@@ -126,8 +127,30 @@ class Engine:
         step, moves, level_index = self._in_flight[0]
         if not step.chunks:
             self._in_flight.popleft()
-            return StepReport(level_index, moves, times=PassTimes(start_s=0, duration_s=0, transfers=[]))
+        else:
+            # Like an interrupted step, a lost one is scheduled again.
+            with suppress(StepLost):
+                return self._commit(step, moves, level_index)
+        return StepReport(level_index, moves, times=PassTimes(start_s=0, duration_s=0, transfers=[]))
 
+    def step(self, token_budget: int | None = None, max_step_s: float | None = None) -> StepReport:
+        self.submit(token_budget, max_step_s)
+        return self.collect()
+
+    def stats(self) -> SchedulerStats:
+        return self.scheduler.stats()
+
+    def take_cache_changes(self) -> CacheChanges:
+        """Returns how the prefix cache changed since the last call."""
+        pool = self.scheduler.kv_cache.pool
+        return CacheChanges(vram=pool.take_changes(), host=pool.host.take_changes())
+
+    def close(self) -> None:
+        # This drops a reference to the runner's host memory, so that the runner can free it.
+        del self.pinned_blocks
+        self.runner.close()
+
+    def _commit(self, step: Step, moves: list[Move], level_index: int) -> StepReport:
         with self._discard_in_flight_on_error():
             result = self.runner.collect()
             prefills = {
@@ -148,23 +171,6 @@ class Engine:
             prefills=prefills,
             draft_stats=result.draft_stats,
         )
-
-    def step(self, token_budget: int | None = None, max_step_s: float | None = None) -> StepReport:
-        self.submit(token_budget, max_step_s)
-        return self.collect()
-
-    def stats(self) -> SchedulerStats:
-        return self.scheduler.stats()
-
-    def take_cache_changes(self) -> CacheChanges:
-        """Returns how the prefix cache changed since the last call."""
-        pool = self.scheduler.kv_cache.pool
-        return CacheChanges(vram=pool.take_changes(), host=pool.host.take_changes())
-
-    def close(self) -> None:
-        # This drops a reference to the runner's host memory, so that the runner can free it.
-        del self.pinned_blocks
-        self.runner.close()
 
     def _start_step(self, step: Step) -> None:
         """Makes the step's moves, and adds it to the steps in flight."""

@@ -43,10 +43,13 @@ def hardware_here(
     hardware = describe(find_device(device), card_share)
     if usable_bytes is None:
         usable_bytes, _ = usable_host_memory()
+    num_cores = usable_cores()
     return replace(
         hardware,
         host_bytes=host_share_bytes(usable_bytes, hardware.is_cpu, replicas),
-        cpu_threads=expert_threads(usable_cores(), replicas),
+        num_host_replicas=max(replicas, 1),
+        cpu_threads=expert_threads(num_cores, replicas),
+        num_cores=num_cores // max(replicas, 1),
     )
 
 

@@ -152,7 +152,7 @@ class EngineThread:
 
 def _default_hang_timeout_s(plan: Plan) -> float:
     slowest_step_s = max(_predict_slowest_step_s(level) for level in plan.levels)
-    slowest_step_s += plan.disk_bytes / _SLOW_DISK_BYTES_PER_S
+    slowest_step_s += (plan.disk_bytes + plan.base_level.manifest.mapped_bytes) / _SLOW_DISK_BYTES_PER_S
     return max(_MIN_HANG_TIMEOUT_S, _HANG_TIMEOUT_STEPS * slowest_step_s)
 
 

@@ -30,6 +30,7 @@ _REMEDIES = {
         "Weights that do not fit in VRAM stream from RAM by themselves. Leave it out; --vram and --host-ram "
         "set limits."
     ),
+    ("--threads",): "Use --cpu-threads. The CPU computes only the experts that miss the cache.",
     ("--ctx-size", "-c"): "Use --max-model-len.",
     (
         "--kv-cache-dtype",

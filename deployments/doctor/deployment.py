@@ -211,10 +211,11 @@ class _Replica:
 
         if num_cpu_experts := self._increase("cpu_experts_total"):
             cpu_s = self._increase("cpu_expert_seconds_total")
+            num_threads = self._value("cpu_expert_threads")
             lines.append(
                 f"the CPU computed {num_cpu_experts / (num_lookups - num_hits):.0%} of the others, "
                 f"in {1000 * cpu_s / self._num_passes:,.1f} ms a pass: "
-                f"{1e6 * cpu_s / num_cpu_experts:,.0f} µs each, with --cpu-threads {self._value('cpu_expert_threads'):.0f}"
+                f"{1e6 * cpu_s / num_cpu_experts:,.0f} µs each, with --cpu-threads {num_threads:.0f}"
             )
         if mapped_bytes := self._value("mapped_expert_bytes"):
             lines.append(f"{format_size(mapped_bytes)} of experts are mapped from the disk cache")

@@ -46,7 +46,8 @@ def advise(box: Box, plan: Plan, prompt_tokens: int, stream_counts: Sequence[int
     assert tokens_per_s and level, "a plan admits one prompt that fits its context"
 
     can_run = box.explain_ram_shortage(plan) is None
-    if can_run and tokens_per_s / num_streams >= _SLOW_TOKENS_PER_S:
+    waits_for_disk = level.manifest.mapped_share_in_ram < 1
+    if can_run and not waits_for_disk and tokens_per_s / num_streams >= _SLOW_TOKENS_PER_S:
         return []
 
     changes = list(list_changes(box, plan, level, prompt_tokens, streams_per_replica))

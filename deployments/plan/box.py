@@ -101,8 +101,16 @@ class Box:
         host_bytes = None
         if self.ram:
             host_bytes = host_share_bytes(self.ram.free_bytes, hardware.is_cpu, self.num_replicas)
+        if hardware.num_cores is not None:
+            hardware = replace(hardware, num_cores=self.num_cores // self.num_replicas)
         cpu_threads = expert_threads(self.num_cores, self.num_replicas)
-        return replace(hardware, host_bytes=host_bytes, cpu_threads=cpu_threads, num_host_gpus=self.num_gpus)
+        return replace(
+            hardware,
+            host_bytes=host_bytes,
+            num_host_replicas=self.num_replicas,
+            cpu_threads=cpu_threads,
+            num_host_gpus=self.num_gpus,
+        )
 
     def explain_ram_shortage(self, plan: Plan) -> str | None:
         """Returns the error with which `serve` would refuse the plan for its RAM, if it would."""

@@ -147,8 +147,9 @@ def _add_ram(box: Box, plan: Plan) -> Iterator[Change]:
 
     # The default host KV only takes what is left, so it is not needed.
     required_plan = plan if box.config.host_kv else replace(plan, num_host_blocks=0)
-    on_disk_bytes = plan.disk_bytes + plan.base_level.manifest.mapped_bytes - min_page_cache_bytes(plan)
-    needed_bytes = host_need_bytes(required_plan, box.num_replicas) + box.num_replicas * on_disk_bytes
+    unpinned_bytes = plan.disk_bytes + plan.base_level.manifest.mapped_bytes
+    needed_bytes = host_need_bytes(required_plan, box.num_replicas) - min_page_cache_bytes(plan)
+    needed_bytes += box.num_replicas * unpinned_bytes
     for size_gib in _RAM_SIZES_GIB:
         ram = Ram.installed(size_gib * GiB)
         if ram.free_bytes < _RAM_MARGIN * needed_bytes or ram.free_bytes <= box.ram.free_bytes:

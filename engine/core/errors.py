@@ -19,6 +19,10 @@ class GenerationError(HeadraceError):
     """A valid request failed while it ran."""
 
 
+class StepLost(Exception):
+    """A step's results are wrong, but running it again should give the right ones."""
+
+
 class InvalidRequest(HeadraceError, ValueError):
     """One field of a request is wrong. `code` is the `error.code` of the HTTP response."""
 

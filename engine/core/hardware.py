@@ -29,12 +29,16 @@ class Hardware:
     multiprocessors: int | None = None
     host_bytes: int | None = None
     """The free RAM that this engine may plan with. None for a preset, whose machine is unknown."""
+    num_host_replicas: int = 1
+    """The replicas that each have that much. They share the page cache of the files that they map."""
     pin_limit_bytes: int | None = None
     """What --host-ram allows."""
     disk_bytes_per_s: float = 3e9
     """This is not measured. It is the speed of an NVMe drive on PCIe 3."""
     cpu_threads: int = ASSUMED_CORES - 1
     """The threads that may compute missed experts."""
+    num_cores: int | None = None
+    """This engine's share of the cores. None for a preset."""
     has_avx2: bool = True
     """Without it, the CPU computes no experts."""
     display_bytes: int = 0

@@ -35,3 +35,6 @@ class Manifest:
     @property
     def nbytes(self) -> int:
         return self.regions[-1].stop
+
+    def has_mailbox_in(self, region: range) -> bool:
+        return MAILBOX in self.entries and self.entries[MAILBOX].start in region

@@ -22,7 +22,6 @@ from engine.device.kernels import (
     expert_cache,
     grouped_matmul,
     linear,
-    mailbox,
     mapped,
     packed,
     pointwise,
@@ -34,6 +33,7 @@ from engine.device.kernels import (
 )
 from engine.device.kernels import penalties as penalty_kernels
 from engine.device.kernels.cache_keys import compute_cache_keys
+from engine.device.kernels.mailbox import post_job, receive_outputs
 from engine.device.mailbox import Mailbox
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
@@ -194,14 +194,14 @@ class FusedOps(Ops):
         expert_cache.fetch_experts(table, layer, records, slots)
 
     def post_cpu_job(
-        self, box: Mailbox, layer: int, x: Tensor, routing: Routing, slot_of_expert: Tensor
+        self, mailbox: Mailbox, layer: int, x: Tensor, routing: Routing, slot_of_expert: Tensor
     ) -> None:
-        mailbox.post_job(box, layer, x, routing, slot_of_expert)
+        post_job(mailbox, layer, x, routing, slot_of_expert)
 
     def receive_cpu_outputs(
-        self, box: Mailbox, routing: Routing, slot_of_expert: Tensor, out: Tensor
+        self, mailbox: Mailbox, routing: Routing, slot_of_expert: Tensor, out: Tensor
     ) -> None:
-        mailbox.receive_outputs(box, routing, slot_of_expert, out)
+        receive_outputs(mailbox, routing, slot_of_expert, out)
 
     def linear_experts(self, x: Tensor, matrices: ExpertMatrices, routing: Routing, out: Tensor) -> None:
         grouped_matmul.linear_experts(x, matrices, routing, out)

@@ -38,7 +38,7 @@ class Mailbox:
     outputs: Tensor
     """float32 [pair, hidden]."""
     device_state: Tensor
-    """int64, in VRAM: the latest job's number and first pair, the total wait, and whether one timed out."""
+    """int64, in VRAM: the latest job's number and first pair, this pass's wait, and whether it timed out."""
     timeout_s: float
     """After one wait of this length, the device posts no more jobs, and its results are wrong."""
 
@@ -63,17 +63,17 @@ def receive_outputs(mailbox: Mailbox, routing: Routing, slot_of_expert: Tensor, 
     if mailbox.device_state[HAS_TIMED_OUT] or not len(pairs):
         return
     start_ns = perf_counter_ns()
-    if wait_for_answer(mailbox, int(mailbox.device_state[JOB_NUMBER])):
+    if wait_for_answer(mailbox):
         out[pairs] = mailbox.outputs[pairs.cpu()].to(out)
     else:
         mailbox.device_state[HAS_TIMED_OUT] = 1
     mailbox.device_state[WAIT_NS] += perf_counter_ns() - start_ns
 
 
-def wait_for_answer(mailbox: Mailbox, job_number: int) -> bool:
-    """Waits on the host. Returns False after the timeout."""
+def wait_for_answer(mailbox: Mailbox) -> bool:
+    """Waits on the host until no job is open. Returns False after the timeout."""
     deadline_ns = perf_counter_ns() + mailbox.timeout_s * 1e9
-    while mailbox.header[ANSWERED] != job_number:
+    while mailbox.header[ANSWERED] != mailbox.header[POSTED]:
         if perf_counter_ns() > deadline_ns:
             return False
         sleep(_POLL_S)

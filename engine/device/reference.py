@@ -15,13 +15,13 @@ from engine.core.formats.quantised import FP8_MAX
 from engine.core.plan import BLOCK_TOKENS
 from engine.core.routing_skew import ROUTING_SKEW
 from engine.core.spec import Activation, ClampedSwiGLU, QueryScaling
-from engine.device import attention, cell_encoding, delta, mailbox, sampling, slot_table
+from engine.device import attention, cell_encoding, delta, sampling, slot_table
 from engine.device.batch import Batch, Penalties, SamplingMetadata
 from engine.device.cell_encoding import CellCodes, StoredValues
 from engine.device.delta import DeltaLayer
 from engine.device.encoded import EncodedWeight, rows_per_slice
 from engine.device.experts import ExpertMatrices, Routing
-from engine.device.mailbox import Mailbox
+from engine.device.mailbox import Mailbox, post_job, receive_outputs
 from engine.device.slot_table import ExpertSlotTable, Paths
 
 _HASH_RANGE = 2**32
@@ -352,16 +352,16 @@ class Ops:
         table.slot_of_expert.view(-1).index_copy_(0, ids, slots)
 
     def post_cpu_job(
-        self, box: Mailbox, layer: int, x: Tensor, routing: Routing, slot_of_expert: Tensor
+        self, mailbox: Mailbox, layer: int, x: Tensor, routing: Routing, slot_of_expert: Tensor
     ) -> None:
         """Hands the pairs whose experts have no slot to the CPU, if there are any."""
-        mailbox.post_job(box, layer, x, routing, slot_of_expert)
+        post_job(mailbox, layer, x, routing, slot_of_expert)
 
     def receive_cpu_outputs(
-        self, box: Mailbox, routing: Routing, slot_of_expert: Tensor, out: Tensor
+        self, mailbox: Mailbox, routing: Routing, slot_of_expert: Tensor, out: Tensor
     ) -> None:
         """Waits for the CPU, and writes those pairs' rows of `out`."""
-        mailbox.receive_outputs(box, routing, slot_of_expert, out)
+        receive_outputs(mailbox, routing, slot_of_expert, out)
 
     def zero(self, tensor: Tensor) -> None:
         tensor.zero_()

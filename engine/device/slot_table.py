@@ -29,6 +29,12 @@ FETCHES = 2
 FETCH_NS = 3
 PROMOTIONS = 4
 
+# The indexes of `ExpertSlotTable.costs`.
+FETCH_S = 0
+COMPUTE_S = 1
+CPU_WORK_S = 2
+MAX_PROMOTIONS = 3
+
 PROMOTION_RATIO = 2.0
 """A promoted expert's score is more than this many times its victim's."""
 # With one token in a pass, a score halves in 32 passes.

@@ -268,11 +268,11 @@ class Decoder:
             ops.simulate_routing(router_logits[:, : moe.experts], batch.tokens, batch.slots, index)
         expert_scales = self._weights.vectors.get(f"{index}.expert_scales")
         ops.route(router_logits, batch.slots, moe.normalised, routing, moe.router_scale, expert_scales)
-        gate_up_weights, down_weights = experts.fetch(index, x, routing)
+        gate_up_weights, down_weights = experts.begin_layer(index, x, routing)
         ops.linear_experts(x, gate_up_weights, routing, out=gate_up)
         ops.act_and_mul(gate_up, self._spec.activation)
         ops.linear_experts(gate_up[:, : moe.mlp], down_weights, routing, out=expert_outputs)
-        experts.receive(index, routing, out=expert_outputs)
+        experts.end_layer(index, routing, out=expert_outputs)
         # The router's last column is the shared expert's gate.
         shared_gate = router_logits[:, -1] if moe.shared == "gated" else None
         norms = self._weights.vectors.get(f"{index}.moe_output_norms")

@@ -135,7 +135,7 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
     has_files = plan.base_level.needs_disk_cache or not (settings.synthetic or _is_all_raw(plan))
     if settings.disk_cache not in (None, "off") and not has_files:
         notes.append("--disk-cache goes unused, since no checkpoint is packed and nothing streams from disk.")
-    notes += _notes_on_experts(plan, settings)
+    notes += _notes_on_cpu(plan, settings) + _notes_on_mapping(plan)
     if plan.kv_dtype == "fp8":
         notes.append("Lossy: KV is rounded to 8 bits, so replies differ from the model's own.")
     if plan.max_model_len > spec.exact_context:
@@ -151,31 +151,43 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _notes_on_experts(plan: Plan, settings: EngineSettings) -> list[str]:
+def _notes_on_cpu(plan: Plan, settings: EngineSettings) -> list[str]:
+    """Says why the CPU computes no experts, if the user would expect it to."""
     cache = plan.base_level.experts
-    if cache is None:
+    hardware = plan.hardware
+    if cache is None or settings.cpu_experts == "off":
         return []
-    notes = []
-    if settings.cpu_threads and not cache.any_uses_cpu:
-        cause = "this CPU lacks AVX2"
-        if plan.hardware.has_avx2:
-            cause = "the experts are too small for it" if cache.total_host_bytes else "all are resident"
-        notes.append(f"--cpu-threads goes unused: the CPU computes no experts, since {cause}.")
+    if not cache.total_host_bytes:
+        return ["--cpu-threads goes unused, since all experts are resident."] if settings.cpu_threads else []
+    if not hardware.has_avx2:
+        return ["The CPU computes no experts, since it lacks AVX2."]
+    if not hardware.cpu_threads:
+        return ["The CPU computes no experts, since a replica has no core to spare."]
+    if not cache.any_uses_cpu:
+        return ["The CPU computes no experts, since their rows are too short, or no multiple of 32 long."]
+    if hardware.num_cores is not None and hardware.cpu_threads > hardware.num_cores:
+        return [
+            f"--cpu-threads is more than a replica's {hardware.num_cores} cores, so the plan is optimistic."
+        ]
+    return []
 
+
+def _notes_on_mapping(plan: Plan) -> list[str]:
     manifest = plan.base_level.manifest
-    if manifest.mapped_layers:
-        note = (
-            f"{format_size(manifest.mapped_bytes)} of experts are mapped from the disk cache, and not pinned."
-        )
-        if manifest.mapped_share_in_ram < 1:
-            missing_bytes = int((1 - manifest.mapped_share_in_ram) * manifest.mapped_bytes)
-            note = (
-                f"Slow: host RAM is {format_size(missing_bytes)} short, so {note} Long prompts, "
-                "and rarely used experts, wait for the disk. More RAM avoids that"
-            )
-            note += "." if plan.spec.quantisation else ", and so may --quantization."
-        notes.append(note)
-    return notes
+    size = format_size(manifest.mapped_bytes)
+    if not manifest.mapped_layers:
+        return []
+    if manifest.mapped_share_in_ram == 1:
+        return [f"{size} of experts are mapped from the disk cache, and not pinned."]
+
+    missing_size = format_size(int((1 - manifest.mapped_share_in_ram) * manifest.mapped_bytes))
+    remedy = "More RAM avoids that"
+    if not plan.spec.quantisation:
+        remedy += ", and so may --quantization"
+    return [
+        f"Slow: host RAM is {missing_size} short, so {size} of experts are mapped from the disk cache. "
+        f"Long prompts, and rarely used experts, wait for the disk. {remedy}."
+    ]
 
 
 def _is_all_raw(plan: Plan) -> bool:

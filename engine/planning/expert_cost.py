@@ -11,6 +11,8 @@ from engine.core.routing_skew import share_used
 _THREAD_BYTES_PER_S = 7.5e9
 _THREAD_WEIGHTS_PER_S = 12e9
 _RAM_BYTES_PER_S = 70e9
+# CUDA copies memory that is not pinned through a buffer of its own, on one thread.
+_UNPINNED_COPY_BYTES_PER_S = 8e9
 # The way of a job to the CPU and back.
 _CPU_JOB_S = 15e-6
 # Above this mean, a layer's misses vary too little to matter.
@@ -34,7 +36,9 @@ def missed_experts_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, comput
     fetch_s = cache.record_bytes / hardware.link_bytes_per_s
     disk_s = _disk_s(plan, cache, num_tokens, num_mapped_layers)
     if num_misses == 0 or not cache.uses_cpu_for(num_tokens):
-        return num_misses * fetch_s + disk_s
+        mapped_copy_s = max(fetch_s, cache.record_bytes / _UNPINNED_COPY_BYTES_PER_S)
+        mapped_share = num_mapped_layers / num_layers
+        return num_misses * ((1 - mapped_share) * fetch_s + mapped_share * mapped_copy_s) + disk_s
 
     num_missed_pairs = num_tokens * cache.expected_misses(1)
     cpu_s = cpu_expert_s(cache, hardware, num_pairs=num_missed_pairs / num_misses)

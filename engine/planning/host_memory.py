@@ -1,13 +1,16 @@
 """Decides how much host RAM a plan may pin, and refuses a plan that needs more."""
 
+from bisect import bisect_left
 from dataclasses import replace
-from math import inf
+from math import ceil, inf
 
 from engine.core.errors import PlanError
+from engine.core.expert_cache import ExpertCache
 from engine.core.formats.quantised import GROUP_COLUMNS, Quantisation, scheme_for
 from engine.core.plan import Level, Plan
 from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB, MiB, format_size
+from engine.core.spec import ModelSpec
 from engine.planning.manifests import map_experts, spill_to_disk
 
 # What an engine takes beyond what is in use already: library pages, tokenizers and load buffers.
@@ -24,8 +27,8 @@ _MAX_SHARE_FOR_HOST_KV = 0.8
 # The default KV tier in host RAM is at most this large, and this many times the one in VRAM.
 _MAX_HOST_KV_BYTES = 16 * GiB
 _MAX_HOST_KV_MULTIPLE = 4
-# If RAM is short, this many times the shortage is mapped. The page cache then drops only unpopular experts.
-_MAPPED_BYTES_PER_MISSING_BYTE = 4
+# If RAM is short, so much is mapped that the page cache holds this share. It drops only unpopular experts.
+_WANTED_MAPPED_SHARE_IN_RAM = 0.75
 # With less of the mapped experts in RAM, most passes would wait for the disk.
 _MIN_MAPPED_SHARE_IN_RAM = 0.5
 
@@ -39,14 +42,14 @@ def host_need_bytes(plan: Plan, replicas: int = 0) -> int:
     """Returns the RAM that a server needs. Zero replicas means an engine in this process."""
     on_cpu = plan.hardware.is_cpu
     level = plan.base_level
-    engine_bytes = plan.host_bytes + level.cpu_metadata_bytes + min_page_cache_bytes(plan)
+    engine_bytes = plan.host_bytes + level.cpu_metadata_bytes
     if on_cpu:
         engine_bytes += level.memory.total_bytes
-    return max(replicas, 1) * engine_bytes + _process_bytes(on_cpu, replicas)
+    return max(replicas, 1) * engine_bytes + min_page_cache_bytes(plan) + _process_bytes(on_cpu, replicas)
 
 
 def min_page_cache_bytes(plan: Plan) -> int:
-    """Returns the RAM that the mapped experts need."""
+    """Returns the RAM that the mapped experts need. Replicas map the same files, so they need it once."""
     return int(_MIN_MAPPED_SHARE_IN_RAM * plan.base_level.manifest.mapped_bytes)
 
 
@@ -91,24 +94,32 @@ def excess_host_bytes(plan: Plan, settings: EngineSettings) -> int:
 
 
 def map_excess_experts(plan: Plan, settings: EngineSettings) -> Plan:
-    """Returns a plan that maps the experts that it cannot pin, or the same plan if RAM is too short."""
+    """Returns a plan that maps the experts that it cannot pin, if the settings allow that."""
     level = plan.base_level
-    excess_bytes = excess_host_bytes(plan, settings)
+    host_kv_bytes = settings.host_kv or 0
+    needed_bytes = plan.host_bytes + host_kv_bytes
     if (
-        not excess_bytes
-        or not level.experts
-        or not level.experts.any_uses_cpu
+        not level.cpu_threads
         or settings.disk_cache == "off"
+        or needed_bytes <= pinnable_bytes(level, share=1)
     ):
         return plan
 
-    missing_bytes = max(plan.host_bytes + (settings.host_kv or 0) - _free_bytes(level), 0)
-    mapped = map_experts(plan, max(excess_bytes, int(_MAPPED_BYTES_PER_MISSING_BYTE * missing_bytes)))
-    manifest = mapped.base_level.manifest
-    share_in_ram = 1 - missing_bytes / manifest.mapped_bytes
-    if share_in_ram < _MIN_MAPPED_SHARE_IN_RAM:
-        return plan
-    return mapped.replace_in_levels(manifest=replace(manifest, mapped_share_in_ram=share_in_ram))
+    def mapping(nbytes: int) -> Plan:
+        mapped = map_experts(plan, nbytes)
+        manifest = mapped.base_level.manifest
+        own_cache_bytes = max(_free_bytes(level) - mapped.host_bytes - host_kv_bytes, 0)
+        share_in_ram = min(level.hardware.num_host_replicas * own_cache_bytes / manifest.mapped_bytes, 1)
+        return mapped.replace_in_levels(manifest=replace(manifest, mapped_share_in_ram=share_in_ram))
+
+    def share_in_ram(nbytes: int) -> float:
+        return mapping(nbytes).base_level.manifest.mapped_share_in_ram
+
+    # The more is mapped, the larger the share of it that the page cache holds.
+    best_share = share_in_ram(needed_bytes)
+    wanted_share = 1 if best_share == 1 else min(best_share, _WANTED_MAPPED_SHARE_IN_RAM)
+    sizes = range(ceil(needed_bytes - pinnable_bytes(level)), needed_bytes + MiB, MiB)
+    return mapping(sizes[bisect_left(sizes, wanted_share, key=share_in_ram)])
 
 
 def spill_excess_to_disk(plan: Plan, settings: EngineSettings) -> Plan:
@@ -139,7 +150,7 @@ def num_host_kv_blocks(plan: Plan, wanted_bytes: int | None) -> int:
     max_bytes = min(_MAX_HOST_KV_BYTES, _MAX_HOST_KV_MULTIPLE * plan.top_level.memory.kv_bytes)
     free_bytes = pinnable_bytes(plan.base_level, _MAX_SHARE_FOR_HOST_KV) - plan.host_bytes
     # Mapped experts need the page cache more.
-    free_bytes -= plan.base_level.manifest.mapped_bytes
+    free_bytes -= plan.base_level.manifest.mapped_bytes / plan.hardware.num_host_replicas
     return int(max(min(free_bytes, max_bytes), 0)) // plan.block_bytes
 
 
@@ -188,12 +199,33 @@ def check_host_memory(plan: Plan, usable_bytes: int, limited_by: str, *, replica
 
 
 def _advice_on_experts(plan: Plan) -> str | None:
-    """Returns advice to quantise the experts, if they are in host RAM and could be smaller."""
-    cache = plan.base_level.experts
-    spec = plan.spec
-    if cache is None or cache.is_resident or spec.quantisation == "int4" or spec.quant_config:
+    """Returns how the experts could take less host RAM, if they are there and there is a way."""
+    level = plan.base_level
+    cache = level.experts
+    if cache is None or cache.is_resident:
         return None
+    size = format_size(cache.host_bytes)
+    quantising = _advice_to_quantise(plan.spec, cache)
+    if level.manifest.mapped_layers:
+        return f"Its experts take {size}, and RAM must hold half of them. " + (
+            quantising or "Use a smaller model"
+        )
 
+    if level.cpu_threads:
+        mapping = "Leave out --disk-cache off"
+    elif not level.hardware.has_avx2:
+        mapping = "Use a CPU with AVX2"
+    elif not level.hardware.cpu_threads:
+        mapping = "Give each replica a spare core"
+    else:
+        mapping = "Leave out --cpu-experts off"
+    advice = f"Its experts take {size}. {mapping}, so that they can be mapped from disk"
+    return f"{advice}. {quantising}" if quantising else advice
+
+
+def _advice_to_quantise(spec: ModelSpec, cache: ExpertCache) -> str | None:
+    if spec.quantisation == "int4" or spec.quant_config:
+        return None
     smaller_kinds: list[Quantisation] = ["int4"] if spec.quantisation else ["int8", "int4"]
     options = []
     for kind in smaller_kinds:
@@ -204,8 +236,4 @@ def _advice_on_experts(plan: Plan) -> str | None:
                 return None
             expert_bytes += tile.with_format(scheme).nbytes
         options.append(f"{format_size(cache.num_experts * expert_bytes)} with --quantization {kind}")
-    return (
-        f"Its experts take {format_size(cache.host_bytes)}. With --cpu-experts and the disk cache they "
-        "need no pinning, and RAM must hold half of them. "
-        f"Otherwise quantise them, which is lossy ({', '.join(options)})"
-    )
+    return f"Quantise them, which is lossy ({', '.join(options)})"

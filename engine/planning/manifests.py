@@ -58,13 +58,14 @@ def lay_out_host(
     # The embedding has a region to itself.
     region_starts = [0]
     end = max(round_up(embedding_bytes, PAGE_BYTES), PAGE_BYTES)
+    must_start_region = True
     for name, nbytes in sizes.items():
-        # The mailbox must be pinned even if no experts can be, so it ends its region.
-        follows_mailbox = next(reversed(in_ram)) == MAILBOX
-        if len(region_starts) == 1 or follows_mailbox or end - region_starts[-1] >= _REGION_BYTES:
+        if must_start_region or end - region_starts[-1] >= _REGION_BYTES:
             region_starts.append(end)
         in_ram[name] = range(end, end + nbytes)
         end += round_up(nbytes, PAGE_BYTES)
+        # The mailbox must be pinned even if no experts can be.
+        must_start_region = name == MAILBOX
     return Manifest(in_ram, _regions(region_starts, end), on_disk, mapped_layers, mapped_bytes)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.core.buffers import Buffer
-from engine.core.manifest import MAILBOX, Manifest
+from engine.core.manifest import Manifest
 from engine.core.sizes import ITEM_BYTES, format_size
 from engine.core.tile import Tile
 from engine.device.base import Device
@@ -71,11 +71,10 @@ class HostArena:
         self.close = weakref.finalize(self, _unpin_all, device, self._pinned)
         self.close.atexit = False
 
-        mailbox_end = manifest.entries[MAILBOX].stop if MAILBOX in manifest.entries else 0
-        for region in manifest.regions:
+        for index, region in enumerate(manifest.regions):
             if not self._pin(self.memory[region.start : region.stop]):
                 # Unpinning the last region leaves room to pin staging buffers. The mailbox must stay pinned.
-                if self._pinned and region.start - len(self._pinned[-1]) >= mailbox_end:
+                if index > 0 and not manifest.has_mailbox_in(manifest.regions[index - 1]):
                     device.unpin(self._pinned.pop())
                 break
         self._pinned_bytes = sum(len(region) for region in self._pinned)

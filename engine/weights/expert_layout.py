@@ -17,7 +17,7 @@ from engine.device.experts import ExpertMatrices
 from engine.device.mailbox import Mailbox
 from engine.device.slot_table import ExpertSlotTable
 from engine.weights.arena import DeviceArena, HostArena, view_planes
-from engine.weights.expert_slots import ExpertLayer, ExpertSlots, HostMatrices
+from engine.weights.expert_group import ExpertGroup, ExpertLayer, HostMatrices
 from engine.weights.experts import ExpertStore
 from engine.weights.formats.registry import create_method
 from engine.weights.matrix_memory import MatrixMemory, TileMemory
@@ -40,11 +40,11 @@ class ExpertLayoutBuilder:
     def build(self, cache: ExpertCache, slot_memory: Tensor) -> ExpertStore:
         """`slot_memory` is for the first format. All else comes from the arena."""
         side_stream = self.device.side_stream()
-        formats = [self._place_format(cache, slot_memory, side_stream)]
+        groups = [self._place_group(cache, slot_memory, side_stream)]
         for other in cache.others:
-            formats.append(self._place_format(other, self.arena.take_bytes(other.slot_bytes), side_stream))
+            groups.append(self._place_group(other, self.arena.take_bytes(other.slot_bytes), side_stream))
         mailbox = self._place_mailbox(cache) if cache.any_uses_cpu else None
-        return ExpertStore(self.plan, self.device, formats, mailbox)
+        return ExpertStore(self.plan, self.device, groups, mailbox)
 
     def _place_mailbox(self, cache: ExpertCache) -> Mailbox:
         if self.plan.hardware.fused and not self.host.is_pinned(MAILBOX):
@@ -52,6 +52,8 @@ class ExpertLayoutBuilder:
                 "The GPU hands experts to the CPU through pinned RAM, and this system would pin none. "
                 "Raise its limit (ulimit -l)."
             )
+        # A graph of a longer pass would not wait for the experts that are being promoted.
+        assert all(shape.num_tokens <= cache.max_cpu_tokens for shape in self.plan.padded_shapes)
         memory = DeviceArena(self.host.bytes_of(MAILBOX))
         header, expert_of_pair, inputs, outputs = map(memory.take, mailbox_buffers(cache))
         timeout_s: float = _CPU_TIMEOUT_S
@@ -66,26 +68,32 @@ class ExpertLayoutBuilder:
             timeout_s=timeout_s,
         )
 
-    def _place_format(self, cache: ExpertCache, slot_memory: Tensor, side_stream: Device) -> ExpertSlots:
+    def _place_group(self, cache: ExpertCache, slot_memory: Tensor, side_stream: Device) -> ExpertGroup:
         slots = slot_memory.view(cache.num_slots, -1)
         table = ExpertSlotTable(*(self.arena.take(buffer).zero_() for buffer in slot_table_buffers(cache)))
         table = replace(table, expert_in_slot=table.expert_in_slot[: cache.num_slots])
         if cache.is_resident:
             torch.arange(cache.num_experts, out=table.slot_of_expert.view(-1))
-        layers = [self._place_layer(cache, index, slots, table) for index in range(len(cache.layers))]
-        return ExpertSlots(
+        staging = self.device.allocate_on_host(cache.record_bytes)
+        layers = [
+            self._place_layer(cache, index, slots, table, staging) for index in range(len(cache.layers))
+        ]
+        return ExpertGroup(
             cache=cache, device=self.device, side_stream=side_stream, table=table, slots=slots, layers=layers
         )
 
     def _place_layer(
-        self, cache: ExpertCache, index: int, slots: Tensor, table: ExpertSlotTable
+        self, cache: ExpertCache, index: int, slots: Tensor, table: ExpertSlotTable, staging: Tensor
     ) -> ExpertLayer:
+        """Mapped experts all pass through `staging` on their way into their files."""
         layer = cache.layers[index]
-        records = None
+        is_mapped = layer in self.plan.manifest.mapped_layers
         pinned_records = None
         if cache.is_resident:
             records = slots.split(cache.experts_per_layer)[index]
-        elif layer not in self.plan.manifest.mapped_layers:
+        elif is_mapped:
+            records = staging.expand(cache.experts_per_layer, -1)
+        else:
             records = self.host.bytes_of(experts_entry(layer)).view(cache.experts_per_layer, -1)
             if self._can_fetch(cache, layer):
                 pinned_records = records
@@ -96,7 +104,7 @@ class ExpertLayoutBuilder:
         on_host = []
         on_device = []
         for stack, tile, offset in zip(stacks, cache.tiles, offsets, strict=True):
-            matrices = self._place_matrices(stack, tile, records, slots, offset)
+            matrices = self._place_matrices(stack, tile, records[:, offset:], slots[:, offset:], is_mapped)
             bias = self.vectors.get(f"{stack.name}.bias")
             if bias is not None:
                 bias = bias.view(cache.experts_per_layer, tile.rows)
@@ -118,26 +126,20 @@ class ExpertLayoutBuilder:
         )
 
     def _place_matrices(
-        self, stack: Weight, tile: Tile, records: Tensor | None, slots: Tensor, offset: int
+        self, stack: Weight, tile: Tile, records: Tensor, slots: Tensor, is_mapped: bool
     ) -> HostMatrices:
-        """`stack` has one matrix of all of a layer's experts, and `tile` describes any one of them.
-
-        Without `records` they are mapped from their file, and pass through one buffer on their way into it.
-        """
+        """`stack` has one matrix of all of a layer's experts, and `tile` describes any one of them."""
         dtype = self.plan.dtype
         method = create_method(stack, tile.format, self.arena, self.plan, self.device.ops)
-        num_experts = stack.rows // tile.rows
-        is_mapped = records is None
-        if records is None:
+        if is_mapped:
             tile = tile.with_resident_planes(0)
-            records = self.device.allocate_on_host(slots.shape[1]).expand(num_experts, -1)
-        planes = view_planes(tile, records[:, offset:], dtype)
+        planes = view_planes(tile, records, dtype)
 
         tiles = []
-        for expert in range(num_experts):
+        for expert in range(len(records)):
             expert_tile = replace(tile, first_row=expert * tile.rows)
             expert_planes = tuple(plane[expert] for plane in planes)
             tiles.append(TileMemory(expert_tile, expert_planes, host_copies={}, is_on_disk=is_mapped))
         host_planes = [] if is_mapped else list(planes)
         self.memories.append(MatrixMemory(method, tiles, mapped_planes=host_planes if is_mapped else None))
-        return HostMatrices(method, host_planes, view_planes(tile, slots[:, offset:], dtype))
+        return HostMatrices(method, host_planes, view_planes(tile, slots, dtype))

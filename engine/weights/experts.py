@@ -1,41 +1,44 @@
 """The decoder's view of a mixture's experts. It hides whether one is cached, fetched or the CPU's."""
 
-from typing import TYPE_CHECKING, Any
+import logging
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from engine.core.errors import GenerationError
+from engine.core.errors import GenerationError, StepLost
 from engine.core.events import ExpertUse
 from engine.core.plan import PassPlan
-from engine.device import mailbox, slot_table
+from engine.device import slot_table
 from engine.device.base import Device
 from engine.device.experts import ExpertMatrices, Routing
-from engine.device.mailbox import Mailbox
+from engine.device.mailbox import HAS_TIMED_OUT, WAIT_NS, Mailbox, wait_for_answer
 from engine.weights.expert_costs import ExpertCosts
-from engine.weights.expert_slots import ExpertSlots
+from engine.weights.expert_group import ExpertGroup
 
 if TYPE_CHECKING:
     from engine.device.cpu_experts.pool import CpuPool
 
+logger = logging.getLogger(__name__)
+
 
 class ExpertStore:
-    """All levels share one store. For each layer call `fetch` and `receive`, and after a pass `end_pass`."""
+    """All levels share one store. For each layer call `begin_layer` and `end_layer`, and then `end_pass`."""
 
     def __init__(
-        self, plan: PassPlan, device: Device, formats: list[ExpertSlots], box: Mailbox | None
+        self, plan: PassPlan, device: Device, groups: list[ExpertGroup], mailbox: Mailbox | None
     ) -> None:
-        """`formats` are in the order of `ExpertCache.with_others`. There is a mailbox if the CPU helps."""
-        self.formats = formats
-        self.mailbox = box
+        """`groups` are in the order of `ExpertCache.with_others`. There is a mailbox if the CPU helps."""
+        self.groups = groups
+        self.mailbox = mailbox
         self._plan = plan
         self._device = device
-        self._cached = [each for each in formats if not each.cache.is_resident]
+        self._cached = [group for group in groups if not group.cache.is_resident]
         self._places = {
-            layer: (each, index) for each in formats for index, layer in enumerate(each.cache.layers)
+            layer: (group, index) for group in groups for index, layer in enumerate(group.cache.layers)
         }
         self._cpu: CpuPool | None = None
-        self._costs: list[ExpertCosts] = []
-        self._reported_wait_ns = 0
+        self._costs: dict[ExpertGroup, ExpertCosts] = {}
+        self._last_pass_timed_out = False
 
     @property
     def is_resident(self) -> bool:
@@ -50,8 +53,8 @@ class ExpertStore:
         from engine.device.cpu_experts.pool import CpuPool
 
         matrices = {}
-        for each in self._cached:
-            for number, layer in zip(each.cache.layers, each.layers, strict=True):
+        for group in self._cached:
+            for number, layer in zip(group.cache.layers, group.layers, strict=True):
                 gate_up, down = (
                     describe_matrix(on_host.method.view(tuple(on_host.planes)), on_device.bias)
                     for on_host, on_device in zip(layer.on_host, layer.matrices, strict=True)
@@ -66,124 +69,128 @@ class ExpertStore:
             self._cpu = None
 
     def reset(self) -> None:
-        """Empties the cache, and forgets what was measured: at the start, and after an interrupted pass."""
-        for each in self._cached:
-            each.clear()
+        """Empties the cache, and forgets what was measured: at the start, and after an interrupted pass.
+
+        Raises GenerationError if the CPU does not finish a job that such a pass has left open.
+        """
+        for group in self._cached:
+            group.clear()
         if self.mailbox is None:
             return
-        (state,) = self._device.download(self.mailbox.device_state)
-        self._take_wait_s(state)
+        self._device.ops.zero(self.mailbox.device_state[WAIT_NS : HAS_TIMED_OUT + 1])
+        self._device.synchronize()
         if self._cpu is not None:
-            # An interrupted pass may have posted a job, and not waited for it.
-            if not mailbox.wait_for_answer(self.mailbox, state[mailbox.JOB_NUMBER]):
+            if not wait_for_answer(self.mailbox):
                 raise self._stall_error()
-            for each in self._cached:
-                self._cpu.take_work(each.cache.layers)
+            for group in self._cached:
+                self._cpu.take_work(group.cache.layers)
 
-        self._costs = [ExpertCosts(each.cache, self._plan.hardware) for each in self._cached]
-        for each, costs in zip(self._cached, self._costs, strict=True):
-            self._device.upload(costs.for_device(budget_s=0, num_waiting=0), out=each.table.costs)
+        for group in self._cached:
+            costs = ExpertCosts(group.cache, self._plan.hardware)
+            self._costs[group] = costs
+            self._device.upload(costs.for_device(budget_s=0, num_waiting=0), out=group.table.costs)
 
     def resize(self, num_slots: int) -> None:
-        """Only the first format's cache lends slots to KV."""
-        self.formats[0].resize(num_slots)
+        """Only the first group lends slots to KV."""
+        self.groups[0].resize(num_slots)
 
     def begin_pass(self) -> None:
         if self._cpu is not None:
             self._cpu.wake()
 
-    def fetch(self, layer: int, x: Tensor, routing: Routing) -> tuple[ExpertMatrices, ExpertMatrices]:
-        """Queues the copies of some missed experts, and hands the others to the CPU. The host does not wait.
+    def begin_layer(self, layer: int, x: Tensor, routing: Routing) -> tuple[ExpertMatrices, ExpertMatrices]:
+        """Queues the copies of some missed experts, and hands the others to the CPU.
 
-        The matrices that it returns are valid for compute that is queued before the next call.
+        The matrices that it returns are valid for compute that is queued before `end_layer`.
         """
-        slots, index = self._places[layer]
-        if not slots.cache.is_resident:
-            slots.assign(index, routing)
-            if slots.cache.uses_cpu_for(len(x)):
-                assert self.mailbox is not None
-                self._device.ops.post_cpu_job(
-                    self.mailbox, layer, x, routing, slots.table.slot_of_expert[index]
-                )
-            slots.fetch(index, routing)
-        return slots.layers[index].matrices
+        group, index = self._places[layer]
+        if group.cache.uses_cpu_for(len(x)):
+            assert self.mailbox is not None
+            group.divide_misses(index, routing)
+            self._device.ops.post_cpu_job(self.mailbox, layer, x, routing, group.table.slot_of_expert[index])
+            group.fetch_the_links_share(index)
+        elif not group.cache.is_resident:
+            group.fetch_all_misses(index, routing)
+        return group.layers[index].matrices
 
-    def receive(self, layer: int, routing: Routing, out: Tensor) -> None:
-        """Queues the wait for the CPU, which completes the experts' outputs."""
-        slots, index = self._places[layer]
-        if slots.cache.uses_cpu_for(len(routing.topk_ids)):
+    def end_layer(self, layer: int, routing: Routing, out: Tensor) -> None:
+        """Queues the wait for the CPU, which completes the experts' outputs, or a long prompt's prefetch."""
+        group, index = self._places[layer]
+        num_tokens = len(routing.topk_ids)
+        if group.cache.uses_cpu_for(num_tokens):
             assert self.mailbox is not None
             self._device.ops.receive_cpu_outputs(
-                self.mailbox, routing, slots.table.slot_of_expert[index], out
+                self.mailbox, routing, group.table.slot_of_expert[index], out
             )
+        elif not group.cache.is_resident and num_tokens >= group.cache.prefetch_all_tokens:
+            group.prefetch_after(index)
 
     def end_pass(self, expected_s: float) -> ExpertUse:
         """Waits for the pass that has just been queued, and copies earlier promotions meanwhile.
 
-        `expected_s` is about how long it takes. Raises GenerationError if the CPU did not answer.
+        `expected_s` is about how long it takes. Raises StepLost if the device gave up on the CPU.
         """
-        if self.is_resident:
-            return ExpertUse()
-        tensors = [tensor for each in self._cached for tensor in (each.table.counters, each.table.promotions)]
-        if self.mailbox is not None:
-            tensors.append(self.mailbox.device_state)
-        download = self._device.start_download(*tensors)
-        for each in self._cached:
-            self._device.ops.zero(each.table.counters)
-        use = self._promote(expected_s)
-
-        values = download.wait()
-        if self.mailbox is not None:
-            use.cpu_wait_s = self._take_wait_s(values.pop())
-        for number, each in enumerate(self._cached):
-            counters, promotions = values[2 * number : 2 * number + 2]
-            each.promotions.extend(promotions[: counters[slot_table.PROMOTIONS]])
-            self._count(number, counters, use)
-        return use
-
-    def _promote(self, pass_s: float) -> ExpertUse:
-        """Also gives the next pass its costs, while this one runs."""
         use = ExpertUse()
-        if self._cpu is None:
-            return use
-        for each, costs in zip(self._cached, self._costs, strict=True):
-            budget_s = costs.promotion_budget_s(pass_s / len(self._cached))
-            num_copied = each.copy_promoted(budget_s, expert_s=costs.fetch.unit_s)
-            use.copied_bytes += num_copied * each.cache.record_bytes
-            use.promotion_s += num_copied * costs.fetch.unit_s
-            self._device.upload(costs.for_device(budget_s, len(each.promotions)), out=each.table.costs)
+        downloads = {}
+        for group in self._cached:
+            downloads[group] = self._device.start_download(group.table.counters, group.table.promotions)
+            self._device.ops.zero(group.table.counters)
+        if self._cpu is not None:
+            assert self.mailbox is not None
+            state_download = self._device.start_download(self.mailbox.device_state)
+            self._device.ops.zero(self.mailbox.device_state[WAIT_NS])
+            for group in self._cached:
+                self._promote(group, expected_s / len(self._cached), use)
+            (state,) = state_download.wait()
+            self._check_timeout(bool(state[HAS_TIMED_OUT]))
+            use.cpu_wait_s = state[WAIT_NS] / 1e9
+
+        for group, download in downloads.items():
+            counters, promotions = download.wait()
+            group.promotions.extend(promotions[: counters[slot_table.PROMOTIONS]])
+            self._count(group, counters, use)
         return use
 
-    def _count(self, number: int, counters: list[int], use: ExpertUse) -> None:
-        """Adds a cached format's part of a pass to `use`, and to its measured costs."""
-        slots = self._cached[number]
+    def _promote(self, group: ExpertGroup, pass_s: float, use: ExpertUse) -> None:
+        """Also gives the next pass its costs, while this one runs."""
+        costs = self._costs[group]
+        budget_s = costs.promotion_budget_s(pass_s)
+        num_copied = group.copy_promoted(budget_s, expert_s=costs.fetch.unit_s)
+        use.copied_bytes += num_copied * group.cache.record_bytes
+        use.promotion_s += num_copied * costs.fetch.unit_s
+        self._device.upload(costs.for_device(budget_s, len(group.promotions)), out=group.table.costs)
+
+    def _count(self, group: ExpertGroup, counters: list[int], use: ExpertUse) -> None:
+        """Adds a group's part of a pass to `use`, and to its measured costs."""
         num_fetches = counters[slot_table.FETCHES]
         fetch_s = counters[slot_table.FETCH_NS] / 1e9
+        unpinned_copy_s = group.take_unpinned_copy_s()
         use.hits += counters[slot_table.HITS]
         use.misses += counters[slot_table.MISSES]
         use.cpu_experts += counters[slot_table.MISSES] - num_fetches
-        use.copied_bytes += num_fetches * slots.cache.record_bytes
-        use.fetch_s += fetch_s + slots.unpinned_copy_s
-        were_all_pinned = not slots.unpinned_copy_s
-        slots.unpinned_copy_s = 0
+        use.copied_bytes += num_fetches * group.cache.record_bytes
+        use.fetch_s += fetch_s + unpinned_copy_s
         if self._cpu is None:
             return
 
-        # Layers that are not pinned have no choice of path, and may wait for the disk, so they set no cost.
-        costs = self._costs[number]
-        if were_all_pinned:
-            costs.add_fetches(fetch_s, num_fetches)
-        pinned_s, pinned_work = self._cpu.take_work(slots.pinned_layers)
-        costs.cpu_work.add_pass(pinned_s, pinned_work)
-        unpinned_s, _ = self._cpu.take_work(slots.cache.layers)
+        pinned_s, pinned_work = self._cpu.take_work(group.pinned_layers)
+        unpinned_s, _ = self._cpu.take_work(group.unpinned_layers)
         use.cpu_s += pinned_s + unpinned_s
+        # Layers that are not pinned have no choice of path, and may wait for the disk, so they set no cost.
+        costs = self._costs[group]
+        costs.cpu_work.add_pass(pinned_s, pinned_work)
+        if not unpinned_copy_s:
+            costs.add_fetches(fetch_s, num_fetches)
 
-    def _take_wait_s(self, device_state: list[Any]) -> float:
-        if device_state[mailbox.HAS_TIMED_OUT]:
+    def _check_timeout(self, has_timed_out: bool) -> None:
+        """The process may only have been paused, so a step gets a second try."""
+        is_second_timeout = has_timed_out and self._last_pass_timed_out
+        self._last_pass_timed_out = has_timed_out
+        if is_second_timeout:
             raise self._stall_error()
-        wait_ns: int = device_state[mailbox.WAIT_NS] - self._reported_wait_ns
-        self._reported_wait_ns += wait_ns
-        return wait_ns / 1e9
+        if has_timed_out:
+            logger.warning("The CPU's experts were late, so a step runs again.")
+            raise StepLost
 
     def _stall_error(self) -> GenerationError:
         assert self.mailbox is not None

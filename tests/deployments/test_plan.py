@@ -286,7 +286,7 @@ def test_more_ram_is_advised_when_weights_come_from_disk(headrace):
 
 
 def test_a_box_that_is_too_small_is_told_only_what_would_fit(plan):
-    summary = plan("qwen3-30b-a3b", "--gpu", "rtx-4080", "--ram", "32GiB", advice=True)
+    summary = plan("qwen3-30b-a3b", "--gpu", "rtx-4080", "--ram", "16GiB", advice=True)
     changes = [each["change"] for each in summary["advice"]]
     assert changes == ["Install 64 GiB of RAM in all", "Set --quantization int4"]
     assert {each["predicted_speedup"] for each in summary["advice"]} == {None}

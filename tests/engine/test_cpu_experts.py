@@ -9,6 +9,7 @@ import torch
 from engine.core.errors import GenerationError, PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import MiB
+from engine.core.step import Step
 from engine.planning.cores import cgroup_cpu_quotas, expert_threads
 from engine.planning.planner import make_plan
 from engine.weights.expert_costs import ExpertCosts, MeasuredCost
@@ -22,6 +23,7 @@ from tests.support.models import (
     plan_of,
     prompt,
     request,
+    run,
     save_tiny_model,
     start,
 )
@@ -126,7 +128,7 @@ def test_experts_that_the_system_will_not_pin_stay_in_ordinary_ram(folder, expec
     device = HostileDevice(slow, pinnable_bytes=2 * MiB, captures=True)
     engine = load(folder, on=device, **CACHED)
     assert "could be pinned" in caplog.text
-    assert not engine.runner.level.model.weights.experts.formats[0].pinned_layers
+    assert not engine.runner.level.model.weights.experts.groups[0].pinned_layers
     assert_same_responses(engine, expected)
     assert engine.stats().totals.expert_hits > 100
 
@@ -177,18 +179,46 @@ def test_synthetic_experts_are_mapped_and_route_alike_wherever_they_are(folder, 
     )
 
 
-def test_a_stalled_cpu_fails_this_step_and_every_later_one(folder, fix_costs):
+def test_a_stalled_cpu_gives_no_token_and_fails_every_later_step(folder, fix_costs):
     fix_costs(1000)
     engine = load(folder, **CACHED)
     store = engine.runner.level.model.weights.experts
     store._cpu.close()
     store.mailbox = replace(store.mailbox, timeout_s=0.2)
     engine.add(request("a", prompt(9)))
+    assert not engine.step().outputs
     for _ in range(2):
         with pytest.raises(GenerationError, match=r"did not compute a layer's experts within 0\.2 s"):
             engine.step()
     assert not engine.stats().totals.generated_tokens
     engine.close()
+
+
+def test_a_step_runs_again_after_a_pause_and_fails_if_the_cpu_is_late_twice(folder, fix_costs, caplog):
+    fix_costs(1000)
+    engine = load(folder, **CACHED | {"expert_cache": 0})
+    store = engine.runner.level.model.weights.experts
+    store.mailbox = replace(store.mailbox, timeout_s=0.2)
+    engine.runner.level.model.forget_graphs()
+
+    def step_without_threads():
+        # This makes any reset that an earlier step has left to do.
+        engine.runner.move(Step(chunks=[], moves=[]))
+        store._cpu.close()
+        report = engine.step()
+        store.start_cpu(1)
+        return report
+
+    expected_tokens = generate(load(folder, dtype="float32"), request("a", prompt(9)))
+    engine.add(request("a", prompt(9)))
+    tokens = [token.id for _ in range(3) for token in engine.step().outputs[0].tokens]
+    assert not step_without_threads().outputs and "runs again" in caplog.text
+    assert [tokens + [token.id for output in run(engine)["a"] for token in output.tokens]] == expected_tokens
+
+    engine.add(request("b", prompt(9, 1)))
+    step_without_threads()
+    with pytest.raises(GenerationError, match="did not compute"):
+        step_without_threads()
 
 
 def test_ctrl_c_while_the_cpu_has_a_job_spoils_nothing(folder, expected, fix_costs, monkeypatch):
@@ -238,7 +268,13 @@ def test_the_plan_says_why_threads_go_unused(folder):
     with pytest.raises(ValueError, match="would go unused, since cpu-experts is off"):
         EngineSettings(model="any", cpu_experts=False, cpu_threads=2)
     resident = plan_of(folder, cpu_threads=2)
-    assert "since all are resident" in resident.notes[-1]
+    assert "since all experts are resident" in resident.notes[-1]
     settings = EngineSettings(model=str(folder), **CACHED)
-    old_cpu = make_plan(resident.spec, replace(resident.hardware, has_avx2=False), settings)
-    assert not old_cpu.base_level.experts.uses_cpu and "lacks AVX2" in old_cpu.notes[-1]
+    for change, num_threads, cause in [
+        ({"has_avx2": False}, 2, "lacks AVX2"),
+        ({"cpu_threads": 0}, None, "no core to spare"),
+        ({"num_cores": 4}, 5, "more than a replica's 4 cores"),
+    ]:
+        chosen = settings.model_copy(update={"cpu_threads": num_threads})
+        plan = make_plan(resident.spec, replace(resident.hardware, **change), chosen)
+        assert cause in plan.notes[-1] and plan.base_level.experts.uses_cpu == ("num_cores" in change)

@@ -10,7 +10,7 @@ from engine.core.settings import EngineSettings
 from engine.core.sizes import GiB
 from engine.models.config import read_spec
 from engine.planning.cost import decode_time_s
-from engine.planning.host_memory import check_host_memory
+from engine.planning.host_memory import check_host_memory, host_share_bytes
 from engine.planning.planner import make_plan
 from engine.planning.presets import preset
 from engine.startup import load_engine, plan_here
@@ -75,7 +75,7 @@ def test_packed_experts_give_the_bits_of_resident_ones(wide):
 
 
 def table_of(engine):
-    return engine.runner.level.model.weights.experts.formats[0].table
+    return engine.runner.level.model.weights.experts.groups[0].table
 
 
 def cached_ids(engine):
@@ -164,7 +164,7 @@ def test_ctrl_c_in_the_middle_of_a_fetch_spoils_nothing(folder, monkeypatch):
             raise KeyboardInterrupt
         type(ops).fetch_experts(ops, *arguments)
 
-    for each in (ops, engine.runner.level.model.weights.experts.formats[0].side_stream.ops):
+    for each in (ops, engine.runner.level.model.weights.experts.groups[0].side_stream.ops):
         monkeypatch.setattr(each, "fetch_experts", fetch)
     with pytest.raises(KeyboardInterrupt):
         engine.step()
@@ -189,9 +189,13 @@ def test_experts_that_pack_badly_stay_raw(tmp_path):
     assert len(generate(engine, request("a", prompt(9)))[0]) == 8
 
 
-def plan_30b(host_bytes=None, **fields):
+def plan_30b(host_bytes=None, replicas=1, **fields):
     settings = EngineSettings(model="qwen3-30b-a3b", **fields)
-    return make_plan(read_spec(settings.model), replace(preset("rtx-4080"), host_bytes=host_bytes), settings)
+    return make_plan(
+        read_spec(settings.model),
+        replace(preset("rtx-4080"), host_bytes=host_bytes, num_host_replicas=replicas),
+        settings,
+    )
 
 
 def test_30b_keeps_attention_resident_and_gives_the_rest_to_experts_until_kv_needs_it():
@@ -220,12 +224,24 @@ def test_experts_that_cannot_be_pinned_are_mapped_if_ram_holds_half_of_them():
     check_host_memory(plan_30b(26 * GiB), 28 * GiB, "this machine")
 
 
+@pytest.mark.parametrize("settings", [{}, {"host_kv": "8GiB"}, {"host_ram": "48GiB"}], ids=str)
+def test_more_ram_never_turns_a_plan_into_a_refusal(settings):
+    for gib in (32, 43, 49):
+        check_host_memory(plan_30b(gib * GiB, **settings), (gib + 1) * GiB, "this machine")
+
+
+def test_replicas_count_the_files_that_they_map_once():
+    plan = plan_30b(host_share_bytes(60 * GiB, on_cpu=False, replicas=4), replicas=4)
+    assert plan.base_level.manifest.mapped_share_in_ram == 1
+    check_host_memory(plan, 60 * GiB, "this machine", replicas=4)
+
+
 def test_with_too_little_ram_to_map_experts_the_plan_points_to_quantisation():
     advice = "lossy .*GiB with --quantization int8, 15.19 GiB with --quantization int4"
-    with pytest.raises(PlanError, match=advice):
+    with pytest.raises(PlanError, match=f"needs 21.* half of them.*{advice}"):
         check_host_memory(plan_30b(19 * GiB), 21 * GiB, "this machine")
     for setting in ("cpu_experts", "disk_cache"):
-        with pytest.raises(PlanError, match=advice):
+        with pytest.raises(PlanError, match=f"Leave out --{setting.replace('_', '-')} off.*{advice}"):
             plan_30b(host_ram="28GiB", **{setting: "off"})
     check_host_memory(plan_30b(19 * GiB, quantization="int4"), 21 * GiB, "this machine", replicas=1)
 

@@ -213,7 +213,7 @@ def _prefetch_down(shared, thread, started_phases):
 def _answer(shared):
     state = shared.state
     num_experts = state[NUM_EXPERTS]
-    totals = shared.totals[state[JOB_LAYER]]
-    totals[0] += system.now_ns() - state[OPENED_AT_NS]
-    totals[1] += CPU_WORK_PER_EXPERT * num_experts + shared.pair_starts[num_experts]
+    layer = state[JOB_LAYER]
+    shared.busy_ns[layer] += system.now_ns() - state[OPENED_AT_NS]
+    shared.work[layer] += CPU_WORK_PER_EXPERT * num_experts + shared.pair_starts[num_experts]
     atomic_store(shared.header, ANSWERED, state[OPENED_JOB])

@@ -70,8 +70,10 @@ class CpuPool:
     def take_work(self, layers: Sequence[int]) -> tuple[float, int]:
         """Returns the seconds and the units of work of these layers' jobs, and starts to count anew."""
         indexes = list(layers)
-        total_ns, num_units = self._shared.totals[indexes].sum(0).tolist()
-        self._shared.totals[indexes] = 0
+        total_ns = int(self._shared.busy_ns[indexes].sum())
+        num_units = int(self._shared.work[indexes].sum())
+        self._shared.busy_ns[indexes] = 0
+        self._shared.work[indexes] = 0
         return total_ns / 1e9, num_units
 
 
@@ -96,7 +98,8 @@ def _allocate_shared(
         top_k=max_pairs // max_tokens,
         state=_aligned_zeros(np.int64, RUNS + num_threads * STRIDE),
         wake_ups=np.zeros(1, np.int32),
-        totals=np.zeros((len(matrices), 2), np.int64),
+        busy_ns=np.zeros(len(matrices), np.int64),
+        work=np.zeros(len(matrices), np.int64),
         experts=np.zeros(max_pairs, np.int32),
         pair_starts=np.zeros(max_pairs + 1, np.int32),
         pairs=np.zeros(max_pairs, np.int32),
@@ -130,5 +133,5 @@ def _stop(shared: Shared, threads: list[Thread]) -> None:
     shared.state[MUST_STOP] = 1
     system.wake_all(shared.wake_ups)
     deadline_s = monotonic() + _STOP_TIMEOUT_S
-    for thread in threads:
+    for thread in filter(Thread.is_alive, threads):
         thread.join(max(deadline_s - monotonic(), 0))

@@ -49,8 +49,10 @@ class Shared(NamedTuple):
     top_k: int
     state: NDArray[np.int64]
     wake_ups: NDArray[np.int32]
-    totals: NDArray[np.int64]
-    """[layer, 2]: the nanoseconds and the units of work of the jobs so far."""
+    busy_ns: NDArray[np.int64]
+    """[layer]: the time of the jobs so far."""
+    work: NDArray[np.int64]
+    """[layer]: their units of work."""
     experts: NDArray[np.int32]
     """The job's experts."""
     pair_starts: NDArray[np.int32]

@@ -34,8 +34,10 @@ class ExpertLayer:
     """uint8 [expert, byte], if the device can read them."""
 
 
-@dataclass(slots=True, kw_only=True)
-class ExpertSlots:
+@dataclass(slots=True, kw_only=True, eq=False)
+class ExpertGroup:
+    """In its methods, `index` is a layer's place in `cache.layers`."""
+
     cache: ExpertCache
     """As the current level plans it. A higher level lends the first slots to KV."""
     device: Device
@@ -48,8 +50,8 @@ class ExpertSlots:
     """One for each of `cache.layers`."""
     promotions: deque[tuple[int, int]] = field(default_factory=deque)
     """The id and the slot of each promoted expert whose copy has not started."""
-    unpinned_copy_s: float = 0
-    """The time that the host has spent in this pass on copying missed experts that are not pinned."""
+    _unpinned_copy_s: float = 0
+    _layer_event: Event | None = None
     _prefetched_event: Event | None = None
     _promoted_event: Event | None = None
 
@@ -58,13 +60,24 @@ class ExpertSlots:
         numbered = zip(self.cache.layers, self.layers, strict=True)
         return [number for number, layer in numbered if layer.pinned_records is not None]
 
+    @property
+    def unpinned_layers(self) -> list[int]:
+        numbered = zip(self.cache.layers, self.layers, strict=True)
+        return [number for number, layer in numbered if layer.pinned_records is None]
+
+    def take_unpinned_copy_s(self) -> float:
+        """Returns the host's time since the last call on copying missed experts that are not pinned."""
+        duration_s = self._unpinned_copy_s
+        self._unpinned_copy_s = 0
+        return duration_s
+
     def clear(self) -> None:
         """Empties the cache, whatever state a pass has left it in."""
         self.side_stream.record_event().synchronize()
         if self._promoted_event is not None:
             self._promoted_event.synchronize()
         self.promotions.clear()
-        self.unpinned_copy_s = 0
+        self._unpinned_copy_s = 0
         ops = self.device.ops
         ops.clear_slots(self.table, len(self.slots) - self.cache.num_slots)
         ops.zero(self.table.scores)
@@ -79,31 +92,42 @@ class ExpertSlots:
         self.device.ops.resize_expert_cache(self.table, self.slots, len(self.slots) - num_slots)
         self.device.synchronize()
 
-    def assign(self, index: int, routing: Routing) -> None:
-        """Queues the choice of the misses to fetch, for `cache.layers[index]`. The CPU gets the others."""
-        cache = self.cache
-        num_tokens = len(routing.topk_ids)
-        paths = Paths.LINK
-        if cache.uses_cpu_for(num_tokens):
-            is_pinned = self.layers[index].pinned_records is not None
-            paths = Paths.LINK | Paths.CPU if is_pinned else Paths.CPU
-        elif index == 0:
-            # Without the CPU, a pass cannot do without the experts that are being promoted.
-            self.copy_promoted()
-        if index == 0 and not cache.keeps_experts:
-            self.device.ops.clear_slots(self.table, 0)
-        if num_tokens < cache.prefetch_all_tokens:
-            self.device.ops.assign_slots(
-                self.table, index, routing.pair_counts, score_weight(num_tokens), paths
-            )
+    def divide_misses(self, index: int, routing: Routing) -> None:
+        """Queues the choice of the misses to fetch. The others are left without a slot, for the CPU."""
+        self._drop_unless_kept(index)
+        paths = Paths.CPU if self.layers[index].pinned_records is None else Paths.LINK | Paths.CPU
+        weight = score_weight(len(routing.topk_ids))
+        self.device.ops.assign_slots(self.table, index, routing.pair_counts, weight, paths)
 
-    def fetch(self, index: int, routing: Routing) -> None:
-        """Queues the copies that the layer waits for. Call it after `assign`."""
-        num_tokens = len(routing.topk_ids)
-        if num_tokens >= self.cache.prefetch_all_tokens:
-            self._fetch_whole_layer(index, routing)
-        elif self.layers[index].pinned_records is not None or not self.cache.uses_cpu_for(num_tokens):
+    def fetch_the_links_share(self, index: int) -> None:
+        if self.layers[index].pinned_records is not None:
             self._copy_assigned(self.device, index)
+
+    def fetch_all_misses(self, index: int, routing: Routing) -> None:
+        """Queues all that the layer needs in a pass without the CPU."""
+        if index == 0:
+            self.copy_promoted()
+        self._drop_unless_kept(index)
+        num_tokens = len(routing.topk_ids)
+        weight = score_weight(num_tokens)
+        if num_tokens < self.cache.prefetch_all_tokens:
+            self.device.ops.assign_slots(self.table, index, routing.pair_counts, weight, Paths.LINK)
+            self._copy_assigned(self.device, index)
+            return
+
+        if index == 0:
+            self._prefetch_layer(0, after=self.device.record_event())
+        assert self._prefetched_event is not None
+        self.device.wait_event(self._prefetched_event)
+        self.device.ops.update_scores(self.table, index, routing.pair_counts, weight)
+        # From here on, no earlier layer reads its slots, and nothing writes the scores.
+        self._layer_event = self.device.record_event()
+
+    def prefetch_after(self, index: int) -> None:
+        """Fetches the next layer's experts beside this one's compute. Queue that first: a copy may block."""
+        assert self._layer_event is not None
+        if index + 1 < len(self.layers):
+            self._prefetch_layer(index + 1, after=self._layer_event)
 
     def copy_promoted(self, budget_s: float = np.inf, expert_s: float = 0) -> int:
         """Starts to copy promoted experts, which later passes then use. Returns how many.
@@ -123,30 +147,22 @@ class ExpertSlots:
         if copied:
             assert self._promoted_event is not None
             ids = self.device.upload(np.array([expert_id for expert_id, _ in copied], np.int64))
-            slots = self.device.upload(np.array([slot for _, slot in copied], np.int32))
+            slot_numbers = self.device.upload(np.array([slot for _, slot in copied], np.int32))
             self.device.wait_event(self._promoted_event)
-            self.device.ops.complete_promotions(self.table, ids, slots)
+            self.device.ops.complete_promotions(self.table, ids, slot_numbers)
         return len(copied)
 
-    def _fetch_whole_layer(self, index: int, routing: Routing) -> None:
-        ready_event = self._prefetched_event
-        if index == 0 or ready_event is None:
-            ready_event = self._prefetch_layer(index)
-        self.device.wait_event(ready_event)
-        weight = score_weight(len(routing.topk_ids))
-        self.device.ops.update_scores(self.table, index, routing.pair_counts, weight)
-        if index + 1 < len(self.layers):
-            self._prefetched_event = self._prefetch_layer(index + 1)
+    def _drop_unless_kept(self, index: int) -> None:
+        if index == 0 and not self.cache.keeps_experts:
+            self.device.ops.clear_slots(self.table, 0)
 
-    def _prefetch_layer(self, index: int) -> Event:
-        """Fetches all of a layer's experts, and returns the event at which they have arrived."""
-        # Earlier layers may still be reading the slots that this one takes, or writing the scores.
+    def _prefetch_layer(self, index: int, after: Event) -> None:
         stream = self.side_stream
-        stream.wait_event(self.device.record_event())
+        stream.wait_event(after)
         with stream.active():
             stream.ops.assign_slots(self.table, index, None, 0.0, Paths.LINK)
             self._copy_assigned(stream, index)
-        return stream.record_event()
+        self._prefetched_event = stream.record_event()
 
     def _copy_assigned(self, stream: Device, index: int) -> None:
         records = self.layers[index].pinned_records
@@ -155,7 +171,7 @@ class ExpertSlots:
         else:
             start_s = perf_counter()
             stream.ops.copy_experts(self.table, index, self._record_parts(index))
-            self.unpinned_copy_s += perf_counter() - start_s
+            self._unpinned_copy_s += perf_counter() - start_s
 
     def _record_parts(self, index: int) -> list[tuple[Tensor, Tensor]]:
         """Returns each contiguous part of a record, as it is in all of a layer's experts and in all slots."""
