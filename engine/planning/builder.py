@@ -174,9 +174,14 @@ class LevelBuilder:
 
     def packed_formats(self) -> dict[str, WeightFormat]:
         """Returns the packed format of each matrix that can be packed, by its name."""
+        # A few more cached experts are not worth unpacking a whole matrix in every pass.
+        must_be_fused = self.experts is not None and not self.experts.is_resident
         formats: dict[str, WeightFormat] = {}
         for matrix in self.spec.matrices:
-            if packed_format := choose_packed_format(self.spec, matrix, self.dtype):
+            packed_format = choose_packed_format(self.spec, matrix, self.dtype)
+            if packed_format is None:
+                continue
+            if not must_be_fused or packed_format.has_fused_matmul(1, matrix.columns, ITEM_BYTES[self.dtype]):
                 formats[matrix.name] = packed_format
         return formats
 

@@ -5,12 +5,13 @@ from math import exp, factorial, floor
 from engine.core.expert_cache import CPU_WORK_PER_EXPERT, ExpertCache
 from engine.core.hardware import Hardware
 from engine.core.plan import PassPlan
-from engine.core.routing_skew import share_used
 
 # What one thread reads from RAM, what it decodes, and what all of them read. See docs/performance.md.
 _THREAD_BYTES_PER_S = 7.5e9
 _THREAD_WEIGHTS_PER_S = 12e9
-_RAM_BYTES_PER_S = 70e9
+_RAM_BYTES_PER_S = 60e9
+# The kernel that fetches experts reaches this share of the link's speed, beside compute and the CPU's reads.
+_FETCH_EFFICIENCY = 0.85
 # CUDA copies memory that is not pinned through a buffer of its own, on one thread.
 _UNPINNED_COPY_BYTES_PER_S = 8e9
 # The way of a job to the CPU and back.
@@ -33,11 +34,13 @@ def missed_experts_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, comput
     num_layers = len(cache.layers)
     num_mapped_layers = len(plan.manifest.mapped_layers.intersection(cache.layers))
     num_misses = cache.expected_misses(num_tokens)
-    fetch_s = cache.record_bytes / hardware.link_bytes_per_s
-    disk_s = _disk_s(plan, cache, num_tokens, num_mapped_layers)
+    fetch_s = cache.record_bytes / (_FETCH_EFFICIENCY * hardware.link_bytes_per_s)
+    # Long prompts sweep the page cache, so it is not assumed to hold the popular experts.
+    mapped_share = num_mapped_layers / num_layers
+    disk_bytes = num_misses * mapped_share * (1 - plan.manifest.mapped_share_in_ram) * cache.record_bytes
+    disk_s = disk_bytes / hardware.disk_bytes_per_s
     if num_misses == 0 or not cache.uses_cpu_for(num_tokens):
         mapped_copy_s = max(fetch_s, cache.record_bytes / _UNPINNED_COPY_BYTES_PER_S)
-        mapped_share = num_mapped_layers / num_layers
         return num_misses * ((1 - mapped_share) * fetch_s + mapped_share * mapped_copy_s) + disk_s
 
     num_missed_pairs = num_tokens * cache.expected_misses(1)
@@ -67,15 +70,3 @@ def _distribution(mean_misses: float) -> list[tuple[float, float]]:
         return [(mean_misses, 1)]
     counts = range(int(2 * mean_misses) + 6)
     return [(count, exp(-mean_misses) * mean_misses**count / factorial(count)) for count in counts]
-
-
-def _disk_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, num_mapped_layers: int) -> float:
-    """The page cache keeps the more popular of the mapped experts, and the others are read when used."""
-    if not num_mapped_layers:
-        return 0
-    share_in_ram = plan.manifest.mapped_share_in_ram
-    share_read = 1 - share_in_ram
-    if num_tokens < cache.prefetch_all_tokens:
-        share_read = share_used(cache.top_k, cache.experts_per_layer, num_tokens, share_in_ram)
-    nbytes = share_read * num_mapped_layers * cache.experts_per_layer * cache.record_bytes
-    return nbytes / plan.hardware.disk_bytes_per_s
