@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures the GPU figures in the docs that `python -m benchmarks.table` does not, one after another.
 # Usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]    Run from the repository root.
-# Needs an otherwise idle 80 GB card (for the float32 reference), 64 GB of RAM and 55 GB in TMPDIR.
+# Needs an otherwise idle 80 GB card (for the float32 reference), 96 GB of RAM and 55 GB in TMPDIR.
 set -euo pipefail
 out=${1:?usage: benchmarks/gpu.sh OUTPUT_FOLDER [TOKENIZER]}
 tokenizer=${2:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -41,6 +41,8 @@ rm -r "$scratch/14b"
 
 python -m benchmarks.disk qwen2.5-32b "$scratch" | tee "$out/32b-disk.json"
 python -m benchmarks.experts qwen3-30b-a3b | tee "$out/30b-experts.md"
+XDG_CACHE_HOME=$scratch python -m benchmarks.experts qwen3-30b-a3b --host-ram 21GiB --streams 1 --case auto --case 6@13 |
+  tee "$out/30b-mapped-experts.md"
 python -m benchmarks.cpu_products --threads 6 --threads 15 | tee "$out/cpu-products.md"
 undrafted=(qwen2.5-14b --speculation off --kv-tokens 4096 --host-kv 0)
 bench 14b-undrafted "${undrafted[@]}" --output-tokens 16
@@ -51,11 +53,8 @@ done
 # These take their configs from the hub.
 sampled=(--speculation off --host-kv 0 --prefill-tokens 0 --temperature 1)
 bench gpt-oss openai/gpt-oss-20b "${sampled[@]}"
-cached=("${sampled[@]}" --streams 1 --streams 8)
-bench 35b-nvfp4 nvidia/Qwen3.6-35B-A3B-NVFP4 "${cached[@]}" --output-tokens 128 --kv-tokens 32768
-python -m benchmarks.experts openai/gpt-oss-120b --case auto --case off | tee "$out/120b-experts.md"
-bench gemma4 google/gemma-4-26B-A4B "${cached[@]}"
-bench gemma4-int4 google/gemma-4-26B-A4B "${cached[@]}" --output-tokens 128 --quantization int4
+python -m benchmarks.experts openai/gpt-oss-120b --streams 1 --case auto --case off --case 6@13 --case off@13 |
+  tee "$out/120b-experts.md"
 
 python -m benchmarks.cell_kernels | tee "$out/cell-kernels.md"
 python -m benchmarks.quantised_kernels | tee "$out/quantised-kernels.md"

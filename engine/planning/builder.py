@@ -174,8 +174,8 @@ class LevelBuilder:
 
     def packed_formats(self) -> dict[str, WeightFormat]:
         """Returns the packed format of each matrix that can be packed, by its name."""
-        # A few more cached experts are not worth unpacking a whole matrix in every pass.
-        must_be_fused = self.experts is not None and not self.experts.is_resident
+        # A mixture would gain room for only a few experts by unpacking a whole matrix in every pass.
+        must_be_fused = self.spec.moe is not None
         formats: dict[str, WeightFormat] = {}
         for matrix in self.spec.matrices:
             packed_format = choose_packed_format(self.spec, matrix, self.dtype)

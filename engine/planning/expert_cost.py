@@ -14,6 +14,8 @@ _RAM_BYTES_PER_S = 60e9
 _FETCH_EFFICIENCY = 0.85
 # CUDA copies memory that is not pinned through a buffer of its own, on one thread.
 _UNPINNED_COPY_BYTES_PER_S = 8e9
+# The kernels that look a layer's experts up, even if all are cached.
+_LOOKUP_S = 5e-6
 # The way of a job to the CPU and back.
 _CPU_JOB_S = 15e-6
 # Above this mean, a layer's misses vary too little to matter.
@@ -30,6 +32,8 @@ def cpu_expert_s(cache: ExpertCache, hardware: Hardware, num_pairs: float = 1) -
 
 def missed_experts_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, compute_s: float) -> float:
     """Returns what misses add to a pass. `compute_s` is the device's time for one expert."""
+    if cache.is_resident:
+        return 0
     hardware = plan.hardware
     num_layers = len(cache.layers)
     num_mapped_layers = len(plan.manifest.mapped_layers.intersection(cache.layers))
@@ -38,10 +42,10 @@ def missed_experts_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, comput
     # Long prompts sweep the page cache, so it is not assumed to hold the popular experts.
     mapped_share = num_mapped_layers / num_layers
     disk_bytes = num_misses * mapped_share * (1 - plan.manifest.mapped_share_in_ram) * cache.record_bytes
-    disk_s = disk_bytes / hardware.disk_bytes_per_s
+    fixed_s = num_layers * _LOOKUP_S + disk_bytes / hardware.disk_bytes_per_s
     if num_misses == 0 or not cache.uses_cpu_for(num_tokens):
         mapped_copy_s = max(fetch_s, cache.record_bytes / _UNPINNED_COPY_BYTES_PER_S)
-        return num_misses * ((1 - mapped_share) * fetch_s + mapped_share * mapped_copy_s) + disk_s
+        return num_misses * ((1 - mapped_share) * fetch_s + mapped_share * mapped_copy_s) + fixed_s
 
     num_missed_pairs = num_tokens * cache.expected_misses(1)
     cpu_s = cpu_expert_s(cache, hardware, num_pairs=num_missed_pairs / num_misses)
@@ -51,9 +55,9 @@ def missed_experts_s(plan: PassPlan, cache: ExpertCache, num_tokens: int, comput
         num_for_cpu = layer_misses - num_fetched
         device_s = num_fetched * fetch_s + (num_used - num_for_cpu) * compute_s
         job_s = _CPU_JOB_S + num_for_cpu * cpu_s if num_for_cpu else 0
-        return max(device_s, job_s) - num_used * compute_s
+        return max(max(device_s, job_s) - num_used * compute_s, 0)
 
-    total_s = disk_s
+    total_s = fixed_s
     for layer_misses, probability in _distribution(num_misses / num_layers):
         # Both sides would end together with this many fetched.
         balanced = (layer_misses * (cpu_s + compute_s) - num_used * compute_s) / (fetch_s + cpu_s + compute_s)

@@ -178,6 +178,10 @@ class ExpertStore:
         use.cpu_s += pinned_s + unpinned_s
         # Layers that are not pinned have no choice of path, and may wait for the disk, so they set no cost.
         costs = self._costs[group]
+        if pinned_work:
+            # On a busy host, the device also waits before any thread has seen the job.
+            layer_share = len(group.layers) / sum(len(each.layers) for each in self._cached)
+            pinned_s = max(pinned_s, layer_share * use.cpu_wait_s - unpinned_s)
         costs.cpu_work.add_pass(pinned_s, pinned_work)
         if not unpinned_copy_s:
             costs.add_fetches(fetch_s, num_fetches)

@@ -10,12 +10,18 @@ from engine.core.errors import GenerationError, PlanError
 from engine.core.settings import EngineSettings
 from engine.core.sizes import MiB
 from engine.core.step import Step
+from engine.device.mailbox import WAIT_NS
 from engine.planning.cores import cgroup_cpu_quotas, expert_threads
 from engine.planning.planner import make_plan
 from engine.weights.expert_costs import ExpertCosts, MeasuredCost
 from tests.engine.test_experts import FIELDS, requests, with_a_level_of_18_slots
+from tests.engine.test_families import edit_config
+from tests.engine.test_quantisation import FORMATS, publish
+from tests.support.drafters import add_mtp_head
 from tests.support.hostile_device import HostileDevice
 from tests.support.models import (
+    HYBRID,
+    MIXTURE,
     WHERE,
     generate,
     load,
@@ -112,6 +118,42 @@ def test_responses_are_the_same_with_the_cpu_on_and_off(
 def test_measured_costs_and_no_cache_give_the_same_responses_too(folder, expected):
     assert_same_responses(load(folder, **CACHED), expected)
     assert_same_responses(load(folder, **CACHED | {"expert_cache": 0}), expected)
+
+
+def test_drafts_are_verified_and_prompts_scored_with_the_cpu(tmp_path, fix_costs):
+    fix_costs(1000)
+    fields = HYBRID | MIXTURE | SIZES | {"shared_expert_intermediate_size": 64}
+    folder = save_tiny_model(tmp_path, "qwen3_5_moe_text", **fields)
+    add_mtp_head(folder)
+    resident = load(folder, kv_tokens=4096)
+    drafting = {"speculation": "mtp", "packing": "off", "draft_tokens": 3, "kv_tokens": 4096}
+    engine = load(folder, **drafting, **CACHED | {"expert_cache": 18 * RECORD_BYTES})
+    assert generate(engine, *requests()) == generate(resident, *requests())
+    totals = engine.stats().totals
+    assert totals.verified_draft_tokens > 20 and totals.cpu_experts > 20
+
+    def logprobs(each):
+        (output,) = run(each, request("scored", prompt(20, 9), prompt_logprobs=0, max_tokens=1))["scored"]
+        return [token.logprob for token in output.prompt_logprobs.values()]
+
+    assert logprobs(engine) == pytest.approx(logprobs(resident), abs=1e-3)
+
+
+def test_one_pool_computes_experts_of_two_formats_from_ram_and_from_files(tmp_path, fix_costs):
+    fix_costs(1000)
+    folder = save_tiny_model(tmp_path / "model", "qwen3_moe", **SIZES, **FIELDS | {"num_hidden_layers": 7})
+    unquantised = [f"model.layers.{layer}." for layer in (1, 4, 5)]
+    coded, _ = publish(folder, tmp_path, "awq", spared=lambda name: name.startswith(tuple(unquantised)))
+    edit_config(coded, quantization_config=FORMATS["awq"][0] | {"modules_to_not_convert": unquantised})
+    smallest_bytes = plan_of(coded, expert_cache=0).base_level.memory.expert_bytes
+
+    engine = load(
+        coded, expert_cache=smallest_bytes, cpu_threads=1, host_ram="12MiB", disk_cache=str(tmp_path)
+    )
+    for group in engine.runner.level.model.weights.experts.groups:
+        assert group.pinned_layers and group.unpinned_layers
+    assert generate(engine, *requests()) == generate(load(coded), *requests())
+    assert engine.stats().totals.cpu_experts > 20
 
 
 def test_a_resize_completes_the_promotions_under_way(folder, fix_costs):
@@ -235,6 +277,24 @@ def test_ctrl_c_while_the_cpu_has_a_job_spoils_nothing(folder, expected, fix_cos
             engine.step()
     engine.abort("interrupted")
     assert_same_responses(engine, expected)
+
+
+def test_a_cpu_that_is_late_to_start_its_jobs_gets_no_more_of_them(folder, monkeypatch):
+    engine = load(folder, **CACHED | {"expert_cache": 0})
+    store = engine.runner.level.model.weights.experts
+    (costs,) = store._costs.values()
+    costs.fetch.add_pass(total_s=1000, num_units=10**6)
+    download = store._device.start_download
+
+    def with_a_long_wait(*tensors):
+        if tensors and tensors[0] is store.mailbox.device_state:
+            tensors[0][WAIT_NS] += 10**9
+        return download(*tensors)
+
+    monkeypatch.setattr(store._device, "start_download", with_a_long_wait)
+    engine.add(request("a", [5], max_tokens=8))
+    cpu_experts = [engine.step().times.experts.cpu_experts for _ in range(8)]
+    assert sum(cpu_experts[:3]) > 0 and sum(cpu_experts[4:]) == 0
 
 
 def test_a_cost_follows_what_is_measured_and_returns_to_its_prediction_when_nothing_is():
