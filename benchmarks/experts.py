@@ -40,8 +40,15 @@ _SLOW_FETCH_WORDS = 256
 _MAX_SLOW_PROGRAMS = 128
 _PROBED_EXPERTS = 8
 _COLUMNS = [
-    *["Link, GB/s", "CPU threads", "Streams", "tok/s", "Predicted"],
-    *["Hits", "Misses on the CPU", "Waiting for the CPU, ms", "Copied, GB/s"],
+    "Link, GB/s",
+    "CPU threads",
+    "Streams",
+    "tok/s",
+    "Predicted",
+    "Hits",
+    "Misses on the CPU",
+    "Waiting for the CPU, ms",
+    "Copied, GB/s",
 ]
 
 

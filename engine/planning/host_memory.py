@@ -118,7 +118,8 @@ def map_excess_experts(plan: Plan, settings: EngineSettings) -> Plan:
     # The more is mapped, the larger the share of it that the page cache holds.
     best_share = share_in_ram(needed_bytes)
     wanted_share = 1 if best_share == 1 else min(best_share, _WANTED_MAPPED_SHARE_IN_RAM)
-    sizes = range(ceil(needed_bytes - pinnable_bytes(level)), needed_bytes + MiB, MiB)
+    excess_bytes = ceil(needed_bytes - max(pinnable_bytes(level), 0))
+    sizes = range(excess_bytes, needed_bytes + MiB, MiB)
     return mapping(sizes[bisect_left(sizes, wanted_share, key=share_in_ram)])
 
 
