@@ -240,7 +240,7 @@ def test_with_too_little_ram_to_map_experts_the_plan_points_to_quantisation():
     advice = "lossy .*GiB with --quantization int8, 15.19 GiB with --quantization int4"
     with pytest.raises(PlanError, match=f"needs 21.* half of them.*{advice}"):
         check_host_memory(plan_30b(19 * GiB), 21 * GiB, "this machine")
-    with pytest.raises(PlanError, match="leaves 1.00 GiB"):
+    with pytest.raises(PlanError, match=r"leaves 1\.00 GiB"):
         check_host_memory(plan_30b(-GiB), GiB, "this machine", replicas=1)
     for setting in ("cpu_experts", "disk_cache"):
         with pytest.raises(PlanError, match=f"Leave out --{setting.replace('_', '-')} off.*{advice}"):
