@@ -189,6 +189,7 @@ def _summarise(reports: list[StepReport], duration_s: float, stream_ids: set[str
     num_expert_hits = sum(report.times.experts.hits for report in reports)
     num_expert_misses = sum(report.times.experts.misses for report in reports)
     num_expert_uses = num_expert_hits + num_expert_misses
+    num_cpu_experts = sum(report.times.experts.cpu_experts for report in reports)
 
     return Timing(
         level=reports[-1].level_index,
@@ -200,7 +201,6 @@ def _summarise(reports: list[StepReport], duration_s: float, stream_ids: set[str
         draft_tokens=num_draft_tokens / num_decodes,
         streamed_bytes=sum(report.times.streamed_bytes for report in reports) / num_passes,
         expert_hit_rate=num_expert_hits / num_expert_uses if num_expert_uses else None,
-        cpu_expert_share=sum(report.times.experts.cpu_experts for report in reports)
-        / max(num_expert_misses, 1),
+        cpu_expert_share=num_cpu_experts / max(num_expert_misses, 1),
         cpu_wait_s=sum(report.times.experts.cpu_wait_s for report in reports) / num_passes,
     )

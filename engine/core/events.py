@@ -161,7 +161,7 @@ class ExpertUse:
     cpu_s: float = 0
     """How long the CPU's threads had a job."""
     cpu_wait_s: float = 0
-    """The part of that for which the device had nothing else to do."""
+    """How long the device waited for them, by its own clock."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """How unevenly a router uses its experts, as the planner assumes and as synthetic weights simulate.
 
-An expert's logit is a fixed normal bias plus unit noise for each token. With this skew, a cache hits about
-as often as on recorded routing of Qwen3-30B-A3B. docs/performance.md compares the two.
+An expert's logit is a fixed normal bias plus unit noise for each token. With this skew, a cache hits a
+little more often than on recorded routing of Qwen3-30B-A3B. docs/performance.md compares the two.
 """
 
 from functools import cache

@@ -4,7 +4,6 @@ They run on the CPU, and on GPUs too old for Triton. Each writes into `out`, or 
 """
 
 from collections.abc import Iterator, Sequence
-from time import perf_counter_ns
 
 import torch
 from torch import Tensor
@@ -13,9 +12,8 @@ from torch.nn import functional
 from engine.core.formats.cells import CellFormat
 from engine.core.formats.quantised import FP8_MAX
 from engine.core.plan import BLOCK_TOKENS
-from engine.core.routing_skew import ROUTING_SKEW
 from engine.core.spec import Activation, ClampedSwiGLU, QueryScaling
-from engine.device import attention, cell_encoding, delta, sampling, slot_table
+from engine.device import attention, cell_encoding, delta, sampling, simulated_routing, slot_table
 from engine.device.batch import Batch, Penalties, SamplingMetadata
 from engine.device.cell_encoding import CellCodes, StoredValues
 from engine.device.delta import DeltaLayer
@@ -23,9 +21,6 @@ from engine.device.encoded import EncodedWeight, rows_per_slice
 from engine.device.experts import ExpertMatrices, Routing
 from engine.device.mailbox import Mailbox, post_job, receive_outputs
 from engine.device.slot_table import ExpertSlotTable, Paths
-
-_HASH_RANGE = 2**32
-_HASH_MULTIPLIER = 0x45D9F3B
 
 
 class Ops:
@@ -259,11 +254,7 @@ class Ops:
 
         The noise depends on the token and its KV slot, so streams that repeat one another do not share it.
         """
-        num_experts = router_logits.shape[1]
-        ids = layer * num_experts + torch.arange(num_experts, device=tokens.device)
-        seeds = 1 + tokens.long()[:, None] + (slots.long()[:, None] << 18)
-        bias = ROUTING_SKEW * _seeded_normal(torch.zeros_like(ids), ids)
-        router_logits.copy_(bias + _seeded_normal(seeds, ids))
+        simulated_routing.simulate_routing(router_logits, tokens, slots, layer)
 
     def route(
         self,
@@ -319,9 +310,7 @@ class Ops:
 
     def clear_slots(self, table: ExpertSlotTable, num_lent_to_kv: int) -> None:
         """Empties the expert cache. Its first `num_lent_to_kv` slots will not be assigned."""
-        table.slot_of_expert.fill_(slot_table.NOT_CACHED)
-        table.expert_in_slot.fill_(slot_table.EMPTY)
-        table.expert_in_slot[:num_lent_to_kv].fill_(slot_table.LENT_TO_KV)
+        slot_table.clear(table, num_lent_to_kv)
 
     def resize_expert_cache(self, table: ExpertSlotTable, slots: Tensor, num_lent_to_kv: int) -> None:
         """Frees the first slots, and keeps the experts with the highest scores in the others."""
@@ -332,24 +321,17 @@ class Ops:
 
         `records` and `slots` each have a row of bytes for every expert that they hold.
         """
-        start_ns = perf_counter_ns()
-        self.copy_experts(table, layer, [(records, slots)])
-        if table.to_fetch[0]:
-            table.counters[slot_table.FETCH_NS] += perf_counter_ns() - start_ns
+        slot_table.fetch_experts(table, layer, records, slots)
 
     def copy_experts(
         self, table: ExpertSlotTable, layer: int, parts: Sequence[tuple[Tensor, Tensor]]
     ) -> None:
         """Like `fetch_experts` for each part of the records, from any host memory. The host waits."""
-        num_experts, *experts = table.to_fetch.tolist()
-        slot_of_expert = table.slot_of_expert[layer].tolist()
-        for expert in experts[:num_experts]:
-            for records, slots in parts:
-                slots[slot_of_expert[expert]].copy_(records[expert], non_blocking=True)
+        slot_table.copy_experts(table, layer, parts)
 
     def complete_promotions(self, table: ExpertSlotTable, ids: Tensor, slots: Tensor) -> None:
         """Makes the experts usable in their slots, which have been filled."""
-        table.slot_of_expert.view(-1).index_copy_(0, ids, slots)
+        slot_table.complete_promotions(table, ids, slots)
 
     def post_cpu_job(
         self, mailbox: Mailbox, layer: int, x: Tensor, routing: Routing, slot_of_expert: Tensor
@@ -454,12 +436,3 @@ def _apply_rope(heads: Tensor, rotations: Tensor) -> Tensor:
     half_size = cos.shape[2]
     first, second, unrotated = heads.tensor_split([half_size, 2 * half_size], dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], dim=2)
-
-
-def _seeded_normal(seeds: Tensor, counters: Tensor) -> Tensor:
-    """Returns a standard normal number that depends only on the seed and the counter."""
-    bits = seeds
-    for _ in range(3):
-        bits = (bits ^ (bits >> 16) ^ counters) % _HASH_RANGE * _HASH_MULTIPLIER % _HASH_RANGE
-    normal: Tensor = torch.special.ndtri(((bits >> 9) + 0.5) / (_HASH_RANGE >> 9))
-    return normal

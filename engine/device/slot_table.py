@@ -1,14 +1,16 @@
 """The expert cache's table, and its policy in plain torch.
 
-Each expert has a score: a moving average of the share of tokens that use it. The lowest is evicted first.
+Each expert has a score: a moving average of its share of its layer's pairs. The lowest is evicted first.
 A layer's missed experts are taken from the highest score down. Each is fetched if that ends the layer
 sooner, and is otherwise left to the CPU. If such a one is much more popular than the next victim, it is
 promoted: it gets that slot, which the host fills during the next pass.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from math import inf, sqrt
+from time import perf_counter_ns
 
 import torch
 from torch import Tensor
@@ -132,6 +134,33 @@ def assign_slots(
 
     table.to_fetch[: 1 + len(fetched)] = table.to_fetch.new_tensor([len(fetched), *fetched])
     table.counters[[HITS, MISSES, FETCHES]] += table.counters.new_tensor([num_hits, num_misses, len(fetched)])
+
+
+def fetch_experts(table: ExpertSlotTable, layer: int, records: Tensor, slots: Tensor) -> None:
+    """See `Ops.fetch_experts`."""
+    start_ns = perf_counter_ns()
+    copy_experts(table, layer, [(records, slots)])
+    if table.to_fetch[0]:
+        table.counters[FETCH_NS] += perf_counter_ns() - start_ns
+
+
+def copy_experts(table: ExpertSlotTable, layer: int, parts: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """See `Ops.copy_experts`."""
+    num_experts, *experts = table.to_fetch.tolist()
+    slot_of_expert = table.slot_of_expert[layer].tolist()
+    for expert in experts[:num_experts]:
+        for records, slots in parts:
+            slots[slot_of_expert[expert]].copy_(records[expert], non_blocking=True)
+
+
+def complete_promotions(table: ExpertSlotTable, ids: Tensor, slots: Tensor) -> None:
+    table.slot_of_expert.view(-1).index_copy_(0, ids, slots)
+
+
+def clear(table: ExpertSlotTable, num_lent_to_kv: int) -> None:
+    table.slot_of_expert.fill_(NOT_CACHED)
+    table.expert_in_slot.fill_(EMPTY)
+    table.expert_in_slot[:num_lent_to_kv].fill_(LENT_TO_KV)
 
 
 def resize(table: ExpertSlotTable, slots: Tensor, num_lent_to_kv: int) -> None:

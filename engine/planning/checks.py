@@ -125,9 +125,7 @@ def notes_on(plan: Plan, settings: EngineSettings) -> tuple[str, ...]:
         )
     if plan.disk_bytes:
         rate = plan.hardware.disk_bytes_per_s
-        remedy = "More RAM avoids that"
-        if not spec.quantisation:
-            remedy += ", and so may --quantization"
+        remedy = _remedy_for_short_ram(spec)
         notes.append(
             f"Slow: host RAM is short, so every pass reads {format_size(plan.disk_bytes)} from disk, which "
             f"takes {plan.disk_bytes / rate:.2g} s at an assumed {rate / 1e9:.2g} GB/s. {remedy}."
@@ -181,13 +179,18 @@ def _notes_on_mapping(plan: Plan) -> list[str]:
         return [f"{size} of experts are mapped from the disk cache, and not pinned."]
 
     missing_size = format_size(int((1 - manifest.mapped_share_in_ram) * manifest.mapped_bytes))
-    remedy = "More RAM avoids that"
-    if not plan.spec.quantisation:
-        remedy += ", and so may --quantization"
+    remedy = _remedy_for_short_ram(plan.spec)
     return [
         f"Slow: host RAM is {missing_size} short, so {size} of experts are mapped from the disk cache. "
         f"Long prompts, and rarely used experts, wait for the disk. {remedy}."
     ]
+
+
+def _remedy_for_short_ram(spec: ModelSpec) -> str:
+    remedy = "More RAM avoids that"
+    if not spec.quantisation:
+        remedy += ", and so may --quantization"
+    return remedy
 
 
 def _is_all_raw(plan: Plan) -> bool:

@@ -109,9 +109,8 @@ def fit_host_memory(candidate: Candidate, plan: Plan) -> Plan:
 
     def with_kv_cache_of(kv_tokens: int) -> Plan:
         limited = replace(builder, max_fixed_kv_tokens=kv_tokens)
-        return map_excess_experts(
-            Plan(levels=(fit_fixed_level(replace(candidate, builder=limited)),)), settings
-        )
+        level = fit_fixed_level(replace(candidate, builder=limited))
+        return map_excess_experts(Plan(levels=(level,)), settings)
 
     plan = with_kv_cache_of(builder.tokens_with_states(_DISK_KV_TOKENS, _DISK_SEQUENCES))
     if excess_host_bytes(plan, settings):

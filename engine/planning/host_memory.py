@@ -27,7 +27,7 @@ _MAX_SHARE_FOR_HOST_KV = 0.8
 # The default KV tier in host RAM is at most this large, and this many times the one in VRAM.
 _MAX_HOST_KV_BYTES = 16 * GiB
 _MAX_HOST_KV_MULTIPLE = 4
-# If RAM is short, so much is mapped that the page cache holds this share. It drops only unpopular experts.
+# If RAM is short, so much is mapped that the page cache holds this share.
 _WANTED_MAPPED_SHARE_IN_RAM = 0.75
 # With less of the mapped experts in RAM, most passes would wait for the disk.
 _MIN_MAPPED_SHARE_IN_RAM = 0.5
@@ -208,9 +208,8 @@ def _advice_on_experts(plan: Plan) -> str | None:
     size = format_size(cache.host_bytes)
     quantising = _advice_to_quantise(plan.spec, cache)
     if level.manifest.mapped_layers:
-        return f"Its experts take {size}, and RAM must hold half of them. " + (
-            quantising or "Use a smaller model"
-        )
+        remedy = quantising or "Use a smaller model"
+        return f"Its experts take {size}, and RAM must hold half of them. {remedy}"
 
     if level.cpu_threads:
         mapping = "Leave out --disk-cache off"

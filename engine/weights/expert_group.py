@@ -99,7 +99,8 @@ class ExpertGroup:
         weight = score_weight(len(routing.topk_ids))
         self.device.ops.assign_slots(self.table, index, routing.pair_counts, weight, paths)
 
-    def fetch_the_links_share(self, index: int) -> None:
+    def fetch_assigned(self, index: int) -> None:
+        """Queues the copies of the misses that `divide_misses` has given to the link."""
         if self.layers[index].pinned_records is not None:
             self._copy_assigned(self.device, index)
 

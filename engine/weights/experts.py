@@ -108,7 +108,7 @@ class ExpertStore:
             assert self.mailbox is not None
             group.divide_misses(index, routing)
             self._device.ops.post_cpu_job(self.mailbox, layer, x, routing, group.table.slot_of_expert[index])
-            group.fetch_the_links_share(index)
+            group.fetch_assigned(index)
         elif not group.cache.is_resident:
             group.fetch_all_misses(index, routing)
         return group.layers[index].matrices

@@ -237,12 +237,12 @@ class _Load:
 
     def _disk_reader(self) -> DiskReader:
         assert self._cache is not None
-        files = {piece.file for pieces in self._disk_pieces.values() for piece in pieces}
-        have_direct_io = [file.use_direct_io() for file in files]
+        buffers = [self._layout.store.host.bytes_of(name) for name in DISK_STAGING]
+        reader = DiskReader(self._layout.plan.manifest.on_disk, self._disk_pieces, buffers)
+        have_direct_io = [file.use_direct_io() for file in reader.files]
         if not all(have_direct_io):
             logger.warning("%s has no direct I/O, so tiles pass through the page cache.", self._cache.folder)
-        buffers = [self._layout.store.host.bytes_of(name) for name in DISK_STAGING]
-        return DiskReader(self._layout.plan.manifest.on_disk, self._disk_pieces, buffers)
+        return reader
 
     def _phase(self, description: str, num_matrices: int) -> closing[ProgressBar]:
         return closing(self._progress(desc=description, total=num_matrices, unit="matrices"))
