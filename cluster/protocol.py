@@ -99,6 +99,8 @@ class ReplicaInfo:
     block_bytes: int
     level_blocks: tuple[int, ...]
     """The size of the KV pool at each level."""
+    level_costs: tuple[PassCosts, ...]
+    """The pass times that the plan predicts at each level."""
     burst_blocks: int
     """The size to which the pool grows for concurrency. Only a longer request grows it further."""
     host_capacity_blocks: int
@@ -175,6 +177,8 @@ class ReplicaLoad:
     token_budget: int
     """The token budget of a step, which --max-itl can lower."""
     costs: PassCosts
+    are_costs_fresh: bool
+    """Whether `costs` rests on recent passes. If not, it is the last estimate, or the plan's."""
     time_breakdown: TimeBreakdown
     move_totals: dict[MoveKind, MoveTotals]
 

@@ -21,8 +21,8 @@ class TimeTracker:
         self._clock = clock
         self._counted_until_s = clock()
 
-    def count_elapsed(self, has_work: bool, excluded_s: float = 0) -> None:
-        """Counts the time since the previous call as host time or as idle time.
+    def count_elapsed(self, has_work: bool, excluded_s: float = 0) -> float:
+        """Counts the time since the previous call as host time or as idle time, and returns it.
 
         `excluded_s` is the part of that time which `record_step` counts instead.
         """
@@ -36,6 +36,7 @@ class TimeTracker:
             self.breakdown.host_s += elapsed_s
         else:
             self.breakdown.idle_s += elapsed_s
+        return elapsed_s
 
     def record_step(self, step: StepReport) -> None:
         """Counts a step's memory moves, its drafting and its forward pass."""

@@ -127,11 +127,15 @@ class Worker:
         self._retry_reserved_request()
 
     def run_idle_tasks(self) -> None:
-        """Lets the scheduler shrink the KV pool. Call it periodically while there is no work.
+        """Ages the measured costs, and lets the scheduler shrink the KV pool.
 
-        A shrink is carried out by a step, so `has_work` may be true afterwards.
+        Call it periodically while there is no work. A shrink is carried out by a step,
+        so `has_work` may be true afterwards.
         """
-        self._time_tracker.count_elapsed(self.has_work)
+        elapsed_s = self._time_tracker.count_elapsed(self.has_work)
+        for meter in self._cost_meters:
+            meter.record_idle(elapsed_s)
+
         idle_s = self._clock() - self._last_pass_ended_s
         self._engine.scheduler.kv_cache.shrink_if_idle(idle_s)
 
@@ -165,12 +169,14 @@ class Worker:
     def _snapshot_load(self) -> ReplicaLoad:
         stats = self._engine.stats()
         host_pool = self._engine.scheduler.kv_cache.pool.host
+        meter = self._cost_meters[stats.level]
         return ReplicaLoad(
             stats=stats,
             has_reservation=self._reserved_request is not None,
             held_host_blocks=host_pool.num_blocks - host_pool.num_free_blocks,
             token_budget=self._token_budget,
-            costs=self._cost_meters[stats.level].costs,
+            costs=meter.costs,
+            are_costs_fresh=meter.has_measurements,
             # These are copies, because another thread reads the report.
             time_breakdown=replace(self._time_tracker.breakdown),
             move_totals=self._time_tracker.move_totals.copy(),
@@ -283,6 +289,7 @@ def _build_replica_info(engine: Engine, settings: Settings | None) -> ReplicaInf
         kv_fingerprint=engine.runner.kv_fingerprint,
         block_bytes=plan.block_bytes,
         level_blocks=tuple(level.num_kv_blocks for level in plan.levels),
+        level_costs=tuple(level.pass_costs for level in engine.capacity.levels),
         burst_blocks=plan.burst_level.num_kv_blocks,
         host_capacity_blocks=plan.num_host_blocks,
         step_tokens=plan.max_step_tokens,

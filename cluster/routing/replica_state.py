@@ -1,11 +1,12 @@
 """One replica as a router sees it: its latest report, plus the offers that it has not answered yet."""
 
+from itertools import accumulate
 from math import inf
 from typing import NamedTuple
 
 from cluster.protocol import ReplicaInfo, ReplicaLoad
 from cluster.routing.ticket import Ticket
-from engine.core.capacity import num_window_blocks_to_reserve
+from engine.core.capacity import PassCosts, num_window_blocks_to_reserve
 from engine.core.plan import BLOCK_TOKENS, blocks_for
 from engine.scheduling.admission import Refusal, backlog_limit, backlog_tokens
 
@@ -44,6 +45,7 @@ class ReplicaState:
         """How many reports have shown more room than the one before."""
         self.last_new_prefix_version = 0
         """The router's version when it last sent the replica a prompt that it had not cached."""
+        self._costs = load.costs
         self._pending_offers: dict[str, PendingOffer] = {}
         self._backlog_limit = backlog_limit(info.step_tokens)
         self._pass_start_s = 0.0
@@ -62,6 +64,10 @@ class ReplicaState:
         """How long a command waits for the current pass to end, on average."""
         return self._pass_s / 2
 
+    @property
+    def _planned_costs(self) -> PassCosts:
+        return self.info.level_costs[self.load.stats.level]
+
     def on_load(self, load: ReplicaLoad, now_s: float) -> None:
         if _has_more_room(load, self.load):
             self.num_times_freed += 1
@@ -69,6 +75,22 @@ class ReplicaState:
         if load.stats.totals.passes != old_stats.totals.passes or not old_stats.running:
             self._pass_start_s = now_s
         self.load = load
+        self._costs = load.costs
+        self._update_totals()
+
+    def slowdown(self, num_tokens: int) -> float:
+        """Returns the reported time of a pass divided by the time that the plan predicts."""
+        return self.load.costs.time_s(num_tokens) / self._planned_costs.time_s(num_tokens)
+
+    def limit_slowdown_to(self, peer: "ReplicaState") -> None:
+        """Assumes, until the next report, that this replica lags its plan no more than `peer` does."""
+        sizes = self.load.costs.sizes
+        times_s = []
+        for size in sizes:
+            slowdown = min(self.slowdown(size), peer.slowdown(size))
+            times_s.append(slowdown * self._planned_costs.time_s(size))
+        # A larger pass never takes less time.
+        self._costs = PassCosts(sizes, tuple(accumulate(times_s, max)))
         self._update_totals()
 
     def add_offer(self, request_id: str, offer: PendingOffer, now_s: float) -> None:
@@ -84,7 +106,7 @@ class ReplicaState:
     def is_short_prompt(self, uncached_tokens: int) -> bool:
         """Returns whether the replica's decodes would hardly be slowed by such a prompt."""
         # `max_step_s=0` gives the largest pass that is at most 10% slower than one decode.
-        cheap_tokens = self.load.costs.max_tokens_within(max_step_s=0, num_decodes=1)
+        cheap_tokens = self._costs.max_tokens_within(max_step_s=0, num_decodes=1)
         return uncached_tokens <= max(_MIN_HAND_OVER_TOKENS, cheap_tokens)
 
     def num_own_blocks(self, num_main_blocks: int, uncached_tokens: int) -> int:
@@ -137,7 +159,7 @@ class ReplicaState:
         # The longer prompts that this one overtakes fill up its last pass.
         total_tokens = self._prefill_tokens_after_this_pass + uncached_tokens
         last_tokens = min(total_tokens - num_full_passes * budget, budget)
-        last_pass_s = self.load.costs.time_s(self._num_decodes + last_tokens)
+        last_pass_s = self._costs.time_s(self._num_decodes + last_tokens)
         return self._rest_of_pass_s(now_s) + num_full_passes * self._full_pass_s + last_pass_s
 
     def prefill_work_s(self, uncached_tokens: int) -> float:
@@ -174,8 +196,8 @@ class ReplicaState:
 
         self._pass_s = 0.0
         if self.num_running:
-            self._pass_s = load.costs.time_s(self._num_decodes + self._prefill_tokens_in_this_pass)
-        self._full_pass_s = load.costs.time_s(load.token_budget)
+            self._pass_s = self._costs.time_s(self._num_decodes + self._prefill_tokens_in_this_pass)
+        self._full_pass_s = self._costs.time_s(load.token_budget)
 
 
 def _has_more_room(new: ReplicaLoad, old: ReplicaLoad) -> bool:

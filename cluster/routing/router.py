@@ -75,6 +75,8 @@ class Router:
             self.replicas[name] = ReplicaState(name, self._unused_bit(), report.info, report.load)
         replica = self.replicas[name]
         replica.on_load(report.load, now_s)
+        if not report.load.are_costs_fresh:
+            self._discount_stale_costs(replica)
         self._mark_changed(replica)
         self.cache_tracker.on_cache_changes(replica, report.cache_changes)
 
@@ -145,6 +147,20 @@ class Router:
             return None
         best = min(candidates, key=lambda each: max(each.num_new_blocks - each.replica.spare_blocks, 0))
         return self._assign(ticket, best, "reserved", now_s)
+
+    def _discount_stale_costs(self, replica: ReplicaState) -> None:
+        """Assumes that any slow spell of the replica's has ended.
+
+        A replica that measured itself slow gets no requests, and would otherwise never be measured again.
+        """
+        # Only a replica with the same role has measured passes of the same sizes.
+        peers = [
+            each
+            for each in self.replicas.values()
+            if each.load.are_costs_fresh and each.info.prefill_only == replica.info.prefill_only
+        ]
+        if peers:
+            replica.limit_slowdown_to(min(peers, key=lambda each: each.slowdown(num_tokens=1)))
 
     def _eligible_replicas(self, ticket: Ticket) -> tuple[list[ReplicaState], list[ReplicaState]]:
         """Returns the replicas that could take the request, and those that could take only its prompt."""

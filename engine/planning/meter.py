@@ -11,6 +11,8 @@ _MAX_SAMPLES = 7
 _MIN_SAMPLES = 3
 # A band that has not run for this many passes is forgotten, so that a slow spell does not last.
 _STALE_PASSES = 2000
+# So is one that has not run during this much idle time.
+_STALE_IDLE_S = 30
 # A median that moves by less than this share does not change the costs.
 _NOISE = 0.05
 
@@ -32,11 +34,17 @@ class CostMeter:
         self._samples: dict[int, deque[_Sample]] = {}
         self._medians: dict[int, _Sample] = {}
         self._last_pass: dict[int, int] = {}
+        self._idle_since_pass_s: dict[int, float] = {}
+
+    @property
+    def has_measurements(self) -> bool:
+        return bool(self._medians)
 
     def record(self, num_tokens: int, duration_s: float) -> None:
         self._num_passes += 1
         band = bisect_left(self._predicted.sizes, num_tokens)
         self._last_pass[band] = self._num_passes
+        self._idle_since_pass_s[band] = 0
         samples = self._samples.setdefault(band, deque(maxlen=_MAX_SAMPLES))
         samples.append(_Sample(duration_s / self._predicted.time_s(num_tokens), num_tokens))
         if len(samples) < _MIN_SAMPLES:
@@ -50,11 +58,28 @@ class CostMeter:
             self._forget_stale_bands()
             self.costs = self._corrected_costs()
 
+    def record_idle(self, duration_s: float) -> None:
+        """Ages the measurements by a time in which there was no work.
+
+        Once every band is forgotten, `costs` stays as it was until a band has been measured again.
+        """
+        for band in self._samples:
+            self._idle_since_pass_s[band] += duration_s
+        stale_bands = [band for band in self._samples if self._idle_since_pass_s[band] > _STALE_IDLE_S]
+        for band in stale_bands:
+            self._forget(band)
+        if stale_bands and self.has_measurements:
+            self.costs = self._corrected_costs()
+
     def _forget_stale_bands(self) -> None:
         for band in list(self._medians):
             if self._num_passes - self._last_pass[band] > _STALE_PASSES:
-                del self._medians[band]
-                del self._samples[band]
+                self._forget(band)
+
+    def _forget(self, band: int) -> None:
+        del self._samples[band]
+        # A band with too few samples has no median.
+        self._medians.pop(band, None)
 
     def _corrected_costs(self) -> PassCosts:
         # A band that has been measured is represented by the size of its median pass.

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from math import inf
 
 import pytest
@@ -35,9 +36,10 @@ plan_for = cache(plan_for)
 
 
 class Cluster:
-    def __init__(self, replicas, model="qwen2.5-14b", plan=None):
+    def __init__(self, replicas, model="qwen2.5-14b", plan=None, cost_models=None):
         self.clock, self.first_token_s, self.last = Clock(), {}, {}
-        self.policy = Headrace([CostModel(plan or plan_for(model))] * replicas, self.clock, self._on_output)
+        self.cost_models = cost_models or [CostModel(plan or plan_for(model))] * replicas
+        self.policy = Headrace(self.cost_models, self.clock, self._on_output)
         self.replicas, self.placements = self.policy.dispatcher.router.replicas, {}
         dispatch = self.policy.dispatcher.dispatch
 
@@ -139,6 +141,74 @@ def test_a_replica_that_measures_itself_slow_is_passed_over():
     assert {cluster.submit(str(n), [n] * 50).replica for n in range(4)} == {"1"}
 
 
+class SlowedCostModel(CostModel):
+    slowdown = 1
+
+    def sample_pass_s(self, level, step):
+        return self.slowdown * super().sample_pass_s(level, step)
+
+
+class SlowedCluster(Cluster):
+    """Two replicas, whose passes take a given multiple of the predicted time."""
+
+    def __init__(self, *slowdowns, plans=None):
+        plans = plans or [plan_for("qwen2.5-14b")] * 2
+        super().__init__(2, cost_models=[SlowedCostModel(plan) for plan in plans])
+        self.set_slowdowns(*slowdowns)
+
+    def set_slowdowns(self, *slowdowns):
+        for cost_model, slowdown in zip(self.cost_models, slowdowns, strict=True):
+            cost_model.slowdown = slowdown
+
+    def serve(self, *prompts):
+        """The replica of each of these prompts, which arrive together."""
+        replicas = [self.submit(str(len(self.placements)), each, max_tokens=8).replica for each in prompts]
+        self.finish(*self.placements)
+        return replicas
+
+    def share_of_first_replica(self):
+        """How many of four new prompts it gets."""
+        return self.serve(*([len(self.placements) + n] * 50 for n in range(4))).count("0")
+
+    def idle_for(self, duration_s):
+        """Runs the idle tasks each second, as the engine's thread would."""
+        end_s = self.clock.now_s + duration_s
+        for second, replica in product(range(duration_s), self.policy.replicas):
+            self.clock.call_later(second, partial(replica.call_between_steps, replica._worker.run_idle_tasks))
+        self.clock.run(until=lambda: self.clock.now_s >= end_s)
+
+
+@pytest.mark.parametrize("plan_error", [0.1, 1, 10])
+@pytest.mark.parametrize(("later_slowdown", "later_share"), [(1, 2), (10, 0)])
+def test_a_replica_that_was_passed_over_is_measured_again(plan_error, later_slowdown, later_share):
+    cluster = SlowedCluster(10 * plan_error, plan_error)
+    assert cluster.share_of_first_replica() == 2
+    cluster.set_slowdowns(later_slowdown * plan_error, plan_error)
+    cluster.idle_for(20)
+    assert cluster.share_of_first_replica() == 0
+    cluster.idle_for(20)
+    assert cluster.share_of_first_replica() == 2
+    assert cluster.share_of_first_replica() == later_share
+
+
+def test_stale_costs_do_not_draw_a_conversation_from_its_cache_if_the_plan_is_too_hopeful():
+    cluster = SlowedCluster(10, 10)
+    assert cluster.share_of_first_replica() == 2
+    replicas = set()
+    for turn in range(6):
+        replicas.update(cluster.serve([99] * (300 + 20 * turn)))
+        cluster.idle_for(20)
+    assert len(replicas) == 1
+
+
+def test_stale_costs_do_not_draw_requests_to_a_replica_whose_plan_is_slower():
+    plans = [default_plan("qwen2.5-7b", card, speculation="off") for card in ("rtx-3060", "h100")]
+    cluster = SlowedCluster(1, 1, plans=plans)
+    for _ in range(3):
+        assert cluster.share_of_first_replica() == 0
+        cluster.idle_for(20)
+
+
 def test_a_refusal_that_the_router_did_not_foresee_sends_the_request_on():
     cluster = Cluster(2)
     cluster.policy.replicas[0].engine.try_add(request("from another ingress", [1] * 8000))
@@ -211,6 +281,30 @@ def test_costs_follow_measurements_and_ignore_one_outlier():
         meter.record(200, factor * predicted.time_s(200))
     assert meter.costs.time_s(200) == pytest.approx(2 * predicted.time_s(200))
     assert list(meter.costs.times_s) == sorted(meter.costs.times_s)
+
+
+def test_idle_time_forgets_only_the_pass_sizes_that_have_not_run_since():
+    predicted = predicted_costs(plan_for("qwen2.5-7b").base_level)
+    meter = CostMeter(predicted)
+    for _ in range(3):
+        meter.record(1, 2 * predicted.time_s(1))
+        meter.record(200, 9 * predicted.time_s(200))
+    meter.record_idle(20)
+    assert meter.costs.time_s(200) == pytest.approx(9 * predicted.time_s(200))
+
+    meter.record(1, 2 * predicted.time_s(1))
+    meter.record_idle(20)
+    assert meter.costs.time_s(1) == pytest.approx(2 * predicted.time_s(1))
+    assert meter.costs.time_s(200) < 2 * predicted.time_s(200)
+
+    last_costs = meter.costs
+    meter.record_idle(20)
+    assert not meter.has_measurements
+    assert meter.costs == last_costs
+
+    for _ in range(3):
+        meter.record(1, predicted.time_s(1))
+    assert meter.costs.time_s(1) == pytest.approx(predicted.time_s(1))
 
 
 def default_plan(model, card="rtx-5060-ti", **settings):

@@ -106,7 +106,9 @@ def test_doctor_names_the_limit_that_each_load_runs_into(server):
             return {finding["verdict"] for finding in doctor(server.url)}
 
     assert verdicts(streams=8, length=1800, max_tokens=200) == {"KV"}
-    assert verdicts(streams=4, length=5, max_tokens=300) == {"RAM bandwidth"}
+    # A replica's KV holds two of these. So both replicas have work, even if a busy host has made
+    # one measure itself slow, and no request waits.
+    assert verdicts(streams=3, length=1400, max_tokens=300) == {"RAM bandwidth"}
 
 
 def test_bench_loads_the_server_with_every_workload(server, tmp_path):
