@@ -58,6 +58,8 @@ _LOCAL_ENV_VARS = {
     # Despite its name, this makes 127.0.0.1 the node's address on any system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # The proxy listens on a port that the driver has reserved.
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",
     # A frozen replica has nothing to drain, and it holds a GPU.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # Loading takes minutes, and shows its own progress.

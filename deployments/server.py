@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -12,6 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from deployments.address import DEFAULT_HOST, DEFAULT_PORT, reserve_address
 from deployments.local_ray import (
     REPLICA_ENV_VARS,
     check_local_ray_is_alive,
@@ -44,8 +44,6 @@ from engine.weights.files import check_without_hub
 logger = logging.getLogger(__name__)
 
 _APPLICATION_NAME = "headrace"
-_DEFAULT_HOST = "127.0.0.1"
-_DEFAULT_PORT = 8000
 # A replica that is still starting takes over 10 s to stop.
 _REMOVAL_TIMEOUT_S = 30
 # Serve's controller and its HTTP proxy.
@@ -79,33 +77,18 @@ class Server:
         return True
 
 
-def find_free_address(host: str | None, port: int | None) -> tuple[str, int]:
-    """Returns the host and port to listen on, after checking that they are free. Port 0 picks one."""
-    host = host or _DEFAULT_HOST
-    if port is None:
-        port = _DEFAULT_PORT
-    try:
-        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.create_server((host, port), family=family) as probe:
-            return host, int(probe.getsockname()[1])
-    except (OSError, UnicodeError) as error:
-        message = (
-            f"Cannot listen on {host} port {port}: {error}. Change --host or --port. "
-            "If a server there has just been killed, try again in a few seconds."
-        )
-        raise HeadraceError(message) from error
-
-
 @contextmanager
 def serve_locally(
-    config: ServeConfig, host: str, port: int, on_plan: Callable[[Plan], None]
+    config: ServeConfig, host: str | None, port: int | None, on_plan: Callable[[Plan], None]
 ) -> Iterator[Server]:
     """Serves on a private Ray instance. `on_plan` is called with a replica's plan, before any download."""
-    check_without_hub(config.model)
-    check_temp_folder()
     # Headrace logs lost replicas itself, which is all that Serve would warn of here.
     logging_config = _serve_logging_config(config, usual_level="ERROR")
     with ExitStack() as stack:
+        host, port = stack.enter_context(reserve_address(host, port))
+        check_without_hub(config.model)
+        check_temp_folder()
+
         preflight = stack.enter_context(closing(Preflight(config)))
         # Only the preflight uses the hub, so that its progress and its errors reach the user directly.
         os.environ["HF_HUB_OFFLINE"] = "1"
@@ -216,8 +199,9 @@ def _with_absolute_paths(config: ServeConfig) -> ServeConfig:
 def _choose_head_address(host: str | None, port: int | None) -> tuple[str, int]:
     """Fills in the defaults. A given port is not checked, because the head may be another machine."""
     if port == 0:
-        return find_free_address(host, port)
-    return host or _DEFAULT_HOST, port or _DEFAULT_PORT
+        with reserve_address(host, port) as address:
+            return address
+    return host or DEFAULT_HOST, port or DEFAULT_PORT
 
 
 def _check_can_share_serve(

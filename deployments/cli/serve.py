@@ -52,7 +52,7 @@ def serve(
 
 def _serve(config: ServeConfig, address: str | None, host: str | None, port: int | None) -> None:
     from cluster.telemetry.tracing import exporter_classes
-    from deployments.server import find_free_address, serve_locally, serve_on_cluster
+    from deployments.server import serve_locally, serve_on_cluster
 
     configure_logging(config.log_level)
     # This call refuses bad OTEL_* variables now, and not after the model has loaded.
@@ -61,7 +61,6 @@ def _serve(config: ServeConfig, address: str | None, host: str | None, port: int
         config.refuse_open_server(host)
 
     if address is None:
-        host, port = find_free_address(host, port)
         server_context = serve_locally(config, host, port, on_plan=partial(_print_plan, config.max_itl))
     else:
         server_context = serve_on_cluster(address, config, host, port)
