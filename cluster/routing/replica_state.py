@@ -65,7 +65,7 @@ class ReplicaState:
         return self._pass_s / 2
 
     @property
-    def _planned_costs(self) -> PassCosts:
+    def _predicted_costs(self) -> PassCosts:
         return self.info.level_costs[self.load.stats.level]
 
     def on_load(self, load: ReplicaLoad, now_s: float) -> None:
@@ -80,7 +80,7 @@ class ReplicaState:
 
     def slowdown(self, num_tokens: int) -> float:
         """Returns the reported time of a pass divided by the time that the plan predicts."""
-        return self.load.costs.time_s(num_tokens) / self._planned_costs.time_s(num_tokens)
+        return self.load.costs.time_s(num_tokens) / self._predicted_costs.time_s(num_tokens)
 
     def limit_slowdown_to(self, peer: "ReplicaState") -> None:
         """Assumes, until the next report, that this replica lags its plan no more than `peer` does."""
@@ -88,7 +88,7 @@ class ReplicaState:
         times_s = []
         for size in sizes:
             slowdown = min(self.slowdown(size), peer.slowdown(size))
-            times_s.append(slowdown * self._planned_costs.time_s(size))
+            times_s.append(slowdown * self._predicted_costs.time_s(size))
         # A larger pass never takes less time.
         self._costs = PassCosts(sizes, tuple(accumulate(times_s, max)))
         self._update_totals()

@@ -112,8 +112,11 @@ def test_listening_beyond_loopback_takes_a_key_or_anonymous_access_by_name(monke
     ],
 )
 def test_serve_refuses_doubtful_access_before_it_opens_anything(monkeypatch, flags, key, words):
+    def listen(*arguments, **keywords):
+        pytest.fail("it went on to listen")
+
     for name in ("serve_locally", "serve_on_cluster"):
-        monkeypatch.setattr(f"deployments.server.{name}", lambda *_: pytest.fail("it went on to listen"))
+        monkeypatch.setattr(f"deployments.server.{name}", listen)
     done = CliRunner().invoke(app, ["serve", "m", *flags], env={"HEADRACE_API_KEY": key, "COLUMNS": "400"})
     assert done.exit_code != 0 and words in f"{done.output} {done.exception}"
 
