@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Annotated, Literal
 
 import typer
@@ -29,17 +30,29 @@ def main(
     """memcheck first has to find a planted fault, which shows that it can fail."""
     python = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--target-processes", "all"]
     python += [*_EXCLUDED_KERNELS, sys.executable]
-    environment = os.environ | _VARIABLES
 
     if tool == "memcheck":
-        command = [*python, "-m", "benchmarks.planted_fault"]
-        planted = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        planted = _run([*python, "-m", "benchmarks.planted_fault"])
         if not planted.returncode or "Invalid __global__ read" not in planted.stdout:
-            sys.exit(f"memcheck did not report the planted fault:\n{planted.stdout}{planted.stderr}")
-        print("memcheck reported the planted fault:", *planted.stdout.splitlines()[1:3], sep="\n", flush=True)
+            sys.exit(f"memcheck did not report the planted fault:\n{planted.stdout}")
+        print("memcheck reported the planted fault:", *planted.stdout.splitlines()[:4], sep="\n", flush=True)
 
-    command = [*python, "-m", "pytest", "-q", *_KERNEL_TESTS, *_SELECTION, *(pytest_flags or [])]
-    sys.exit(subprocess.run(command, env=environment, check=False).returncode)
+    # Each file gets its own process. Under the sanitizer, pytest's own workers would start one at a time.
+    pytest = [*python, "-m", "pytest", "-q", *_SELECTION, *(pytest_flags or [])]
+    with ThreadPoolExecutor(len(_KERNEL_TESTS)) as threads:
+        runs = [threads.submit(_run, [*pytest, path]) for path in _KERNEL_TESTS]
+        for run in as_completed(runs):
+            process = run.result()
+            print(process.args[-1], process.stdout, sep="\n", flush=True)
+    if any(run.result().returncode for run in runs):
+        raise typer.Exit(code=1)
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | _VARIABLES
+    return subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    )
 
 
 if __name__ == "__main__":

@@ -135,8 +135,8 @@ class Engine:
                 return self._commit(step, moves, level_index)
         return StepReport(level_index, moves, times=PassTimes(start_s=0, duration_s=0, transfers=[]))
 
-    def step(self, token_budget: int | None = None, max_step_s: float | None = None) -> StepReport:
-        self.submit(token_budget, max_step_s)
+    def step(self) -> StepReport:
+        self.submit()
         return self.collect()
 
     def stats(self) -> SchedulerStats:

@@ -8,8 +8,6 @@ from itertools import groupby
 from time import perf_counter, time
 from typing import cast
 
-from torch import Tensor
-
 from engine.core.errors import GenerationError
 from engine.core.events import ExpertUse, Move, MoveKind, PassTimes
 from engine.core.hashing import kv_fingerprint, model_digest
@@ -184,10 +182,6 @@ class Runner:
         self._in_flight.clear()
         # The reset waits for the next step, because the device may be what has failed.
         self._needs_reset = self._failure is None
-
-    def last_logits(self, num_rows: int) -> Tensor:
-        """Returns a host copy of the logits of the latest forward pass's first chunks."""
-        return self.level.model.logits[:num_rows].to("cpu", copy=True)
 
     def close(self) -> None:
         """Frees the memory on the device and the host now, even if something still refers to this."""

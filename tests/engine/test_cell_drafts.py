@@ -21,6 +21,7 @@ from tests.support.models import (
     HYBRID,
     SMOL,
     generate,
+    last_logits,
     load,
     logits_of_every_step,
     oracle_logits,
@@ -76,7 +77,7 @@ def test_a_hybrids_state_follows_a_long_path_and_is_a_valid_checkpoint_after_it(
     history = prompt(70) + [token.id for update in updates for token in update.tokens]
     assert run(engine, request("b", history, max_tokens=1))["b"][0].cached_tokens == 128
     torch.testing.assert_close(
-        engine.runner.last_logits(1)[0], oracle_logits(hybrid, history)[-1], atol=1e-3, rtol=0
+        last_logits(engine, 1)[0], oracle_logits(hybrid, history)[-1], atol=1e-3, rtol=0
     )
 
 
@@ -93,7 +94,7 @@ def test_a_hybrid_that_is_aborted_during_a_pass_leaves_no_wrong_checkpoint(hybri
     engine.collect()
     generate(engine, request("b", prompt(40), max_tokens=1))
     torch.testing.assert_close(
-        engine.runner.last_logits(1)[0], oracle_logits(hybrid, prompt(40))[-1], atol=1e-3, rtol=0
+        last_logits(engine, 1)[0], oracle_logits(hybrid, prompt(40))[-1], atol=1e-3, rtol=0
     )
 
 

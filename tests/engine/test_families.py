@@ -8,7 +8,17 @@ import torch
 from engine.core.errors import ModelError
 from engine.device.cuda import CudaDevice
 from engine.models.config import read_spec
-from tests.support.models import WHERE, generate, load, oracle_logits, prompt, request, run, save_tiny_model
+from tests.support.models import (
+    WHERE,
+    generate,
+    last_logits,
+    load,
+    oracle_logits,
+    prompt,
+    request,
+    run,
+    save_tiny_model,
+)
 
 FAMILIES = {
     "llama": ("llama", {}),
@@ -45,7 +55,7 @@ def decode_beside_oracle(engine, folder, tokens):
     ours, reply = [], []
     while engine.has_work:
         for update in engine.step().outputs:
-            ours.append(engine.runner.last_logits(1)[0])
+            ours.append(last_logits(engine, 1)[0])
             reply.append(update.tokens[0].id)
     return torch.stack(ours), oracle_logits(folder, tokens + reply[:-1])[len(tokens) - 1 :]
 

@@ -10,6 +10,7 @@ from engine.speculation.ngram import find_continuation
 from tests.support.hostile_device import HostileDevice
 from tests.support.models import (
     generate,
+    last_logits,
     load,
     oracle_logits,
     prompt,
@@ -157,7 +158,7 @@ def test_only_exact_kv_reaches_the_prefix_cache(target):
     assert engine.stats().totals.accepted_tokens < engine.stats().totals.verified_draft_tokens
     assert run(engine, request("b", history, max_tokens=1))["b"][0].cached_tokens == 96
     expected = oracle_logits(target, history)[-1]
-    torch.testing.assert_close(engine.runner.last_logits(1)[0], expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(last_logits(engine, 1)[0], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_draft_model_keeps_up_through_cached_prefixes_and_passes_without_drafts(target):

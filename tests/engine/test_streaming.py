@@ -10,7 +10,7 @@ from engine.core.sizes import ITEM_BYTES
 from engine.device.cpu import CpuDevice
 from engine.planning import manifests
 from tests.support.hostile_device import HostileDevice, QueueEvent
-from tests.support.models import load, logits_of_every_step, prompt, request, save_tiny_model
+from tests.support.models import last_logits, load, logits_of_every_step, prompt, request, save_tiny_model
 
 
 def workload(engine):
@@ -25,7 +25,7 @@ def staggered(engine):
     for index in range(12):
         engine.add(request(f"s{index}", prompt(3 + index, seed=100 + index), max_tokens=7 + index))
         if index % 2:
-            steps.append(engine.runner.last_logits(len(engine.step().outputs)))
+            steps.append(last_logits(engine, len(engine.step().outputs)))
     return torch.cat([*steps, logits_of_every_step(engine)])
 
 

@@ -13,13 +13,12 @@ import pkgutil
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from engine.core.formats.cells import CellFormat
 from engine.core.formats.packed import PackedFormat
@@ -33,29 +32,17 @@ from engine.device.batch import Batch, Penalties, SamplingMetadata, Trees
 from engine.device.cell_encoding import StoredValues
 from engine.device.cells import Cells
 from engine.device.delta import DeltaLayer, TreeStates
+from engine.device.dry_run import recording_launches
 from engine.device.experts import ExpertMatrices, Routing
 from engine.device.fused import FusedOps
 from engine.device.mailbox import Mailbox
 from engine.device.packed import Packed
 from engine.device.quantised import Quantised
 from engine.device.slot_table import ExpertSlotTable, Paths
+from engine.planning.presets import preset
 
 CAPABILITIES = (86, 89, 120)
 RECORD = Path(__file__).with_name("compiled_kernels.json")
-
-
-class AbsentGpu:
-    def __init__(self, capability):
-        self._target = GPUTarget("cuda", capability, 32)
-
-    def get_current_target(self):
-        return self._target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def launched_kernels():
@@ -248,40 +235,34 @@ def variant_hash(source, target, options):
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
+def shared_bytes_of(kernel):
+    compiled = triton.compile(kernel.source, target=kernel.target, options=kernel.options)
+    assert f"sm_{kernel.target.arch}" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
+    return compiled.metadata.shared
+
+
 def main(capability):
+    with recording_launches(replace(preset("rtx-5060-ti"), compute_capability=capability)) as launches:
+        for launch in (
+            launch_for_dense,
+            launch_for_cells,
+            launch_for_hybrids,
+            launch_for_quantised,
+            launch_for_experts,
+            launch_for_gpt_oss,
+            launch_for_gemma4,
+        ):
+            launch(FusedOps(multiprocessors=36))
+
     recorded = json.loads(RECORD.read_text())
     variants = {}
     shared_bytes = {}
-    run = triton.JITFunction.run
-    compile_kernel = triton.compiler.compile
-
-    def compile_unless_recorded(source, target, options):
-        key = variant_hash(source, target, options)
-        if key in recorded:
-            variants[key] = recorded[key]
-        else:
-            kernel = compile_kernel(source, target=target, options=options)
-            assert f"sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
-            variants[key] = kernel.metadata.shared
-        shared_bytes[source.name] = max(variants[key], shared_bytes.get(source.name, 0))
-        return SimpleNamespace()
-
-    def run_without_launching(self, *args, warmup, **kwargs):
-        run(self, *args, warmup=True, **kwargs)
-
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    triton.compiler.compile = compile_unless_recorded
-    triton.JITFunction.run = run_without_launching
-    for launch in (
-        launch_for_dense,
-        launch_for_cells,
-        launch_for_hybrids,
-        launch_for_quantised,
-        launch_for_experts,
-        launch_for_gpt_oss,
-        launch_for_gemma4,
-    ):
-        launch(FusedOps(multiprocessors=36))
+    for kernel in launches:
+        key = variant_hash(*kernel)
+        variants[key] = recorded[key] if key in recorded else shared_bytes_of(kernel)
+        name = kernel.source.name
+        shared_bytes[name] = max(variants[key], shared_bytes.get(name, 0))
     print(json.dumps({"kernels": launched_kernels(), "shared_bytes": shared_bytes, "variants": variants}))
 
 

@@ -235,13 +235,18 @@ def generate(engine, *requests):
     return [[token.id for update in updates[each.id] for token in update.tokens] for each in requests]
 
 
+def last_logits(engine, num_rows):
+    """A host copy of the logits of the latest forward pass's first chunks."""
+    return engine.runner.level.model.logits[:num_rows].to("cpu", copy=True)
+
+
 def logits_of_every_step(engine, *requests):
     engine.runs_ahead = False
     for each in requests:
         engine.add(each)
     steps = []
     while engine.has_work:
-        steps.append(engine.runner.last_logits(len(engine.step().outputs)))
+        steps.append(last_logits(engine, len(engine.step().outputs)))
     return torch.cat(steps)
 
 

@@ -45,8 +45,10 @@ def _attend_to_split(
     row,
     split,
     num_splits,
-    tensors,
-    strides,
+    queries,
+    pool,
+    trees,
+    partial_results,
     window,
     scale_log2,
     FIELDS_STRIDE: tl.constexpr,
@@ -57,17 +59,17 @@ def _attend_to_split(
     BLOCK_KEYS: tl.constexpr,
 ):
     """Writes one split's partial results. A tree's nth row stands for its nth block of pairs."""
-    qkv_ptr, kv_ptr, partial_out_ptr, lse_ptr, fields_ptr, distances_ptr, table_starts_ptr, tables_ptr = (
-        tensors
-    )
-    qkv_stride, kv_block_stride, max_splits = strides
+    qkv_ptr, qkv_stride = queries
+    kv_ptr, kv_block_stride, table_starts_ptr, block_tables_ptr = pool
+    fields_ptr, distances_ptr = trees
+    partial_out_ptr, lse_ptr, max_splits = partial_results
     NUM_KV_HEADS: tl.constexpr = KV_LAYOUT[0]
     HEAD_SIZE: tl.constexpr = KV_LAYOUT[2]
     PADDED_HEAD_SIZE: tl.constexpr = KV_LAYOUT[3]
     kv_head = tl.program_id(1)
     first_row, num_rows, root_position, num_slots = _load_tree(fields_ptr + row * FIELDS_STRIDE)
     num_pairs = num_rows * QUERIES_PER_KV
-    block_table_ptr = tables_ptr + tl.load(table_starts_ptr + row)
+    block_table_ptr = block_tables_ptr + tl.load(table_starts_ptr + row)
     first_pair = (row - first_row) * BLOCK_PAIRS
 
     pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
@@ -187,17 +189,10 @@ def _tree_attention_kernel(
             row,
             job - tl.sum(tl.where(is_earlier, job_counts, 0)),
             tl.sum(tl.where(rows == row, job_counts, 0)),
-            (
-                qkv_ptr,
-                kv_ptr,
-                partial_out_ptr,
-                lse_ptr,
-                fields_ptr,
-                distances_ptr,
-                table_starts_ptr,
-                block_tables_ptr,
-            ),
-            (qkv_stride, kv_block_stride, max_splits),
+            (qkv_ptr, qkv_stride),
+            (kv_ptr, kv_block_stride, table_starts_ptr, block_tables_ptr),
+            (fields_ptr, distances_ptr),
+            (partial_out_ptr, lse_ptr, max_splits),
             window,
             scale_log2,
             FIELDS_STRIDE,
