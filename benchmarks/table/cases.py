@@ -88,7 +88,8 @@ CASES = {
             Load(num_rounds=3, with_llama_cpp=True),
             Load(is_greedy=True),
             _PROMPT_ALONE,
-            Load(num_streams=8, output_tokens=128, num_rounds=3, with_llama_cpp=True),
+            # The first bursts are slower, and these rounds are short enough for more to outweigh them.
+            Load(num_streams=8, output_tokens=128, num_rounds=7, with_llama_cpp=True),
             Load(prompt_tokens=12_000, with_llama_cpp=True),
             Load(num_streams=32, output_tokens=128, num_rounds=3, with_llama_cpp=True),
         ),
@@ -107,7 +108,7 @@ CASES = {
             Load(num_streams=8, output_tokens=128, with_llama_cpp=True),
             Load(prompt_tokens=12_000, num_rounds=4),
             Load(num_streams=32, output_tokens=128, with_llama_cpp=True),
-            Load(prompt_tokens=28_000, with_llama_cpp=True),
+            Load(prompt_tokens=28_000),
         ),
     ),
     "27b": Case(

@@ -21,7 +21,7 @@ from cluster.tenant import scoped_to_tenant
 from cluster.validation import Json
 from engine.core.errors import HeadraceError, unsupported_grammar
 from engine.core.sizes import format_size
-from engine.grammar.matcher import STACK_BYTES
+from engine.grammar.threads import STACK_BYTES
 
 _MAX_PROCESSES = 4
 _QUEUE_TIMEOUT_S = 3

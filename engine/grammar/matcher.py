@@ -5,48 +5,27 @@ rebuild it. Masks are computed on other threads during the forward pass. A seque
 mask is late gets no token from that pass, so a slow grammar delays only its own request.
 """
 
-import os
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import lru_cache
 from math import ceil
-from threading import Lock, get_native_id, stack_size
 from time import perf_counter
-from typing import ParamSpec, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-P = ParamSpec("P")
-T = TypeVar("T")
+from engine.grammar.threads import GrammarThreads
+
 Path = tuple[int, ...]
 """Draft tokens that follow the output, one after another."""
 
 # This many parser items suffice to choose among 512 tools. The limit also bounds how
 # long consuming a token holds the GIL.
 PARSER_LIMITS = LLParserLimits(max_items_in_row=2560, verbose_errors=False)
-# llguidance recurses along a schema's references, so its threads need a large stack.
-STACK_BYTES = 32 * 2**20
 
 _MAX_CACHED_GRAMMARS = 32
-_THREAD_NICENESS = 5
 _MAX_FAST_JOB_S = 0.001
 _FAST_JOBS_PER_THREAD = 16
-
-
-class _LargeStackExecutor(ThreadPoolExecutor):
-    """Python's stack size is process-wide, so it is raised only while a thread may start."""
-
-    _lock = Lock()
-
-    def submit(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        with self._lock:
-            previous_bytes = stack_size(STACK_BYTES)
-            try:
-                return super().submit(job, *args, **kwargs)
-            finally:
-                stack_size(previous_bytes)
 
 
 class GrammarCompiler:
@@ -55,11 +34,7 @@ class GrammarCompiler:
     def __init__(self, grammar_tokenizer: LLTokenizer, max_matchers: int) -> None:
         # Threads start on demand. Each matcher can have one to compile its grammar and
         # one to compute its masks, so no job waits behind another.
-        self._executor = _LargeStackExecutor(
-            max_workers=2 * max_matchers,
-            thread_name_prefix="grammar",
-            initializer=_lower_thread_priority,
-        )
+        self._executor = GrammarThreads(max_threads=2 * max_matchers)
         self._grammar_tokenizer = grammar_tokenizer
         self._compile_cached = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
 
@@ -85,7 +60,7 @@ class GrammarMatcher:
     that job changes the matcher.
     """
 
-    def __init__(self, executor: ThreadPoolExecutor, compiled: Future[LLMatcher], eos_ids: list[int]) -> None:
+    def __init__(self, executor: GrammarThreads, compiled: Future[LLMatcher], eos_ids: list[int]) -> None:
         self.executor = executor
         self.failure: str | None = None
         """llguidance's error message, if the request cannot continue."""
@@ -260,9 +235,3 @@ def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
 def _is_allowed(mask: bytes, token_id: int) -> bool:
     byte_index, bit_index = divmod(token_id, 8)
     return bool(mask[byte_index] & (1 << bit_index))
-
-
-def _lower_thread_priority() -> None:
-    """On Linux, `setpriority` with a thread's id affects only that thread."""
-    with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, get_native_id(), _THREAD_NICENESS)

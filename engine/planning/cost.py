@@ -21,7 +21,9 @@ CROSSING_S = 20e-6
 
 # For a tile in cells, Python queues a copy if it streams, and a rebuild for each matmul.
 _LAUNCH_S_PER_COPY = 0.12e-3
-_LAUNCH_S_PER_REBUILD = 0.1e-3
+_LAUNCH_S_PER_REBUILD = 0.12e-3
+# A prompt is too long for the fused matmuls, so other encoded tiles are then unpacked for each matmul too.
+_LAUNCH_S_PER_UNPACK = 0.08e-3
 # A pass may have this many micro-batches for each card.
 _MICRO_BATCHES_PER_CARD = (1, 2, 4)
 _MIN_MICRO_BATCH_TOKENS = 128
@@ -92,9 +94,11 @@ def best_num_micro_batches(plan: PassPlan, load: PassLoad) -> int:
     return min(times_s, key=times_s.__getitem__)
 
 
-def launch_time_s(plan: PassPlan) -> float:
-    """Returns how long Python takes to launch a pass that is not a CUDA graph."""
-    return len(plan.spec.layers) * LAUNCH_S_PER_LAYER + _cell_launch_time_s(plan.tiles)
+def prefill_launch_time_s(plan: PassPlan) -> float:
+    """Returns how long Python takes to launch a prompt's pass that is not a CUDA graph."""
+    encoded_tiles = [tile for tile in plan.tiles if tile.layer is not None and not tile.format.is_raw]
+    num_unpacks = sum(not isinstance(tile.format, CellFormat) for tile in encoded_tiles)
+    return _launch_time_s(plan) + num_unpacks * _LAUNCH_S_PER_UNPACK
 
 
 def decode_time_s(plan: PassPlan, num_streams: int, context_tokens: int) -> float:
@@ -231,6 +235,11 @@ def _with_experts_s(plan: PassPlan, num_tokens: int, dense_time_s: float) -> flo
     return compute_s + misses_s
 
 
+def _launch_time_s(plan: PassPlan) -> float:
+    """Returns how long Python takes to launch any pass that is not a CUDA graph."""
+    return len(plan.spec.layers) * LAUNCH_S_PER_LAYER + _cell_launch_time_s(plan.tiles)
+
+
 def _cell_launch_time_s(tiles: Iterable[Tile]) -> float:
     cell_tiles = [tile for tile in tiles if isinstance(tile.format, CellFormat)]
     num_copies = sum(tile.is_streamed for tile in cell_tiles)
@@ -241,7 +250,7 @@ def _cell_launch_time_s(tiles: Iterable[Tile]) -> float:
 def _times_by_micro_batches_s(plan: PassPlan, load: PassLoad) -> dict[int, float]:
     """Each micro-batch streams the weights again, and is launched again."""
     # One thread launches the work of all cards, so it can be slower than their links together.
-    launch_s = launch_time_s(plan)
+    launch_s = _launch_time_s(plan)
     if plan.uses_cuda_graphs:
         launch_s = _cell_launch_time_s(tile for tile in plan.tiles if tile.is_streamed)
     times_s = {1: max(_split_time_s(plan, load, num_micro_batches=1), launch_s)}
@@ -254,7 +263,7 @@ def _times_by_micro_batches_s(plan: PassPlan, load: PassLoad) -> dict[int, float
     for per_card in _MICRO_BATCHES_PER_CARD:
         count = per_card * num_gpus
         if load.num_prefill_tokens >= count * min_tokens:
-            times_s[count] = max(_split_time_s(plan, load, count), count * launch_time_s(plan))
+            times_s[count] = max(_split_time_s(plan, load, count), count * prefill_launch_time_s(plan))
     return times_s
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from engine.core.capacity import num_blocks_to_reserve
 from engine.core.plan import Level, Plan
-from engine.planning.cost import PassLoad, launch_time_s, pass_time_s
+from engine.planning.cost import PassLoad, pass_time_s, prefill_launch_time_s
 from engine.planning.decode_estimate import DecodeEstimate, estimate_decode
 
 # Scheduling, sampling, reporting, and the small kernels that the cost model leaves out.
@@ -78,4 +78,4 @@ def _prefill_step_s(level: Level, load: PassLoad) -> float:
     fits_a_shape = any(shape.num_prefill_tokens >= load.num_prefill_tokens for shape in level.padded_shapes)
     if level.uses_cuda_graphs and fits_a_shape:
         return pass_s
-    return max(pass_s, launch_time_s(level))
+    return max(pass_s, prefill_launch_time_s(level))
