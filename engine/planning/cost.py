@@ -14,7 +14,7 @@ from engine.core.tile import Tile
 from engine.planning.expert_cost import missed_experts_s
 from engine.planning.pipeline_cost import TurnWork, pipeline_time_s
 
-LAUNCH_S_PER_LAYER = 1.2e-3
+LAUNCH_S_PER_LAYER = 1.3e-3
 """How long a server's Python takes to launch one layer of a pass that is not a CUDA graph."""
 CROSSING_S = 20e-6
 """What it takes to pass the residual from one card to the next, besides the time of its bytes."""

@@ -17,7 +17,7 @@ _MIXED_TOKEN_COUNTS = (128, 256, 512)
 _MIXED_DECODE_COUNTS = (8, 32, 64)
 _MIXED_NUM_PREFILLS = 8
 # CUDA graphs take VRAM, so a replayed pass must be this much faster than a launched one.
-_MIN_GRAPH_SPEEDUP = 2.4
+_MIN_GRAPH_SPEEDUP = 2.6
 
 _STEP_TOKEN_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 # Smaller matmuls leave the GPU's arithmetic partly idle.
