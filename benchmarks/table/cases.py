@@ -108,7 +108,7 @@ CASES = {
             Load(num_streams=8, output_tokens=128, with_llama_cpp=True),
             Load(prompt_tokens=12_000, num_rounds=4),
             Load(num_streams=32, output_tokens=128, with_llama_cpp=True),
-            Load(prompt_tokens=28_000),
+            Load(prompt_tokens=28_000, with_llama_cpp=True),
         ),
     ),
     "27b": Case(
